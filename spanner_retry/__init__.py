@@ -1,11 +1,10 @@
 """Cloud Spanner transactions with a hard deadline, after-commit hooks and traced retries."""
 
 from . import backoff
-from ._attempt import current_attempt
-from ._decorator import transactional
+from ._api.decorator import transactional
+from ._api.inside import after_commit, current_attempt
+from ._api.run import run_with_retry, run_with_retry_async
 from ._guard import allow_side_effects, side_effect
-from ._hooks import after_commit
-from ._run import run_with_retry, run_with_retry_async
 from .budget import RetryBudget
 from .errors import (
     AfterCommitError,

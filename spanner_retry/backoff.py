@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Protocol, runtime_checkable
 
-from . import _checks
+from ._runtime import checks
 
 __all__ = ["Backoff", "DecorrelatedJitter", "EqualJitter", "FullJitter", "ScaledJitter"]
 
@@ -33,7 +33,7 @@ class ScaledJitter:
     max_delay: float
 
     def __init__(
-        self, *, min_window: _checks.Duration = 0.02, max_delay: _checks.Duration = 5.0
+        self, *, min_window: checks.Duration = 0.02, max_delay: checks.Duration = 5.0
     ) -> None:
         _set_range(self, "min_window", min_window, max_delay)
 
@@ -52,12 +52,12 @@ class _Exponential:
 
     def __init__(
         self,
-        initial: _checks.Duration = 0.05,
+        initial: checks.Duration = 0.05,
         multiplier: float = 2,
-        max_delay: _checks.Duration = 5.0,
+        max_delay: checks.Duration = 5.0,
     ) -> None:
         _set_range(self, "initial", initial, max_delay)
-        object.__setattr__(self, "multiplier", _checks.number("multiplier", multiplier, minimum=1))
+        object.__setattr__(self, "multiplier", checks.number("multiplier", multiplier, minimum=1))
 
 
 class FullJitter(_Exponential):
@@ -84,9 +84,9 @@ class DecorrelatedJitter(_Exponential):
 
     def __init__(
         self,
-        initial: _checks.Duration = 0.05,
+        initial: checks.Duration = 0.05,
         multiplier: float = 3,
-        max_delay: _checks.Duration = 5.0,
+        max_delay: checks.Duration = 5.0,
     ) -> None:
         super().__init__(initial, multiplier, max_delay)
 
@@ -105,7 +105,7 @@ def _window(first: float, multiplier: float, attempt: int, cap: float) -> float:
 
 
 def _set_range(backoff: object, field: str, lowest: object, max_delay: object) -> None:
-    low, high = _checks.seconds(field, lowest), _checks.seconds("max_delay", max_delay)
+    low, high = checks.seconds(field, lowest), checks.seconds("max_delay", max_delay)
     if low > high:
         raise ValueError(f"{field} ({low:g} s) must not exceed max_delay ({high:g} s)")
     object.__setattr__(backoff, field, low)

@@ -3,7 +3,8 @@
 import threading
 from collections import deque
 
-from . import _checks
+from ._runtime import checks
+from ._runtime.fork import reset_now_and_after_fork
 
 _SLOTS = 20
 
@@ -12,12 +13,12 @@ class RetryBudget:
     """Keeps retries and resends at or under `ratio` x calls + `reserve` in any `window`."""
 
     def __init__(
-        self, ratio: float = 0.1, reserve: int = 10, window: _checks.Duration = 60.0
+        self, ratio: float = 0.1, reserve: int = 10, window: checks.Duration = 60.0
     ) -> None:
-        self._ratio = _checks.number("ratio", ratio)
-        self._reserve = _checks.count("reserve", reserve, minimum=0)
-        self._window = _checks.seconds("window", window)
-        self._lock = threading.Lock()
+        self._ratio = checks.number("ratio", ratio)
+        self._reserve = checks.count("reserve", reserve, minimum=0)
+        self._window = checks.seconds("window", window)
+        reset_now_and_after_fork(self, RetryBudget._reset_lock)
         # Counting in slots keeps memory flat, and rounds against the retry:
         # a call is forgotten up to a slot early, a retry up to a slot late.
         self._calls = _Tally(self._window / _SLOTS, keep=_SLOTS)
@@ -25,6 +26,9 @@ class RetryBudget:
 
     def __repr__(self) -> str:
         return f"RetryBudget(ratio={self._ratio}, reserve={self._reserve}, window={self._window})"
+
+    def _reset_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _count_call(self, now: float) -> None:
         with self._lock:

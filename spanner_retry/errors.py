@@ -4,15 +4,12 @@ None of these is a Google API error, so a retry layer above never mistakes one f
 failure. No message quotes the server, whose own messages can hold row keys.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-if TYPE_CHECKING:
-    from .health import Health
+from ._health_states import Health
 
 _Reason = Literal["deadline", "attempts", "budget"]
 
@@ -121,6 +118,7 @@ class DatabaseUnhealthy(SpannerRetryError):
 
 
 def _restore(kind: type[SpannerRetryError], args: tuple[Any, ...]) -> SpannerRetryError:
+    """Users' pickles name this function, so it must stay here."""
     error = kind.__new__(kind)
     error.args = args
     return error

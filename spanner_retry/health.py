@@ -5,16 +5,21 @@ import inspect
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent import futures
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from . import _callables, _checks, _logs
-from ._drivers import THREADED
 from ._guard import allow_side_effects
-from ._health_states import Health, HealthEvent, HealthStates
+from ._health_states import Health, HealthEvent
+from ._rules.health import HealthStates
+from ._runtime import callables, checks
+from ._runtime.fork import reset_now_and_after_fork
+from ._runtime.interruptions import ignoring
+from ._runtime.jobs import ThreadJob, run_to_end
+from ._telemetry import logs
 
 __all__ = ["Health", "HealthEvent", "HealthMonitor"]
+
+T = TypeVar("T")
 
 _HEAD_START = 0.05  # So that a quick `on_change` is done by the time that its call returns.
 
@@ -36,74 +41,81 @@ class HealthMonitor:
         self,
         window: int = 20,
         degraded_ratio: float = 0.4,
-        halt_after: _checks.Duration = 300.0,
+        halt_after: checks.Duration = 300.0,
         on_change: Callable[[HealthEvent], object] | None = None,
         reconcile: Callable[[], object] | None = None,
     ) -> None:
-        if not 0 < _checks.number("degraded_ratio", degraded_ratio) <= 1:
+        if not 0 < checks.number("degraded_ratio", degraded_ratio) <= 1:
             raise ValueError(f"degraded_ratio must be above 0 and at most 1, not {degraded_ratio}")
         for field, fn, count in ("on_change", on_change, 1), ("reconcile", reconcile, 0):
-            if fn is not None and (not callable(fn) or _callables.accepts(fn, count) is False):
+            if fn is not None and (not callable(fn) or callables.accepts(fn, count) is False):
                 raise TypeError(f"{field} must be a function of {count} argument(s), not {fn!r}")
         self._states = HealthStates(
-            _checks.count("window", window, minimum=1),
+            checks.count("window", window, minimum=1),
             degraded_ratio,
-            _checks.seconds("halt_after", halt_after),
+            checks.seconds("halt_after", halt_after),
             time.monotonic,
         )
-        self._announcer = _Announcer(on_change)
+        self._on_change = on_change
         self._reconcile = reconcile
-        self._lock = threading.Lock()
+        reset_now_and_after_fork(self, HealthMonitor._forget_other_threads)
 
     @property
     def state(self) -> Health:
-        with self._updating() as states:
-            states.tick()
-            return states.state
+        self._update(HealthStates.tick)
+        return self._states.state
 
     def resume(self) -> None:
         """Go to NORMAL now, without a probe and without `reconcile`."""
-        with self._updating() as states:
-            states.resume()
+        self._update(HealthStates.resume)
 
-    @contextmanager
-    def _updating(self) -> Iterator[HealthStates]:
+    def _forget_other_threads(self) -> None:
+        self._lock = threading.Lock()
+        self._announcer = _Announcer(self._on_change)
+        self._states.forget_ping()
+
+    def _update(self, change: Callable[[HealthStates], T]) -> T:
+        announcer = self._announcer
         with self._lock:
-            yield self._states
-            events, self._states.events = self._states.events, []
-            self._announcer.queue(events)
+            result = change(self._states)
+            if events := self._states.events.copy():
+                announcer.is_due = True
+                announcer.events += events
+                self._states.events.clear()
         for event in events:
-            _logs.health_changed(event.state.name, event.failures, event.last_error)
-        if events:
-            self._announcer.start()
+            logs.health_changed(event.state.name, event.failures, event.last_error)
+        if announcer.is_due:
+            announcer.start()
+        return result
 
 
 class _Announcer:
     """Calls `on_change` in order, on a thread: a slow pager must hold up no call."""
 
     def __init__(self, on_change: Callable[[HealthEvent], object] | None) -> None:
+        self.events: deque[HealthEvent] = deque(maxlen=0 if on_change is None else None)
+        self.is_due = False  # Whether there are events for which no thread has been started.
         self._on_change = on_change
-        self._events: deque[HealthEvent] = deque()
         self._one_at_a_time = threading.RLock()
 
-    def queue(self, events: list[HealthEvent]) -> None:
-        if self._on_change is not None:
-            self._events.extend(events)
-
     def start(self) -> None:
-        if self._events:
-            try:
-                loop = asyncio.get_running_loop()
-            except RuntimeError:
-                loop = None
-            job = THREADED.detach(lambda: self._announce(loop))
-            futures.wait([job], _HEAD_START)
+        loop = None
+        with ignoring(RuntimeError):
+            loop = asyncio.get_running_loop()
+        job = ThreadJob(lambda: self._announce(loop))
+        self.is_due = False
+        try:
+            if self.events:
+                run_to_end(job.wait(_HEAD_START))
+        except BaseException:
+            job.start()
+            raise
 
     async def _announce(self, loop: asyncio.AbstractEventLoop | None) -> None:
         with self._one_at_a_time, allow_side_effects():
-            while self._on_change is not None and self._events:
-                with _logs.logging_failure("on_change"):
-                    result = self._on_change(self._events.popleft())
+            while self._on_change is not None and self.events:
+                with logs.logging_failure("on_change"):
+                    result = self._on_change(self.events.popleft())
                     if inspect.isawaitable(result) and loop is not None:
                         asyncio.run_coroutine_threadsafe(_finish(result), loop)
                     elif inspect.isawaitable(result):
@@ -111,5 +123,5 @@ class _Announcer:
 
 
 async def _finish(result: Awaitable[object]) -> None:
-    with _logs.logging_failure("on_change"):
+    with logs.logging_failure("on_change"):
         await result

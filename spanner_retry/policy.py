@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from . import _checks
+from ._runtime import checks
 from .backoff import Backoff, ScaledJitter
 from .budget import RetryBudget
 from .health import HealthMonitor
@@ -40,8 +40,8 @@ class RetryPolicy:
     def __init__(
         self,
         *,
-        deadline: _checks.Duration = 30.0,
-        grace: _checks.Duration = 2.0,
+        deadline: checks.Duration = 30.0,
+        grace: checks.Duration = 2.0,
         max_attempts: int | None = None,
         backoff: Backoff = _DEFAULT_BACKOFF,
         hook_errors: Literal["raise", "log"] = "raise",
@@ -51,18 +51,18 @@ class RetryPolicy:
         essential: bool = False,
     ) -> None:
         if max_attempts is not None:
-            _checks.count("max_attempts", max_attempts, minimum=1)
+            checks.count("max_attempts", max_attempts, minimum=1)
         if budget is not None:
-            _checks.instance("budget", budget, RetryBudget)
+            checks.instance("budget", budget, RetryBudget)
         if health is not None:
-            _checks.instance("health", health, HealthMonitor)
-        _checks.instance("backoff", backoff, Backoff)
-        _checks.instance("essential", essential, bool)
-        _checks.choice("hook_errors", hook_errors, "raise", "log")
-        _checks.choice("side_effects", side_effects, "raise", "warn", "off")
+            checks.instance("health", health, HealthMonitor)
+        checks.instance("backoff", backoff, Backoff)
+        checks.instance("essential", essential, bool)
+        checks.choice("hook_errors", hook_errors, "raise", "log")
+        checks.choice("side_effects", side_effects, "raise", "warn", "off")
         vars(self).update(
-            deadline=_checks.seconds("deadline", deadline),
-            grace=_checks.seconds("grace", grace, allow_zero=True),
+            deadline=checks.seconds("deadline", deadline),
+            grace=checks.seconds("grace", grace, allow_zero=True),
             max_attempts=max_attempts,
             backoff=backoff,
             hook_errors=hook_errors,

@@ -1,10 +1,14 @@
 import asyncio
 
 import pytest
+from hypothesis import settings
 
 from .harness import DDL, MULTIPLEXED, UNTOUCHED, Bank
 
 pytest_plugins = ["pytester"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture

@@ -9,11 +9,13 @@ import functools
 import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from google.cloud.spanner_v1 import KeySet
 
 from spanner_retry import after_commit, current_attempt, run_with_retry, run_with_retry_async
 
+ROOT = Path(__file__).parents[1]
 DDL = [
     "CREATE TABLE Accounts (Id STRING(64) NOT NULL, Balance INT64 NOT NULL) PRIMARY KEY (Id)",
     "CREATE TABLE Ledger (Id STRING(64) NOT NULL, Amount INT64) PRIMARY KEY (Id)",

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from google.api_core.exceptions import AlreadyExists
 from google.api_core.retry import Retry
 
-from .. import _checks, _client
-from .._drivers import THREADED
+from .. import _client
+from .._runtime import checks
+from .._runtime.jobs import run_to_end
 from ._launch import HOST_VARIABLE, launch
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Emulator:
         import sqlparse
         from google.cloud.spanner_admin_database_v1 import DatabaseDialect
 
-        _checks.choice("dialect", dialect, "googlesql", "postgresql")
+        checks.choice("dialect", dialect, "googlesql", "postgresql")
         if isinstance(ddl, str):
             ddl = sqlparse.split(sqlparse.format(ddl, strip_comments=True), strip_semicolon=True)
         is_postgres = dialect == "postgresql"
@@ -89,7 +90,7 @@ class Emulator:
         """The same database on a new `AsyncClient`. It belongs to the first loop that uses it."""
         client = self._client(via or self.host, "AsyncClient", **client_options)
         opening = client.instance(_INSTANCE).database(database.database_id)
-        return cast("AsyncDatabase", THREADED.expose(opening))  # The default pool does no I/O.
+        return cast("AsyncDatabase", run_to_end(opening))  # The default pool does no I/O.
 
     def _client(self, host: str, kind: str = "Client", **options: Any) -> Any:
         from google.cloud import spanner_v1

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 
 import grpc
 
-from .. import _checks
+from .._runtime import checks
 from ._relay import Relay
 from ._rpc import PLACES, Rpc, Upstream
 
@@ -75,10 +75,10 @@ class FaultProxy:
         at: str = "commit",
         *,
         times: int | None = 1,
-        retry_delay: _checks.Duration | None = None,
+        retry_delay: checks.Duration | None = None,
     ) -> None:
         """Abort a read-write transaction. `retry_delay` is sent as the server's RetryInfo."""
-        _checks.choice("at", at, "any", "begin", "query", "read", "dml", "commit")
+        checks.choice("at", at, "any", "begin", "query", "read", "dml", "commit")
         delay = _optional_seconds("retry_delay", retry_delay)
 
         def action(rpc: Rpc) -> NoReturn:
@@ -96,7 +96,7 @@ class FaultProxy:
 
         self._inject("commit", action, times=times, label="lose_commit_reply")
 
-    def outage(self, at: str = "any", *, seconds: _checks.Duration | None = None) -> None:
+    def outage(self, at: str = "any", *, seconds: checks.Duration | None = None) -> None:
         """Answer UNAVAILABLE for `seconds` from the first such RPC, or else until `clear()`."""
         length, started = _optional_seconds("seconds", seconds), None
 
@@ -110,7 +110,7 @@ class FaultProxy:
         )
 
     def hang(
-        self, at: str = "any", *, times: int | None = 1, seconds: _checks.Duration | None = None
+        self, at: str = "any", *, times: int | None = 1, seconds: checks.Duration | None = None
     ) -> None:
         """Hold an RPC for `seconds` and then pass it on, or else until the client gives up."""
         length = _optional_seconds("seconds", seconds)
@@ -121,7 +121,7 @@ class FaultProxy:
     def fail(self, code: str, at: str = "any", *, times: int | None = 1, message: str = "") -> None:
         """Answer with a gRPC status, such as "PERMISSION_DENIED". The emulator sees nothing."""
         errors = (status.name for status in grpc.StatusCode if status.name not in ("OK", "ABORTED"))
-        _checks.choice("code", code, *errors)
+        checks.choice("code", code, *errors)
         self._inject(
             at, lambda rpc: rpc.fail(code, message or "Injected fault"), times=times, label=code
         )
@@ -163,9 +163,9 @@ class FaultProxy:
         when: Callable[[Rpc], bool] = lambda _: True,
         label: str = "fault",
     ) -> None:
-        _checks.choice("at", at, *PLACES)
+        checks.choice("at", at, *PLACES)
         if times is not None:
-            _checks.count("times", times, minimum=1)
+            checks.count("times", times, minimum=1)
         with self._lock:
             self._faults.append(_Fault(label, at, action, times, when))
 
@@ -199,4 +199,4 @@ def _discard_replies(rpc: Rpc) -> None:
 
 
 def _optional_seconds(field: str, value: object) -> float | None:
-    return None if value is None else _checks.seconds(field, value, allow_zero=True)
+    return None if value is None else checks.seconds(field, value, allow_zero=True)

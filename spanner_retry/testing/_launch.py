@@ -100,12 +100,14 @@ def _container(flags: Sequence[str]) -> Iterator[str]:
 
         container = DockerContainer(IMAGE, docker_client_kw={"timeout": 5})
         container.with_command(["./emulator_main", "--host_port", "0.0.0.0:9010", *flags])
-        container.ports["9010"] = ("127.0.0.1", None)  # type: ignore[assignment]
+        # The emulator has no authentication, so a local daemon publishes it on loopback only.
+        is_local = container.get_docker_client().host() in ("localhost", "127.0.0.1")
+        container.ports["9010"] = ("127.0.0.1", None) if is_local else None  # type: ignore[assignment]
         container.start()
     except Exception as error:
         raise EmulatorUnavailable(f"{_HOW_TO_GET_ONE}\nTrying Docker gave: {error!r}") from None
     try:
-        yield f"127.0.0.1:{container.get_exposed_port(9010)}"
+        yield f"{container.get_container_host_ip()}:{container.get_exposed_port(9010)}"
     finally:
         container.stop()
 

@@ -9,38 +9,34 @@ from typing import Any
 import pytest
 from google.api_core.exceptions import Aborted
 
-from .._call import Call
-from .._drivers import Driver
-from .._options import Options
+from .._engine.options import Options
+from .._engine.seam import SEAM, Run
 
 
 def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> None:
-    build = Call.__init__
-
-    def build_replayed(
-        call: Call, driver: Driver, database: Any, callback: Any, name: str, options: Options
-    ) -> None:
-        policy = options.policy
-        if policy.max_attempts != 1:  # Such a callback is never run twice.
-            # The replay is ours, so it must use up none of the test's own limits.
-            attempts = policy.max_attempts and policy.max_attempts + 1
-            policy = dataclasses.replace(policy, max_attempts=attempts, budget=None)
-            options = dataclasses.replace(options, policy=policy)
-            callback = _aborted_once(callback, driver.asynchronous, roll_back=False)
-        build(call, driver, database, callback, name, options)
-
-    monkeypatch.setattr(Call, "__init__", build_replayed)
+    monkeypatch.setattr(SEAM, "rewrite_call", _replayed)
     for module, asynchronous in ("session", False), ("_async.session", True):
         session = import_module(f"google.cloud.spanner_v1.{module}").Session
         replayed = _replaying(session.run_in_transaction, asynchronous)
         monkeypatch.setattr(session, "run_in_transaction", replayed)
 
 
+def _replayed(callback: Run, options: Options, asynchronous: bool) -> tuple[Run, Options]:
+    policy = options.policy
+    if policy.max_attempts == 1:  # Such a callback is never run twice.
+        return callback, options
+    # The replay is ours, so it must use up none of the test's own limits.
+    attempts = policy.max_attempts and policy.max_attempts + 1
+    policy = dataclasses.replace(policy, max_attempts=attempts, budget=None)
+    callback = _aborted_once(callback, asynchronous, roll_back=False)
+    return callback, dataclasses.replace(options, policy=policy)
+
+
 def _replaying(run_in_transaction: Callable[..., Any], asynchronous: bool) -> Callable[..., Any]:
     """For code that still calls the client's own `run_in_transaction`."""
 
     def run(session: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("timeout_secs") != 0:  # One attempt, which is also how we call it.
+        if kwargs.get("timeout_secs") != 0:  # That means one attempt.
             func = _aborted_once(func, asynchronous, roll_back=True)
             kwargs.setdefault("default_retry_delay", 0)
         return run_in_transaction(session, func, *args, **kwargs)

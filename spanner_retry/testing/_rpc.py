@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 
-from .. import _sql
-from .._failures import RETRY_INFO_TRAILER
+from .._rules import sql
+from .._rules.failures import RETRY_INFO_TRAILER
 
 SERVICE = "/google.spanner.v1.Spanner/"
 PLACES = ("any", "session", "begin", "query", "read", "dml", "commit", "rollback")
@@ -67,7 +67,7 @@ class Rpc:
             self._classify(type(self.request).pb(self.request), places)
 
     def _classify(self, fields: Any, places: set[str]) -> None:
-        is_dml = hasattr(fields, "sql") and _sql.may_write(fields.sql)
+        is_dml = hasattr(fields, "sql") and sql.may_write(fields.sql)
         self.places |= {"dml"} if is_dml else places
         self.transaction_id = getattr(fields, "transaction_id", b"")
         if self.method == "BeginTransaction":

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from .. import _hooks
-from .._attempt import Attempt
-from .._call import Call
+from .._engine.seam import SEAM
 from ._emulator import Emulator
 from ._faults import FaultProxy
 from ._launch import HOST_VARIABLE
@@ -110,18 +108,12 @@ def spanner_async_database(
 @pytest.fixture
 def spanner_no_backoff(monkeypatch: pytest.MonkeyPatch) -> None:
     """Skips the sleeps between attempts. Resends still back off, or an outage would spin."""
-    back_off = Call._back_off
-    monkeypatch.setattr(Call, "_back_off", lambda call, delay: back_off(call, 0))
+    monkeypatch.setattr(SEAM, "skip_backoff", True)
 
 
 @pytest.fixture
 def spanner_hooks(monkeypatch: pytest.MonkeyPatch) -> list[functools.partial[Any]]:
     """Collects the hooks of committed attempts, as `functools.partial`s, and does not run them."""
     captured: list[functools.partial[Any]] = []
-
-    async def capture(attempt: Attempt) -> list[Exception]:
-        captured.extend(attempt.hooks)
-        return []
-
-    monkeypatch.setattr(_hooks, "run_hooks", capture)
+    monkeypatch.setattr(SEAM, "collect_hooks", captured.extend)
     return captured

@@ -1,0 +1,24 @@
+"""The adapter: all that knows the private names and the habits of google-cloud-spanner.
+
+The client is imported on first use, so that importing this package stays cheap.
+"""
+
+from .classes import is_database, is_result_set, skip_region_lookup, tracer_provider
+from .nesting import forbid_plain_transactions, in_plain_transaction
+from .pool import Pool
+from .sender import Rpc, Sender
+from .transaction import OPTIONS, Transaction
+
+__all__ = [
+    "OPTIONS",
+    "Pool",
+    "Rpc",
+    "Sender",
+    "Transaction",
+    "forbid_plain_transactions",
+    "in_plain_transaction",
+    "is_database",
+    "is_result_set",
+    "skip_region_lookup",
+    "tracer_provider",
+]

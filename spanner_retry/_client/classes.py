@@ -1,0 +1,103 @@
+"""The client's classes, and the check that its private names are where we expect them."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from .._runtime.interruptions import raise_if_interruption
+from ..errors import TransactionUsageError
+
+_PACKAGE = "google.cloud.spanner_v1"
+
+# Every private name that we use. Each is looked for before the callback runs.
+PRIVATE_NAMES = {
+    "Database": ("_local",),
+    "DatabaseSessionsManager": (
+        "_build_multiplexed_session",
+        "_multiplexed_session",
+        "_multiplexed_session_lock",
+        "_pool",
+        "_use_multiplexed",
+    ),
+    "BurstyPool": ("_sessions",),
+    "Session": ("_database", "_last_use_time"),
+    "Transaction": (
+        "_lock",
+        "_multiplexed_session_previous_transaction_id",
+        "_mutations",
+        "_read_request_count",
+        "_session",
+        "_transaction_id",
+    ),
+    # Only in the releases whose Transaction has the first of these.
+    "waiting Transaction": ("_wait_for_transaction_begin", "_transaction_begin_event"),
+}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Those of the synchronous or of the asynchronous client."""
+
+    database: type
+    session: type
+    bursty_pool: type
+    fixed_size_pool: type
+    read_write: Any
+
+
+def unsupported(detail: str) -> TransactionUsageError:
+    return TransactionUsageError(
+        f"spanner_retry cannot keep its guarantees with this google-cloud-spanner: {detail}. "
+        "Nothing was committed. Install a release from 3.64 to 3.72, or upgrade spanner-retry."
+    )
+
+
+def require_names(kind: str, instance: object) -> None:
+    for name in PRIVATE_NAMES[kind]:
+        if not hasattr(instance, name):
+            raise unsupported(f"its {kind} has no {name}")
+
+
+@functools.cache
+def classes(asynchronous: bool) -> Classes:
+    version = import_module(_PACKAGE).__version__
+    if not [3, 64] <= [int(part) for part in re.findall(r"\d+", version)[:2]] < [4]:
+        raise unsupported(f"its version is {version}")
+    package = f"{_PACKAGE}._async" if asynchronous else _PACKAGE
+    try:
+        return Classes(
+            import_module(f"{package}.database").Database,
+            import_module(f"{package}.session").Session,
+            import_module(f"{package}.pool").BurstyPool,
+            import_module(f"{package}.pool").FixedSizePool,
+            import_module(f"{package}.database_sessions_manager").TransactionType.READ_WRITE,
+        )
+    except (ImportError, AttributeError) as error:
+        raise_if_interruption(error)
+        raise unsupported(str(error)) from error
+
+
+def is_database(value: object, *, asynchronous: bool) -> bool:
+    return isinstance(value, classes(asynchronous).database)
+
+
+def is_result_set(value: object) -> bool:
+    """Of either client."""
+    kind = type(value)
+    return kind.__name__ == "StreamedResultSet" and kind.__module__.startswith(_PACKAGE)
+
+
+def tracer_provider(database: Any) -> Any:
+    """The one that the database's client was built with, if any."""
+    options = database.observability_options
+    return options.get("tracer_provider") if isinstance(options, Mapping) else None
+
+
+def skip_region_lookup() -> None:
+    """Keep the first `Client` from asking the GCE metadata host where it runs."""
+    helpers: Any = import_module(f"{_PACKAGE}._helpers")
+    if getattr(helpers, "_cloud_region", None) is None:
+        helpers._cloud_region = "global"

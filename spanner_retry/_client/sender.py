@@ -1,0 +1,75 @@
+"""Sending an RPC once, with none of the client's retries, and pausing before it is sent again."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from .._rules.availability import Availability
+from .._rules.schedule import Schedule
+from .._runtime.drivers import Driver
+
+Metadata = Sequence[tuple[str, Any]]
+REQUEST_ID = "x-goog-spanner-request-id"
+
+# Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
+ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
+
+
+class Sender:
+    """The means by which one call reaches its database."""
+
+    def __init__(
+        self, database: Any, driver: Driver, schedule: Schedule, report: ReportBackoff
+    ) -> None:
+        self.database = database
+        self.driver = driver
+        self.schedule = schedule
+        self.availability = Availability(schedule)
+        self._report = report
+
+    async def pause_to_resend(
+        self, error: BaseException, phase: str, sends: int, until: float, *, free: bool = False
+    ) -> bool:
+        """Back off before a resend; `False` if there is no time. `free` skips the budget."""
+        delay = self.schedule.resend_delay(error, sends, until)
+        if delay is None:
+            return False
+        if not free:
+            self.schedule.spend_budget()
+        with self._report("transient", phase, error, delay):
+            await self.driver.sleep(delay)
+        return True
+
+
+class Rpc:
+    """One request, over all of its sends."""
+
+    def __init__(
+        self, sender: Sender, method: str, message: Any, metadata: Metadata | None = None
+    ) -> None:
+        self.method = method
+        self.message = message
+        self.sends = 0
+        self._sender = sender
+        self._metadata = metadata or [("google-cloud-resource-prefix", sender.database.name)]
+
+    def send(self, until: float) -> Awaitable[Any]:
+        sender = self._sender
+        if self.sends:
+            self._metadata = [
+                (key, _next_attempt(value) if key == REQUEST_ID else value)
+                for key, value in self._metadata
+            ]
+        self.sends += 1
+        return sender.driver.call(
+            getattr(sender.database.spanner_api, self.method),
+            self.message,
+            metadata=self._metadata,
+            retry=None,
+            timeout=until - sender.schedule.now(),
+        )
+
+
+def _next_attempt(request_id: str) -> str:
+    request, _, attempt = request_id.rpartition(".")
+    return f"{request}.{int(attempt) + 1}"

@@ -1,0 +1,174 @@
+"""The statements of one attempt on the wire: bounded, resent, and remembered when they fail."""
+
+import threading
+from typing import Any
+
+from google.api_core import exceptions as api
+
+from .._rules import failures, sql
+from .._rules.attempt import Attempt
+from .._runtime.interruptions import is_interruption, raise_if_interruption
+from .._runtime.jobs import Event
+from ..errors import RetriesExhausted
+from .precommit import PrecommitToken
+from .sender import Rpc, Sender
+
+# gRPC's clock is not ours, so its timeout can fire a little before our deadline.
+_CLOCK_SLACK = 0.05
+
+
+class BeginGate:
+    """Lets exactly one request begin the transaction, and holds the others until it has."""
+
+    def __init__(self, attempt: Attempt, sender: Sender) -> None:
+        self.opener: object = None  # The key of a request.
+        self.ended = Event()  # The opener has brought the id, or never will.
+        self._attempt = attempt
+        self._driver = sender.driver
+        self._lock = threading.Lock()
+
+    async def take_turn(self, key: object) -> bool:
+        """Whether the request with that key is the one to begin the transaction."""
+        attempt = self._attempt
+        while attempt.transaction_id is None:
+            attempt.check_may_send()
+            with self._lock:
+                self.opener = self.opener or key
+            if self.opener is key:
+                return True
+            await self._driver.wait(self.ended, attempt.schedule.remaining)
+        return False
+
+
+class StatementRpc:
+    """One statement, or one BeginTransaction, over all of its sends."""
+
+    def __init__(
+        self,
+        rpc: Rpc,
+        timeout: object,
+        attempt: Attempt,
+        sender: Sender,
+        gate: BeginGate,
+        token: PrecommitToken,
+    ) -> None:
+        self.message = rpc.message
+        self.key = object()  # For others to hold: the request itself would make a cycle.
+        self.fruitless_sends = 0
+        self.waiting_since = sender.schedule.now()
+        self._rpc = rpc
+        self._attempt = attempt
+        self._sender = sender
+        self._gate = gate
+        self._token = token
+        self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
+
+    @property
+    def writes(self) -> bool:
+        if self._rpc.method == "execute_streaming_sql":
+            return sql.may_write(self.message.sql)
+        return self._rpc.method in ("execute_sql", "execute_batch_dml")
+
+    @property
+    def phase(self) -> str:
+        if self._rpc.method == "begin_transaction":
+            return "begin"
+        return "dml" if self.writes else "read" if "read" in self._rpc.method else "query"
+
+    @property
+    def _was_to_begin(self) -> bool:
+        return self._gate.opener is self.key and self._attempt.transaction_id is None
+
+    async def send(self) -> Any:
+        """The reply or the open stream; `None` if a BeginTransaction has become needless."""
+        try:
+            if not await self._join():
+                return None
+            while True:
+                self._attempt.check_may_send()
+                self.fruitless_sends += 1
+                self.waiting_since = self._sender.schedule.now()
+                try:
+                    return await self._rpc.send(self._until)
+                except api.GoogleAPICallError as error:
+                    await self.recover(error)
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    def began(self, transaction: Any) -> None:
+        """`transaction` is the part of a reply that may name a newly begun transaction."""
+        self._sender.availability.saw_answer()
+        self._token.offer(transaction)
+        if self._attempt.transaction_id is None and transaction.id:
+            self._attempt.began(transaction.id)
+            self._gate.ended.set()
+
+    def got_result(self, result: Any) -> None:
+        """A result set, or a part of one."""
+        self.began(result.metadata.transaction)
+        self._token.offer(result, was_due=True)
+
+    async def recover(self, error: api.GoogleAPICallError) -> None:
+        """Return when it is time to send again. Otherwise, raise what the callback gets."""
+        raise_if_interruption(error)
+        attempt, sender, schedule = self._attempt, self._sender, self._sender.schedule
+        error = failures.broken_credentials(error, self.fruitless_sends) or error
+        if failures.is_invalidated_begin(error) and self._was_to_begin:
+            sender.availability.saw_refusal(error)
+            attempt.retry_because("statement_failed", self.phase, error)
+            raise error
+        if failures.is_cut_short(error):
+            sender.availability.saw_silence(error, self.waiting_since)
+            if schedule.remaining < _CLOCK_SLACK:
+                raise attempt.fail(schedule.exhausted("deadline"))
+            raise error
+        if not self._is_worth_resending(error):
+            sender.availability.saw_refusal(error)
+            attempt.refused(self.phase, error)
+            raise error
+        sender.availability.saw_outage(error)
+        try:
+            if await sender.pause_to_resend(error, self.phase, self.fruitless_sends, self._until):
+                return
+        except RetriesExhausted as refusal:
+            attempt.fail(refusal)
+            raise
+        if self._until < schedule.deadline:
+            raise api.DeadlineExceeded("The statement's own timeout has passed") from error
+        raise attempt.fail(schedule.exhausted("deadline"))
+
+    def abandon(self, error: BaseException) -> None:
+        """Note that this request will not be sent again."""
+        if not isinstance(error, Exception) and self._sender.schedule.remaining < _CLOCK_SLACK:
+            silence = api.DeadlineExceeded("No reply came before the deadline")
+            self._sender.availability.saw_silence(silence, self.waiting_since)
+        # Without the id, a later statement would begin a second transaction. And DML that
+        # got no answer may or may not be part of this one.
+        if self._was_to_begin or (self.writes and not failures.is_refusal(error)):
+            self._attempt.left_unresolved(self.phase, error)
+        elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
+            self._attempt.interrupt(error)  # The client could take it for a broken stream.
+        if self._gate.opener is self.key:
+            self._gate.ended.set()
+
+    async def _join(self) -> bool:
+        if self._rpc.method == "begin_transaction":
+            return await self._gate.take_turn(self.key)
+        selector = type(self.message).pb(self.message).transaction
+        if not selector.id and not await self._gate.take_turn(self.key):
+            selector.id = self._attempt.transaction_id
+        return True
+
+    def _is_worth_resending(self, error: BaseException) -> bool:
+        if isinstance(error, api.ResourceExhausted) and "streaming" in self._rpc.method:
+            # As in the client: here it tends to mean a query too big to succeed.
+            return failures.server_delay(error) is not None
+        return failures.is_transient(error)
+
+
+def _seconds(timeout: Any) -> float:
+    """A statement's own `timeout`: a number, one of api-core's decorators, or a default."""
+    if callable(timeout):
+        timeout = timeout(lambda timeout=None: timeout)()
+    return timeout if isinstance(timeout, int | float) else float("inf")

@@ -1,0 +1,155 @@
+"""The `spanner_api` of one attempt: every RPC of its transaction passes here."""
+
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.api_core import exceptions as api
+
+from .._rules.attempt import Attempt, AttemptAborted, Stage
+from .._runtime.interruptions import is_interruption
+from .._runtime.tasks import TaskFailures
+from .commit import Commit, NotSettled, roll_back
+from .precommit import PrecommitToken
+from .sender import REQUEST_ID, Metadata, Rpc, Sender
+from .statement_rpc import BeginGate, StatementRpc
+from .streams import Stream
+
+_ABORTED = 10  # google.rpc.Code
+_Send = Callable[[Any, Metadata], Awaitable[Any]]
+
+
+class TransactionStub:
+    """Has the methods of `SpannerClient` that a `Transaction` calls. `retry` is ours to set."""
+
+    def __init__(self, attempt: Attempt, sender: Sender, *, multiplexed: bool) -> None:
+        self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
+        self.opened: Counter[str] = Counter()  # Streams, by their SQL or table.
+        self.task_failures = TaskFailures() if sender.driver.asynchronous else None
+        self.committing = Commit(attempt, sender)
+        self.rollback_limit: float | None = None
+        self._attempt = attempt
+        self._sender = sender
+        self._multiplexed = multiplexed
+        self._expose = sender.driver.expose
+        self._gate = BeginGate(attempt, sender)
+        self._token = PrecommitToken()
+
+    def _unary(
+        self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
+    ) -> Any:
+        self._attempt.check_may_run_statement()
+        return self._expose(self._send(self._statement(method, request, metadata, timeout)))
+
+    def _stream(
+        self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
+    ) -> Any:
+        self._attempt.check_may_run_statement()
+        stream = self.streams.get(id(request))  # The client resumes with the same message.
+        if stream is None:
+            statement = self._statement(method, request, metadata, timeout)
+            stream = self.streams[id(request)] = Stream(
+                statement, self._attempt, self._sender.driver, self.streams, self.note_failure
+            )
+            self.opened[request.table if method == "streaming_read" else request.sql] += 1
+        return self._expose(stream.open())
+
+    execute_sql = functools.partialmethod(_unary, "execute_sql")
+    execute_batch_dml = functools.partialmethod(_unary, "execute_batch_dml")
+    partition_query = functools.partialmethod(_unary, "partition_query")
+    partition_read = functools.partialmethod(_unary, "partition_read")
+    execute_streaming_sql = functools.partialmethod(_stream, "execute_streaming_sql")
+    streaming_read = functools.partialmethod(_stream, "streaming_read")
+
+    def begin_transaction(self, request: Any, metadata: Metadata, **_: Any) -> Any:
+        return self._expose(self._hiding_retry_reasons(self._begin, request, metadata))
+
+    def commit(self, request: Any, metadata: Metadata, **_: Any) -> Any:
+        if self._attempt.stage is not Stage.COMMIT:
+            raise self.ended_by_hand("commit")
+        return self._expose(self._hiding_retry_reasons(self._commit, request, metadata))
+
+    def rollback(self, session: str, transaction_id: bytes, metadata: Metadata, **_: Any) -> Any:
+        if self.rollback_limit is None:
+            raise self.ended_by_hand("rollback")
+        request = {"session": session, "transaction_id": transaction_id}
+        rpc = Rpc(self._sender, "rollback", request, metadata)
+        return self._expose(roll_back(rpc, self._sender, self.rollback_limit))
+
+    def ended_by_hand(self, method: str) -> Exception:
+        return self._attempt.misuse(
+            f"The callback called txn.{method}()", "Return to commit, or raise to roll back"
+        )
+
+    def note_failure(self, error: BaseException) -> None:
+        """A statement failed, perhaps in a task whose result no one will look at."""
+        if self.task_failures and isinstance(error, Exception) and not self._attempt.retry_reason:
+            self.task_failures.note(error)
+
+    def _statement(
+        self, method: str, request: Any, metadata: Metadata, timeout: Any = None
+    ) -> StatementRpc:
+        rpc = Rpc(self._sender, method, request, metadata)
+        return StatementRpc(rpc, timeout, self._attempt, self._sender, self._gate, self._token)
+
+    async def _send(self, statement: StatementRpc) -> Any:
+        reply = await statement.send()
+        fields = type(reply).pb(reply)
+        for result in getattr(fields, "result_sets", [fields]):
+            if hasattr(result, "metadata"):
+                statement.got_result(result)
+        if (status := getattr(fields, "status", None)) is None:
+            return reply
+        self._token.offer(fields)
+        if status.code:  # Batch DML fails inside an OK reply.
+            error = api.from_grpc_status(
+                status.code, status.message, details=list(status.details), response=reply
+            )
+            statement.abandon(error)
+            if status.code == _ABORTED:
+                await statement.recover(error)
+        return reply
+
+    async def _begin(self, request: Any, metadata: Metadata) -> Any:
+        statement = self._statement("begin_transaction", request, metadata)
+        if (reply := await statement.send()) is None:
+            from google.cloud.spanner_v1.types import Transaction
+
+            return Transaction(id=self._attempt.transaction_id)
+        self._token.was_due |= "mutation_key" in request
+        statement.began(type(reply).pb(reply))
+        return reply
+
+    async def _commit(self, request: Any, metadata: Metadata) -> Any:
+        if self._multiplexed:
+            if not self._token.was_due:
+                await self._ask_for_a_token(request, metadata)
+            self._token.put_on(request)
+        return await self.committing.send(Rpc(self._sender, "commit", request, metadata))
+
+    async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:
+        """An explicit begin brings none, and nor does a statement that fails. Any result does."""
+        from google.cloud.spanner_v1.types import ExecuteSqlRequest
+
+        query = ExecuteSqlRequest(
+            session=commit.session,
+            transaction={"id": commit.transaction_id},
+            sql="SELECT 1",
+            request_options=commit.request_options,
+        )
+        headers = [(key, value) for key, value in metadata if key != REQUEST_ID]
+        await self._send(self._statement("execute_sql", query, headers))
+
+    async def _hiding_retry_reasons(self, send: _Send, request: Any, metadata: Metadata) -> Any:
+        """Around Begin and Commit, the client would sleep and retry on a plain `Aborted`."""
+        try:
+            return await send(request, metadata)
+        except api.GoogleAPICallError as error:
+            if is_interruption(error):
+                self._attempt.interrupt(error)
+            elif self._attempt.retry_reason is None:
+                raise
+            if self._attempt.stage is Stage.CALLBACK:
+                raise AttemptAborted(error.message) from error
+            raise NotSettled(type(error).__name__) from None

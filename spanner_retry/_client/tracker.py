@@ -1,0 +1,141 @@
+"""Catching statements that a callback wrote but that never reached the server.
+
+The client sends a query only when it is iterated, and an async statement only when it is
+awaited. Committing without them would commit half of what the callback meant.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._rules import failures, sql
+from .._rules.attempt import Attempt
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption, raise_if_interruption
+from .._runtime.references import reaches
+from .classes import is_result_set
+from .stub import TransactionStub
+
+# Each statement method, and the parameter that names its stream if it returns one.
+_STATEMENTS = {
+    "execute_sql": "sql",
+    "read": "table",
+    "execute_update": None,
+    "batch_update": None,
+    "begin": None,
+}
+
+
+class StatementTracker:
+    """Shadows the methods of one of the client's transactions, until `detach`."""
+
+    def __init__(self, txn: Any, attempt: Attempt, driver: Driver, stub: TransactionStub) -> None:
+        self._txn = txn
+        self._attempt = attempt
+        self._driver = driver
+        self._stub = stub
+        self._unfinished: set[object] = set()
+        self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
+        shadows = vars(txn)
+        for name, parameter in _STATEMENTS.items():
+            shadows[name] = functools.partial(self._call, name, getattr(txn, name), parameter)
+        for name in "commit", "rollback":
+            shadows[name] = functools.partial(self._refuse, name)
+
+    def detach(self) -> None:
+        for name in *_STATEMENTS, "commit", "rollback":
+            vars(self._txn).pop(name, None)
+
+    async def check_complete(self, escape_routes: Iterable[object]) -> None:
+        """Raise unless all that the callback asked for has been done."""
+        attempt, stub = self._attempt, self._stub
+        streams = list(stub.streams.values())
+        attempt.raise_if_cannot_commit()
+        if self._unfinished or [stream for stream in streams if stream.reading]:
+            raise attempt.misuse(
+                "A statement was never awaited, or was still running when the callback returned",
+                "Await every statement",
+            )
+        if stub.task_failures and stub.task_failures.any_unseen():
+            raise attempt.misuse(
+                "A statement failed in a task, and nothing looked at the result of that task",
+                "Await every statement, and every task that runs one",
+            )
+        if streams or len(self._streams) > stub.opened.total():
+            self._check_streams_were_read(escape_routes)
+        for stream in streams:
+            if stream.statement.writes:
+                try:
+                    await stream.drain()
+                except Exception as error:
+                    if is_interruption(error) or failures.is_refusal(error):
+                        raise
+                    attempt.left_unresolved("dml", error)
+                    attempt.raise_if_cannot_commit()
+
+    def _check_streams_were_read(self, escape_routes: Iterable[object]) -> None:
+        attempt = self._attempt
+        unsent = Counter(text for text, _, _ in self._streams) - self._stub.opened
+        suspects = [stream for stream in self._streams if stream[0] in unsent]
+        if [text for text, is_sql, _ in suspects if is_sql and sql.has_effect(text)]:
+            raise attempt.misuse(
+                "DML or a locking read was passed to execute_sql(), never iterated, and never sent",
+                "Read its rows with list(...), or use execute_update()",
+            )
+        # Being alive proves nothing: garbage may still refer to them.
+        unread = [rows for _, _, ref in suspects if (rows := ref()) and rows.metadata is None]
+        returned_part_read = self._stub.streams and is_result_set(attempt.result)
+        if returned_part_read or reaches(escape_routes, unread):
+            raise attempt.misuse(
+                "An unread result stream outlives the callback, and would be read after the commit",
+                "Read it inside the callback, with list(rows)",
+            )
+
+    def _refuse(self, name: str, /, *_: object, **__: object) -> None:
+        raise self._stub.ended_by_hand(name)
+
+    def _call(
+        self,
+        name: str,
+        method: Callable[..., Any],
+        parameter: str | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        attempt, marker = self._attempt, object()
+        attempt.check_may_run_statement()
+        self._unfinished.add(marker)
+
+        async def statement() -> Any:
+            try:
+                # Some releases refuse a statement while an earlier one has not brought the id.
+                self._txn._read_request_count = 0
+                if attempt.begin_explicitly and name != "begin":
+                    await self._begin()
+                result = await self._driver.call(method, *args, **kwargs)
+                if parameter is not None:
+                    text = args[0] if args else kwargs[parameter]
+                    self._streams.append((text, parameter == "sql", weakref.ref(result)))
+                return result
+            except BaseException as error:
+                if parameter is None and is_interruption(error):
+                    attempt.left_unresolved("begin" if name == "begin" else "dml", error)
+                self._stub.note_failure(error)
+                raise
+            finally:
+                self._unfinished.discard(marker)
+
+        return self._driver.expose(statement())
+
+    async def _begin(self) -> None:
+        """Not before the callback: if it only buffers mutations, Begin must carry one of them."""
+        try:
+            if self._attempt.transaction_id is None:
+                await self._driver.call(type(self._txn).begin, self._txn)
+        except ValueError as error:
+            raise_if_interruption(error)
+            if self._attempt.transaction_id is None:  # Otherwise, another thread got there first.
+                raise

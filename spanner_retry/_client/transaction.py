@@ -1,0 +1,165 @@
+"""One of the client's transactions: building it, committing it, and cleaning up after it."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from .._rules.attempt import Attempt
+from .._rules.commit_state import CommitState
+from .._runtime.interruptions import ignoring
+from .._runtime.jobs import Job
+from .classes import require_names, unsupported
+from .sender import Sender
+from .stub import TransactionStub
+from .tracker import StatementTracker
+
+_BEGIN_OPTIONS = (
+    "exclude_txn_from_change_streams",
+    "isolation_level",
+    "read_lock_mode",
+    "transaction_tag",
+)
+OPTIONS = frozenset(
+    {*_BEGIN_OPTIONS, "client_context", "commit_request_options", "max_commit_delay"}
+)
+
+
+class Transaction:
+    """`txn` is the client's own object, for the callback. Its RPCs go to a `TransactionStub`."""
+
+    def __init__(
+        self, attempt: Attempt, sender: Sender, session: Any, options: Mapping[str, Any]
+    ) -> None:
+        self._attempt = attempt
+        self._sender = sender
+        self._options = options
+        self._stub = TransactionStub(attempt, sender, multiplexed=session.is_multiplexed)
+        self._rollback: Job | None = None
+        view = _session_view(session, self._stub)
+        self.txn = txn = view.transaction(client_context=options.get("client_context"))
+        require_names("Transaction", txn)
+        if txn._session._database.spanner_api is not self._stub:
+            raise unsupported("its Transaction does not use the session that it was given")
+        for name in _BEGIN_OPTIONS:
+            setattr(txn, name, options.get(name))
+        if session.is_multiplexed:
+            txn._multiplexed_session_previous_transaction_id = attempt.predecessor
+        # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
+        txn._lock = _NoLock()
+        if hasattr(txn, "_wait_for_transaction_begin"):
+            require_names("waiting Transaction", txn)
+            txn._transaction_begin_event.set()
+        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub)
+
+    def callback_ended(self) -> None:
+        self._tracker.detach()
+        self.txn._mutations = _FinalMutations(self.txn._mutations)
+        self.txn._mutations.refusal = self._attempt.too_late
+
+    async def commit(self, escape_routes: Iterable[object]) -> None:
+        """`escape_routes` are the objects that outlive the callback, as far as we know them."""
+        attempt, txn, database = self._attempt, self.txn, self._sender.database
+        await self._tracker.check_complete(escape_routes)
+        if attempt.transaction_id is None and not txn._mutations:
+            attempt.commit_needless()
+            return
+        await self._sender.driver.call(
+            txn.commit,
+            return_commit_stats=database.log_commit_stats,
+            request_options=self._options.get("commit_request_options"),
+            max_commit_delay=self._options.get("max_commit_delay"),
+        )
+        attempt.commit_unanswered()  # If it was not told otherwise: the client assumes success.
+        if database.log_commit_stats and (stats := txn.commit_stats):
+            database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
+
+    async def close(self) -> None:
+        """Settle a Commit that was interrupted, or else roll back. Safe to call again."""
+        attempt, schedule = self._attempt, self._sender.schedule
+        for stream in list(self._stub.streams.values()):
+            stream.close()
+        await self._stub.committing.see_through()
+        if attempt.commit_state is CommitState.COMMITTED:
+            self.txn.committed = attempt.commit_timestamp
+            return
+        reason = attempt.retry_reason
+        already_gone = reason is not None and reason.cause in ("aborted", "session_lost")
+        grace_is_spent = attempt.commit_is_open and attempt.interruption is not None
+        if attempt.transaction_id is None or already_gone or grace_is_spent:
+            return
+        if self._rollback is None:
+            sent = attempt.commit_sent_at is not None
+            self._stub.rollback_limit = schedule.rollback_limit(commit_sent=sent)
+            self._rollback = self._sender.driver.protected_job(self._roll_back)
+        await self._rollback.finish()
+
+    async def _roll_back(self) -> None:
+        txn, limit = self.txn, self._stub.rollback_limit
+        if limit is not None and limit > self._sender.schedule.now():
+            txn._transaction_id, txn.rolled_back = self._attempt.transaction_id, False
+            with ignoring(Exception):
+                await self._sender.driver.call(type(txn).rollback, txn)
+
+
+def _session_view(session: Any, stub: TransactionStub) -> Any:
+    """A copy of the session whose RPCs go to `stub`. Nothing shared is rewired."""
+    require_names("Session", session)
+    session._last_use_time = datetime.now(session.last_use_time.tzinfo)
+    real = session._database
+    database: Any = object.__new__(_view_class(real.__class__))
+    database.__dict__ = vars(real)
+    database.spanner_api, database.name = stub, real.name
+    database.observability_options = real.observability_options
+    view = object.__new__(type(session))
+    vars(view).update(vars(session), _database=database)
+    return view
+
+
+@functools.cache
+def _view_class(database_class: type) -> type:
+    """Shares every attribute of a database but `spanner_api`, and two that are slow to compute."""
+    slots = "spanner_api", "name", "observability_options"
+    # Dropping a view must not close the database, as a subclass's finalizer might.
+    finalizer = {"__del__": lambda _: None} if hasattr(database_class, "__del__") else {}
+    return type(database_class.__name__, (database_class,), {"__slots__": slots, **finalizer})
+
+
+class _Nothing:
+    def __await__(self) -> Generator[None]:
+        yield from ()
+
+
+class _NoLock:
+    """A transaction's lock, less its hold on the first statement.
+
+    The client takes that hold with `acquire`, and some releases keep it when the statement
+    fails. `with` guards its precommit token, and needs no lock either: we keep the newest.
+    """
+
+    def acquire(self) -> _Nothing:
+        return _Nothing()
+
+    def release(self) -> None:
+        pass
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+class _FinalMutations(list[Any]):
+    """proto-plus copies a list by calling its type, so this keeps the constructor of `list`."""
+
+    refusal: Callable[[], Exception]
+
+    def append(self, _: object) -> None:
+        raise self.refusal()

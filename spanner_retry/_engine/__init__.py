@@ -1,0 +1,1 @@
+"""One call: admission, queue, session, attempts and hooks."""

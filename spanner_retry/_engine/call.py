@@ -1,0 +1,215 @@
+"""One call from end to end: admission, queue, session, attempts, hooks.
+
+The host program can raise into a call at any line, so no cleanup hangs on a `finally` block.
+What the call holds is kept on it, and `_wind_up` lets go of whatever it finds there. Each step of
+that is safe to repeat, so after an interruption it is simply started again.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from .. import _client, _guard
+from .._rules.attempt import Attempt, Stage
+from .._rules.outcome import Ending, Outcome, outcome_of, tell_interruption
+from .._rules.schedule import Schedule
+from .._runtime import callables
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption, raise_if_interruption
+from .._telemetry import Telemetry
+from ..errors import TransactionUsageError
+from .admission import HealthGate
+from .arguments import Callback
+from .callback import run_callback
+from .contention import QueueEntry
+from .context import nested_transaction, runs_on
+from .hooks import Hooks
+from .options import Options
+from .seam import SEAM, Run
+from .sessions import SessionLease
+
+_MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
+
+
+class Call:
+    """After `run`, the caller gets `outcome.error` if there is one, or else `outcome.result`."""
+
+    outcome: Outcome
+
+    def __init__(self, driver: Driver, database: Any, callback: Callback, options: Options) -> None:
+        _check_database(database, driver)
+        self._callback = callback
+        self._run_callback: Run = callback
+        if SEAM.rewrite_call is not None:
+            self._run_callback, options = SEAM.rewrite_call(callback, options, driver.asynchronous)
+        self._driver = driver
+        self._options = options
+        policy, tag = options.policy, options.for_the_client.get("transaction_tag")
+        self._schedule = schedule = Schedule(
+            seconds=policy.deadline,
+            grace=policy.grace,
+            max_attempts=policy.max_attempts,
+            backoff=policy.backoff,
+            budget=policy.budget,
+            default_retry_delay=options.default_retry_delay,
+            clock=SEAM.clock,
+        )
+        name = callables.short_name(tag) if tag else callback.name
+        self._attempt = Attempt(schedule, database.name, tag)
+        self._telemetry = Telemetry(
+            _client.tracer_provider(database), self._attempt.database, name, schedule
+        )
+        self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
+        self._started = False
+
+        # What the call holds.
+        self._gate: HealthGate | None = None
+        self._entry: QueueEntry | None = None
+        self._lease: SessionLease | None = None
+        self._transaction: _client.Transaction | None = None
+        self._hooks: Hooks | None = None
+
+    async def run(self, error: BaseException | None = None) -> None:
+        """Raises nothing of its own accord. What does get out can be passed to it, to go on."""
+        errors = 0
+        while True:
+            if isinstance(error, GeneratorExit) and self._driver.asynchronous:
+                raise error  # The task was abandoned, and can wait for nothing.
+            try:
+                if error is not None and is_interruption(error):
+                    self._attempt.interrupt(error)
+                elif error is not None:
+                    self._attempt.fail(error)
+                if not self._started:
+                    self._started = True
+                    if error is None:
+                        await self._transact()
+                await self._wind_up()
+                return
+            except BaseException as caught:
+                error, errors = caught, errors + isinstance(caught, Exception)
+                if errors > _MOST_ERRORS:
+                    raise
+
+    async def _transact(self) -> None:
+        policy, schedule, telemetry = self._options.policy, self._schedule, self._telemetry
+        telemetry.call_started()
+        if policy.health is not None:
+            self._gate = HealthGate(policy.health, self._sender, essential=policy.essential)
+            await self._gate.enter()
+        schedule.count_call()
+        self._lease = SessionLease(self._sender)
+        if keys := self._options.keys:
+            self._entry = QueueEntry(self._attempt.database, keys, self._driver, schedule)
+            with telemetry.queue():
+                await self._entry.wait()
+        while True:
+            session = await self._lease.session()
+            schedule.check_deadline()
+            if self._gate is not None:
+                self._gate.check_not_halted()
+            started = schedule.now()
+            await self._run_attempt(session)
+            if (outcome := outcome_of(self._attempt)).error is not None or not outcome.retry_reason:
+                return
+            reason = outcome.retry_reason
+            delay = schedule.retry_delay(reason.error, schedule.now() - started)
+            telemetry.attempt_ended(outcome, delay)
+            with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
+                await self._driver.sleep(0 if SEAM.skip_backoff else delay)
+
+    async def _run_attempt(self, session: Any) -> None:
+        previous = self._attempt
+        attempt = self._attempt = previous.successor(session.name)
+        self._telemetry.attempt_started()
+        if attempt.number == 2:
+            for argument, kind in self._callback.used_up_arguments():
+                self._telemetry.log_one_shot_argument(argument, kind)
+        try:
+            self._transaction = transaction = _client.Transaction(
+                attempt, self._sender, session, self._options.for_the_client
+            )
+            previous.forget_tracebacks(keep=sys.exception())
+            _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
+            await run_callback(
+                self._run_callback,
+                transaction.txn,
+                attempt,
+                self._driver,
+                self._options.policy,
+                self._telemetry,
+            )
+            transaction.callback_ended()
+            if attempt.error is None:
+                await transaction.commit([attempt.result, attempt.hooks, self._callback])
+        except Exception as error:
+            raise_if_interruption(error)
+            attempt.raised(error)
+        await self._close_attempt()
+
+    async def _close_attempt(self) -> None:
+        if self._transaction is not None:
+            self._attempt.enter(Stage.OVER)
+            await self._transaction.close()
+            if self._attempt.lost_its_session and self._lease is not None:
+                self._lease.discard()
+            self._transaction = None
+
+    async def _wind_up(self) -> None:
+        for step in self._close_attempt, self._release, self._run_hooks:
+            try:
+                await step()
+            except Exception as error:
+                raise_if_interruption(error)
+                self._telemetry.log_cleanup_failure(error)
+        self.outcome = outcome = outcome_of(self._attempt)
+        self._telemetry.call_ended(outcome)
+        tell_interruption(self._attempt, outcome.ending)  # Last, so that it is told once.
+
+    async def _release(self) -> None:
+        outcome = outcome_of(self._attempt)
+        self._telemetry.attempt_ended(outcome)
+        if self._lease is not None:
+            await self._lease.release()
+        if self._entry is not None:
+            self._entry.leave()
+        if self._gate is not None:
+            await self._gate.leave(outcome.error)
+
+    async def _run_hooks(self) -> None:
+        attempt = self._attempt
+        if attempt.hooks and outcome_of(attempt).ending is Ending.COMMITTED:
+            log = self._options.policy.hook_errors == "log"
+            self._hooks = self._hooks or Hooks(
+                attempt, self._driver, self._telemetry, log_failures=log
+            )
+            await self._hooks.run()
+
+
+def _nesting_check(attempt: Attempt) -> Callable[[], None]:
+    reference = weakref.ref(attempt)  # The client keeps the check after the call has ended.
+
+    def check() -> None:
+        if (alive := reference()) is not None and alive.stage is Stage.CALLBACK:
+            raise nested_transaction()
+
+    return check
+
+
+def _check_database(database: Any, driver: Driver) -> None:
+    if not _client.is_database(database, asynchronous=driver.asynchronous):
+        if not _client.is_database(database, asynchronous=not driver.asynchronous):
+            raise TransactionUsageError(
+                f"Expected a Spanner Database, not {type(database).__name__}. Pass the result of "
+                "instance.database(...), which must be awaited on an AsyncClient."
+            )
+        raise TransactionUsageError(
+            "This database is of the synchronous Client, and would block the event loop. "
+            "Use a database of AsyncClient, or run_with_retry with a plain function."
+            if driver.asynchronous
+            else "This database is of AsyncClient. Use run_with_retry_async, with an async def."
+        )
+    if runs_on(database.name) or _client.in_plain_transaction(database):
+        raise nested_transaction()
+    _guard.check("a transaction on another Spanner database")

@@ -1,0 +1,87 @@
+"""Running the user's callback as part of one attempt."""
+
+import inspect
+import sys
+from asyncio import CancelledError
+from contextlib import suppress
+from typing import Any
+
+from .. import _guard
+from .._rules.attempt import Attempt, Stage
+from .._runtime.drivers import Driver, discard
+from .._runtime.interruptions import is_interruption, raise_if_interruption, related
+from .._runtime.tasks import Cancellation
+from .._telemetry import Telemetry
+from ..policy import RetryPolicy
+from .context import AttemptContext, current, runs_on
+from .seam import Run
+
+
+@_guard.boundary
+async def run_callback(
+    callback: Run,
+    txn: Any,
+    attempt: Attempt,
+    driver: Driver,
+    policy: RetryPolicy,
+    telemetry: Telemetry,
+) -> None:
+    """Tells `attempt` how the callback ended, and raises only an interruption.
+
+    Its error is kept, not raised: a StopIteration cannot leave a coroutine unchanged.
+    """
+    schedule, watch = attempt.schedule, None
+    if policy.side_effects != "off":
+        _guard.install()
+        watch = _guard.Watch(attempt, policy.side_effects, telemetry, runs_on)
+    cancellation = Cancellation() if driver.asynchronous else None
+    already_handling = sys.exception()
+    result = error = timer = None
+    context = AttemptContext(attempt, asynchronous=driver.asynchronous)
+    attempt.enter(Stage.CALLBACK)
+    tokens = current.set(context), _guard.watched.set(watch)
+    try:
+        async with driver.time_limit(schedule.remaining) as timer:
+            result = callback(txn)
+            if driver.asynchronous and inspect.isawaitable(result):
+                result = await result
+    except Exception as raised:
+        raise_if_interruption(raised)
+        error = raised
+    finally:
+        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            current.reset(tokens[0])
+            _guard.watched.reset(tokens[1])
+    attempt.callback_ended(result, error)
+    if timer is not None and timer.expired():
+        schedule.last_error = schedule.last_error or error
+        attempt.fail(schedule.exhausted("deadline"))
+    if error is None:
+        _check_result(result, attempt)
+    if attempt.retry_reason is not None or attempt.fatal is not None:
+        _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
+
+
+def _check_result(result: object, attempt: Attempt) -> None:
+    if inspect.iscoroutine(result):
+        discard(result)
+        attempt.misuse(
+            "The callback returned a coroutine that was never awaited",
+            "Await it in an async callback, under run_with_retry_async",
+        )
+    elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+        attempt.misuse(
+            "The callback returned a generator, which would run after the commit", "Return a list"
+        )
+
+
+def _raise_buried_interruption(
+    errors: list[BaseException], cancellation: Cancellation | None
+) -> None:
+    """One that was unwinding the callback when a statement in a `finally` failed."""
+    for error in errors:
+        # A cancellation may be the callback's own, as of a timeout around one statement.
+        if not isinstance(error, CancelledError | GeneratorExit) and is_interruption(error):
+            raise error
+    if cancellation is not None and (cancelled := cancellation.hidden_in(errors)) is not None:
+        raise cancelled

@@ -1,0 +1,75 @@
+"""Running the hooks of a committed attempt."""
+
+import inspect
+from collections import deque
+from contextlib import suppress
+
+from .._rules.attempt import Attempt, Stage
+from .._runtime import callables
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption
+from .._telemetry import Telemetry
+from ..errors import TransactionUsageError
+from .context import AttemptContext, current
+from .seam import SEAM
+
+USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
+
+
+class Hooks:
+    def __init__(
+        self, attempt: Attempt, driver: Driver, telemetry: Telemetry, *, log_failures: bool
+    ) -> None:
+        self._attempt = attempt
+        self._driver = driver
+        self._telemetry = telemetry
+        self._log_failures = log_failures
+        self._pending = deque(attempt.hooks)
+        self._failures: list[Exception] = []
+        self._job = driver.protected_job(self._run_pending)
+
+    async def run(self) -> None:
+        """Run each hook once, whatever the others do. Called again, it runs those that are left."""
+        if SEAM.collect_hooks is not None and self._pending:
+            hooks, self._pending = list(self._pending), deque()
+            SEAM.collect_hooks(hooks)
+        if self._driver.asynchronous and self._attempt.interruption is not None:
+            # Some frameworks cancel again at every await, which would end each hook in turn.
+            await self._job.finish()
+        else:
+            await self._run_pending()
+
+    async def _run_pending(self) -> None:
+        attempt = self._attempt
+        context = AttemptContext(attempt, asynchronous=self._driver.asynchronous)
+        attempt.enter(Stage.HOOKS)
+        token = current.set(context)
+        try:
+            while self._pending:
+                await self._run_next()
+        finally:
+            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+                current.reset(token)
+        attempt.enter(Stage.OVER)
+        if self._log_failures or attempt.interruption is not None:
+            while self._failures:
+                self._telemetry.log_hook_failure(self._failures.pop(0))
+        attempt.hooks_failed(self._failures)
+
+    async def _run_next(self) -> None:
+        with self._telemetry.hook(callables.name_of(self._pending[0])) as span:
+            try:
+                result = self._pending.popleft()()
+                if self._driver.asynchronous and inspect.isawaitable(result):
+                    await result
+                elif inspect.iscoroutine(result):
+                    result.close()
+                    raise TransactionUsageError(
+                        f"A hook returned a coroutine, which never ran. {USE_ASYNC}."
+                    )
+            except BaseException as error:
+                if not isinstance(error, Exception) or is_interruption(error):
+                    self._telemetry.hook_failed(span, error)
+                    raise
+                self._failures.append(error)
+                self._telemetry.hook_failed(span, error)

@@ -1,0 +1,24 @@
+"""The one place where the test kit reaches into the engine."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .options import Options
+
+Run = Callable[[Any], Any]  # A callback, with its arguments bound.
+
+
+@dataclass
+class Seam:
+    clock: Callable[[], float] = time.monotonic
+    skip_backoff: bool = False
+    # Given the hooks of a committed attempt, which then do not run.
+    collect_hooks: Callable[[list[partial[Any]]], None] | None = None
+    # Given each call's callback and options, and whether it is async. Returns those to use.
+    rewrite_call: Callable[[Run, Options, bool], tuple[Run, Options]] | None = None
+
+
+SEAM = Seam()

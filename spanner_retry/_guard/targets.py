@@ -1,0 +1,94 @@
+"""The calls that the guard watches. Descriptions name no argument: they reach the logs."""
+
+import os
+from typing import Any
+
+from .watch import Describe, watched
+
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr")
+_SPANNER_WRITES = ("Commit", "BatchWrite")
+
+
+def _always(what: str) -> Describe:
+    return lambda *_, **__: what
+
+
+def _opening(file: Any, writes: object) -> str | None:
+    harmless = not writes or isinstance(file, int) or os.fsdecode(file) in _NOT_FILES
+    return None if harmless else "opening a file to write"
+
+
+def _open(file: Any, mode: str = "r", *_: Any, **__: Any) -> str | None:
+    return _opening(file, set(mode) & set("wax+"))
+
+
+def _os_open(path: Any, flags: int, *_: Any, **__: Any) -> str | None:
+    return _opening(path, flags & _WRITE_FLAGS)
+
+
+def _grpc(multicallable: Any, /, *_: Any, **__: Any) -> str | None:
+    method = os.fsdecode(multicallable._method)
+    service, _slash, name = method.rpartition("/")
+    if service == "/google.spanner.v1.Spanner":
+        # The transaction's own Commit is sent after the callback has ended.
+        return f"an independent Spanner write ({name})" if name in _SPANNER_WRITES else None
+    if service.startswith("/google.spanner.admin.") and name.startswith(("Get", "List")):
+        return None
+    return f"the gRPC call {method}"
+
+
+def _other_transaction(database: Any, /, *_: Any, **__: Any) -> str | None:
+    watch = watched.get()
+    is_nested = watch is not None and watch.runs_on(database.name)  # That has its own error.
+    return None if is_nested else "a transaction on another Spanner database"
+
+
+_NETWORK = _always("network traffic")
+_PROCESS = _always("starting a process")
+_PARTITIONED_DML = _always("an independent Spanner write (partitioned DML)")
+
+# Module, class (or none), the names in it, and what a call to one of them does.
+TARGETS: list[tuple[str, str, str, Describe]] = [
+    ("socket", "socket", "connect connect_ex send sendall sendto sendmsg sendfile", _NETWORK),
+    ("ssl", "SSLSocket", "send write", _NETWORK),
+    # An asyncio transport may buffer, and send later on no one's behalf.
+    ("asyncio.selector_events", "_SelectorSocketTransport", "write writelines", _NETWORK),
+    ("asyncio.selector_events", "_SelectorDatagramTransport", "sendto", _NETWORK),
+    ("asyncio.sslproto", "_SSLProtocolTransport", "write writelines", _NETWORK),
+    # uvloop's transports are written in C, so we watch the usual ways to reach them.
+    ("uvloop", "Loop", "create_connection create_unix_connection sock_sendall", _NETWORK),
+    ("uvloop", "Loop", "subprocess_exec subprocess_shell", _PROCESS),
+    ("asyncio.streams", "StreamWriter", "write writelines", _NETWORK),
+    ("anyio._backends._asyncio", "SocketStream", "send", _NETWORK),
+    ("aiohttp.client_reqrep", "ClientRequest", "send", _NETWORK),
+    ("subprocess", "Popen", "__init__", _PROCESS),
+    ("os", "", "system fork posix_spawn posix_spawnp execv execve", _PROCESS),
+    ("multiprocessing.process", "BaseProcess", "start", _PROCESS),
+    ("builtins", "", "open", _open),
+    ("io", "", "open", _open),
+    ("tarfile", "", "bltn_open", _open),
+    ("bz2", "", "_builtin_open", _open),
+    ("os", "", "open", _os_open),
+    ("os", "", "remove unlink rmdir", _always("removing a file")),
+    ("os", "", "truncate", _always("truncating a file")),
+    ("os", "", "rename replace", _always("renaming a file")),
+    ("grpc._channel", "_UnaryUnaryMultiCallable", "__call__ with_call future", _grpc),
+    ("grpc._channel", "_StreamUnaryMultiCallable", "__call__ with_call future", _grpc),
+    ("grpc._channel", "_UnaryStreamMultiCallable", "__call__", _grpc),
+    ("grpc._channel", "_SingleThreadedUnaryStreamMultiCallable", "__call__", _grpc),
+    ("grpc._channel", "_StreamStreamMultiCallable", "__call__", _grpc),
+    ("grpc.aio._channel", "UnaryUnaryMultiCallable", "__call__", _grpc),
+    ("grpc.aio._channel", "UnaryStreamMultiCallable", "__call__", _grpc),
+    ("grpc.aio._channel", "StreamUnaryMultiCallable", "__call__", _grpc),
+    ("grpc.aio._channel", "StreamStreamMultiCallable", "__call__", _grpc),
+    ("google.cloud.pubsub_v1.publisher.client", "Client", "publish", _always("a Pub/Sub publish")),
+    *(
+        (f"google.cloud.spanner_v1.{module}", "Database", name, describe)
+        for module in ("database", "_async.database")
+        for name, describe in (
+            ("run_in_transaction", _other_transaction),
+            ("execute_partitioned_dml", _PARTITIONED_DML),
+        )
+    ),
+]

@@ -1,0 +1,235 @@
+"""What one attempt has seen. That, and not what its callback raised, decides what happens next.
+
+Other code reports events here and assigns no field. `outcome.outcome_of` reads the result.
+"""
+
+import enum
+from asyncio import CancelledError
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from google.api_core.exceptions import Aborted
+
+from .._runtime.interruptions import is_interruption, related
+from ..errors import TransactionUsageError
+from . import commit_state, failures
+from .commit_state import CommitEvent, CommitState
+from .schedule import Schedule
+
+E = TypeVar("E", bound=BaseException)
+Cause = Literal["aborted", "forced", "session_lost", "statement_failed"]
+
+
+class Stage(enum.Enum):
+    SETUP = enum.auto()
+    CALLBACK = enum.auto()
+    COMMIT = enum.auto()
+    HOOKS = enum.auto()
+    OVER = enum.auto()
+
+
+class AttemptAborted(Aborted):
+    """Unwinds a callback that will be rerun. The client's inner loops match only its base."""
+
+
+@dataclass(frozen=True)
+class RetryReason:
+    cause: Cause
+    phase: str
+    error: BaseException
+
+
+class Attempt:
+    """A call starts with attempt 0, which runs nothing and holds what goes wrong before 1."""
+
+    def __init__(self, schedule: Schedule, database: str, tag: str | None = None) -> None:
+        self.schedule = schedule
+        self.database = database
+        self.tag = tag
+        self.number = schedule.attempts
+        self.session = ""
+        self.stage = Stage.SETUP
+        self.transaction_id: bytes | None = None
+        self.hooks: list[partial[Any]] = []
+        self.result: Any = None
+
+        # Handed down from earlier attempts.
+        self.predecessor: bytes | None = None  # Whose lock priority this attempt inherits.
+        self.begin_explicitly = False  # Once a first statement has failed to bring an id.
+        self.follows_a_commit = False  # One that was sent, and rejected.
+
+        # What went wrong, strongest first.
+        self.interruption: BaseException | None = None
+        self.fatal: BaseException | None = None  # Ends the call, whatever the callback does.
+        self.retry_reason: RetryReason | None = None
+        self.error: BaseException | None = None  # What the callback or the client raised.
+        self.unresolved_failure: RetryReason | None = None  # A reason to retry, if built on.
+        self._broken_streams: dict[object, RetryReason] = {}
+
+        self.commit_state = CommitState.NOT_SENT
+        self.commit_sent_at: datetime | None = None
+        self.commit_timestamp: datetime | None = None
+        self.hook_failures: tuple[Exception, ...] = ()
+
+    def successor(self, session: str) -> "Attempt":
+        self.schedule.attempts += 1
+        attempt = Attempt(self.schedule, self.database, self.tag)
+        attempt.session = session
+        attempt.follows_a_commit = self.follows_a_commit or self.commit_sent_at is not None
+        if not self.lost_its_session:
+            never_began = self.transaction_id is None and self.unresolved_failure is not None
+            attempt.predecessor = self.transaction_id or self.predecessor
+            attempt.begin_explicitly = self.begin_explicitly or never_began
+        return attempt
+
+    @property
+    def lost_its_session(self) -> bool:
+        return self.retry_reason is not None and self.retry_reason.cause == "session_lost"
+
+    def forget_tracebacks(self, keep: BaseException | None) -> None:
+        """They hold the callback's locals, in cycles that only a full collection would free."""
+        reasons = self.retry_reason, self.unresolved_failure, *self._broken_streams.values()
+        for error in self.error, *(reason.error for reason in reasons if reason):
+            for each in related(error, stop_at=keep):
+                each.__traceback__ = None
+        self.result, self.hooks = None, []
+
+    # The callback
+
+    def enter(self, stage: Stage) -> None:
+        self.stage = stage
+
+    def queue_hook(self, hook: partial[Any]) -> None:
+        self.hooks.append(hook)
+
+    def callback_ended(self, result: Any, error: BaseException | None) -> None:
+        self.stage, self.result, self.error = Stage.COMMIT, result, error
+        # The client cannot resume a stream that went on too long without a resume token.
+        for broken in list(self._broken_streams.values()):
+            self.retry_because(broken.cause, broken.phase, broken.error)
+        if error is not None and failures.is_forced_retry(error):
+            self.retry_because("forced", "callback", error)
+
+    def hooks_failed(self, errors: list[Exception]) -> None:
+        self.hook_failures = tuple(errors)
+
+    # Failures
+
+    def interrupt(self, error: BaseException) -> None:
+        """A later interruption replaces an earlier one, as in Python, unless it only cancels."""
+        if self.interruption is None or not isinstance(error, CancelledError):
+            self.interruption = error
+
+    def fail(self, error: E) -> E:
+        if self.fatal is None:
+            self.fatal = error
+        return error
+
+    def misuse(self, problem: str, fix: str) -> TransactionUsageError:
+        return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
+
+    def too_late(self) -> TransactionUsageError:
+        """For a task or a stream that outlived the callback. Stops a Commit not yet sent."""
+        error = TransactionUsageError(
+            "A transaction or its result stream was used after its callback had ended, and that "
+            "was not sent. Await every task, and read every stream, inside the callback."
+        )
+        return error if self.retry_reason else self.fail(error)
+
+    def raised(self, error: BaseException) -> None:
+        """An error of the client, before or after the callback."""
+        if self.error is None:
+            self.error = error
+
+    def retry_because(self, cause: Cause, phase: str, error: BaseException) -> None:
+        if self.retry_reason is None or cause == "session_lost":
+            self.retry_reason = RetryReason(cause, phase, error)
+
+    # Statements
+
+    def began(self, transaction_id: bytes) -> None:
+        self.transaction_id = transaction_id
+
+    def refused(self, phase: str, error: BaseException) -> None:
+        """The answer is no. Two kinds of no call for another attempt."""
+        if isinstance(error, Aborted):
+            self.retry_because("aborted", phase, error)
+        elif failures.is_lost_session(error):
+            self.retry_because("session_lost", phase, error)
+        elif failures.lacked_credentials(error):
+            self.fail(error)
+
+    def left_unresolved(self, phase: str, error: BaseException) -> None:
+        """A failure that the callback may raise, but must not build on."""
+        if self.unresolved_failure is None:
+            self.unresolved_failure = RetryReason("statement_failed", phase, error)
+        if isinstance(error, Exception) and is_interruption(error):
+            self.interrupt(error)  # An `except Exception` must not turn a time limit into a retry.
+
+    def stream_broke(self, stream: object, phase: str, error: BaseException) -> None:
+        self._broken_streams[stream] = RetryReason("statement_failed", phase, error)
+
+    def stream_resumed(self, stream: object) -> None:
+        self._broken_streams.pop(stream, None)
+
+    def raise_if_cannot_commit(self) -> None:
+        """The attempt is about to take its next step."""
+        if self.fatal is not None:
+            raise self.fatal
+        self.retry_reason = self.retry_reason or self.unresolved_failure
+        if self.retry_reason is not None or self.interruption is not None:
+            raise AttemptAborted("This attempt is over, and will not commit")
+
+    def check_may_send(self) -> None:
+        if not self.schedule.remaining:
+            self.fail(self.schedule.exhausted("deadline"))
+        self.raise_if_cannot_commit()
+
+    def check_may_run_statement(self) -> None:
+        if self.stage is not Stage.CALLBACK:
+            raise self.too_late()
+        self.check_may_send()
+
+    # The Commit
+
+    @property
+    def commit_is_open(self) -> bool:
+        """Whether a Commit that was sent may have been applied, or may still be."""
+        return self.commit_state in (CommitState.IN_FLIGHT, CommitState.IN_DOUBT)
+
+    def commit_needless(self) -> None:
+        """The callback did nothing that Spanner would have to hear of."""
+        self.raise_if_cannot_commit()
+        if self.commit_state is CommitState.NOT_SENT:
+            self.commit_state = CommitState.COMMITTED
+
+    def sending_commit(self, now: datetime) -> None:
+        """Raises unless the Commit may be sent. One that is open must be, to learn its fate."""
+        if self.commit_state is CommitState.NOT_SENT:
+            self.check_may_send()
+            self.commit_sent_at = now
+        elif self.commit_state is CommitState.REJECTED:
+            self.raise_if_cannot_commit()
+        self._move(CommitEvent.SEND)
+
+    def commit_succeeded(self, timestamp: datetime) -> None:
+        if self.commit_is_open:
+            self.commit_timestamp = timestamp
+            self._move(CommitEvent.OK)
+
+    def commit_failed(self, error: BaseException) -> None:
+        self._move(commit_state.event_of(error))
+        if self.commit_state is CommitState.REJECTED and not failures.is_transient(error):
+            self.refused("commit", error)
+
+    def commit_deferred(self) -> None:
+        """The server wants the Commit again, with a newer precommit token."""
+        self._move(CommitEvent.REFUSED)
+
+    def commit_unanswered(self) -> None:
+        self._move(CommitEvent.NO_ANSWER)
+
+    def _move(self, event: CommitEvent) -> None:
+        self.commit_state = commit_state.after(self.commit_state, event)

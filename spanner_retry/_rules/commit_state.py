@@ -1,0 +1,60 @@
+"""Where a transaction's Commit stands, and what moves it.
+
+"Not committed" may be said only in NOT_SENT and REJECTED, so every move errs away from those:
+
+- The state is IN_FLIGHT before the RPC starts. An interruption at any later point thus leaves the
+  outcome open, and whoever sends again without having recorded an answer makes it IN_DOUBT.
+- A resend can be refused just because an earlier send went through, so a refusal settles only a
+  Commit that is not in doubt. ABORTED always settles it: it means that nothing was written.
+- A Commit that was turned away, under load or for a newer precommit token, may be sent again.
+"""
+
+import enum
+
+from google.api_core.exceptions import Aborted
+
+from . import failures
+
+
+class CommitState(enum.Enum):
+    NOT_SENT = enum.auto()
+    IN_FLIGHT = enum.auto()
+    IN_DOUBT = enum.auto()
+    COMMITTED = enum.auto()
+    REJECTED = enum.auto()
+
+
+class CommitEvent(enum.Enum):
+    SEND = enum.auto()
+    OK = enum.auto()
+    ABORTED = enum.auto()
+    REFUSED = enum.auto()
+    NO_ANSWER = enum.auto()
+
+
+_S, _E = CommitState, CommitEvent
+
+# An event that is not listed leaves the state as it is.
+_MOVES = {
+    _S.NOT_SENT: {_E.SEND: _S.IN_FLIGHT},
+    _S.IN_FLIGHT: {
+        _E.SEND: _S.IN_DOUBT,
+        _E.OK: _S.COMMITTED,
+        _E.ABORTED: _S.REJECTED,
+        _E.REFUSED: _S.REJECTED,
+        _E.NO_ANSWER: _S.IN_DOUBT,
+    },
+    _S.IN_DOUBT: {_E.OK: _S.COMMITTED, _E.ABORTED: _S.REJECTED},
+    _S.COMMITTED: {},
+    _S.REJECTED: {_E.SEND: _S.IN_FLIGHT, _E.NO_ANSWER: _S.IN_DOUBT},
+}
+
+
+def after(state: CommitState, event: CommitEvent) -> CommitState:
+    return _MOVES[state].get(event, state)
+
+
+def event_of(error: BaseException) -> CommitEvent:
+    if isinstance(error, Aborted):
+        return _E.ABORTED
+    return _E.REFUSED if failures.is_refusal(error) else _E.NO_ANSWER

@@ -1,0 +1,103 @@
+"""How an attempt, and so its call, has ended. This is decided nowhere else."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import AfterCommitError, CommitOutcomeUnknown, TransactionUsageError
+from .attempt import Attempt, RetryReason
+from .commit_state import CommitState
+
+
+class Ending(enum.Enum):
+    COMMITTED = enum.auto()
+    NOT_COMMITTED = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With no `error`, the attempt either committed or is to be retried."""
+
+    ending: Ending
+    error: BaseException | None
+    result: Any = None
+    retry_reason: RetryReason | None = None
+
+
+# What an interruption is told about its call, and about a call that was nested in that one.
+_NOTES = {
+    Ending.COMMITTED: "spanner_retry: the transaction committed. Do not run it again.",
+    Ending.NOT_COMMITTED: "spanner_retry: the transaction was not committed, and no hook ran.",
+    Ending.UNKNOWN: "spanner_retry: the outcome of the commit is unknown, and no hook ran.",
+}
+_AS_NESTED = {
+    _NOTES[Ending.COMMITTED]: "spanner_retry: a call made inside this one did commit.",
+    _NOTES[Ending.NOT_COMMITTED]: "spanner_retry: a call made inside this one did not commit.",
+    _NOTES[Ending.UNKNOWN]: "spanner_retry: a call made inside this one may have committed.",
+}
+
+
+def outcome_of(attempt: Attempt) -> Outcome:
+    if attempt.commit_state is CommitState.COMMITTED:
+        # No other error may pass a commit off as a failure.
+        error = _first(attempt.interruption, _hook_error(attempt))
+        return Outcome(Ending.COMMITTED, error, attempt.result)
+    if attempt.commit_is_open:
+        return Outcome(Ending.UNKNOWN, _first(attempt.interruption, _unknown(attempt)))
+    error = _first(attempt.interruption, attempt.fatal)
+    if error is None and attempt.retry_reason is None:
+        error = _own_error(attempt.error)
+    return Outcome(Ending.NOT_COMMITTED, error, retry_reason=attempt.retry_reason)
+
+
+def tell_interruption(attempt: Attempt, ending: Ending) -> None:
+    """Put a note on the host's exception, if there is any doubt about what it interrupted."""
+    if (error := attempt.interruption) is None:
+        return
+    notes = getattr(error, "__notes__", [])
+    reworded = [_AS_NESTED.get(note, note) for note in notes]
+    commit_was_sent = attempt.commit_sent_at is not None or attempt.follows_a_commit
+    if commit_was_sent or ending is Ending.COMMITTED or reworded != notes:
+        error.__notes__ = [*reworded, _NOTES[ending]]
+
+
+def _first(error: BaseException | None, other: BaseException | None) -> BaseException | None:
+    """Not `or`: an exception that has a length can be false."""
+    return other if error is None else error
+
+
+def _hook_error(attempt: Attempt) -> AfterCommitError | None:
+    if not attempt.hook_failures:
+        return None
+    error = AfterCommitError(attempt.result, attempt.hook_failures, attempt.commit_timestamp)
+    error.__cause__ = attempt.hook_failures[0]
+    return error
+
+
+def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
+    assert attempt.transaction_id is not None and attempt.commit_sent_at is not None
+    error = CommitOutcomeUnknown(
+        attempt.database,
+        attempt.session,
+        attempt.transaction_id,
+        attempt.tag,
+        attempt.commit_sent_at,
+    )
+    error.__cause__ = _first(attempt.schedule.last_error, attempt.error)
+    return error
+
+
+def _own_error(error: BaseException | None) -> BaseException:
+    """What the callback raised, unless the caller would read it as a word on this commit."""
+    if error is None:  # Success is never assumed.
+        return TransactionUsageError("The attempt ended without a Commit. Nothing was committed.")
+    if not BaseExceptionGroup("", [error]).subgroup((AfterCommitError, CommitOutcomeUnknown)):
+        return error
+    wrapped = TransactionUsageError(
+        "This transaction was not committed. Its callback raised the ending of another call, "
+        "which did or may have, and which is the __cause__. Catch that error in the callback, "
+        "or start the other transaction from after_commit()."
+    )
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,115 @@
+"""Retry after a delay, or give up. No I/O; the clock and the randomness are passed in."""
+
+from collections.abc import Callable
+from random import Random, SystemRandom
+
+from .._runtime import checks
+from ..backoff import Backoff, EqualJitter
+from ..budget import RetryBudget
+from ..errors import RetriesExhausted, _Reason
+from . import failures
+
+_RNG = SystemRandom()  # Has no state for forked workers to share.
+_LONGEST = 30 * 86_400.0  # gRPC and threading overflow on absurd timeouts.
+_DRAWS = 10
+_RESEND_BACKOFF = EqualJitter(initial=0.02, max_delay=1.0)
+_SHORTEST_RESEND_DELAY = 0.01
+_SHORTEST_ROLLBACK = 0.25
+
+
+class Schedule:
+    """The time, the attempts and the budget of one call."""
+
+    def __init__(
+        self,
+        *,
+        seconds: float,
+        grace: float,
+        max_attempts: int | None,
+        backoff: Backoff,
+        budget: RetryBudget | None,
+        default_retry_delay: float,
+        clock: Callable[[], float],
+        rng: Random = _RNG,
+    ) -> None:
+        self.now = clock
+        self.started = clock()
+        self.deadline = self.started + min(seconds, _LONGEST)
+        self.grace = min(grace, _LONGEST)
+        self.limit = self.deadline + self.grace
+        self.attempts = 0
+        self.last_error: BaseException | None = None
+        self._max_attempts = max_attempts
+        self._backoff = backoff
+        self._budget = budget
+        self._default_retry_delay = default_retry_delay
+        self._rng = rng
+        self._previous_delay = 0.0
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self.deadline - self.now())
+
+    @property
+    def elapsed(self) -> float:
+        return self.now() - self.started
+
+    def exhausted(self, reason: _Reason) -> RetriesExhausted:
+        error = RetriesExhausted(reason, self.attempts, self.elapsed)
+        error.__cause__ = self.last_error
+        return error
+
+    def check_deadline(self) -> None:
+        if not self.remaining:
+            raise self.exhausted("deadline")
+
+    def count_call(self) -> None:
+        if self._budget is not None:
+            self._budget._count_call(self.now())
+
+    def spend_budget(self) -> None:
+        if self._budget is not None and not self._budget._try_retry(self.now()):
+            raise self.exhausted("budget")
+
+    def retry_delay(self, error: BaseException, attempt_duration: float) -> float:
+        """The wait before the next attempt. Raises `RetriesExhausted` if there is to be none."""
+        self.last_error = error
+        if self.attempts == self._max_attempts:
+            raise self.exhausted("attempts")
+        floor = failures.server_delay(error)
+        if floor is None:
+            floor = self._default_retry_delay
+        # One unlucky draw must not end a call that has time left.
+        for _ in range(_DRAWS):
+            jitter = self._backoff.delay(
+                attempt=self.attempts,
+                attempt_duration=attempt_duration,
+                previous_delay=self._previous_delay,
+                rng=self._rng,
+            )
+            if floor + checks.number("The result of backoff.delay()", jitter) < self.remaining:
+                self.spend_budget()
+                self._previous_delay = jitter
+                return floor + jitter
+        raise self.exhausted("deadline")
+
+    def resend_delay(self, error: BaseException, sends: int, until: float) -> float | None:
+        """The wait before a request is sent again, or `None` if none fits before `until`.
+
+        The policy's backoff has no say: whatever it is, an outage must not become a spin.
+        """
+        floor = failures.server_delay(error) or 0.0
+        jitter = _RESEND_BACKOFF.delay(
+            attempt=sends, attempt_duration=0, previous_delay=0, rng=self._rng
+        )
+        jitter = min(jitter, (until - self.now() - floor) / 2)  # Leave time for the reply.
+        return floor + jitter if jitter >= _SHORTEST_RESEND_DELAY else None
+
+    def rollback_limit(self, *, commit_sent: bool) -> float:
+        """When to stop waiting for a Rollback."""
+        now = self.now()
+        limit = min(self.limit, now + max(self.grace, _SHORTEST_ROLLBACK))
+        if commit_sent:
+            return limit
+        # Only the callback's own code can have used up the grace, and its locks must still go.
+        return max(limit, now + min(self.grace, _SHORTEST_ROLLBACK))

@@ -1,0 +1,1 @@
+"""What this package needs of Python itself. Nothing here knows about Spanner."""

@@ -1,0 +1,64 @@
+"""What can be told about a user's function without calling it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .interruptions import ignoring, raise_if_interruption
+
+_LONGEST_NAME = 128
+
+
+def printable(text: str) -> str:
+    """Text that cannot break a log line."""
+    return text if text.isprintable() else text.encode("unicode_escape").decode()
+
+
+def short_name(text: str) -> str:
+    return printable(text[:_LONGEST_NAME])
+
+
+def name_of(fn: object) -> str:
+    """A name that holds no argument and no address."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None)
+    if not isinstance(name, str):
+        name = type(fn).__qualname__
+    outer, _, inner = name.rpartition(".<locals>.")
+    if outer and inner == "<lambda>":
+        inner = f"{outer.rpartition('.<locals>.')[2]}.<lambda>"
+    return short_name(inner)
+
+
+def is_coroutine_function(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(_code_of(fn))
+
+
+def is_generator_function(fn: Callable[..., Any]) -> bool:
+    fn = _code_of(fn)
+    return inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)
+
+
+def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
+    with ignoring(TypeError, ValueError):
+        parameters = inspect.signature(fn).parameters.values()
+        return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return set()
+
+
+def accepts(fn: Callable[..., Any], count: int) -> bool | None:
+    """Whether `fn` can be called with that many arguments; `None` if it has no signature."""
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except (TypeError, ValueError) as error:
+        raise_if_interruption(error)
+        return False if isinstance(error, TypeError) else None
+    return True
+
+
+def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn if inspect.isroutine(fn) else type(fn).__call__

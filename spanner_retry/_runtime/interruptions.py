@@ -1,0 +1,75 @@
+"""Telling the host program's exceptions from those of the code that they interrupt.
+
+An interruption is an exception outside `Exception`, or one that a signal handler raised, as the
+time limits of RQ and Celery are. The second kind can be of any class and can arrive at any line,
+so no `except` clause in this package acts on an error before it has asked here.
+"""
+
+import functools
+import inspect
+import signal
+from traceback import walk_tb
+from types import CodeType, FrameType
+
+_SIGNALS = tuple(signal.valid_signals())
+
+
+def is_interruption(error: BaseException) -> bool:
+    if not isinstance(error, Exception):
+        return True
+    # The first frame is the one that caught the error.
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)][1:]
+    handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
+    return bool([f for f in frames if f.f_code in handlers or _has_a_handlers_arguments(f)])
+
+
+def raise_if_interruption(error: BaseException) -> None:
+    if is_interruption(error):
+        raise error
+
+
+class ignoring:
+    """`contextlib.suppress`, but an interruption goes through."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interruption(error)
+
+
+def related(
+    error: BaseException | None, stop_at: BaseException | None = None
+) -> list[BaseException]:
+    """The error, and each error that it groups, was caused by or replaced, short of `stop_at`."""
+    found: dict[int, BaseException] = {}
+    pending = [error]
+    while pending:
+        if (each := pending.pop()) is not None and each is not stop_at and id(each) not in found:
+            found[id(each)] = each
+            pending += each.__context__, each.__cause__
+            if isinstance(each, BaseExceptionGroup):
+                pending += each.exceptions
+    return list(found.values())
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    function = handler if inspect.isroutine(handler) else type(handler).__call__
+    return getattr(function, "__code__", None)
+
+
+def _has_a_handlers_arguments(frame: FrameType) -> bool:
+    """Finds a handler that is no longer installed: it got a number, and the frame that it broke."""
+    code, variables = frame.f_code, frame.f_locals
+    values = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & inspect.CO_VARARGS:
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        values += rest if type(rest) is tuple else ()
+    if frame.f_back is None or id(frame.f_back) not in map(id, values):
+        return False
+    return not {int, signal.Signals}.isdisjoint(map(type, values))

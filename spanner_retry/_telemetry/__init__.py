@@ -1,0 +1,5 @@
+"""Spans, metrics and logs."""
+
+from .report import Telemetry
+
+__all__ = ["Telemetry"]

@@ -1,0 +1,83 @@
+"""The instruments, on the global meter provider."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+from opentelemetry import metrics
+
+from .._health_states import Health
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
+_HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
+_MOST_NAMES = 200
+
+
+class _Monitor(Protocol):
+    @property
+    def state(self) -> Health: ...
+
+
+_names: set[str] = set()
+_monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
+
+
+class Instruments:
+    def __init__(self, provider: metrics.MeterProvider) -> None:
+        meter = provider.get_meter("spanner_retry")
+
+        def histogram(name: str, what: str, unit: str = "s") -> metrics.Histogram:
+            buckets = _SECONDS if unit == "s" else _ATTEMPTS
+            return meter.create_histogram(
+                f"spanner_retry.{name}", unit, what, explicit_bucket_boundaries_advisory=buckets
+            )
+
+        def counter(name: str, what: str, unit: str) -> metrics.Counter:
+            return meter.create_counter(f"spanner_retry.{name}", unit, what)
+
+        self.duration = histogram("transaction.duration", "Length of a call, hooks included")
+        self.attempts = histogram("transaction.attempts", "Attempts per call", "{attempt}")
+        self.backoff = histogram("backoff.duration", "Length of one backoff")
+        self.queue = histogram("queue.duration", "Wait for a contention key")
+        self.retries = counter("retries", "Reruns of a callback and resends of an RPC", "{retry}")
+        self.refusals = counter("budget.refusals", "Calls ended by the retry budget", "{call}")
+        self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
+        self.guard_hits = counter("guard.hits", "Side effects seen in callbacks", "{hit}")
+        self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
+        meter.create_observable_gauge(
+            "spanner_retry.health.state", [_observe_health], "{state}", str(_HEALTH_LEVELS)
+        )
+
+
+_instruments_of = functools.lru_cache(maxsize=1)(Instruments)
+
+
+def instruments() -> Instruments:
+    return _instruments_of(metrics.get_meter_provider())
+
+
+def bounded(name: str) -> str:
+    """A transaction's name as a metric attribute. Tags made from data must not flood a backend."""
+    if name not in _names:
+        if len(_names) >= _MOST_NAMES:
+            return "_OTHER"
+        _names.add(name)
+    return name
+
+
+def watch_health(monitor: _Monitor, database_name: str) -> None:
+    _monitors.setdefault(monitor, set()).add(database_name)
+
+
+def _observe_health(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    worst: dict[str, int] = {}
+    for reference in _monitors.keyrefs():
+        if (monitor := reference()) is not None:
+            for database in list(_monitors[monitor]):
+                worst[database] = max(worst.get(database, 0), _HEALTH_LEVELS[monitor.state.name])
+    return [
+        metrics.Observation(level, {"db.system.name": "gcp.spanner", "db.namespace": database})
+        for database, level in worst.items()
+    ]

@@ -1,0 +1,164 @@
+"""What one call reports: which span, metric and log record goes with each event."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry.trace import SpanKind, TracerProvider
+
+from .._rules import failures
+from .._rules.outcome import Ending, Outcome
+from .._rules.schedule import Schedule
+from .._runtime.interruptions import raise_if_interruption
+from ..errors import RetriesExhausted
+from . import logs, metrics
+from .spans import Attributes, Span, error_attributes, tracer_for
+
+_NAME = "spanner_retry.transaction.name"
+_OUTCOME = "spanner_retry.outcome"
+_CAUSE = "spanner_retry.cause"
+_PHASE = "spanner_retry.phase"
+_DELAY = "spanner_retry.delay"
+_OUTCOMES = {Ending.COMMITTED: "committed", Ending.UNKNOWN: "unknown"}
+
+
+class Telemetry:
+    """The two `_ended` methods are safe to call again, as they are after an interruption."""
+
+    def __init__(
+        self, provider: TracerProvider | None, database: str, name: str, schedule: Schedule
+    ) -> None:
+        self._name = name
+        self._schedule = schedule
+        self._tracer = tracer_for(provider)
+        self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
+        self._call = self._attempt = Span(None, "", {})
+        self._reported = False
+
+    def call_started(self) -> None:
+        self._call = Span(self._tracer, self._name, self._common, SpanKind.CLIENT)
+        self._call.__enter__()
+
+    def call_ended(self, outcome: Outcome) -> None:
+        if not self._reported:
+            self._reported = True
+            self._report(outcome)
+        self._call.__exit__()
+
+    def _report(self, outcome: Outcome) -> None:
+        schedule, error = self._schedule, outcome.error
+        ending = {_OUTCOME: _OUTCOMES.get(outcome.ending, "failed")}
+        if error is not None:
+            ending |= error_attributes(error)
+            self._call.fail(error)
+        if outcome.ending is Ending.UNKNOWN:
+            self._measure(lambda m: m.unknown.add, 1)
+            self._log(logging.ERROR, "the outcome of its commit is unknown", schedule.last_error)
+        elif isinstance(error, RetriesExhausted):
+            ending["spanner_retry.reason"] = error.reason
+            if error.reason == "budget":
+                self._measure(lambda m: m.refusals.add, 1)
+            message = "gave up (%(reason)s); the last error was %(error_type)s"
+            self._log(logging.WARNING, message, error.__cause__, reason=error.reason)
+        self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
+        self._measure(lambda m: m.duration.record, schedule.elapsed, ending)
+        self._measure(lambda m: m.attempts.record, schedule.attempts, ending)
+
+    @contextmanager
+    def queue(self) -> Iterator[None]:
+        started = self._schedule.now()
+        try:
+            with Span(self._tracer, "queue", {}):
+                yield
+        finally:
+            self._measure(lambda m: m.queue.record, self._schedule.now() - started)
+
+    def attempt_started(self) -> None:
+        if self._tracer is not None:
+            attributes = {**self._common, "spanner_retry.attempt": self._schedule.attempts}
+            self._attempt = Span(self._tracer, "attempt", attributes)
+            self._attempt.__enter__()
+
+    def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
+        if not (span := self._attempt):
+            return
+        reason = outcome.retry_reason
+        aborted = reason is not None and reason.cause in ("aborted", "forced")
+        label = _OUTCOMES.get(outcome.ending, "aborted" if aborted else "failed")
+        span.set({_OUTCOME: label, _DELAY: delay})
+        if reason is not None:
+            span.fail(reason.error)
+            span.set(
+                {
+                    _CAUSE: reason.cause,
+                    _PHASE: reason.phase,
+                    "spanner_retry.server_delay": failures.server_delay(reason.error),
+                    "db.collection.name": failures.conflict_table(reason.error),
+                }
+            )
+        elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
+            span.fail(outcome.error)
+        span.__exit__()
+
+    def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
+        why = {_CAUSE: cause, _PHASE: phase}
+        if code := failures.status_code(error):
+            why["db.response.status_code"] = code
+        self._measure(lambda m: m.retries.add, 1, why)
+        self._measure(lambda m: m.backoff.record, delay, why)
+        message = "%(error_type)s at %(phase)s; retrying in %(delay).3f s, %(remaining).3f s left"
+        self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay)
+        return Span(self._tracer, "backoff", {**why, _DELAY: delay})
+
+    def hook(self, name: str) -> Span:
+        return Span(self._tracer, f"after_commit {name}", {})
+
+    def hook_failed(self, span: Span, error: BaseException) -> None:
+        span.fail(error)
+        self._measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
+
+    def log_hook_failure(self, error: Exception) -> None:
+        message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
+        logs.log(logging.ERROR, message, error, transaction=self._name)
+
+    def guard_hit(self, mode: str) -> None:
+        self._measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
+
+    def log_side_effect(self, what: str, site: str) -> None:
+        message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
+        self._log(logging.WARNING, message, None, what=what, site=site)
+
+    def log_one_shot_argument(self, argument: str, kind: str) -> None:
+        message = (
+            "argument %(argument)s is a %(kind)s, which can be read only once, so this attempt may "
+            "find it used up; read it before the call, or open it inside the callback"
+        )
+        self._log(logging.WARNING, message, None, argument=argument, kind=kind)
+
+    def log_cleanup_failure(self, error: Exception) -> None:
+        message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
+        logs.log(logging.ERROR, message, error, transaction=self._name)
+
+    def _measure(
+        self,
+        method: Callable[[metrics.Instruments], Callable[[float, Attributes], None]],
+        value: float,
+        attributes: Attributes | None = None,
+    ) -> None:
+        try:
+            every = {**self._common, _NAME: metrics.bounded(self._name), **(attributes or {})}
+            method(metrics.instruments())(value, every)
+        except Exception as error:  # A broken provider must not change an outcome.
+            raise_if_interruption(error)
+
+    def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
+        logs.log(
+            level,
+            "transaction %(transaction)s, attempt %(attempt)d: " + message,
+            transaction=self._name,
+            attempt=self._schedule.attempts,
+            error_type=None if error is None else logs.error_type(error),
+            remaining=self._schedule.remaining,
+            **fields,
+        )

@@ -1,0 +1,83 @@
+"""Spans that never raise, never hold an error's message, and cost little with no tracer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import context, trace
+
+from .._rules import failures
+from .._runtime.interruptions import ignoring
+from ..errors import SpannerRetryError
+from .logs import error_type
+
+Attributes = Mapping[str, Any]
+
+
+def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
+    with ignoring(Exception):
+        provider = provider or trace.get_tracer_provider()
+        if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+            return _tracer_of(provider)
+    return None
+
+
+@functools.lru_cache(maxsize=8)
+def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
+    return provider.get_tracer("spanner_retry")
+
+
+def error_attributes(error: BaseException) -> dict[str, str]:
+    attributes = {"error.type": error_type(error)}
+    if code := failures.status_code(
+        error.__cause__ if isinstance(error, SpannerRetryError) else error
+    ):
+        attributes["db.response.status_code"] = code
+    return attributes
+
+
+class Span:
+    """The current span while it is entered. It is safe to exit twice, or without entering."""
+
+    def __init__(
+        self,
+        tracer: trace.Tracer | None,
+        name: str,
+        attributes: Attributes,
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+    ) -> None:
+        self._span: trace.Span | None = None
+        self._token: Any = None
+        if tracer is not None:
+            with ignoring(Exception):
+                self._span = tracer.start_span(name, kind=kind, attributes=attributes)
+
+    def __bool__(self) -> bool:
+        return self._span is not None
+
+    def __enter__(self) -> Span:
+        if self._span is not None:
+            self._token = context.attach(trace.set_span_in_context(self._span))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (span := self._span) is not None:
+            token, self._token = self._token, None
+            if token is not None:
+                context.detach(token)
+            with ignoring(Exception):
+                self._span = None
+                span.end()
+
+    def set(self, attributes: Attributes) -> None:
+        if self._span is not None:
+            with ignoring(Exception):
+                self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
+
+    def fail(self, error: BaseException) -> None:
+        if self._span is not None:
+            self.set(error_attributes(error))
+            with ignoring(Exception):
+                self._span.set_status(trace.StatusCode.ERROR, type(error).__name__)
