@@ -18,6 +18,7 @@ bench: $(VENV)/.bench
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m tests.sweep
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

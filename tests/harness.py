@@ -5,8 +5,11 @@ the threaded driver nothing in it suspends, so it is run as a plain function.
 """
 
 import asyncio
+import contextlib
 import functools
 import inspect
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,7 +38,7 @@ NOTES = {
     "not committed": "was not committed",
     "unknown": "is unknown",
 }
-SLACK = 1.5  # For a busy machine. Without a deadline, these cases block for 30 s or more.
+SLACK = 0.5  # For a busy machine. `engine/test_time.py` checks the same bounds with no slack.
 
 
 class Fixed:
@@ -66,6 +69,26 @@ async def rows(statement):
 
 def set_balance(txn, account, balance):
     txn.update("Accounts", ["Id", "Balance"], [[account, balance]])
+
+
+@contextlib.contextmanager
+def time_limit(error):
+    """A job runner's time limit. Yields a function that makes it expire, on any thread."""
+
+    def handler(number, frame):
+        raise error
+
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def said(error):
+    """What the notes on an interruption say of its call."""
+    notes = " ".join(getattr(error, "__notes__", []))
+    return [answer for answer, text in NOTES.items() if text in notes]
 
 
 def eventually(condition, seconds=10):

@@ -59,8 +59,8 @@ def serve(handler, tls=None, reply=b""):
 class Grpc(grpc.GenericRpcHandler):
     """Answers any unary call with `reply`."""
 
-    def __init__(self, reply=b""):
-        self.received, self._reply = [], reply
+    def __init__(self, reply=b"", credentials=None):
+        self.received, self._reply, self._credentials = [], reply, credentials
 
     def service(self, details):
         def handle(request, _):
@@ -71,7 +71,11 @@ class Grpc(grpc.GenericRpcHandler):
 
     def __enter__(self):
         self._server = grpc.server(ThreadPoolExecutor(2), [self])
-        self.host = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        if self._credentials is None:
+            port = self._server.add_insecure_port("127.0.0.1:0")
+        else:
+            port = self._server.add_secure_port("127.0.0.1:0", self._credentials)
+        self.host = f"127.0.0.1:{port}"
         self._server.start()
         return self
 

@@ -121,3 +121,30 @@ def once_at(position, code):
             rpc.fail(code)
 
     return interrupt
+
+
+def add_precommit_tokens(faults):
+    """Put tokens on the replies that Spanner puts them on. Returns the list of those issued."""
+    issued = []
+    kinds = {
+        "BeginTransaction": types.Transaction,
+        "ExecuteSql": types.ResultSet,
+        "ExecuteBatchDml": types.ExecuteBatchDmlResponse,
+        "ExecuteStreamingSql": types.PartialResultSet,
+        "StreamingRead": types.PartialResultSet,
+    }
+
+    def action(rpc):
+        replies = [kinds[rpc.method].pb().FromString(reply) for reply in rpc.forward()]
+        if "Streaming" in rpc.method:  # So that the newest comes after the rows.
+            replies[-1].resume_token = b"rows"
+            replies.append(types.PartialResultSet.pb()())
+        for reply in replies:
+            if rpc.method != "BeginTransaction" or "mutation_key" in rpc.request:
+                issued.append(len(issued) + 1)
+                reply.precommit_token.seq_num = issued[-1]
+                reply.precommit_token.precommit_token = b"token %d" % issued[-1]
+            yield reply.SerializeToString()
+
+    faults._inject("any", action, times=None, when=lambda rpc: rpc.method in kinds)
+    return issued

@@ -38,7 +38,13 @@ class SlowCheckouts:
         self._abandoned.add(weakref.ref(job, self._abandoned.discard))
 
     def abandoned(self) -> list[Job]:
-        return [job for ref in list(self._abandoned) if (job := ref()) and job.is_running]
+        running = []
+        for reference in list(self._abandoned):
+            if (job := reference()) is not None and job.is_running:
+                running.append(job)
+            else:
+                self._abandoned.discard(reference)
+        return running
 
     def check_credentials(self, sender: Sender, since: float) -> None:
         """The client hides broken credentials behind 30 s of resends, so we ask for ourselves."""

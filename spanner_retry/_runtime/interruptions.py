@@ -8,8 +8,9 @@ so no `except` clause in this package acts on an error before it has asked here.
 import functools
 import inspect
 import signal
+from itertools import islice
 from traceback import walk_tb
-from types import CodeType, FrameType
+from types import CodeType
 
 _SIGNALS = tuple(signal.valid_signals())
 
@@ -17,10 +18,19 @@ _SIGNALS = tuple(signal.valid_signals())
 def is_interruption(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
-    # The first frame is the one that caught the error.
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)][1:]
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
-    return bool([f for f in frames if f.f_code in handlers or _has_a_handlers_arguments(f)])
+    for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # The first one caught it.
+        if frame.f_code in handlers:
+            return True
+        # A handler may be uninstalled by now. It was passed a number, and the frame that it broke.
+        arguments = inspect.getargvalues(frame)
+        values = list(map(arguments.locals.get, arguments.args))
+        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+            values += rest
+        has_number = not {int, signal.Signals}.isdisjoint(map(type, values))
+        if has_number and frame.f_back is not None and id(frame.f_back) in map(id, values):
+            return True
+    return False
 
 
 def raise_if_interruption(error: BaseException) -> None:
@@ -61,15 +71,3 @@ def _code_of(handler: object) -> CodeType | None:
         handler = handler.func
     function = handler if inspect.isroutine(handler) else type(handler).__call__
     return getattr(function, "__code__", None)
-
-
-def _has_a_handlers_arguments(frame: FrameType) -> bool:
-    """Finds a handler that is no longer installed: it got a number, and the frame that it broke."""
-    code, variables = frame.f_code, frame.f_locals
-    values = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
-    if code.co_flags & inspect.CO_VARARGS:
-        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
-        values += rest if type(rest) is tuple else ()
-    if frame.f_back is None or id(frame.f_back) not in map(id, values):
-        return False
-    return not {int, signal.Signals}.isdisjoint(map(type, values))

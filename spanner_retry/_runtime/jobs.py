@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from .interruptions import ignoring, is_interruption, raise_if_interruption
+from .interruptions import ignoring, is_interruption, raise_if_interruption, related
 
 Work = Callable[[], Coroutine[Any, Any, object]]
 
@@ -149,11 +150,16 @@ class ThreadJob(Job):
             thread = threading.Thread(
                 target=run, args=[self._run], name="spanner_retry", daemon=True
             )
-            with ignoring(RuntimeError):
+            already_handling = sys.exception()
+            try:
                 thread.start()
                 self._thread = thread
-                return
-            run(self._run)  # No thread is to be had, as during interpreter shutdown.
+            except RuntimeError as error:
+                # An interruption can break a lock in `start`, and get replaced by the complaint.
+                for each in related(error, stop_at=already_handling):
+                    if is_interruption(each):
+                        raise each from None
+                run(self._run)  # No thread is to be had, as during interpreter shutdown.
 
     async def join(self, timeout: float | None) -> bool:
         self.start()

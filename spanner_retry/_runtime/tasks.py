@@ -34,11 +34,13 @@ class Cancellation:
         ]
         cancelled = [error for error in errors if isinstance(error, asyncio.CancelledError)]
         requests = self._task.cancelling() - self._requests_before
-        if requests > sum(map(_left_its_own_request, exits)) and (exits or cancelled):
-            return cancelled[0] if cancelled else asyncio.CancelledError()
-        for _ in range(requests):  # Left standing, these would confuse a later asyncio.timeout.
-            self._task.uncancel()
-        return None
+        stale = min(requests, sum(map(_left_its_own_request, exits)))
+        is_cancelled = requests > stale and bool(exits or cancelled)
+        for _ in range(stale if is_cancelled else requests):
+            self._task.uncancel()  # Left standing, they would confuse an `asyncio.timeout`.
+        if not is_cancelled:
+            return None
+        return cancelled[0] if cancelled else asyncio.CancelledError()
 
 
 def _left_its_own_request(exit_variables: dict[str, Any]) -> bool:

@@ -57,6 +57,7 @@ class Rpc:
 
         self.method = path.removeprefix(SERVICE)
         self.places = {"any"} if path.startswith(SERVICE) else set()
+        self.metadata = dict(context.invocation_metadata())
         self.request: Any = None
         self.transaction_id = b""
         self.begins: Any = None  # The options of the transaction that this request begins.

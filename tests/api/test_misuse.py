@@ -218,3 +218,80 @@ def test_a_client_whose_private_names_have_moved(bank, monkeypatch, kind):
     monkeypatch.setitem(classes.PRIVATE_NAMES, kind, (*classes.PRIVATE_NAMES[kind], "_moved"))
     refused(bank, bank.transfer, f"its {kind} has no _moved")
     assert bank.attempts == []
+
+
+BAD_DML = "UPDATE Nowhere SET x = 1 WHERE true"
+
+
+async def rewrapped(txn):
+    try:
+        await txn.execute_update(BAD_DML)
+    except Exception:
+        raise RuntimeError from None
+
+
+async def slow_to_end(txn):
+    try:
+        await txn.execute_update(BAD_DML)
+    finally:
+        await asyncio.sleep(0.5)
+
+
+async def in_a_group(txn):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(txn.execute_update(BAD_DML))
+
+
+async def in_wait_for(txn, work=None):
+    await asyncio.wait_for(work or txn.execute_update(BAD_DML), 5)
+
+
+STARTS = {
+    "then return": lambda txn: rows(txn.execute_sql(f"{BAD_DML} THEN RETURN x")),
+    "wait_for": in_wait_for,
+    "rewrapped under wait_for": lambda txn: in_wait_for(txn, rewrapped(txn)),
+    "a task group": in_a_group,
+    "gather": lambda txn: asyncio.gather(txn.execute_update(BAD_DML)),
+    "shield": lambda txn: asyncio.shield(txn.execute_update(BAD_DML)),
+    "still unwinding": slow_to_end,
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("looks", [False, True], ids=["unseen", "seen"])
+def test_a_failure_in_a_task_stops_the_commit_unless_it_was_seen(asyncio_bank, start, looks):
+    bank = asyncio_bank
+
+    async def callback(txn):
+        await txn.execute_update(DEBIT)
+        task = asyncio.ensure_future(STARTS[start](txn))
+        if looks:
+            await asyncio.gather(task, return_exceptions=True)
+            await txn.execute_update(CREDIT)
+        else:
+            del task
+            await bank.until(lambda: len(bank.wire("dml")) == 2)
+            await asyncio.sleep(0.15)
+
+    if looks:
+        bank.run(callback)
+        assert bank.balances() == MOVED_ONCE
+    else:
+        refused(bank, callback, "failed in a task")
+
+
+def test_a_task_that_handled_its_failure_may_still_be_running(asyncio_bank):
+    async def worker(txn, handled):
+        with contextlib.suppress(Exception):
+            await txn.execute_update(BAD_DML)
+        handled.set()
+        await asyncio.sleep(10)
+
+    async def callback(txn):
+        await asyncio_bank.transfer(txn)
+        task = asyncio.create_task(worker(txn, handled := asyncio.Event()))
+        await handled.wait()
+        return task
+
+    asyncio_bank.run(callback).cancel()
+    assert asyncio_bank.balances() == MOVED_ONCE

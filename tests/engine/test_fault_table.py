@@ -1,6 +1,6 @@
 """The promise, one fault a row, on both drivers and both kinds of Spanner session."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from google.api_core import exceptions as api
@@ -11,6 +11,8 @@ from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, SLACK, UNTOUCHED
 
 RST = "Received RST_STREAM with error code 2"
+INVALIDATED = "This transaction has been invalidated by a later transaction in the same session"
+ROOMY = RetryPolicy(deadline=3, grace=0.5)  # No row needs it all, and an overrun would show.
 TIGHT = RetryPolicy(deadline=0.7, grace=0.3)
 
 
@@ -46,7 +48,7 @@ CASES = {
     "abort in a batch status": Case(wire.abort_in_batch_status, 2),
     "abort mid-stream": Case(lambda f: wire.stream_row_by_row(f, wire.once_at(1, "ABORTED")), 2),
     "abort every time": Case(
-        lambda f: f.abort(times=None), 3, RetriesExhausted, policy=RetryPolicy(max_attempts=3)
+        lambda f: f.abort(times=None), 3, RetriesExhausted, policy=replace(ROOMY, max_attempts=3)
     ),
     **{
         f"{code} at {at}": Case(lambda f, at=at, code=code: f.fail(code, at, times=2, message=RST))
@@ -106,6 +108,12 @@ CASES = {
     "hang at dml and at rollback": out_of_time(
         both(lambda f: f.hang("dml"), lambda f: f.hang("rollback"))
     ),
+    "the inline begin is invalidated": Case(
+        lambda f: f.fail("CANCELLED", "begin", message=INVALIDATED), attempts=2
+    ),
+    "CANCELLED later on is no such case": Case(
+        lambda f: f.fail("CANCELLED", "dml", message=INVALIDATED), raises=api.Cancelled
+    ),
     "commit reply lost": Case(lambda f: f.lose_commit_reply()),
     "commit reply cut short": Case(
         lambda f: wire.fail_after_effect(f, "commit", "DEADLINE_EXCEEDED")
@@ -118,7 +126,7 @@ CASES = {
         attempts=2,
     ),
     "commit answered within grace": Case(
-        lambda f: f.hang("commit", seconds=1.2), policy=RetryPolicy(deadline=1, grace=5)
+        lambda f: f.hang("commit", seconds=1.2), policy=RetryPolicy(deadline=1, grace=1)
     ),
     "commit reply lost, then refused": unknown(
         both(lambda f: f.lose_commit_reply(), lambda f: f.fail("FAILED_PRECONDITION", "commit")),
@@ -149,7 +157,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_call_ends_as_promised(name, bank, sessions):
     case = CASES[name]
-    policy = case.policy or RetryPolicy()
+    policy = case.policy or ROOMY
     callback = bank.blind_transfer if case.blind else bank.transfer
     case.inject(bank.faults)
 

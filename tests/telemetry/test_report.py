@@ -315,3 +315,31 @@ def test_broken_telemetry_changes_no_outcome(bank, backend, monkeypatch, part):
 
     assert bank.run(bank.transfer, contention_key="k") == "moved"
     assert (bank.receipts, bank.balances()) == ([2], MOVED_ONCE)
+
+
+def test_the_names_of_attributes_and_log_fields_are_those_released(bank, backend, caplog):
+    _health = everything_goes_wrong(bank)
+    standard = vars(logging.makeLogRecord({})).keys()
+
+    on_spans = {name for span in backend.spans() for name in span.attributes}
+    on_metrics = {
+        name
+        for metric in backend.metrics()
+        for p in backend.points(metric)
+        for name in p.attributes
+    }
+    in_logs = {name for record in caplog.records for name in vars(record).keys() - standard}
+
+    ours = ("transaction.name", "outcome", "reason", "cause", "phase")
+    common = {"db.system.name", "db.namespace", "db.response.status_code", "error.type"}
+    common |= {f"spanner_retry.{name}" for name in ours}
+    assert on_metrics >= {*common, "spanner_retry.guard.mode"}
+    assert on_spans >= {
+        *common,
+        "db.collection.name",
+        *(f"spanner_retry.{name}" for name in ("attempt", "attempts", "delay", "server_delay")),
+    }
+    assert in_logs >= {
+        *("transaction", "attempt", "error_type", "cause", "phase", "delay", "remaining"),
+        *("reason", "state", "failures"),
+    }

@@ -2,8 +2,10 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+from testcontainers.core.container import DockerContainer
 
 from spanner_retry.testing import Emulator, EmulatorUnavailable, _launch
 
@@ -103,3 +105,21 @@ with Emulator("--log_requests=false") as emulator:
         assert (is_listening(host), lookups) == (True, "0")
         owner.kill()
     eventually(lambda: not is_listening(host))
+
+
+@pytest.mark.parametrize(
+    ("host", "published_on"), [("localhost", ("127.0.0.1", None)), ("docker.test", None)]
+)
+def test_testcontainers_says_where_the_container_is(monkeypatch, host, published_on):
+    """With a stand-in for the container: the tests have no Docker."""
+    kind = mock.create_autospec(DockerContainer)
+    container = kind.return_value
+    container.ports = {}
+    container.get_docker_client().host.return_value = host
+    container.get_container_host_ip.return_value = host
+    container.get_exposed_port.return_value = 4321
+    monkeypatch.setattr("testcontainers.core.container.DockerContainer", kind)
+
+    with _launch._container(()) as address:
+        assert (address, container.ports) == (f"{host}:4321", {"9010": published_on})
+    container.stop.assert_called_once()

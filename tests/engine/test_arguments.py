@@ -1,0 +1,123 @@
+"""Arguments that can be read only once."""
+
+import collections
+import functools
+import io
+import itertools
+
+import pytest
+
+from spanner_retry import TransactionUsageError, current_attempt, transactional
+
+from ..harness import SELECT, as_plain_function, done
+
+IDS = ["a", "b", "c"]
+
+
+def load(txn, ids):
+    txn.insert("Ledger", ["Id"], [["always"], *([key] for key in ids)])
+
+
+def stored(bank):
+    return [key for (key,) in bank.table("SELECT Id FROM Ledger WHERE Id != 'always' ORDER BY Id")]
+
+
+SOURCES = {
+    "generator": lambda: (key for key in IDS),
+    "iter": lambda: iter(IDS),
+    "map": lambda: map(str.lower, "ABC"),
+    "filter": lambda: filter(None, ["", *IDS]),
+    "reversed": lambda: reversed(IDS),
+    "chain": lambda: itertools.chain("a", "bc"),
+    "dict": lambda: iter(dict.fromkeys(IDS)),
+    "deque": lambda: iter(collections.deque(IDS)),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_attempt_sees_the_same_items(threads_bank, source, caplog):
+    threads_bank.faults.abort(times=2)
+    threads_bank.run(load, SOURCES[source]())
+    assert (stored(threads_bank), caplog.records) == (IDS, [])
+
+
+@pytest.mark.parametrize("way", ["keyword", "partial", "decorator"])
+def test_however_it_is_passed(bank, way):
+    async def load_async(txn, ids):
+        load(txn, ids)
+
+    bank.faults.abort()
+    if way == "keyword":
+        bank.run(load, ids=iter(IDS))
+    elif way == "partial":
+        bank.run(functools.partial(load, ids=iter(IDS)))
+    else:
+        function = load_async if bank.is_async else as_plain_function(load_async)
+        bank.finish(transactional(bank.database)(function)(iter(IDS)))
+    assert stored(bank) == IDS
+
+
+def test_an_async_generator(asyncio_bank):
+    async def ids():
+        for key in IDS:
+            yield key
+
+    async def callback(txn, source):
+        load(txn, [key async for key in source])
+
+    asyncio_bank.faults.abort()
+    asyncio_bank.run(callback, ids())
+    assert stored(asyncio_bank) == IDS
+
+
+def test_an_endless_source_gives_only_what_is_asked_for(bank):
+    source, seen = itertools.count(), []
+    bank.faults.abort(times=2)
+
+    def callback(txn, ids, same):
+        seen.append([next(ids), *itertools.islice(same, current_attempt().number)])
+        ids.close()
+        load(txn, [])
+
+    bank.run(callback, source, source)
+    assert (seen, next(source)) == ([[0, 1], [0, 1, 2], [0, 1, 2, 3]], 4)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(OSError, OSError), (GeneratorExit, TransactionUsageError)]
+)
+def test_a_source_that_failed_does_not_look_finished_to_the_next_attempt(bank, error, raised):
+    def ids():
+        yield "a"
+        raise error
+
+    async def callback(txn, source):
+        if current_attempt().number == 1:
+            with pytest.raises(error):
+                list(source)
+            await done(txn.execute_update("DELETE FROM Ledger WHERE true"))
+        load(txn, source)
+
+    bank.faults.abort("dml")
+    with pytest.raises(raised):
+        bank.run(callback, ids())
+    assert stored(bank) == []
+
+
+@pytest.mark.parametrize("aborts", [0, 2])
+def test_other_one_shot_arguments_are_passed_as_they_are_with_one_warning_each(
+    bank, caplog, aborts
+):
+    def callback(txn, file, *, found, safe):
+        load(txn, [])
+        return file
+
+    if aborts:
+        bank.faults.abort(times=aborts)
+    with bank.direct.snapshot() as snapshot:
+        file = io.StringIO("card-4242")
+        assert bank.run(callback, file, found=snapshot.execute_sql(SELECT), safe=IDS) is file
+
+    expected = ["argument 1 is a StringIO", "argument found is a StreamedResultSet"]
+    assert [record.levelname for record in caplog.records] == ["WARNING"] * (2 if aborts else 0)
+    assert all(text in caplog.text for text in expected) == bool(aborts)

@@ -1,0 +1,23 @@
+import itertools
+
+import pytest
+
+from ..sweep import Sweep, TimeLimit
+
+# A trap between the creation of a coroutine and its `await` drops it.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+@pytest.mark.parametrize("path", ["commit", "abort", "fail"])
+def test_a_time_limit_at_any_function_entry(bank, path):
+    points, problems = Sweep(bank, path, TimeLimit).run(itertools.count())
+    assert problems == []
+    assert points > 200
+
+
+@pytest.mark.parametrize("path", ["commit", "abort, then fail", "lost reply", "health probe"])
+def test_ctrl_c_at_every_third(bank, path):
+    """`make soak` tries them all."""
+    points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=3))
+    assert problems == []
+    assert points > 60

@@ -1,0 +1,245 @@
+"""Raises a host's exception at each function entry of the package in turn, from a signal handler.
+
+    python -m tests.sweep
+
+runs every path, with every kind of exception, on both drivers. `make test` runs a part of that.
+"""
+
+import asyncio
+import gc
+import itertools
+import logging
+import os
+import signal
+import sys
+import threading
+import uuid
+import warnings
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.api_core.exceptions import Aborted
+from google.cloud.spanner_v1 import PingingPool
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+
+import spanner_retry
+from spanner_retry import (
+    Health,
+    HealthMonitor,
+    RetryBudget,
+    RetryPolicy,
+    after_commit,
+    current_attempt,
+)
+from spanner_retry._runtime import jobs
+from spanner_retry.testing import Emulator, FaultProxy
+
+from . import wire_faults as wire
+from .harness import DDL, MULTIPLEXED, Bank, Fixed, done, rows, said
+
+PACKAGE = str(Path(spanner_retry.__file__).parent)
+_trap = ContextVar("trap")
+
+
+class TimeLimit(TimeoutError, RuntimeError, ValueError):
+    """An ordinary exception, of classes that the package has reasons to catch."""
+
+
+class LooksAborted(Aborted):
+    def __init__(self):
+        super().__init__("Raised by a signal handler")
+
+
+class Declined(Exception):
+    pass
+
+
+KINDS = [TimeLimit, KeyboardInterrupt, LooksAborted]
+
+
+def halt(run):
+    states = run.monitor._states
+    run.monitor._update(lambda states: states._enter(Health.HALTED))
+    states._last_probe -= 10
+
+
+@dataclass
+class Route:
+    prepare: object = lambda run: None
+    declines: bool = False
+    blind: bool = False
+
+
+PATHS = {
+    "commit": Route(),
+    "abort": Route(lambda run: (run.faults.abort("query"), run.faults.abort("commit"))),
+    "fail": Route(declines=True),
+    "abort, then fail": Route(lambda run: run.faults.abort("commit"), declines=True),
+    "refused": Route(lambda run: run.faults.fail("FAILED_PRECONDITION", "commit"), blind=True),
+    "lost reply": Route(lambda run: run.faults.lose_commit_reply(), blind=True),
+    "unknown": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True),
+    "resend": Route(lambda run: run.faults.fail("UNAVAILABLE", "query")),
+    "lost session": Route(lambda run: wire.lose_session(run.faults, "commit"), blind=True),
+    "health probe": Route(halt, blind=True),
+}
+
+
+def background_jobs():
+    threads = [thread for thread in threading.enumerate() if thread.name == "spanner_retry"]
+    return {*threads, *jobs._tasks}
+
+
+class Trap:
+    """Raises `error` at the `point`th function entry of the package.
+
+    A coroutine that resumes counts as entered, though no real signal lands there. The coroutines
+    below it are then dropped, and they must not spring a later trap as they are collected.
+    """
+
+    def __init__(self, point, error):
+        self.error, self.where = error, None
+        self._entries = itertools.count(-point)
+
+    def __enter__(self):
+        gc.disable()
+        _trap.set(self)
+        self._handler = signal.signal(signal.SIGUSR1, self._raise)
+        sys.settrace(self._trace)
+
+    def __exit__(self, *_):
+        sys.settrace(None)
+        signal.signal(signal.SIGUSR1, self._handler)
+        _trap.set(None)
+        gc.enable()
+
+    def _raise(self, number, frame):
+        raise self.error
+
+    def _trace(self, frame, event, argument):
+        is_ours = frame.f_code.co_filename.startswith(PACKAGE) and _trap.get(None) is self
+        if is_ours and next(self._entries) == 0:
+            self.where = f"{frame.f_code.co_qualname}:{frame.f_lineno}"
+            signal.raise_signal(signal.SIGUSR1)
+
+
+class Sweep:
+    def __init__(self, bank, path, kind):
+        self.bank, self.faults, self.route, self.kind = bank, bank.faults, PATHS[path], kind
+        self.monitor = HealthMonitor(reconcile=lambda: True)
+        self.policy = RetryPolicy(
+            deadline=5, backoff=Fixed(0), budget=RetryBudget(reserve=10**6), health=self.monitor
+        )
+        self.other_jobs = background_jobs()
+        self.hooks, self.claims, self.problems = Counter(), {}, []
+
+    async def write(self, txn, key):
+        after_commit(self.hooks.update, [key])
+        if not self.route.blind:
+            await rows(txn.execute_sql("SELECT 1"))
+            await done(txn.execute_update(f"INSERT INTO Ledger (Id) VALUES ('{key}/dml')"))
+        txn.insert("Ledger", ["Id"], [[f"{key}/{uuid.uuid4()}"]])
+        if self.route.declines and not self.faults_are_left():
+            raise Declined
+
+    def faults_are_left(self):
+        return any(not f.cleared and not f.fired for f in self.faults._faults)
+
+    async def interrupt_at(self, point):
+        """Whether the call had that many points."""
+        bank, key, caught = self.bank, uuid.uuid4().hex[:16], None
+        self.faults._faults.clear()
+        self.faults._log.clear()
+        self.route.prepare(self)
+        trap = Trap(point, self.kind())
+        try:
+            with trap:
+                await done(bank.call(self.write, key, policy=self.policy, contention_key="k"))
+        except BaseException as error:
+            caught = error
+        self.faults.clear()
+        if trap.where is None:
+            return False
+
+        self.claims[key] = trap.where, (answers := said(caught))
+        if caught is not trap.error:
+            self.problems.append(f"{trap.where}: came out as {caught!r}")
+        elif len(answers) > 1 or (bank.wire("commit") and not answers):
+            self.problems.append(f"{trap.where}: its notes say {answers}")
+        if current_attempt() or trace.get_current_span().is_recording():
+            self.problems.append(f"{trap.where}: the caller's context was left changed")
+        try:
+            await self.check_nothing_is_held()
+        except Exception as error:
+            self.problems.append(f"{trap.where}: the next call raised {error!r}")
+        return True
+
+    async def check_nothing_is_held(self):
+        bank = self.bank
+        await bank.until(lambda: background_jobs() <= self.other_jobs)
+        if self.monitor.state is not Health.NORMAL:  # The next caller must get to probe.
+            halt(self)
+        await done(bank.call(lambda txn: None, policy=self.policy, contention_key="k"))
+        self.monitor.resume()
+        if os.environ[MULTIPLEXED[1]].lower() == "false":
+            await bank.until(bank.database._pool._sessions.qsize)
+            created = [rpc for rpc in bank.wire("session") if rpc.method == "CreateSession"]
+            assert len(created) <= (self.route is PATHS["lost session"]), "a session was lost"
+
+    def run(self, points):
+        """Returns how many points were tried, and what went wrong."""
+
+        async def sweep():
+            await done(self.bank.call(lambda txn: None))
+            for point in points:
+                if not await self.interrupt_at(point):
+                    return
+
+        coroutine = sweep()
+        if self.bank.is_async:
+            self.bank.finish(coroutine)
+        else:
+            next(coroutine.__await__(), None)
+        written = Counter(key.split("/")[0] for (key,) in self.bank.table("SELECT Id FROM Ledger"))
+        whole = 1 if self.route.blind else 2
+        for key, (where, answers) in self.claims.items():
+            allowed = {"committed": [(whole, 1)], "unknown": [(0, 0), (whole, 0)]}
+            if (written[key], self.hooks[key]) not in allowed.get("".join(answers), [(0, 0)]):
+                self.problems.append(
+                    f"{where}: {answers}, {written[key]} rows, {self.hooks[key]} hooks"
+                )
+        return len(self.claims), self.problems
+
+
+def main(paths):
+    logging.disable()
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    traced = {"observability_options": {"tracer_provider": TracerProvider()}}
+    setups = {
+        "threads": (TimeLimit, "pooled", {}),
+        "threads, traced": (KeyboardInterrupt, "multiplexed", traced),
+        "threads, fixed pool": (LooksAborted, "fixed", {}),
+        "asyncio": (KeyboardInterrupt, "pooled", {}),
+        "asyncio, traced": (TimeLimit, "multiplexed", traced),
+    }
+    total = failed = 0
+    with Emulator() as emulator, asyncio.Runner() as loop, FaultProxy(emulator.host) as faults:
+        for path, (name, (kind, sessions, options)) in itertools.product(paths, setups.items()):
+            os.environ.update(dict.fromkeys(MULTIPLEXED, str(sessions == "multiplexed")))
+            faults.clear()
+            direct, is_async = emulator.create_database(DDL), name.startswith("asyncio")
+            options = {"pool": PingingPool(size=1)} if sessions == "fixed" else options
+            connect = emulator.connect_async if is_async else emulator.connect
+            database = connect(direct, via=faults.host, **options)
+            bank = Bank(database, direct, faults, loop if is_async else None)
+            points, problems = Sweep(bank, path, kind).run(itertools.count())
+            print(f"{path}; {name}: {points} points", *problems, sep="\n  ", flush=True)
+            total, failed = total + points, failed + len(problems)
+    print(f"{total} points, {failed} problems")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or PATHS))
