@@ -32,8 +32,6 @@ PRIVATE_NAMES = {
         "_session",
         "_transaction_id",
     ),
-    # Only in the releases whose Transaction has the first of these.
-    "waiting Transaction": ("_wait_for_transaction_begin", "_transaction_begin_event"),
 }
 
 

@@ -6,8 +6,9 @@ when: we back off, and then raise the one error on which it opens the stream aga
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from google.api_core import exceptions as api
@@ -19,8 +20,8 @@ from .statement_rpc import StatementRpc
 
 class Stream:
     # The client calls this when the callback stops reading a query; DML is left for `drain`. It
-    # swallows any error meanwhile, an interruption too, so the less that runs there the better.
-    cancel: Callable[[], None]
+    # swallows any error meanwhile, an interruption too, so none of our Python code may run there.
+    cancel: Callable[[], object]
 
     def __init__(
         self,
@@ -36,21 +37,19 @@ class Stream:
         self._driver = driver
         self._unfinished = unfinished
         self._on_failure = on_failure
-        self._closing = ExitStack()
-        self._closing.callback(unfinished.pop, id(statement.message), None)
+        self._closers = [partial(unfinished.pop, id(statement.message), None)]
         self._chunks: Any = None
         self._complete = False
         self._resume_token = b""
         if not statement.writes:
-            self.cancel = self._closing.close
+            self.cancel = partial(list, map(operator.call, self._closers))  # `close`, all in C.
 
     async def open(self) -> Stream:
         self.reading = True
         try:
-            self._attempt.check_may_run_statement()
             self._attempt.stream_resumed(self.statement.key)
             call = await self.statement.send()
-            self._closing.callback(call.cancel)
+            self._closers.append(call.cancel)
         except BaseException as error:
             self._failed(error)
             raise
@@ -76,7 +75,8 @@ class Stream:
         return chunk
 
     def close(self) -> None:
-        self._closing.close()
+        for close in self._closers:
+            close()
 
     async def drain(self) -> None:
         """Read to the end, to learn that the statement did not fail after its first rows."""

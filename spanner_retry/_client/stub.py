@@ -1,7 +1,6 @@
 """The `spanner_api` of one attempt: every RPC of its transaction passes here."""
 
 import functools
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,7 +24,7 @@ class TransactionStub:
 
     def __init__(self, attempt: Attempt, sender: Sender, *, multiplexed: bool) -> None:
         self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
-        self.opened: Counter[str] = Counter()  # Streams, by their SQL or table.
+        self.opened: list[str] = []  # Streams, by their SQL or table.
         self.task_failures = TaskFailures() if sender.driver.asynchronous else None
         self.committing = Commit(attempt, sender)
         self.rollback_limit: float | None = None
@@ -52,7 +51,7 @@ class TransactionStub:
             stream = self.streams[id(request)] = Stream(
                 statement, self._attempt, self._sender.driver, self.streams, self.note_failure
             )
-            self.opened[request.table if method == "streaming_read" else request.sql] += 1
+            self.opened.append(request.table if method == "streaming_read" else request.sql)
         return self._expose(stream.open())
 
     execute_sql = functools.partialmethod(_unary, "execute_sql")

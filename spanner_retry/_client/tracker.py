@@ -63,7 +63,7 @@ class StatementTracker:
                 "A statement failed in a task, and nothing looked at the result of that task",
                 "Await every statement, and every task that runs one",
             )
-        if streams or len(self._streams) > stub.opened.total():
+        if streams or len(self._streams) > len(stub.opened):
             self._check_streams_were_read(escape_routes)
         for stream in streams:
             if stream.statement.writes:
@@ -77,7 +77,7 @@ class StatementTracker:
 
     def _check_streams_were_read(self, escape_routes: Iterable[object]) -> None:
         attempt = self._attempt
-        unsent = Counter(text for text, _, _ in self._streams) - self._stub.opened
+        unsent = Counter(text for text, _, _ in self._streams) - Counter(self._stub.opened)
         suspects = [stream for stream in self._streams if stream[0] in unsent]
         if [text for text, is_sql, _ in suspects if is_sql and sql.has_effect(text)]:
             raise attempt.misuse(

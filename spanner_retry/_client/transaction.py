@@ -36,7 +36,7 @@ class Transaction:
         self._options = options
         self._stub = TransactionStub(attempt, sender, multiplexed=session.is_multiplexed)
         self._rollback: Job | None = None
-        view = _session_view(session, self._stub)
+        view = _session_view(session, attempt.database, self._stub)
         self.txn = txn = view.transaction(client_context=options.get("client_context"))
         require_names("Transaction", txn)
         if txn._session._database.spanner_api is not self._stub:
@@ -47,9 +47,7 @@ class Transaction:
             txn._multiplexed_session_previous_transaction_id = attempt.predecessor
         # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
         txn._lock = _NoLock()
-        if hasattr(txn, "_wait_for_transaction_begin"):
-            require_names("waiting Transaction", txn)
-            txn._transaction_begin_event.set()
+        txn._wait_for_transaction_begin = _Nothing  # Older releases have no such wait.
         self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub)
 
     def callback_ended(self) -> None:
@@ -102,14 +100,14 @@ class Transaction:
                 await self._sender.driver.call(type(txn).rollback, txn)
 
 
-def _session_view(session: Any, stub: TransactionStub) -> Any:
+def _session_view(session: Any, name: str, stub: TransactionStub) -> Any:
     """A copy of the session whose RPCs go to `stub`. Nothing shared is rewired."""
     require_names("Session", session)
     session._last_use_time = datetime.now(session.last_use_time.tzinfo)
     real = session._database
     database: Any = object.__new__(_view_class(real.__class__))
     database.__dict__ = vars(real)
-    database.spanner_api, database.name = stub, real.name
+    database.spanner_api, database.name = stub, name
     database.observability_options = real.observability_options
     view = object.__new__(type(session))
     vars(view).update(vars(session), _database=database)

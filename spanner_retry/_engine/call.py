@@ -111,9 +111,9 @@ class Call:
                 self._gate.check_not_halted()
             started = schedule.now()
             await self._run_attempt(session)
-            if (outcome := outcome_of(self._attempt)).error is not None or not outcome.retry_reason:
+            outcome = outcome_of(self._attempt)
+            if (reason := outcome.retry_reason) is None or outcome.error is not None:
                 return
-            reason = outcome.retry_reason
             delay = schedule.retry_delay(reason.error, schedule.now() - started)
             telemetry.attempt_ended(outcome, delay)
             with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
@@ -130,7 +130,8 @@ class Call:
             self._transaction = transaction = _client.Transaction(
                 attempt, self._sender, session, self._options.for_the_client
             )
-            previous.forget_tracebacks(keep=sys.exception())
+            if previous.number:
+                previous.forget_tracebacks(keep=sys.exception())
             _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
             await run_callback(
                 self._run_callback,
@@ -168,14 +169,14 @@ class Call:
         tell_interruption(self._attempt, outcome.ending)  # Last, so that it is told once.
 
     async def _release(self) -> None:
-        outcome = outcome_of(self._attempt)
-        self._telemetry.attempt_ended(outcome)
+        if self._telemetry.in_attempt:
+            self._telemetry.attempt_ended(outcome_of(self._attempt))
         if self._lease is not None:
             await self._lease.release()
         if self._entry is not None:
             self._entry.leave()
         if self._gate is not None:
-            await self._gate.leave(outcome.error)
+            await self._gate.leave(outcome_of(self._attempt).error)
 
     async def _run_hooks(self) -> None:
         attempt = self._attempt

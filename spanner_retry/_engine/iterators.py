@@ -5,7 +5,7 @@ Items are taken from the source only when an attempt asks for them, and kept unt
 
 import itertools
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -16,7 +16,8 @@ _BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
 
 
 def is_one_shot(value: object) -> bool:
-    return issubclass(type(value), Iterator | AsyncIterator) or _client.is_result_set(value)
+    kind = type(value)
+    return hasattr(kind, "__next__") or hasattr(kind, "__anext__") or _client.is_result_set(value)
 
 
 def can_record(value: object) -> bool:

@@ -1,10 +1,10 @@
 """Putting the wrappers in place: before a guarded callback, and never at import."""
 
 import inspect
-import itertools
 import operator
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .._runtime.fork import reset_now_and_after_fork
@@ -20,19 +20,18 @@ class _Survey:
 
     def __init__(self) -> None:
         self.not_imported: set[str] = set()
-        self._owners: list[object] = []
+        self._lookups: list[Callable[[str], object]] = []
         self._names: list[str] = []
         self._values: list[object] = []
 
     def note(self, owner: object, name: str) -> Any:
-        value = getattr(owner, name)
-        self._owners.append(owner)
+        self._lookups.append(look_up := vars(owner).get)
         self._names.append(name)
-        self._values.append(value)
-        return value
+        self._values.append(look_up(name))
+        return getattr(owner, name)
 
     def still_holds(self) -> bool:
-        now = map(getattr, self._owners, self._names, itertools.repeat(None))
+        now = map(operator.call, self._lookups, self._names)
         unchanged = all(map(operator.is_, now, self._values))
         return unchanged and sys.modules.keys().isdisjoint(self.not_imported)
 
@@ -61,13 +60,14 @@ def _wrap_every_target() -> _Survey:
         if not _is_loaded(module):
             survey.not_imported.add(module)
             continue
-        for name in names.split():
-            with ignoring(Exception):  # A name that has moved costs this one check.
-                owner = sys.modules[module]
-                if class_name:
-                    owner = survey.note(owner, class_name)
-                _wrap(owner, name, describe)
-                survey.note(owner, name)
+        with ignoring(Exception):  # A name that has moved costs only its own check.
+            owner = sys.modules[module]
+            if class_name:
+                owner = survey.note(owner, class_name)
+            for name in names.split():
+                with ignoring(Exception):
+                    _wrap(owner, name, describe)
+                    survey.note(owner, name)
     return survey
 
 

@@ -183,7 +183,7 @@ class Attempt:
             raise AttemptAborted("This attempt is over, and will not commit")
 
     def check_may_send(self) -> None:
-        if not self.schedule.remaining:
+        if self.schedule.now() >= self.schedule.deadline:
             self.fail(self.schedule.exhausted("deadline"))
         self.raise_if_cannot_commit()
 

@@ -16,7 +16,7 @@ from google.api_core.exceptions import Aborted
 from . import failures
 
 
-class CommitState(enum.Enum):
+class CommitState(enum.StrEnum):
     NOT_SENT = enum.auto()
     IN_FLIGHT = enum.auto()
     IN_DOUBT = enum.auto()
@@ -24,7 +24,7 @@ class CommitState(enum.Enum):
     REJECTED = enum.auto()
 
 
-class CommitEvent(enum.Enum):
+class CommitEvent(enum.StrEnum):
     SEND = enum.auto()
     OK = enum.auto()
     ABORTED = enum.auto()

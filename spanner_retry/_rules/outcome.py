@@ -9,7 +9,7 @@ from .attempt import Attempt, RetryReason
 from .commit_state import CommitState
 
 
-class Ending(enum.Enum):
+class Ending(enum.StrEnum):
     COMMITTED = enum.auto()
     NOT_COMMITTED = enum.auto()
     UNKNOWN = enum.auto()

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from .interruptions import ignoring, raise_if_interruption
@@ -37,8 +38,8 @@ def is_coroutine_function(fn: Callable[..., Any]) -> bool:
 
 
 def is_generator_function(fn: Callable[..., Any]) -> bool:
-    fn = _code_of(fn)
-    return inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn)
+    flags = getattr(getattr(_code_of(fn), "__code__", None), "co_flags", 0)
+    return bool(flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
 
 
 def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
@@ -61,4 +62,4 @@ def accepts(fn: Callable[..., Any], count: int) -> bool | None:
 def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return fn if inspect.isroutine(fn) else type(fn).__call__
+    return fn if type(fn) is FunctionType or inspect.isroutine(fn) else type(fn).__call__

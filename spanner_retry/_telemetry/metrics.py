@@ -8,6 +8,7 @@ from typing import Protocol
 from opentelemetry import metrics
 
 from .._health_states import Health
+from .._runtime.interruptions import ignoring
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
@@ -54,8 +55,13 @@ class Instruments:
 _instruments_of = functools.lru_cache(maxsize=1)(Instruments)
 
 
-def instruments() -> Instruments:
-    return _instruments_of(metrics.get_meter_provider())
+def instruments() -> Instruments | None:
+    """`None` while the provider is one of the API's own, which record nothing."""
+    with ignoring(Exception):
+        provider = metrics.get_meter_provider()
+        if not type(provider).__module__.startswith("opentelemetry.metrics."):
+            return _instruments_of(provider)
+    return None
 
 
 def bounded(name: str) -> str:

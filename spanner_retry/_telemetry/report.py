@@ -21,6 +21,7 @@ _CAUSE = "spanner_retry.cause"
 _PHASE = "spanner_retry.phase"
 _DELAY = "spanner_retry.delay"
 _OUTCOMES = {Ending.COMMITTED: "committed", Ending.UNKNOWN: "unknown"}
+_NO_SPAN = Span(None, "", {})
 
 
 class Telemetry:
@@ -32,13 +33,15 @@ class Telemetry:
         self._name = name
         self._schedule = schedule
         self._tracer = tracer_for(provider)
+        self._instruments = metrics.instruments()
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
-        self._call = self._attempt = Span(None, "", {})
+        self._call = self._attempt = _NO_SPAN
         self._reported = False
 
     def call_started(self) -> None:
-        self._call = Span(self._tracer, self._name, self._common, SpanKind.CLIENT)
-        self._call.__enter__()
+        if self._tracer is not None:
+            self._call = Span(self._tracer, self._name, self._common, SpanKind.CLIENT)
+            self._call.__enter__()
 
     def call_ended(self, outcome: Outcome) -> None:
         if not self._reported:
@@ -61,6 +64,8 @@ class Telemetry:
                 self._measure(lambda m: m.refusals.add, 1)
             message = "gave up (%(reason)s); the last error was %(error_type)s"
             self._log(logging.WARNING, message, error.__cause__, reason=error.reason)
+        if not self._call and self._instruments is None:
+            return
         self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
         self._measure(lambda m: m.duration.record, schedule.elapsed, ending)
         self._measure(lambda m: m.attempts.record, schedule.attempts, ending)
@@ -79,6 +84,10 @@ class Telemetry:
             attributes = {**self._common, "spanner_retry.attempt": self._schedule.attempts}
             self._attempt = Span(self._tracer, "attempt", attributes)
             self._attempt.__enter__()
+
+    @property
+    def in_attempt(self) -> bool:
+        return bool(self._attempt)
 
     def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
         if not (span := self._attempt):
@@ -146,9 +155,11 @@ class Telemetry:
         value: float,
         attributes: Attributes | None = None,
     ) -> None:
+        if self._instruments is None:
+            return
         try:
             every = {**self._common, _NAME: metrics.bounded(self._name), **(attributes or {})}
-            method(metrics.instruments())(value, every)
+            method(self._instruments)(value, every)
         except Exception as error:  # A broken provider must not change an outcome.
             raise_if_interruption(error)
 

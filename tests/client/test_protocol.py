@@ -104,6 +104,6 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
         if ast.unparse(node.value) != "self"
     }
-    only_in_the_test_kit = {"_cloud_region"}
+    set_but_not_needed = {"_cloud_region", "_wait_for_transaction_begin"}
     checked = {name for names in PRIVATE_NAMES.values() for name in names}
-    assert used - only_in_the_test_kit == checked - {"_wait_for_transaction_begin"}
+    assert used - set_but_not_needed == checked
