@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from spanner_retry import run_with_retry
-from spanner_retry._guard.watch import WrappedBuiltin, wrap_function
+from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
 
 from . import report
 from .counter import fresh_counter, increment

@@ -4,6 +4,8 @@ from . import backoff
 from ._api.decorator import transactional
 from ._api.inside import after_commit, current_attempt
 from ._api.run import run_with_retry, run_with_retry_async
+from ._engine.deadlines import deadline
+from ._engine.options import set_default_policy
 from ._guard import allow_side_effects, side_effect
 from .budget import RetryBudget
 from .errors import (
@@ -34,8 +36,10 @@ __all__ = [
     "allow_side_effects",
     "backoff",
     "current_attempt",
+    "deadline",
     "run_with_retry",
     "run_with_retry_async",
+    "set_default_policy",
     "side_effect",
     "transactional",
 ]

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from ._health_states import Health
 
 _Reason = Literal["deadline", "attempts", "budget"]
+_ADVICE = "Queue it with after_commit(fn, ...)."
 
 
 class SpannerRetryError(Exception):
@@ -30,7 +31,7 @@ class RetriesExhausted(SpannerRetryError):
             "deadline": (
                 "time for another try",
                 "If the database was unavailable, come back later. Otherwise, shorten the "
-                "transaction, or raise the policy's deadline or timeout_secs.",
+                "transaction, or raise the policy's deadline, timeout_secs or deadline().",
             ),
             "attempts": (
                 "attempts",
@@ -89,12 +90,11 @@ class AfterCommitError(SpannerRetryError):
 class SideEffectError(SpannerRetryError):
     """The guard stopped a side effect inside a callback."""
 
-    def __init__(self, what: str, filename: str, lineno: int) -> None:
+    def __init__(self, what: str, filename: str, lineno: int, *, advice: str = _ADVICE) -> None:
         super().__init__(
             f"Stopped a side effect in a transaction callback: {what}, at {filename}:{lineno}. "
             "The callback can run more than once, and so would this. Nothing was committed. "
-            "Queue it with after_commit(fn, ...), or, if it is safe to repeat, "
-            "put it in a `with allow_side_effects():` block."
+            + advice
         )
         self.what = what
         self.filename = filename

@@ -1,14 +1,17 @@
 """The settings of a call."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ._runtime import checks
+from ._runtime import callables, checks
 from .backoff import Backoff, ScaledJitter
 from .budget import RetryBudget
 from .health import HealthMonitor
 
 _DEFAULT_BACKOFF = ScaledJitter()
+_Classes = tuple[type[BaseException], ...]
+_Predicate = Callable[[Exception], object]
 
 
 @dataclass(frozen=True, init=False)
@@ -25,6 +28,9 @@ class RetryPolicy:
         budget: A cap on retries, shared with other calls.
         health: A monitor that refuses calls during an outage, shared with other calls.
         essential: Lets the call through while `health` is DEGRADED.
+        allow_modules: Modules whose I/O the guard lets through, with their submodules.
+        retry_on: Errors of the callback after which it is rolled back and run again: an exception
+            class, a tuple of them, or a function that is given the error.
     """
 
     deadline: float
@@ -36,6 +42,9 @@ class RetryPolicy:
     budget: RetryBudget | None
     health: HealthMonitor | None
     essential: bool
+    # A policy that was pickled before these existed gets the defaults.
+    allow_modules: tuple[str, ...] = ()
+    retry_on: _Classes | _Predicate = ()
 
     def __init__(
         self,
@@ -49,6 +58,8 @@ class RetryPolicy:
         budget: RetryBudget | None = None,
         health: HealthMonitor | None = None,
         essential: bool = False,
+        allow_modules: str | Iterable[str] = (),
+        retry_on: type[BaseException] | _Classes | _Predicate = (),
     ) -> None:
         if max_attempts is not None:
             checks.count("max_attempts", max_attempts, minimum=1)
@@ -70,4 +81,35 @@ class RetryPolicy:
             budget=budget,
             health=health,
             essential=essential,
+            allow_modules=_module_names(allow_modules),
+            retry_on=_errors_to_retry(retry_on),
         )
+
+
+def _module_names(given: object) -> tuple[str, ...]:
+    names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    cleaned = []
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f'allow_modules takes names, such as "redis", not {name!r}')
+        cleaned.append(name.strip().removesuffix(".*"))
+        if not all(part.isidentifier() for part in cleaned[-1].split(".")):
+            raise ValueError(
+                f"allow_modules has {name!r}, which is no module name. "
+                'Write each as it is imported, as in ("redis", "myapp.cache")'
+            )
+    return tuple(cleaned)
+
+
+def _errors_to_retry(given: object) -> _Classes | _Predicate:
+    if callable(given) and not isinstance(given, type):
+        if callables.accepts(given, 1) is False or callables.is_coroutine_function(given):
+            raise TypeError(f"retry_on must be a plain function of one argument, not {given!r}")
+        return given
+    kinds = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise TypeError(
+                f"retry_on takes an exception class, a tuple of them, or a function, not {kind!r}"
+            )
+    return kinds

@@ -3,7 +3,10 @@ import asyncio
 import pytest
 from hypothesis import settings
 
-from .harness import DDL, MULTIPLEXED, UNTOUCHED, Bank
+from spanner_retry._engine.seam import SEAM
+from spanner_retry.testing import FakeDatabase
+
+from .harness import DDL, MULTIPLEXED, UNTOUCHED, Bank, Clock
 
 pytest_plugins = ["pytester"]
 
@@ -55,3 +58,17 @@ def asyncio_bank(spanner_async_database, direct, spanner_faults, loop_factory):
 @pytest.fixture
 def bank(driver, request):
     return request.getfixturevalue(f"{driver}_bank")
+
+
+@pytest.fixture
+def unit(driver):
+    """A bank with no emulator behind it."""
+    with asyncio.Runner() as loop:
+        yield Bank(FakeDatabase(), None, None, loop if driver == "asyncio" else None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The engine's clock, which moves only when the test moves it."""
+    monkeypatch.setattr(SEAM, "clock", clock := Clock())
+    return clock

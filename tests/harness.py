@@ -6,6 +6,7 @@ the threaded driver nothing in it suspends, so it is run as a plain function.
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import signal
@@ -16,7 +17,13 @@ from pathlib import Path
 
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import after_commit, current_attempt, run_with_retry, run_with_retry_async
+from spanner_retry import (
+    after_commit,
+    current_attempt,
+    run_with_retry,
+    run_with_retry_async,
+    transactional,
+)
 
 ROOT = Path(__file__).parents[1]
 DDL = [
@@ -110,6 +117,11 @@ def as_plain_function(callback):
     return plain
 
 
+def decorated(bank, *args, **options):
+    """`@transactional`, over an `async def` or over its plain twin."""
+    return lambda f: transactional(*args, **options)(f if bank.is_async else as_plain_function(f))
+
+
 class Bank:
     """`database` is the one under test. `direct` bypasses the proxy, to see what was committed."""
 
@@ -129,7 +141,9 @@ class Bank:
         return run_with_retry(self.database, callback, *args, **kwargs)
 
     def finish(self, value):
-        return self.loop.run(done(value)) if self.is_async else value
+        if not self.is_async:
+            return value
+        return self.loop.run(done(value), context=contextvars.copy_context())
 
     def run(self, callback, /, *args, **kwargs):
         started = time.monotonic()

@@ -35,6 +35,15 @@ class Smtp(socketserver.StreamRequestHandler):
             self.wfile.write(b"250 ok\r\n")
 
 
+class Redis(socketserver.StreamRequestHandler):
+    """Says OK to every command."""
+
+    def handle(self):
+        for line in self.rfile:
+            if line.startswith(b"*"):
+                self.wfile.write(b"+OK\r\n")
+
+
 class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
 

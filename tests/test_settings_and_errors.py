@@ -32,6 +32,7 @@ BAD_DURATIONS = [-1, float("nan"), float("inf"), "30", None, True, timedelta(sec
 def test_the_public_names():
     assert set(spanner_retry.__all__) == {
         *("run_with_retry", "run_with_retry_async", "transactional"),
+        *("deadline", "set_default_policy"),
         *("after_commit", "current_attempt", "allow_side_effects", "side_effect"),
         *("RetryPolicy", "RetryBudget", "HealthMonitor", "Health", "backoff"),
         *("SpannerRetryError", "RetriesExhausted", "CommitOutcomeUnknown", "AfterCommitError"),
@@ -51,6 +52,8 @@ def test_the_public_names():
         (RetryPolicy, "budget", [0.1, RetryBudget]),
         (RetryPolicy, "health", [True, Health.NORMAL]),
         (RetryPolicy, "essential", ["yes", None]),
+        (RetryPolicy, "allow_modules", [None, 7, [pickle], "", "redis, myapp", "my-app", b"redis"]),
+        (RetryPolicy, "retry_on", [None, "KeyError", KeyError(), int, (KeyError, 1), lambda: True]),
         (FullJitter, "initial", [0, 100, *BAD_DURATIONS]),
         (FullJitter, "multiplier", [0.5, float("nan"), "2"]),
         (FullJitter, "max_delay", BAD_DURATIONS),

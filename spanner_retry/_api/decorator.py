@@ -5,16 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from .._engine.arguments import Callback
 from .._engine.call import Call
-from .._engine.options import RESERVED, contention_keys, parse
-from .._runtime import callables
+from .._engine.context import JoinedFunction
+from .._engine.databases import is_factory, resolve
+from .._engine.joining import attempt_to_join, run_joined
+from .._engine.options import RESERVED, contention_keys, parse, right_place_for
+from .._engine.seam import Fake
+from .._runtime import callables, checks
 from .._runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
-from .run import check_callback, run_in_this_thread
+from .run import check_callback, new_call, run_in_this_thread
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
@@ -43,7 +48,10 @@ class _Decorator(Protocol):
 
 
 def transactional(
-    database: Database | AsyncDatabase | Callable[..., Any], **options: Any
+    database: Database | AsyncDatabase | Fake | Callable[..., Any],
+    *,
+    join: bool = False,
+    **options: Any,
 ) -> _Decorator:
     """Turn `f(txn, *args, **kwargs)` into `f(*args, **kwargs)`, run as one transaction.
 
@@ -52,45 +60,74 @@ def transactional(
     Args:
         database: A database, or a callable that returns one for each call. On a method, the
             callable may take the instance.
+        join: Inside a callback on the same database, run as part of that attempt.
         options: Those of `run_with_retry`. `contention_key` may also be a function of the
             call's arguments.
     """
     if unknown := options.keys() - RESERVED:
+        advice = right_place_for(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
-            f"Its options are {', '.join(sorted(RESERVED))}."
+            + (advice or f"Its options are {', '.join(sorted({*RESERVED, 'join'}))}.")
         )
-    if callable(database) and callables.keyword_parameters(database) & {"txn", "transaction"}:
+    # Only the type is looked at: a proxy may have nothing behind it yet.
+    given: Any = database
+    is_function = type(given) in (FunctionType, MethodType, functools.partial)
+    if is_function and callables.keyword_parameters(given) & {"txn", "transaction"}:
         raise TransactionUsageError("@transactional needs a database: @transactional(database).")
+    checks.instance("join", join, bool)
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
-    parsed = parse(options)
+    parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
     def decorate(f: Callable[..., Any], /) -> Callable[..., Any]:
         if type(f) in (classmethod, staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @transactional.")
-        driver = ASYNCIO if callable(f) and callables.is_coroutine_function(f) else THREADED
-        check_callback(f, driver)
-        name = callables.name_of(f)
-        signature, before = _without_transaction(f)
-        source_takes = before if callable(database) and not callables.accepts(database, 0) else 0
+        return _Transactional(f, database, options, key_of, join=join).wrapper()
 
-        def find_database(args: tuple[Any, ...]) -> Any:
-            return database(*args[:source_takes]) if callable(database) else database
+    return cast(_Decorator, decorate)
 
-        def prepare(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-            settings = parsed
-            if key_of is not None:
-                settings = dataclasses.replace(
-                    parsed, keys=contention_keys(key_of(*args, **kwargs))
-                )
-            callback = Callback(f, name, args[:before], args[before:], kwargs)
-            return Call(driver, target, callback, settings)
+
+class _Transactional:
+    """One decorated function."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        database: Any,
+        options: dict[str, Any],
+        key_of: Callable[..., object] | None,
+        *,
+        join: bool,
+    ) -> None:
+        self._driver = ASYNCIO if callable(f) and callables.is_coroutine_function(f) else THREADED
+        check_callback(f, self._driver)
+        self._f = f
+        self._database = database
+        self._options = options
+        self._key_of = key_of
+        self._name = callables.name_of(f)
+        self._signature, self._before = _without_transaction(f)
+        self._joined = JoinedFunction(self._name, options.get("isolation_level")) if join else None
+
+    def wrapper(self) -> Callable[..., Any]:
+        def call_sync(*args: Any, **kwargs: Any) -> Any:
+            found = self._ask_factory(args) if is_factory(self._database) else self._database
+            database = resolve(found, THREADED)
+            if (joining := self._join(database, args, kwargs)) is None:
+                return run_in_this_thread(self._new_call(database, args, kwargs))
+            result, error = THREADED.expose(joining)
+            if error is not None:
+                raise error
+            return result
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            target = find_database(args)
-            if callable(database) and inspect.isawaitable(target):
-                target = await target
-            call = prepare(target, args, kwargs)
+            found = self._database
+            if is_factory(found) and inspect.isawaitable(found := self._ask_factory(args)):
+                found = await found
+            database = resolve(found, ASYNCIO)
+            if (joining := self._join(database, args, kwargs)) is not None:
+                return (await joining)[0]
+            call = self._new_call(database, args, kwargs)
             try:
                 await call.run()
             except BaseException as interruption:  # It arrived in this frame, outside `run`.
@@ -99,14 +136,36 @@ def transactional(
                 raise call.outcome.error
             return call.outcome.result
 
-        def call_sync(*args: Any, **kwargs: Any) -> Any:
-            return run_in_this_thread(prepare(find_database(args), args, kwargs))
-
-        wrapper: Any = functools.wraps(f)(call_async if driver.asynchronous else call_sync)
-        wrapper.__signature__ = signature
+        wrapper: Any = call_async if self._driver.asynchronous else call_sync
+        functools.update_wrapper(wrapper, self._f)
+        wrapper.__signature__ = self._signature
         return cast(Callable[..., Any], wrapper)
 
-    return cast(_Decorator, decorate)
+    @functools.cached_property
+    def _factory_takes(self) -> int:
+        return 0 if callables.accepts(self._database, 0) else self._before
+
+    def _ask_factory(self, args: tuple[Any, ...]) -> Any:
+        return self._database(*args[: self._factory_takes])
+
+    def _join(
+        self, database: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Coroutine[Any, Any, tuple[Any, Exception | None]] | None:
+        if self._joined is None or (outer := attempt_to_join(database)) is None:
+            return None
+
+        def run(txn: Any) -> Any:
+            return self._f(*args[: self._before], txn, *args[self._before :], **kwargs)
+
+        return run_joined(outer, self._joined, run, database, self._driver)
+
+    def _new_call(self, database: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        settings, before = parse(self._options), self._before
+        if self._key_of is not None:
+            keys = contention_keys(self._key_of(*args, **kwargs))
+            settings = dataclasses.replace(settings, keys=keys)
+        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
+        return new_call(self._driver, database, callback, settings)
 
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:

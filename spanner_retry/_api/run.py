@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from .._engine import options
+from .. import _client, _guard
+from .._engine import databases, options
 from .._engine.arguments import Callback
 from .._engine.call import Call
+from .._engine.context import nested_transaction, runs_on
+from .._engine.seam import Fake
+from .._engine.stand_ins import FakeCall, MockCall
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from ..errors import TransactionUsageError
@@ -19,7 +23,9 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
-def run_with_retry(database: Database, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def run_with_retry(
+    database: Database | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+) -> R:
     """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and return its result.
 
     Replaces `database.run_in_transaction(fn, *args, **kwargs)`. It takes the client's options,
@@ -35,14 +41,14 @@ def run_with_retry(database: Database, fn: Callable[..., R], /, *args: Any, **kw
 
 @overload
 async def run_with_retry_async(
-    database: AsyncDatabase, fn: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
+    database: AsyncDatabase | Fake, fn: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
 ) -> R: ...
 @overload
 async def run_with_retry_async(
-    database: AsyncDatabase, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: AsyncDatabase | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R: ...
 async def run_with_retry_async(
-    database: AsyncDatabase, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`run_with_retry` for a database of `AsyncClient`. Hooks may be sync or async."""
     call = _prepare(ASYNCIO, database, fn, args, kwargs)
@@ -61,6 +67,17 @@ def run_in_this_thread(call: Call) -> Any:
     if call.outcome.error is not None:
         raise call.outcome.error
     return call.outcome.result
+
+
+def new_call(driver: Driver, database: Any, callback: Callback, settings: options.Options) -> Call:
+    """`database` is what `databases.resolve` returned."""
+    kind: type[Call] = Call
+    if isinstance(database, Fake | databases.Mocked):
+        kind = FakeCall if isinstance(database, Fake) else MockCall
+    if runs_on(database.name) or (kind is Call and _client.in_plain_transaction(database)):
+        raise nested_transaction()
+    _guard.check(_guard.OTHER_TRANSACTION)
+    return kind(driver, database, callback, settings)
 
 
 def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
@@ -98,4 +115,5 @@ def _prepare(
             "which keeps options and arguments apart."
         )
     callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    return Call(driver, database, callback, options.parse(ours))
+    settings = options.parse(ours)
+    return new_call(driver, databases.resolve(database, driver), callback, settings)

@@ -3,7 +3,7 @@
 The client is imported on first use, so that importing this package stays cheap.
 """
 
-from .classes import is_database, is_result_set, skip_region_lookup, tracer_provider
+from .classes import database_behind, is_result_set, isolation, skip_region_lookup, tracer_provider
 from .nesting import forbid_plain_transactions, in_plain_transaction
 from .pool import Pool
 from .sender import Rpc, Sender
@@ -15,10 +15,11 @@ __all__ = [
     "Rpc",
     "Sender",
     "Transaction",
+    "database_behind",
     "forbid_plain_transactions",
     "in_plain_transaction",
-    "is_database",
     "is_result_set",
+    "isolation",
     "skip_region_lookup",
     "tracer_provider",
 ]

@@ -17,6 +17,7 @@ PRIVATE_NAMES = {
     "Database": ("_local",),
     "DatabaseSessionsManager": (
         "_build_multiplexed_session",
+        "_database",
         "_multiplexed_session",
         "_multiplexed_session_lock",
         "_pool",
@@ -78,8 +79,21 @@ def classes(asynchronous: bool) -> Classes:
         raise unsupported(str(error)) from error
 
 
-def is_database(value: object, *, asynchronous: bool) -> bool:
-    return isinstance(value, classes(asynchronous).database)
+def database_behind(value: Any, *, asynchronous: bool) -> Any:
+    """`value` if it is a database, the one that it forwards to if it is a proxy, or else `None`."""
+    kind = classes(asynchronous).database
+    if issubclass(type(value), kind):
+        return value
+    behind = getattr(getattr(value, "sessions_manager", None), "_database", None)
+    return behind if issubclass(type(behind), kind) else None
+
+
+def isolation(level: object, database: Any) -> str:
+    """The name of the level at which a transaction with this option runs."""
+    options = import_module(_PACKAGE).TransactionOptions
+    default = getattr(getattr(database, "default_transaction_options", None), "isolation_level", 0)
+    chosen = options(isolation_level=level or default).isolation_level
+    return str((chosen or options.IsolationLevel.SERIALIZABLE).name)
 
 
 def is_result_set(value: object) -> bool:

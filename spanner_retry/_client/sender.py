@@ -69,7 +69,7 @@ class Rpc:
         send = getattr(sender.database.spanner_api, self.method)
         timeout = _timeout_for(send, until - sender.schedule.now())
         return sender.driver.call(
-            send, self.message, metadata=self._metadata, retry=None, timeout=timeout
+            send, request=self.message, metadata=self._metadata, retry=None, timeout=timeout
         )
 
 

@@ -84,11 +84,13 @@ class TransactionStub:
     def note_failure(self, error: BaseException) -> None:
         """A statement failed, perhaps in a task whose result no one will look at."""
         if self.task_failures and isinstance(error, Exception) and not self._attempt.retry_reason:
-            self.task_failures.note(error)
+            self.task_failures.note_error(error)
 
     def _statement(
         self, method: str, request: Any, metadata: Metadata, timeout: Any = None
     ) -> StatementRpc:
+        if self.task_failures is not None:
+            self.task_failures.note_worker()
         rpc = Rpc(self._sender, method, request, metadata)
         return StatementRpc(rpc, timeout, self._attempt, self._sender, self._gate, self._token)
 
@@ -108,6 +110,7 @@ class TransactionStub:
             statement.abandon(error)
             if status.code == _ABORTED:
                 await statement.recover(error)
+            self.note_failure(error)
         return reply
 
     async def _begin(self, request: Any, metadata: Metadata) -> Any:

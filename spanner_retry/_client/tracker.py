@@ -31,11 +31,19 @@ _STATEMENTS = {
 class StatementTracker:
     """Shadows the methods of one of the client's transactions, until `detach`."""
 
-    def __init__(self, txn: Any, attempt: Attempt, driver: Driver, stub: TransactionStub) -> None:
+    def __init__(
+        self,
+        txn: Any,
+        attempt: Attempt,
+        driver: Driver,
+        stub: TransactionStub,
+        on_read: Callable[[], None],
+    ) -> None:
         self._txn = txn
         self._attempt = attempt
         self._driver = driver
         self._stub = stub
+        self._on_read = on_read
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
         shadows = vars(txn)
@@ -60,7 +68,7 @@ class StatementTracker:
             )
         if stub.task_failures and stub.task_failures.any_unseen():
             raise attempt.misuse(
-                "A statement failed in a task, and nothing looked at the result of that task",
+                "A statement, or other work, failed in a task whose result nothing looked at",
                 "Await every statement, and every task that runs one",
             )
         if streams or len(self._streams) > len(stub.opened):
@@ -119,6 +127,8 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
+                    if self._txn._mutations and (parameter == "table" or not sql.may_write(text)):
+                        self._on_read()
                 return result
             except BaseException as error:
                 if parameter is None and is_interruption(error):

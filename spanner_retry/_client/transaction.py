@@ -29,7 +29,12 @@ class Transaction:
     """`txn` is the client's own object, for the callback. Its RPCs go to a `TransactionStub`."""
 
     def __init__(
-        self, attempt: Attempt, sender: Sender, session: Any, options: Mapping[str, Any]
+        self,
+        attempt: Attempt,
+        sender: Sender,
+        session: Any,
+        options: Mapping[str, Any],
+        on_read: Callable[[], None],
     ) -> None:
         self._attempt = attempt
         self._sender = sender
@@ -48,7 +53,12 @@ class Transaction:
         # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
         txn._lock = _NoLock()
         txn._wait_for_transaction_begin = _Nothing  # Older releases have no such wait.
-        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub)
+        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_read)
+
+    @property
+    def buffered(self) -> int:
+        """How many mutations wait for the Commit."""
+        return len(self.txn._mutations)
 
     def callback_ended(self) -> None:
         self._tracker.detach()
@@ -59,7 +69,7 @@ class Transaction:
         """`escape_routes` are the objects that outlive the callback, as far as we know them."""
         attempt, txn, database = self._attempt, self.txn, self._sender.database
         await self._tracker.check_complete(escape_routes)
-        if attempt.transaction_id is None and not txn._mutations:
+        if attempt.transaction_id is None and not self.buffered:
             attempt.commit_needless()
             return
         await self._sender.driver.call(

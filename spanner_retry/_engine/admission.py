@@ -14,6 +14,7 @@ from .._runtime.jobs import Job
 from .._telemetry import logs, metrics
 from ..errors import CommitOutcomeUnknown, DatabaseUnhealthy, RetriesExhausted
 from ..health import HealthMonitor
+from .deadlines import leave_shared_deadline
 from .sessions import SessionLease
 
 _LONGEST_PING = 2.0
@@ -110,6 +111,7 @@ class HealthGate:
         if (reconcile := self._monitor._reconcile) is None:
             return True
         _reconciling.set(self)  # The context is the job's own.
+        leave_shared_deadline()
         self._is_reconciling = True
         try:
             with logs.logging_failure("reconcile"):

@@ -1,11 +1,13 @@
 """A user's function, with the arguments that every attempt passes to it."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._runtime import callables
 from . import iterators
+from .options import right_place_for
 
 
 class Callback:
@@ -19,29 +21,50 @@ class Callback:
         after: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
+        self.given, self.after, self.kwargs = fn, after, kwargs
+        self._keywords: dict[str, Any] = {}
         if type(fn) is functools.partial:  # Its arguments are passed again too.
             bound: Any = fn
-            fn, before, kwargs = bound.func, (*bound.args, *before), {**bound.keywords, **kwargs}
+            fn, before, self._keywords = bound.func, (*bound.args, *before), bound.keywords
         self.name = name
         self._fn = fn
-        self._before, self._after, self._kwargs = before, after, kwargs
+        self._before = before
+        self.package = callables.package_of(fn)
         self._recordings = {
             id(value): iterators.Recording(value)
-            for value in (*before, *after, *kwargs.values())
+            for value in (*before, *after, *self._keywords.values(), *kwargs.values())
             if iterators.is_one_shot(value) and iterators.can_record(value)
         }
 
     def __call__(self, txn: Any) -> Any:
+        kwargs = self._keywords | self.kwargs
         if not self._recordings:
-            return self._fn(*self._before, txn, *self._after, **self._kwargs)
+            return self._fn(*self._before, txn, *self.after, **kwargs)
         replays = {key: recording.replay() for key, recording in self._recordings.items()}
-        args = [replays.get(id(value), value) for value in (*self._before, txn, *self._after)]
-        kwargs = {name: replays.get(id(value), value) for name, value in self._kwargs.items()}
+        args = [replays.get(id(value), value) for value in (*self._before, txn, *self.after)]
+        kwargs = {name: replays.get(id(value), value) for name, value in kwargs.items()}
         return self._fn(*args, **kwargs)
+
+    def with_arguments(self, after: tuple[Any, ...], kwargs: dict[str, Any]) -> "Callback":
+        other = copy.copy(self)
+        other.after, other.kwargs = after, kwargs
+        return other
+
+    async def close(self) -> None:
+        for recording in self._recordings.values():
+            await recording.close()
+
+    def explain(self, error: BaseException) -> None:
+        """If the function refused a keyword that was meant for us, say where that belongs."""
+        for name in self.kwargs if type(error) is TypeError else ():
+            advice = right_place_for(name)
+            if advice and f"unexpected keyword argument '{name}'" in str(error):
+                error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
 
     def used_up_arguments(self) -> Iterator[tuple[str, str]]:
         """The position or keyword, and the type, of each that a second attempt may find empty."""
-        positional = enumerate((*self._before, *self._after), start=1)
-        for label, value in *positional, *self._kwargs.items():
-            if iterators.is_one_shot(value) and id(value) not in self._recordings:
+        positional = enumerate((*self._before, *self.after), start=1)
+        for label, value in *positional, *(self._keywords | self.kwargs).items():
+            recording = self._recordings.get(id(value))
+            if iterators.is_one_shot(value) if recording is None else recording.may_differ():
                 yield callables.short_name(str(label)), callables.name_of(type(value))

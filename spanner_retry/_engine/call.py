@@ -10,21 +10,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .. import _client, _guard
+from .. import _client
 from .._rules.attempt import Attempt, Stage
-from .._rules.outcome import Ending, Outcome, outcome_of, tell_interruption
+from .._rules.outcome import Ending, Outcome, add_notes, outcome_of
 from .._rules.schedule import Schedule
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._telemetry import Telemetry
-from ..errors import TransactionUsageError
 from .admission import HealthGate
 from .arguments import Callback
 from .callback import run_callback
 from .contention import QueueEntry
-from .context import nested_transaction, runs_on
+from .context import AttemptContext, Transaction, nested_transaction
+from .deadlines import shared_deadline
 from .hooks import Hooks
+from .joining import warn_of_a_stale_read
 from .options import Options
 from .seam import SEAM, Run
 from .sessions import SessionLease
@@ -38,7 +39,6 @@ class Call:
     outcome: Outcome
 
     def __init__(self, driver: Driver, database: Any, callback: Callback, options: Options) -> None:
-        _check_database(database, driver)
         self._callback = callback
         self._run_callback: Run = callback
         if SEAM.rewrite_call is not None:
@@ -48,6 +48,7 @@ class Call:
         policy, tag = options.policy, options.for_the_client.get("transaction_tag")
         self._schedule = schedule = Schedule(
             seconds=policy.deadline,
+            shared_deadline=shared_deadline(),
             grace=policy.grace,
             max_attempts=policy.max_attempts,
             backoff=policy.backoff,
@@ -62,12 +63,14 @@ class Call:
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._started = False
+        self._handled_before = sys.exception()
 
         # What the call holds.
         self._gate: HealthGate | None = None
         self._entry: QueueEntry | None = None
         self._lease: SessionLease | None = None
-        self._transaction: _client.Transaction | None = None
+        self._transaction: Transaction | None = None
+        self._context: AttemptContext | None = None
         self._hooks: Hooks | None = None
 
     async def run(self, error: BaseException | None = None) -> None:
@@ -80,7 +83,7 @@ class Call:
                 if error is not None and is_interruption(error):
                     self._attempt.interrupt(error)
                 elif error is not None:
-                    self._attempt.fail(error)
+                    self._attempt.give_up(error)
                 if not self._started:
                     self._started = True
                     if error is None:
@@ -95,17 +98,17 @@ class Call:
     async def _transact(self) -> None:
         policy, schedule, telemetry = self._options.policy, self._schedule, self._telemetry
         telemetry.call_started()
+        schedule.check_deadline()
         if policy.health is not None:
             self._gate = HealthGate(policy.health, self._sender, essential=policy.essential)
             await self._gate.enter()
         schedule.count_call()
-        self._lease = SessionLease(self._sender)
         if keys := self._options.keys:
             self._entry = QueueEntry(self._attempt.database, keys, self._driver, schedule)
             with telemetry.queue():
                 await self._entry.wait()
         while True:
-            session = await self._lease.session()
+            session = await self._session()
             schedule.check_deadline()
             if self._gate is not None:
                 self._gate.check_not_halted()
@@ -119,6 +122,21 @@ class Call:
             with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
                 await self._driver.sleep(0 if SEAM.skip_backoff else delay)
 
+    async def _session(self) -> Any:
+        self._lease = self._lease or SessionLease(self._sender)
+        return await self._lease.session()
+
+    def _open_transaction(self, session: Any) -> Transaction:
+        attempt, options = self._attempt, self._options.for_the_client
+        _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
+        return _client.Transaction(attempt, self._sender, session, options, warn_of_a_stale_read)
+
+    def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
+        asynchronous, package = self._driver.asynchronous, self._callback.package
+        return AttemptContext(
+            attempt, transaction, self._options, self._telemetry, asynchronous, package
+        )
+
     async def _run_attempt(self, session: Any) -> None:
         previous = self._attempt
         attempt = self._attempt = previous.successor(session.name)
@@ -127,23 +145,16 @@ class Call:
             for argument, kind in self._callback.used_up_arguments():
                 self._telemetry.log_one_shot_argument(argument, kind)
         try:
-            self._transaction = transaction = _client.Transaction(
-                attempt, self._sender, session, self._options.for_the_client
-            )
+            self._transaction = transaction = self._open_transaction(session)
+            self._context = self._context_of(attempt, transaction)
             if previous.number:
-                previous.forget_tracebacks(keep=sys.exception())
-            _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
-            await run_callback(
-                self._run_callback,
-                transaction.txn,
-                attempt,
-                self._driver,
-                self._options.policy,
-                self._telemetry,
-            )
+                previous.forget_tracebacks(keep=self._handled_before)
+            await run_callback(self._run_callback, self._context, self._driver)
             transaction.callback_ended()
             if attempt.error is None:
                 await transaction.commit([attempt.result, attempt.hooks, self._callback])
+            else:
+                self._callback.explain(attempt.error)
         except Exception as error:
             raise_if_interruption(error)
             attempt.raised(error)
@@ -158,15 +169,16 @@ class Call:
             self._transaction = None
 
     async def _wind_up(self) -> None:
-        for step in self._close_attempt, self._release, self._run_hooks:
+        for step in self._close_attempt, self._release, self._run_hooks, self._callback.close:
             try:
                 await step()
             except Exception as error:
                 raise_if_interruption(error)
                 self._telemetry.log_cleanup_failure(error)
-        self.outcome = outcome = outcome_of(self._attempt)
+        self.outcome = outcome = outcome_of(self._attempt, is_last=True)
         self._telemetry.call_ended(outcome)
-        tell_interruption(self._attempt, outcome.ending)  # Last, so that it is told once.
+        # Last, so that it is done once.
+        add_notes(self._attempt, outcome, self._handled_before, sys.exception())
 
     async def _release(self) -> None:
         if self._telemetry.in_attempt:
@@ -180,11 +192,8 @@ class Call:
 
     async def _run_hooks(self) -> None:
         attempt = self._attempt
-        if attempt.hooks and outcome_of(attempt).ending is Ending.COMMITTED:
-            log = self._options.policy.hook_errors == "log"
-            self._hooks = self._hooks or Hooks(
-                attempt, self._driver, self._telemetry, log_failures=log
-            )
+        if self._context and attempt.hooks and outcome_of(attempt).ending is Ending.COMMITTED:
+            self._hooks = self._hooks or Hooks(self._context, self._driver)
             await self._hooks.run()
 
 
@@ -196,21 +205,3 @@ def _nesting_check(attempt: Attempt) -> Callable[[], None]:
             raise nested_transaction()
 
     return check
-
-
-def _check_database(database: Any, driver: Driver) -> None:
-    if not _client.is_database(database, asynchronous=driver.asynchronous):
-        if not _client.is_database(database, asynchronous=not driver.asynchronous):
-            raise TransactionUsageError(
-                f"Expected a Spanner Database, not {type(database).__name__}. Pass the result of "
-                "instance.database(...), which must be awaited on an AsyncClient."
-            )
-        raise TransactionUsageError(
-            "This database is of the synchronous Client, and would block the event loop. "
-            "Use a database of AsyncClient, or run_with_retry with a plain function."
-            if driver.asynchronous
-            else "This database is of AsyncClient. Use run_with_retry_async, with an async def."
-        )
-    if runs_on(database.name) or _client.in_plain_transaction(database):
-        raise nested_transaction()
-    _guard.check("a transaction on another Spanner database")

@@ -4,45 +4,44 @@ import inspect
 import sys
 from asyncio import CancelledError
 from contextlib import suppress
-from typing import Any
 
 from .. import _guard
+from .._rules import failures
 from .._rules.attempt import Attempt, Stage
 from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import is_interruption, raise_if_interruption, related
 from .._runtime.tasks import Cancellation
-from .._telemetry import Telemetry
 from ..policy import RetryPolicy
 from .context import AttemptContext, current, runs_on
 from .seam import Run
 
 
 @_guard.boundary
-async def run_callback(
-    callback: Run,
-    txn: Any,
-    attempt: Attempt,
-    driver: Driver,
-    policy: RetryPolicy,
-    telemetry: Telemetry,
-) -> None:
-    """Tells `attempt` how the callback ended, and raises only an interruption.
+async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -> None:
+    """Tells the attempt how the callback ended, and raises only an interruption.
 
     Its error is kept, not raised: a StopIteration cannot leave a coroutine unchanged.
     """
+    attempt, policy = context.attempt, context.options.policy
     schedule, watch = attempt.schedule, None
     if policy.side_effects != "off":
-        _guard.install()
-        watch = _guard.Watch(attempt, policy.side_effects, telemetry, runs_on)
+        _guard.install(follow_tasks=context.asynchronous and bool(policy.allow_modules))
+        watch = _guard.Watch(
+            attempt,
+            policy.side_effects,
+            policy.allow_modules,
+            context.package,
+            context.telemetry,
+            runs_on,
+        )
     cancellation = Cancellation() if driver.asynchronous else None
     already_handling = sys.exception()
     result = error = timer = None
-    context = AttemptContext(attempt, asynchronous=driver.asynchronous)
     attempt.enter(Stage.CALLBACK)
     tokens = current.set(context), _guard.watched.set(watch)
     try:
         async with driver.time_limit(schedule.remaining) as timer:
-            result = callback(txn)
+            result = callback(context.transaction.txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 result = await result
     except Exception as raised:
@@ -58,6 +57,8 @@ async def run_callback(
         attempt.fail(schedule.exhausted("deadline"))
     if error is None:
         _check_result(result, attempt)
+    elif policy.retry_on and attempt.retry_reason is None and attempt.fatal is None:
+        _consult_retry_on(error, attempt, policy)
     if attempt.retry_reason is not None or attempt.fatal is not None:
         _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
 
@@ -73,6 +74,19 @@ def _check_result(result: object, attempt: Attempt) -> None:
         attempt.misuse(
             "The callback returned a generator, which would run after the commit", "Return a list"
         )
+
+
+def _consult_retry_on(error: Exception, attempt: Attempt, policy: RetryPolicy) -> None:
+    wanted = policy.retry_on
+    if failures.is_ours(error):
+        return
+    try:
+        if isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error):
+            attempt.retry_because("retry_on", "callback", error)
+    except Exception as broken:
+        raise_if_interruption(broken)
+        broken.__context__ = broken.__context__ or error
+        attempt.fail(broken)
 
 
 def _raise_buried_interruption(

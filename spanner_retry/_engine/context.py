@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from .._rules.attempt import Attempt, Stage
+from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
+from .options import Options
 
 
-class AttemptContext:
-    def __init__(self, attempt: Attempt, *, asynchronous: bool) -> None:
-        self.attempt = attempt
-        self.asynchronous = asynchronous
-        self.enclosing = running_callbacks()
+class Transaction(Protocol):
+    """`_client.Transaction`, or what stands in for it in a unit test."""
+
+    txn: Any
+
+    @property
+    def buffered(self) -> int: ...
+    def callback_ended(self) -> None: ...
+    async def commit(self, escape_routes: Iterable[object]) -> None: ...
+    async def close(self) -> None: ...
 
 
-current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)
+@dataclass
+class JoinedFunction:
+    name: str
+    isolation_level: object
+    was_warned: bool = False
 
 
 def running_callbacks() -> list[AttemptContext]:
@@ -26,6 +40,25 @@ def running_callbacks() -> list[AttemptContext]:
     return [context for context in contexts if context.attempt.stage is Stage.CALLBACK]
 
 
+@dataclass(eq=False)
+class AttemptContext:
+    attempt: Attempt
+    transaction: Transaction
+    options: Options
+    telemetry: Telemetry
+    asynchronous: bool
+    package: str  # The one that the callback is defined in.
+    enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
+    function: JoinedFunction | None = None
+    follows_mutations: bool = False  # Whether code other than `function` has buffered any.
+
+    def joined_by(self, function: JoinedFunction) -> AttemptContext:
+        return replace(self, function=function, enclosing=running_callbacks())
+
+
+current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)
+
+
 def runs_on(database_name: str) -> bool:
     return database_name in [context.attempt.database for context in running_callbacks()]
 
@@ -33,5 +66,6 @@ def runs_on(database_name: str) -> bool:
 def nested_transaction() -> TransactionUsageError:
     return TransactionUsageError(
         "A nested transaction was started on the same database, and nothing was sent. Pass `txn` "
-        "to the inner function, or start the second transaction from after_commit()."
+        "to the inner function, decorate it with @transactional(database, join=True), or start "
+        "the second transaction from after_commit()."
     )

@@ -1,14 +1,14 @@
 """Running the hooks of a committed attempt."""
 
 import inspect
+from asyncio import CancelledError
 from collections import deque
 from contextlib import suppress
 
-from .._rules.attempt import Attempt, Stage
+from .._rules.attempt import Stage
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption
-from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
 from .context import AttemptContext, current
 from .seam import SEAM
@@ -17,13 +17,11 @@ USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
 
 
 class Hooks:
-    def __init__(
-        self, attempt: Attempt, driver: Driver, telemetry: Telemetry, *, log_failures: bool
-    ) -> None:
-        self._attempt = attempt
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        self._context = context
+        self._attempt = attempt = context.attempt
         self._driver = driver
-        self._telemetry = telemetry
-        self._log_failures = log_failures
+        self._telemetry = context.telemetry
         self._pending = deque(attempt.hooks)
         self._failures: list[Exception] = []
         self._job = driver.protected_job(self._run_pending)
@@ -41,17 +39,20 @@ class Hooks:
 
     async def _run_pending(self) -> None:
         attempt = self._attempt
-        context = AttemptContext(attempt, asynchronous=self._driver.asynchronous)
         attempt.enter(Stage.HOOKS)
-        token = current.set(context)
+        token = current.set(self._context)
         try:
             while self._pending:
-                await self._run_next()
+                try:
+                    await self._run_next()
+                except CancelledError:
+                    if attempt.interruption is None:
+                        raise
         finally:
             with suppress(ValueError):  # An abandoned task is closed in someone else's context.
                 current.reset(token)
         attempt.enter(Stage.OVER)
-        if self._log_failures or attempt.interruption is not None:
+        if self._context.options.policy.hook_errors == "log" or attempt.interruption is not None:
             while self._failures:
                 self._telemetry.log_hook_failure(self._failures.pop(0))
         attempt.hooks_failed(self._failures)

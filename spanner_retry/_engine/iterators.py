@@ -6,10 +6,14 @@ Items are taken from the source only when an attempt asks for them, and kept unt
 import itertools
 import threading
 from collections.abc import AsyncGenerator, Generator
+from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from google.api_core.exceptions import Aborted
+
 from .. import _client
+from .._runtime.interruptions import is_interruption
 from ..errors import TransactionUsageError
 
 _BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
@@ -26,73 +30,99 @@ def can_record(value: object) -> bool:
     return kind.__module__ in _BUILT_IN and kind is not itertools.groupby
 
 
+@dataclass(frozen=True)
+class _Raised:
+    error: Exception
+
+
 class Recording:
     def __init__(self, source: Any) -> None:
         self.source = source
         self.items: list[Any] = []
-        self.error: BaseException | None = None  # How the source ended.
         self.lock = threading.RLock()
+        self.is_to_close = False  # Whether the latest attempt closed its replay.
+        self._was_cut_off = False
 
     def replay(self) -> object:
+        self.is_to_close = False
         return _AsyncReplay(self) if type(self.source) is AsyncGeneratorType else _Replay(self)
 
+    def may_differ(self) -> bool:
+        """Whether an item is itself one-shot, or is a buffer that the source has reused."""
+        buffers = [id(item) for item in self.items if type(item) in (list, dict, set, bytearray)]
+        parts = [part for item in self.items for part in (item if type(item) is tuple else [item])]
+        return len(set(buffers)) < len(buffers) or any(map(is_one_shot, parts))
+
     def must_read(self, position: int) -> bool:
-        """Whether that item is yet to be taken from the source. Raises if it ended before it."""
-        if position < len(self.items):
-            return False
-        if isinstance(self.error, Exception):
-            raise self.error
-        if self.error is not None:  # Going on would make the input look shorter than it is.
+        if position >= len(self.items) and self._was_cut_off:
+            # Going on would make the input look shorter than it is.
             raise TransactionUsageError(
-                "A generator that was passed to the callback was cancelled, and cannot give the "
-                "rest of its items. Pass a list."
+                "A generator that was passed to the callback was cut off in an earlier attempt, "
+                "and cannot give the rest of its items. Nothing was committed. Pass a list."
             )
-        return True
+        return position >= len(self.items)
+
+    def source_raised(self, error: BaseException) -> None:
+        """An error of the source's own takes the place of an item. Any other is raised now."""
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            raise error
+        if not isinstance(error, Exception) or isinstance(error, Aborted) or is_interruption(error):
+            self._was_cut_off = True
+            raise error
+        self.items.append(_Raised(error))
+
+    def item(self, position: int) -> Any:
+        if type(item := self.items[position]) is _Raised:
+            raise item.error
+        return item
+
+    async def close(self) -> None:
+        if self.is_to_close and type(self.source) is AsyncGeneratorType:
+            await self.source.aclose()
+        elif self.is_to_close and type(self.source) is GeneratorType:
+            self.source.close()
 
 
 class _Replay(Generator[Any, Any, Any]):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._position: int | None = 0  # `None` once closed. The source is kept for the next.
+        self._position = 0
 
     def send(self, value: Any) -> Any:
         recording, source = self._recording, self._recording.source
         with recording.lock:
-            if self._position is None:
+            if recording.is_to_close:
                 raise StopIteration
             if recording.must_read(self._position):
                 try:
                     recording.items.append(next(source) if value is None else source.send(value))
                 except BaseException as error:
-                    if type(source) is GeneratorType:  # The others can go on after an error.
-                        recording.error = error
-                    raise
+                    recording.source_raised(error)
             self._position += 1
-            return recording.items[self._position - 1]
+            return recording.item(self._position - 1)
 
     def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
-        self._position = None
+        self._recording.is_to_close = True
         raise kind if value is None else value
 
 
 class _AsyncReplay(AsyncGenerator[Any, Any]):
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._position: int | None = 0
+        self._position = 0
 
     async def asend(self, value: Any) -> Any:
         recording = self._recording
-        if self._position is None:
+        if recording.is_to_close:
             raise StopAsyncIteration
         if recording.must_read(self._position):
             try:
                 recording.items.append(await recording.source.asend(value))
             except BaseException as error:
-                recording.error = error
-                raise
+                recording.source_raised(error)
         self._position += 1
-        return recording.items[self._position - 1]
+        return recording.item(self._position - 1)
 
     async def athrow(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
-        self._position = None
+        self._recording.is_to_close = True
         raise kind if value is None else value

@@ -9,8 +9,9 @@ from .._runtime import checks
 from ..errors import TransactionUsageError
 from ..policy import RetryPolicy
 
-_DEFAULT_POLICY = RetryPolicy()
-RESERVED = _client.OPTIONS | {"contention_key", "default_retry_delay", "policy", "timeout_secs"}
+_OURS = {"contention_key", "policy"}
+RESERVED = _client.OPTIONS | _OURS | {"default_retry_delay", "timeout_secs"}
+_POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,13 +20,14 @@ class Options:
     default_retry_delay: float
     keys: frozenset[Hashable]
     for_the_client: dict[str, Any]
+    as_the_client_took_them: dict[str, Any]  # For a mock of `run_in_transaction`.
 
 
 def parse(options: Mapping[str, Any]) -> Options:
     if not options:
-        return _DEFAULTS
+        return _defaults
     if (policy := options.get("policy")) is None:
-        policy = _DEFAULT_POLICY
+        policy = _defaults.policy
     checks.instance("policy", policy, RetryPolicy)
     if (timeout := options.get("timeout_secs")) is not None:
         if deadline := checks.seconds("timeout_secs", timeout, allow_zero=True):
@@ -40,6 +42,7 @@ def parse(options: Mapping[str, Any]) -> Options:
         0.0 if delay is None else checks.seconds("default_retry_delay", delay, allow_zero=True),
         contention_keys(options.get("contention_key")),
         {name: options[name] for name in _client.OPTIONS & options.keys()},
+        {name: value for name, value in options.items() if name not in _OURS},
     )
 
 
@@ -61,4 +64,23 @@ def contention_keys(key: object) -> frozenset[Hashable]:
         ) from None
 
 
-_DEFAULTS = Options(_DEFAULT_POLICY, 0.0, frozenset(), {})
+def right_place_for(keyword: str) -> str | None:
+    """Advice on a setting of ours that was given where it does not belong."""
+    if keyword in _POLICY_FIELDS:
+        return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
+    if keyword in RESERVED or keyword == "join":
+        return (
+            f"`{keyword}` is an option of the decorator: @transactional(database, {keyword}=...)."
+        )
+    return None
+
+
+def set_default_policy(policy: RetryPolicy | None) -> None:
+    """Set the policy of every later call that names none. `None` restores the built-in one."""
+    global _defaults
+    if policy is not None:
+        checks.instance("policy", policy, RetryPolicy)
+    _defaults = _BUILT_IN if policy is None else dataclasses.replace(_BUILT_IN, policy=policy)
+
+
+_BUILT_IN = _defaults = Options(RetryPolicy(), 0.0, frozenset(), {}, {})

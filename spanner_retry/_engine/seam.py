@@ -22,3 +22,19 @@ class Seam:
 
 
 SEAM = Seam()
+
+
+class Fake:
+    """All that the engine knows of `testing.FakeDatabase`."""
+
+    observability_options = None
+
+    def __init__(self, txn: Any, aborts: int) -> None:
+        self.txn = txn
+        self.aborts = aborts
+        self.name = f"fake-{id(self):x}"
+
+    @property
+    def _fake_database(self) -> "Fake":
+        """Lets us find it behind a proxy."""
+        return self

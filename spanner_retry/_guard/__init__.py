@@ -2,6 +2,17 @@
 
 from .install import install
 from .stack import boundary
-from .watch import Watch, allow_side_effects, check, side_effect, watched
+from .targets import OTHER_TRANSACTION
+from .watch import Watch, allow_side_effects, check, watched
+from .wrappers import side_effect
 
-__all__ = ["Watch", "allow_side_effects", "boundary", "check", "install", "side_effect", "watched"]
+__all__ = [
+    "OTHER_TRANSACTION",
+    "Watch",
+    "allow_side_effects",
+    "boundary",
+    "check",
+    "install",
+    "side_effect",
+    "watched",
+]

@@ -5,14 +5,24 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import ignoring
-from .targets import TARGETS
-from .watch import Describe, WrappedBuiltin, wrap_function
+from .._runtime.mocks import is_mock_object
+from .targets import ENTRY_POINTS, TARGETS, Target
+from .wrappers import WrappedBuiltin, remember_who_starts_tasks, wrap_function
 
 _MARK = "_spanner_retry_guard"
+_REPLACED_WHOLE = ("os", "io")  # By pyfakefs, in `sys.modules`.
+
+
+class _Patch(NamedTuple):
+    module: str
+    class_name: str
+    names: str
+    wrap: Callable[[Any], Any]
+    on_top: bool
 
 
 class _Survey:
@@ -30,6 +40,11 @@ class _Survey:
         self._values.append(look_up(name))
         return getattr(owner, name)
 
+    def note_module(self, name: str) -> None:
+        self._lookups.append(sys.modules.get)
+        self._names.append(name)
+        self._values.append(sys.modules.get(name))
+
     def still_holds(self) -> bool:
         now = map(operator.call, self._lookups, self._names)
         unchanged = all(map(operator.is_, now, self._values))
@@ -37,7 +52,8 @@ class _Survey:
 
 
 class _Installer:
-    def __init__(self) -> None:
+    def __init__(self, patches: list[_Patch]) -> None:
+        self._patches = patches
         self._survey: _Survey | None = None
         reset_now_and_after_fork(self, _Installer._reset_lock)
 
@@ -45,30 +61,59 @@ class _Installer:
         self._lock = threading.Lock()
 
     def install(self) -> None:
-        """Runs before every attempt: modules get imported late, and tests patch and restore."""
         if self._survey is None or not self._survey.still_holds():
             with self._lock:
-                self._survey = _wrap_every_target()
+                self._survey = _apply(self._patches)
 
 
-install = _Installer().install
+def _guarding(target: Target, *, on_top: bool) -> _Patch:
+    module, class_name, names, describe = target
+    wrap = wrap_function if class_name else WrappedBuiltin
+    return _Patch(module, class_name, names, lambda fn: wrap(fn, describe, module), on_top)
 
 
-def _wrap_every_target() -> _Survey:
+_effects = _Installer(
+    [_guarding(target, on_top=False) for target in TARGETS]
+    + [_guarding(target, on_top=True) for target in ENTRY_POINTS]
+)
+_tasks = _Installer(
+    [
+        _Patch(module, class_name, "create_task", remember_who_starts_tasks, on_top=False)
+        for module, class_name in (("asyncio.base_events", "BaseEventLoop"), ("uvloop", "Loop"))
+    ]
+)
+
+
+def install(*, follow_tasks: bool = False) -> None:
+    """Runs before every attempt: modules get imported late, and tests patch and restore."""
+    _effects.install()
+    if follow_tasks:
+        _tasks.install()
+
+
+def _apply(patches: list[_Patch]) -> _Survey:
     survey = _Survey()
-    for module, class_name, names, describe in TARGETS:
-        if not _is_loaded(module):
-            survey.not_imported.add(module)
+    for name in _REPLACED_WHOLE:
+        survey.note_module(name)
+    for patch in patches:
+        if not _is_loaded(patch.module):
+            survey.not_imported.add(patch.module)
             continue
         with ignoring(Exception):  # A name that has moved costs only its own check.
-            owner = sys.modules[module]
-            if class_name:
-                owner = survey.note(owner, class_name)
-            for name in names.split():
+            owner = sys.modules[patch.module]
+            if patch.class_name:
+                owner = _original(survey.note(owner, patch.class_name), patch.class_name)
+            for name in patch.names.split():
                 with ignoring(Exception):
-                    _wrap(owner, name, describe)
+                    _wrap(owner, name, patch)
                     survey.note(owner, name)
     return survey
+
+
+def _original(kind: Any, name: str) -> Any:
+    """A test tool, such as pytest-socket, may have put a subclass in the place of a class."""
+    named = [base for base in getattr(kind, "__mro__", ()) if base.__name__ == name]
+    return named[0] if named else kind
 
 
 def _is_loaded(name: str) -> bool:
@@ -76,19 +121,20 @@ def _is_loaded(name: str) -> bool:
     return name in sys.modules and not getattr(spec, "_initializing", False)
 
 
-def _wrap(owner: Any, name: str, describe: Describe) -> None:
+def _wrap(owner: Any, name: str, patch: _Patch) -> None:
+    # wrapt's wrappers, which instrumentations use, can be removed only while they are on top.
+    above: Any = vars(owner).get(name)
+    while type(above).__name__ == "FunctionWrapper":
+        owner, name, above = above, "__wrapped__", above.__wrapped__
     current = getattr(owner, name)
-    is_mock = type(current).__module__ == "unittest.mock"  # It has no effect to stop.
-    if not is_mock and not _is_guarded(current):
-        wrapper = (wrap_function if isinstance(owner, type) else WrappedBuiltin)(current, describe)
-        setattr(wrapper, _MARK, True)
+    # So can some others. But where test tools step in, what is on top may never call ours.
+    layer = current if patch.on_top else inspect.unwrap(current, stop=_is_ours)
+    if not is_mock_object(current) and not _is_ours(layer):  # A mock has no effect to stop.
+        wrapper = patch.wrap(current)
+        setattr(wrapper, _MARK, wrapper)
         setattr(owner, name, wrapper)
 
 
-def _is_guarded(fn: Any) -> bool:
-    """True also under another library's wrapper, which must stay where it can be removed."""
-
-    def is_marked(layer: object) -> bool:
-        return getattr(layer, _MARK, None) is True
-
-    return is_marked(inspect.unwrap(fn, stop=is_marked))
+def _is_ours(layer: object) -> bool:
+    """The mark points at its wrapper, since `functools.wraps` copies it to those above."""
+    return getattr(layer, _MARK, None) is layer

@@ -2,30 +2,43 @@
 
 import asyncio
 import inspect
+import os
+import sys
 import sysconfig
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from google import api_core
+
+from . import innocent
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Work done on behalf of these is plumbing. OpenTelemetry's instrumentations are not listed:
-# they wrap the very calls that we look for.
-_INNOCENT_MODULES = (
-    "importlib.",
-    "_frozen_importlib",
-    "logging.",
-    "loguru.",
-    "structlog.",
-    "opentelemetry.exporter.",
-    "opentelemetry.sdk.",
-)
-_CREDENTIAL_MODULES = ("google.auth.", "google.oauth2.")
-_CREDENTIAL_FUNCTIONS = ("before_request", "refresh")
-_LOOP_WAKE_UP = "_write_to_self"
-
 # Where the callback's part of the stack begins, in its own task and in those it started.
 _boundaries = {asyncio.Handle._run.__code__}
-_LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen ")
+# Libraries are also where ours were installed to, whatever that folder is called.
+_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(api_core.__file__).parents[2]}{os.sep}")
+
+
+class Frame(NamedTuple):
+    module: str
+    function: str = ""
+    filename: str = "<unknown>"
+    lineno: int = 0
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def is_in(self, modules: Sequence[str]) -> bool:
+        """In one of those modules, or in a submodule of one."""
+        return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
+
+
+# The stack from which the running task was started, where that matters.
+started_from: ContextVar[tuple[Frame, ...]] = ContextVar("spanner_retry.started_from", default=())
 
 
 def boundary(fn: F) -> F:
@@ -34,34 +47,70 @@ def boundary(fn: F) -> F:
     return fn
 
 
-def blame() -> tuple[str, int] | None:
-    """The user's file and line, or `None` if this is no side effect of theirs."""
-    users = outermost = None
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        if frame.f_code in _boundaries:
-            break
-        if _is_innocent(f"{module}.", function):
-            return None
+def callbacks_frames() -> tuple[Frame, ...]:
+    """Innermost first, and without our own."""
+    frames, frame = [], inspect.currentframe()
+    while (frame := frame and frame.f_back) and frame.f_code not in _boundaries:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
         if not module.startswith("spanner_retry."):
-            outermost = frame.f_code.co_filename, frame.f_lineno
-            if users is None and not _is_library(outermost[0]):
-                users = outermost
-    return users or outermost or ("<unknown>", 0)
+            frames.append(Frame(module, code.co_name, code.co_filename, frame.f_lineno))
+    in_a_task = frame is None or frame.f_code is asyncio.Handle._run.__code__
+    return (*frames, *(started_from.get() if in_a_task else ()))
 
 
-def _is_innocent(module: str, function: str) -> bool:
-    return (
-        module.startswith(_INNOCENT_MODULES)
-        or (module.startswith(_CREDENTIAL_MODULES) and function in _CREDENTIAL_FUNCTIONS)
-        or (module.startswith("asyncio.") and function == _LOOP_WAKE_UP)
-        # The garbage collector runs anyone's finalizers, on whichever thread it likes.
-        or function == "__del__"
-        or (module, function) == ("weakref.", "__call__")
-    )
+class Stack:
+    """The callback's part of the stack, at a call to something in `target_module`."""
 
+    def __init__(self, target_module: str, users_package: str) -> None:
+        self._frames = (Frame(target_module), *callbacks_frames())
+        self._users_package = users_package
 
-def _is_library(filename: str) -> bool:
-    installed = "site-packages" in filename or "dist-packages" in filename
-    return installed or filename.startswith(_LIBRARIES)
+    def is_plumbing(self) -> bool:
+        return any(map(innocent.is_plumbing, self._modules(), [f.function for f in self._frames]))
+
+    def is_allowed(self, allow_modules: Sequence[str]) -> bool:
+        """Whether it is the doing of an innocent or allowed module, and not of the user's code
+        that such a module has called back."""
+        called: set[str] = set()  # The user's modules further in.
+        for index, frame in enumerate(self._frames):
+            if frame.is_in(allow_modules):
+                # One of the user's own modules may have helpers. It must only not call back.
+                callers = {outer.module for outer in self._frames[index:]}
+                if not (called & callers if self._is_users(frame) else called):
+                    return True
+            elif innocent.is_harmless(f"{frame.module}.", frame.function) and not called:
+                return True
+            elif self._is_users(frame):
+                called.add(frame.module)
+        return False
+
+    def site(self) -> tuple[str, int]:
+        """The user's file and line."""
+        blamed = self._frames[self._users_position()]
+        return blamed.filename, blamed.lineno
+
+    def module_to_allow(self) -> str | None:
+        """The library that the user's line called, or else the user's helper module."""
+        position = self._users_position()
+        callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
+        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
+        if callee.package not in sys.stdlib_module_names:
+            return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
+        return own.module if own.module != self._frames[-1].module else None
+
+    def _modules(self) -> list[str]:
+        return [f"{frame.module}." for frame in self._frames]
+
+    def _users_position(self) -> int:
+        positions = [index for index, frame in enumerate(self._frames) if self._is_users(frame)]
+        return positions[0] if positions else len(self._frames) - 1
+
+    def _is_users(self, frame: Frame) -> bool:
+        name = frame.filename
+        if name.startswith("<"):  # Generated by a library, unless it was typed at a prompt.
+            return frame.module == "__main__" and name.startswith(("<stdin", "<string", "<python"))
+        if frame.package == self._users_package and frame.package not in sys.stdlib_module_names:
+            return True  # An application can be installed like any library.
+        return not (
+            "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
+        )

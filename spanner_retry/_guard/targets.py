@@ -1,55 +1,68 @@
-"""The calls that the guard watches. Descriptions name no argument: they reach the logs."""
+"""The calls that the guard watches."""
 
 import os
 from typing import Any
 
-from .watch import Describe, watched
+from .watch import Effect, watched
+from .wrappers import Describe
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr")
 _SPANNER_WRITES = ("Commit", "BatchWrite")
+OTHER_TRANSACTION = Effect(
+    "a transaction on another Spanner database", fix="Start it from after_commit()."
+)
 
 
 def _always(what: str) -> Describe:
-    return lambda *_, **__: what
+    effect = Effect(what)
+    return lambda *_, **__: effect
 
 
-def _opening(file: Any, writes: object) -> str | None:
+def _spanner_write(how: str) -> Effect:
+    return Effect(
+        f"an independent Spanner write ({how})",
+        fix="Make the write through the callback's transaction, or start it from after_commit().",
+    )
+
+
+def _opening(file: Any, writes: object) -> Effect | None:
     harmless = not writes or isinstance(file, int) or os.fsdecode(file) in _NOT_FILES
-    return None if harmless else "opening a file to write"
+    return None if harmless else Effect("opening a file to write")
 
 
-def _open(file: Any, mode: str = "r", *_: Any, **__: Any) -> str | None:
+def _open(file: Any, mode: str = "r", *_: Any, **__: Any) -> Effect | None:
     return _opening(file, set(mode) & set("wax+"))
 
 
-def _os_open(path: Any, flags: int, *_: Any, **__: Any) -> str | None:
+def _os_open(path: Any, flags: int, *_: Any, **__: Any) -> Effect | None:
     return _opening(path, flags & _WRITE_FLAGS)
 
 
-def _grpc(multicallable: Any, /, *_: Any, **__: Any) -> str | None:
+def _grpc(multicallable: Any, /, *_: Any, **__: Any) -> Effect | None:
     method = os.fsdecode(multicallable._method)
     service, _slash, name = method.rpartition("/")
     if service == "/google.spanner.v1.Spanner":
         # The transaction's own Commit is sent after the callback has ended.
-        return f"an independent Spanner write ({name})" if name in _SPANNER_WRITES else None
+        return _spanner_write(name) if name in _SPANNER_WRITES else None
     if service.startswith("/google.spanner.admin.") and name.startswith(("Get", "List")):
         return None
-    return f"the gRPC call {method}"
+    return Effect(f"the gRPC call {method}")
 
 
-def _other_transaction(database: Any, /, *_: Any, **__: Any) -> str | None:
+def _other_transaction(database: Any, /, *_: Any, **__: Any) -> Effect | None:
     watch = watched.get()
     is_nested = watch is not None and watch.runs_on(database.name)  # That has its own error.
-    return None if is_nested else "a transaction on another Spanner database"
+    return None if is_nested else OTHER_TRANSACTION
 
 
 _NETWORK = _always("network traffic")
 _PROCESS = _always("starting a process")
-_PARTITIONED_DML = _always("an independent Spanner write (partitioned DML)")
+_CELERY = _always("sending a Celery task")
 
 # Module, class (or none), the names in it, and what a call to one of them does.
-TARGETS: list[tuple[str, str, str, Describe]] = [
+Target = tuple[str, str, str, Describe]
+TARGETS: list[Target] = [
     ("socket", "socket", "connect connect_ex send sendall sendto sendmsg sendfile", _NETWORK),
     ("ssl", "SSLSocket", "send write", _NETWORK),
     # An asyncio transport may buffer, and send later on no one's behalf.
@@ -88,7 +101,21 @@ TARGETS: list[tuple[str, str, str, Describe]] = [
         for module in ("database", "_async.database")
         for name, describe in (
             ("run_in_transaction", _other_transaction),
-            ("execute_partitioned_dml", _PARTITIONED_DML),
+            ("execute_partitioned_dml", lambda *_, **__: _spanner_write("partitioned DML")),
         )
     ),
+]
+
+# The last point in each library before which it may stay in the process, and after which it would
+# not, were it not for a test tool. Those tools use no socket, so we would be silent until a deploy.
+ENTRY_POINTS: list[Target] = [
+    ("requests.adapters", "HTTPAdapter", "send", _NETWORK),
+    ("httpx", "HTTPTransport", "handle_request", _NETWORK),
+    ("httpx", "AsyncHTTPTransport", "handle_async_request", _NETWORK),
+    ("httpx", "MockTransport", "handle_request handle_async_request", _NETWORK),
+    ("aiohttp.client", "ClientSession", "_request", _NETWORK),
+    ("smtplib", "SMTP", "connect sendmail send_message", _NETWORK),
+    ("celery.app.task", "Task", "apply_async", _CELERY),
+    ("celery.app.base", "Celery", "send_task", _CELERY),
+    *(("celery.canvas", kind, "apply_async", _CELERY) for kind in ("_chain", "_chord", "group")),
 ]

@@ -1,24 +1,23 @@
 """Whether the running code is watched, and what happens when it causes a side effect."""
 
-import functools
-import inspect
-import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol
 
 from .._rules.attempt import Attempt, Stage
-from .._runtime.callables import name_of, printable
-from .._runtime.interruptions import raise_if_interruption
-from ..errors import SideEffectError, TransactionUsageError
-from .stack import blame
+from .._runtime.callables import printable
+from ..errors import SideEffectError
+from .stack import Stack
 
-F = TypeVar("F", bound=Callable[..., Any])
+QUEUE_IT = "Queue it with after_commit(fn, ...)."
 
-# Takes the arguments of a wrapped call. Names its side effect, or returns None if it has none.
-Describe = Callable[..., str | None]
+
+@dataclass(frozen=True)
+class Effect:
+    what: str  # It names no argument: it reaches the logs.
+    fix: str | None = None  # Given for an effect that is never safe to repeat, whoever causes it.
 
 
 class Reporter(Protocol):
@@ -32,6 +31,8 @@ class Watch:
 
     attempt: Attempt
     mode: str
+    allow_modules: tuple[str, ...]
+    package: str  # The one that the callback is defined in.
     reporter: Reporter
     runs_on: Callable[[str], bool]  # Whether we are inside a callback on the named database.
 
@@ -55,75 +56,27 @@ def allow_side_effects() -> AbstractContextManager[None]:
     return _Allowance()
 
 
-def side_effect(fn: F) -> F:
-    """Mark a function that no transaction callback may call. Hooks may."""
-    if not callable(fn) or isinstance(fn, type | staticmethod):
-        raise TransactionUsageError(
-            "@side_effect marks a function or a method. Put it right above the def."
-        )
-    what = f"a call to {name_of(fn)}(), which is marked @side_effect"
-    return cast(F, wrap_function(fn, lambda *_, **__: what))
-
-
-def check(what: str | None) -> None:
+def check(effect: Effect, module: str = "") -> None:
+    """`module` is that of the function which is about to be called."""
     watch = watched.get()
-    if what is None or watch is None or watch.attempt.stage is not Stage.CALLBACK:
+    if watch is None or watch.attempt.stage is not Stage.CALLBACK:
         return
-    if (site := blame()) is None:
+    stack = Stack(module, watch.package)
+    if stack.is_plumbing() or (effect.fix is None and stack.is_allowed(watch.allow_modules)):
         return
+    site = stack.site()
     with allow_side_effects():
         watch.reporter.guard_hit(watch.mode)
         if watch.mode == "raise":
-            raise watch.attempt.fail(SideEffectError(what, *site))
+            advice = effect.fix or _advice(stack.module_to_allow())
+            raise watch.attempt.fail(SideEffectError(effect.what, *site, advice=advice))
         if site not in _warned:
             _warned.add(site)
-            watch.reporter.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
+            watch.reporter.log_side_effect(effect.what, printable(f"{site[0]}:{site[1]}"))
 
 
-def _check_call(describe: Describe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:
-        what = describe(*args, **kwargs)
-    except Exception as error:  # Bad arguments, or a private name that has moved.
-        raise_if_interruption(error)
-        return
-    check(what)
-
-
-def wrap_function(fn: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
-    is_watched = watched.get
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_watched() is not None:
-            _check_call(describe, args, kwargs)
-        return fn(*args, **kwargs)
-
-    async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        return await guarded(*args, **kwargs)
-
-    return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
-
-
-class WrappedBuiltin:
-    """Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it."""
-
-    def __init__(self, fn: Callable[..., Any], describe: Describe) -> None:
-        self._fn = fn
-        self._describe = describe
-        functools.update_wrapper(self, fn)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if watched.get() is not None:
-            _check_call(self._describe, args, kwargs)
-        return self._fn(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other == self._fn
-
-    def __hash__(self) -> int:
-        return hash(self._fn)
-
-    def __repr__(self) -> str:
-        return repr(self._fn)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)
+def _advice(module: str | None) -> str:
+    advice = f"{QUEUE_IT} If it is safe to repeat, put it in a `with allow_side_effects():` block"
+    if module is None:
+        return f"{advice}."
+    return f'{advice}, or allow its module: RetryPolicy(allow_modules=("{printable(module)}",)).'

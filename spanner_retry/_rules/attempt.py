@@ -19,7 +19,7 @@ from .commit_state import CommitEvent, CommitState
 from .schedule import Schedule
 
 E = TypeVar("E", bound=BaseException)
-Cause = Literal["aborted", "forced", "session_lost", "statement_failed"]
+Cause = Literal["aborted", "forced", "retry_on", "session_lost", "statement_failed"]
 
 
 class Stage(enum.Enum):
@@ -67,6 +67,8 @@ class Attempt:
         self.error: BaseException | None = None  # What the callback or the client raised.
         self.unresolved_failure: RetryReason | None = None  # A reason to retry, if built on.
         self._broken_streams: dict[object, RetryReason] = {}
+        self._joined: dict[object, str] = {}  # The functions that have joined and not returned.
+        self._join_failure: TransactionUsageError | None = None
 
         self.commit_state = CommitState.NOT_SENT
         self.commit_sent_at: datetime | None = None
@@ -88,10 +90,19 @@ class Attempt:
     def lost_its_session(self) -> bool:
         return self.retry_reason is not None and self.retry_reason.cause == "session_lost"
 
+    @property
+    def _is_decided(self) -> bool:
+        """From here on, a task or a thread that the callback left behind changes nothing."""
+        return self.stage is Stage.OVER or self.stage is Stage.HOOKS
+
     def forget_tracebacks(self, keep: BaseException | None) -> None:
         """They hold the callback's locals, in cycles that only a full collection would free."""
         reasons = self.retry_reason, self.unresolved_failure, *self._broken_streams.values()
-        for error in self.error, *(reason.error for reason in reasons if reason):
+        for error in (
+            self.error,
+            self._join_failure,
+            *(reason.error for reason in reasons if reason),
+        ):
             for each in related(error, stop_at=keep):
                 each.__traceback__ = None
         self.result, self.hooks = None, []
@@ -111,6 +122,27 @@ class Attempt:
             self.retry_because(broken.cause, broken.phase, broken.error)
         if error is not None and failures.is_forced_retry(error):
             self.retry_because("forced", "callback", error)
+        if error is None and self.retry_reason is None:
+            # Spanner has no savepoints, so what a joined function did cannot be taken back.
+            if self._join_failure is not None:
+                self.fail(self._join_failure)
+            for name in list(self._joined.values()):
+                self.misuse(f"{name} joined this transaction, and has not returned", "Await it")
+
+    def join_started(self, key: object, name: str) -> None:
+        self._joined[key] = name
+
+    def join_ended(self, key: object, error: BaseException | None) -> None:
+        if error is not None and failures.is_forced_retry(error) and not is_interruption(error):
+            self.retry_because("forced", "callback", error)
+        elif error is not None and self._join_failure is None:
+            self._join_failure = TransactionUsageError(
+                f"{self._joined[key]} joined this transaction and raised {type(error).__name__}, "
+                "and its caller went on. Nothing was committed, because a part of a transaction "
+                "cannot be undone. Let the error end the transaction, or return a value instead."
+            )
+            self._join_failure.__cause__ = error
+        del self._joined[key]
 
     def hooks_failed(self, errors: list[Exception]) -> None:
         self.hook_failures = tuple(errors)
@@ -123,9 +155,14 @@ class Attempt:
             self.interruption = error
 
     def fail(self, error: E) -> E:
+        if not self._is_decided:
+            self.give_up(error)
+        return error
+
+    def give_up(self, error: BaseException) -> None:
+        """The call ends, during this attempt or after it."""
         if self.fatal is None:
             self.fatal = error
-        return error
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
@@ -136,7 +173,7 @@ class Attempt:
             "A transaction or its result stream was used after its callback had ended, and that "
             "was not sent. Await every task, and read every stream, inside the callback."
         )
-        return error if self.retry_reason else self.fail(error)
+        return error if self.retry_reason or self.error is not None else self.fail(error)
 
     def raised(self, error: BaseException) -> None:
         """An error of the client, before or after the callback."""
@@ -144,6 +181,8 @@ class Attempt:
             self.error = error
 
     def retry_because(self, cause: Cause, phase: str, error: BaseException) -> None:
+        if self._is_decided and phase != "commit":
+            return
         if self.retry_reason is None or cause == "session_lost":
             self.retry_reason = RetryReason(cause, phase, error)
 
@@ -178,8 +217,9 @@ class Attempt:
         """The attempt is about to take its next step."""
         if self.fatal is not None:
             raise self.fatal
-        self.retry_reason = self.retry_reason or self.unresolved_failure
-        if self.retry_reason is not None or self.interruption is not None:
+        if not self._is_decided:
+            self.retry_reason = self.retry_reason or self.unresolved_failure
+        if self._is_decided or self.retry_reason is not None or self.interruption is not None:
             raise AttemptAborted("This attempt is over, and will not commit")
 
     def check_may_send(self) -> None:
@@ -204,6 +244,12 @@ class Attempt:
         self.raise_if_cannot_commit()
         if self.commit_state is CommitState.NOT_SENT:
             self.commit_state = CommitState.COMMITTED
+
+    def mock_returned(self, answer: Any, now: datetime) -> None:
+        """A mock of `run_in_transaction` has the last word, but a callback that failed is over."""
+        if self.error is not None:
+            self.hooks = []
+        self.result, self.commit_timestamp, self.commit_state = answer, now, CommitState.COMMITTED
 
     def sending_commit(self, now: datetime) -> None:
         """Raises unless the Commit may be sent. One that is open must be, to learn its fate."""

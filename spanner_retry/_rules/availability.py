@@ -34,7 +34,7 @@ class Availability:
     def saw_silence(self, error: BaseException, since: float) -> None:
         """A timeout. A short one, or one that follows an abort, proves no outage."""
         schedule = self._schedule
-        long_enough = schedule.now() - since >= min(1.0, (schedule.deadline - schedule.started) / 2)
+        long_enough = schedule.now() - since >= min(1.0, schedule.seconds / 2)
         if long_enough or schedule.last_error is None:
             schedule.last_error = error
         if self.verdict is not Verdict.UNAVAILABLE:

@@ -7,6 +7,7 @@ from google.api_core import exceptions as api
 from google.rpc.error_details_pb2 import RetryInfo
 
 from .._runtime.interruptions import ignoring
+from ..errors import SpannerRetryError
 
 RETRY_INFO_TRAILER = "google.rpc.retryinfo-bin"
 
@@ -105,6 +106,10 @@ def is_forced_retry(error: BaseException | None) -> bool:
         and error.response is None
         and not [cause for cause in error.errors if type(cause).__module__.startswith("grpc.")]
     )
+
+
+def is_ours(error: BaseException) -> bool:
+    return BaseExceptionGroup("", [error]).subgroup(SpannerRetryError) is not None
 
 
 def server_delay(error: BaseException) -> float | None:

@@ -1,9 +1,11 @@
 """How an attempt, and so its call, has ended. This is decided nowhere else."""
 
 import enum
+from asyncio import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
+from .._runtime.interruptions import is_interruption, related
 from ..errors import AfterCommitError, CommitOutcomeUnknown, TransactionUsageError
 from .attempt import Attempt, RetryReason
 from .commit_state import CommitState
@@ -38,7 +40,7 @@ _AS_NESTED = {
 }
 
 
-def outcome_of(attempt: Attempt) -> Outcome:
+def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
     if attempt.commit_state is CommitState.COMMITTED:
         # No other error may pass a commit off as a failure.
         error = _first(attempt.interruption, _hook_error(attempt))
@@ -46,20 +48,42 @@ def outcome_of(attempt: Attempt) -> Outcome:
     if attempt.commit_is_open:
         return Outcome(Ending.UNKNOWN, _first(attempt.interruption, _unknown(attempt)))
     error = _first(attempt.interruption, attempt.fatal)
-    if error is None and attempt.retry_reason is None:
+    if error is None and (attempt.retry_reason is None or is_last):
         error = _own_error(attempt.error)
     return Outcome(Ending.NOT_COMMITTED, error, retry_reason=attempt.retry_reason)
 
 
-def tell_interruption(attempt: Attempt, ending: Ending) -> None:
-    """Put a note on the host's exception, if there is any doubt about what it interrupted."""
-    if (error := attempt.interruption) is None:
+def add_notes(
+    attempt: Attempt,
+    outcome: Outcome,
+    handled_before: BaseException | None,
+    handled: BaseException | None,
+) -> None:
+    """Tell the host's exception what it interrupted, if there is any doubt about that.
+
+    The last two are what the program was handling when the call began, and is handling now.
+    """
+    if (error := outcome.error) is None:
         return
-    notes = getattr(error, "__notes__", [])
-    reworded = [_AS_NESTED.get(note, note) for note in notes]
+    note, has_nested = _NOTES[outcome.ending], False
+    for each in related(error, stop_at=handled_before):
+        if not _AS_NESTED.keys().isdisjoint(notes := getattr(each, "__notes__", [])):
+            each.__notes__, has_nested = list(map(_AS_NESTED.get, notes, notes)), True
     commit_was_sent = attempt.commit_sent_at is not None or attempt.follows_a_commit
-    if commit_was_sent or ending is Ending.COMMITTED or reworded != notes:
-        error.__notes__ = [*reworded, _NOTES[ending]]
+    in_doubt = attempt.interruption is not None and (
+        commit_was_sent or outcome.ending is Ending.COMMITTED
+    )
+    # `asyncio.run` cancels its tasks on behalf of an exception, and drops what they raise.
+    if (
+        in_doubt
+        and isinstance(error, CancelledError)
+        and handled is not None
+        and handled not in (handled_before, error)
+        and is_interruption(handled)
+    ):
+        handled.add_note(note)
+    if in_doubt or has_nested:
+        error.add_note(note)
 
 
 def _first(error: BaseException | None, other: BaseException | None) -> BaseException | None:

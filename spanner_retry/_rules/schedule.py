@@ -1,5 +1,6 @@
 """Retry after a delay, or give up. No I/O; the clock and the randomness are passed in."""
 
+import math
 from collections.abc import Callable
 from random import Random, SystemRandom
 
@@ -24,6 +25,7 @@ class Schedule:
         self,
         *,
         seconds: float,
+        shared_deadline: float = math.inf,
         grace: float,
         max_attempts: int | None,
         backoff: Backoff,
@@ -34,7 +36,8 @@ class Schedule:
     ) -> None:
         self.now = clock
         self.started = clock()
-        self.deadline = self.started + min(seconds, _LONGEST)
+        self.seconds = seconds
+        self.deadline = min(self.started + min(seconds, _LONGEST), shared_deadline)
         self.grace = min(grace, _LONGEST)
         self.limit = self.deadline + self.grace
         self.attempts = 0

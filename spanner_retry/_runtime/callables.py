@@ -33,6 +33,10 @@ def name_of(fn: object) -> str:
     return short_name(inner)
 
 
+def package_of(fn: object) -> str:
+    return str(getattr(fn, "__module__", None)).partition(".")[0]
+
+
 def is_coroutine_function(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(_code_of(fn))
 

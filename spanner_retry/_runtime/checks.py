@@ -25,6 +25,14 @@ def seconds(field: str, value: object, *, allow_zero: bool = False) -> float:
     return result
 
 
+def seconds_left(field: str, value: object) -> float:
+    """Time that was worked out by a subtraction, and so may have run out."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    has_run_out = isinstance(value, int | float) and value < 0
+    return seconds(field, 0 if has_run_out else value, allow_zero=True)
+
+
 def count(field: str, value: object, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{field} must be an integer, not {value!r}")

@@ -10,7 +10,7 @@ import inspect
 import signal
 from itertools import islice
 from traceback import walk_tb
-from types import CodeType
+from types import CodeType, FrameType
 
 _SIGNALS = tuple(signal.valid_signals())
 
@@ -20,14 +20,17 @@ def is_interruption(error: BaseException) -> bool:
         return True
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
     for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # The first one caught it.
-        if frame.f_code in handlers:
-            return True
-        # A handler may be uninstalled by now. It was passed a number, and the frame that it broke.
-        arguments = inspect.getargvalues(frame)
+        code, arguments = frame.f_code, inspect.getargvalues(frame)
         values = list(map(arguments.locals.get, arguments.args))
         if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
             values += rest
-        has_number = not {int, signal.Signals}.isdisjoint(map(type, values))
+        kinds = set(map(type, values))
+        # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
+        is_shared = code.co_freevars or code.co_name == "__call__"
+        if code in handlers and (FrameType in kinds or not is_shared):
+            return True
+        # A handler may be uninstalled by now. It was passed a number, and the frame that it broke.
+        has_number = int in kinds or signal.Signals in kinds
         if has_number and frame.f_back is not None and id(frame.f_back) in map(id, values):
             return True
     return False

@@ -19,7 +19,7 @@ def reaches(roots: Iterable[object], targets: Iterable[object]) -> bool:
             continue
         seen.add(id(each))
         if type(each) is FunctionType:
-            pending += each.__closure__ or ()
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
         else:
             pending += gc.get_referents(each)
     return False

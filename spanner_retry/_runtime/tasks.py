@@ -10,6 +10,8 @@ from typing import Any
 
 from .interruptions import related
 
+_GROUPS_KEEP_COUNT = sys.version_info >= (3, 13)
+
 
 class Cancellation:
     """Notices a request to cancel the running task, after a `TaskGroup` has hidden it.
@@ -34,39 +36,52 @@ class Cancellation:
         ]
         cancelled = [error for error in errors if isinstance(error, asyncio.CancelledError)]
         requests = self._task.cancelling() - self._requests_before
-        stale = min(requests, sum(map(_left_its_own_request, exits)))
-        is_cancelled = requests > stale and bool(exits or cancelled)
+        stale = min(requests, sum(map(self._left_its_own_request, exits)))
+        is_cancelled = requests > stale and bool(exits or cancelled or _GROUPS_KEEP_COUNT)
         for _ in range(stale if is_cancelled else requests):
             self._task.uncancel()  # Left standing, they would confuse an `asyncio.timeout`.
         if not is_cancelled:
             return None
         return cancelled[0] if cancelled else asyncio.CancelledError()
 
-
-def _left_its_own_request(exit_variables: dict[str, Any]) -> bool:
-    """Before 3.13, a group that cancels its parent while it exits never takes the request back."""
-    requested = getattr(exit_variables.get("self"), "_parent_cancel_requested", False)
-    return sys.version_info < (3, 13) and requested and exit_variables.get("et") is None
+    def _left_its_own_request(self, exit_variables: dict[str, Any]) -> bool:
+        """Before 3.13, a group that cancels its parent while it exits never takes that back."""
+        group = exit_variables.get("self")
+        return (
+            not _GROUPS_KEEP_COUNT
+            and getattr(group, "_parent_task", None) in (self._task, None)
+            and getattr(group, "_parent_cancel_requested", False)
+            and exit_variables.get("et") is None
+        )
 
 
 class TaskFailures:
-    """Errors raised in tasks other than the one that built this, and whether anyone saw them."""
+    """Failures in tasks other than the one that built this, and whether anyone saw them."""
 
     def __init__(self) -> None:
         self._owner = asyncio.current_task()
+        self._workers: set[Any] = set()
         self._errors: list[BaseException] = []
         self._futures: set[asyncio.Future[Any]] = set()
 
-    def note(self, error: BaseException) -> None:
+    def note_worker(self) -> None:
+        """The running task takes part, so whatever error it ends with counts."""
+        if (task := asyncio.current_task()) is not self._owner:
+            self._workers.add(task)
+
+    def note_error(self, error: BaseException) -> None:
         if asyncio.current_task() is not self._owner:
+            self.note_worker()
             self._errors.append(error)
             # `wait_for`, `gather` and the like hand the error on, to a future that exists by now.
             for task in asyncio.all_tasks() - {self._owner}:
                 self._futures.update([task], _futures_fed_by(task))
 
     def any_unseen(self) -> bool:
-        ours = set(map(id, self._errors))
-        return any(not ours.isdisjoint(map(id, _held_by(future))) for future in self._futures)
+        endings = [task._exception for task in self._workers if task._exception is not None]
+        ours = set(map(id, self._errors + endings))
+        futures = self._futures | self._workers if ours else ()
+        return bool([f for f in futures if not ours.isdisjoint(list(map(id, _held_by(f))))])
 
 
 def _futures_fed_by(task: asyncio.Task[Any]) -> Iterator[asyncio.Future[Any]]:

@@ -140,10 +140,17 @@ class Telemetry:
 
     def log_one_shot_argument(self, argument: str, kind: str) -> None:
         message = (
-            "argument %(argument)s is a %(kind)s, which can be read only once, so this attempt may "
-            "find it used up; read it before the call, or open it inside the callback"
+            "argument %(argument)s is a %(kind)s, which cannot be read again as it was, so this "
+            "attempt may find it used up; read it before the call, or open it inside the callback"
         )
         self._log(logging.WARNING, message, None, argument=argument, kind=kind)
+
+    def log_stale_read(self, function: str) -> None:
+        message = (
+            "%(function)s joined the transaction and reads after other code has buffered "
+            "mutations, which reads do not see, so an update may be lost; write with DML instead"
+        )
+        self._log(logging.WARNING, message, None, function=function)
 
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"

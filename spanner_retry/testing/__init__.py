@@ -1,7 +1,8 @@
-"""The real emulator, and faults on the wire to it. The pytest plugin loads by entry point."""
+"""The real emulator, faults on the wire to it, and a fake. The pytest plugin loads by itself."""
 
 from ._emulator import Emulator
+from ._fake import FakeDatabase
 from ._faults import FaultProxy
 from ._launch import EmulatorUnavailable
 
-__all__ = ["Emulator", "EmulatorUnavailable", "FaultProxy"]
+__all__ = ["Emulator", "EmulatorUnavailable", "FakeDatabase", "FaultProxy"]

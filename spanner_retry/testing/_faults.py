@@ -76,14 +76,16 @@ class FaultProxy:
         *,
         times: int | None = 1,
         retry_delay: checks.Duration | None = None,
+        message: str = "",
     ) -> None:
         """Abort a read-write transaction. `retry_delay` is sent as the server's RetryInfo."""
         checks.choice("at", at, "any", "begin", "query", "read", "dml", "commit")
+        checks.instance("message", message, str)
         delay = _optional_seconds("retry_delay", retry_delay)
 
         def action(rpc: Rpc) -> NoReturn:
             rpc.roll_back()
-            rpc.fail("ABORTED", _ABORTED, delay)
+            rpc.fail("ABORTED", message or _ABORTED, delay)
 
         self._inject(at, action, times=times, when=lambda rpc: rpc.can_abort, label="abort")
 

@@ -7,12 +7,7 @@ import pytest
 
 from spanner_retry import RetriesExhausted, RetryPolicy, TransactionUsageError, transactional
 
-from ..harness import MOVED_ONCE, as_plain_function
-
-
-def decorated(bank, *args, **options):
-    """`@transactional`, over an `async def` or over its plain twin."""
-    return lambda f: transactional(*args, **options)(f if bank.is_async else as_plain_function(f))
+from ..harness import MOVED_ONCE, decorated
 
 
 def test_every_call_argument_goes_to_the_function(bank):

@@ -246,7 +246,19 @@ async def in_wait_for(txn, work=None):
     await asyncio.wait_for(work or txn.execute_update(BAD_DML), 5)
 
 
+async def checks_its_batch(txn):
+    status, _ = await txn.batch_update([BAD_DML])
+    assert not status.code
+
+
+async def fails_by_itself(txn):
+    await txn.execute_update("UPDATE Accounts SET Balance = 0 WHERE false")
+    raise LookupError
+
+
 STARTS = {
+    "a batch under wait_for": lambda txn: in_wait_for(txn, checks_its_batch(txn)),
+    "an error of its own": fails_by_itself,
     "then return": lambda txn: rows(txn.execute_sql(f"{BAD_DML} THEN RETURN x")),
     "wait_for": in_wait_for,
     "rewrapped under wait_for": lambda txn: in_wait_for(txn, rewrapped(txn)),

@@ -1,5 +1,6 @@
 """Whatever a callback does with a failure, a part of it never commits alone."""
 
+import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -284,3 +285,31 @@ def test_a_call_made_while_handling_ctrl_c_still_retries(threads_bank):
         raise KeyboardInterrupt
     except KeyboardInterrupt:
         assert threads_bank.run(threads_bank.transfer) == "moved"
+
+
+@pytest.mark.parametrize("sibling", ["is aborted", "goes on"])
+def test_a_task_left_behind_does_not_change_how_its_callback_ended(asyncio_bank, sibling):
+    bank = asyncio_bank
+    bank.faults.hang("rollback", seconds=0.3)
+
+    def late_abort(rpc):
+        rpc.wait(0.1)
+        rpc.fail("ABORTED")
+
+    async def work(txn):
+        with contextlib.suppress(Exception):
+            await asyncio.sleep(0 if sibling == "is aborted" else 0.1)
+            await txn.execute_update(CREDIT)
+
+    async def callback(txn):
+        bank.note()
+        await txn.execute_update(DEBIT)
+        if sibling == "is aborted":
+            bank.faults._inject("dml", late_abort)
+        task = asyncio.create_task(work(txn))
+        await asyncio.sleep(0.03)
+        raise KeyError(task)
+
+    with pytest.raises(KeyError):
+        bank.run(callback)
+    assert (bank.attempts, bank.balances()) == ([1], UNTOUCHED)

@@ -1,15 +1,18 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-CODE = {
-    name: "\n".join(blocks)
+BLOCKS = {
+    name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     for name, page in PAGES.items()
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+[GEVENT] = [block for block in BLOCKS["service.md"] if "patch_all" in block]  # Needs a process.
+CODE = {name: "\n".join(blocks).replace(GEVENT, "") for name, blocks in BLOCKS.items() if blocks}
 
 
 @pytest.fixture
@@ -19,8 +22,45 @@ def spanner_ddl():
 
 @pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md"}))
 def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_async_database):
-    names = {"database": spanner_database, "async_database": spanner_async_database}
+    names = {
+        "__name__": "page",
+        "database": spanner_database,
+        "async_database": spanner_async_database,
+    }
     exec(compile(CODE[name], name, "exec"), names)
+
+
+@pytest.mark.parametrize("sessions", ["pooled", "multiplexed"], indirect=True)
+def test_calls_work_in_greenlets_after_the_gevent_recipe(threads_bank, sessions):
+    bank = threads_bank
+    bank.faults.hang("commit")
+    bank.faults.abort("dml")
+    script = f"""{GEVENT}
+import gevent, pytest, socket
+from google.cloud import spanner
+from spanner_retry import *
+from spanner_retry._client import skip_region_lookup
+skip_region_lookup()
+client = spanner.Client("test-project", disable_builtin_metrics=True)
+database = client.instance("test-instance").database("{bank.database.database_id}")
+receipts = []
+
+def debit(txn, who):
+    after_commit(receipts.append, who)
+    txn.execute_update("UPDATE Accounts SET Balance = Balance - 10 WHERE Id = 'alice'")
+
+with pytest.raises(gevent.Timeout) as caught, gevent.Timeout(2):
+    run_with_retry(database, debit, "interrupted")
+assert "the transaction committed" in caught.value.__notes__[0]
+with pytest.raises(SideEffectError), socket.create_server(("127.0.0.1", 0)) as server:
+    run_with_retry(database, lambda txn: socket.create_connection(server.getsockname()))
+jobs = [gevent.spawn(run_with_retry, database, debit, n, contention_key="k") for n in range(4)]
+gevent.joinall(jobs, raise_error=True)
+assert receipts == ["interrupted", 0, 1, 2, 3], receipts
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert result.returncode == 0, result.stderr.decode()
+    assert bank.balances()["alice"] == 50
 
 
 def test_the_testing_page_is_a_passing_test_file(pytester, spanner_emulator):
@@ -35,4 +75,5 @@ def test_links_lead_somewhere(name):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

@@ -76,7 +76,6 @@ def test_an_endless_source_gives_only_what_is_asked_for(bank):
 
     def callback(txn, ids, same):
         seen.append([next(ids), *itertools.islice(same, current_attempt().number)])
-        ids.close()
         load(txn, [])
 
     bank.run(callback, source, source)
@@ -102,6 +101,40 @@ def test_a_source_that_failed_does_not_look_finished_to_the_next_attempt(bank, e
     with pytest.raises(raised):
         bank.run(callback, ids())
     assert stored(bank) == []
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate], ids=["itself", "wrapped"])
+def test_an_error_of_the_source_comes_again_in_its_place(threads_bank, wrap):
+    threads_bank.faults.abort()
+    seen = []
+
+    def callback(txn, numbers):
+        with pytest.raises(ValueError):
+            list(numbers)
+        seen.append(len(list(numbers)))
+        load(txn, [])
+
+    threads_bank.run(callback, wrap(map(int, "1x3")))
+    assert seen == [1, 1]
+
+
+def test_a_generator_that_the_callback_closes_is_closed_after_the_last_attempt(bank):
+    bank.faults.abort()
+    source = (key for key in IDS)
+
+    def callback(txn, ids):
+        load(txn, itertools.islice(ids, current_attempt().number))
+        ids.close()
+
+    bank.run(callback, source)
+    assert (stored(bank), list(source)) == (["a", "b"], [])
+
+
+@pytest.mark.parametrize("items", [[IDS, IDS], [("key", iter(IDS))]], ids=["reused", "one-shot"])
+def test_items_that_may_have_changed_get_a_warning(threads_bank, caplog, items):
+    threads_bank.faults.abort()
+    threads_bank.run(lambda txn, source: load(txn, []) or list(source), iter(items))
+    assert "argument 1 is a list_iterator" in caplog.text
 
 
 @pytest.mark.parametrize("aborts", [0, 2])

@@ -101,7 +101,7 @@ def test_nor_a_timeout_of_gevent(threads_bank):
     assert threads_bank.attempts == [1]
 
 
-@pytest.mark.parametrize("parent", ["waits for the group", "is in its body"])
+@pytest.mark.parametrize("parent", ["waits for the group", "is in its body", "awaits its task"])
 @pytest.mark.parametrize("order", ["limit, then abort", "abort, then limit", "a retry between"])
 def test_nor_a_timeout_around_a_task_group(asyncio_bank, parent, order):
     bank, timers = asyncio_bank, []
@@ -130,6 +130,9 @@ def test_nor_a_timeout_around_a_task_group(asyncio_bank, parent, order):
 
     async def callback(txn):
         bank.note()
+        await (asyncio.gather(run_group(txn)) if parent == "awaits its task" else run_group(txn))
+
+    async def run_group(txn):
         async with asyncio.TaskGroup() as group:
             group.create_task(first(txn))
             group.create_task(second())
@@ -303,14 +306,14 @@ def test_a_child_works_whatever_another_thread_held_at_the_fork():
 import os, signal, threading
 from spanner_retry import HealthMonitor, RetryBudget
 from spanner_retry._engine.contention import _queue
-from spanner_retry._guard import install
+from spanner_retry._guard.install import _effects, install
 from tests.rules.test_health import DOWN, Admission
 
 budget, monitor = RetryBudget(), HealthMonitor(window=1, halt_after=1e-9, on_change=print)
 locks = budget._lock, monitor._lock, monitor._announcer._one_at_a_time, _queue.lock
 monitor._states.record(0, DOWN, None)
 monitor._states._pinger = type("Pinger", (), {"has_left": False})
-locks += (install.__self__._lock,)
+locks += (_effects._lock,)
 holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
 holder.start()
 holder.join()
@@ -420,3 +423,44 @@ def test_a_time_limit_in_a_hook_is_no_failure_of_that_hook(bank, caplog):
 
     assert (said(caught.value), bank.receipts) == (["committed"], [1])
     assert [record.error_type for record in caplog.records] == ["ValueError"]
+
+
+def test_a_timeout_around_an_inner_call_does_not_carry_its_note_out(asyncio_bank, spanner_emulator):
+    bank, timers = asyncio_bank, []
+    other = spanner_emulator.connect_async(spanner_emulator.create_database(DDL))
+
+    def inner(txn):
+        txn.insert("Ledger", ["Id"], [["inner"]])
+        after_commit(lambda: timers[0].reschedule(0) or asyncio.sleep(10))
+
+    async def outer(txn):
+        async with asyncio.timeout(None) as timer:
+            timers.append(timer)
+            with allow_side_effects():
+                await run_with_retry_async(other, inner)
+
+    with pytest.raises(TimeoutError) as caught:
+        bank.run(outer)
+    assert (said(caught.value), said(caught.value.__cause__)) == (["not committed"], [])
+
+
+def test_a_time_limit_around_asyncio_run_gets_the_note(threads_bank, spanner_async_database):
+    bank = threads_bank
+    with time_limit(TimeLimit) as expire, pytest.raises(TimeLimit) as caught:
+        bank.faults._inject("commit", expiring(expire))
+        asyncio.run(run_with_retry_async(spanner_async_database, bank.transfer))
+    assert (said(caught.value), bank.receipts) == (["committed"], [1])
+
+
+def test_hooks_that_are_cancelled_one_after_another_skip_no_other(asyncio_bank):
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    async def callback(txn):
+        for _ in range(8):
+            after_commit(cancelled)
+        await asyncio_bank.transfer(txn)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio_bank.run(callback)
+    assert asyncio_bank.receipts == [1]

@@ -58,7 +58,7 @@ def test_the_last_error_keeps_its_traceback(bank):
     assert caught.value.__cause__.__traceback__ is not None
 
 
-@pytest.mark.parametrize("route", ["result", "hook", "argument", "closure", "garbage"])
+@pytest.mark.parametrize("route", ["result", "hook", "default", "argument", "closure", "garbage"])
 def test_an_unread_stream_is_traced_without_a_collection(bank, no_collector, route):
     outside, before = [], gc.get_stats()
 
@@ -68,6 +68,8 @@ def test_an_unread_stream_is_traced_without_a_collection(bank, no_collector, rou
         cycle.append(cycle)
         if route == "hook":
             after_commit(print, cycle)
+        elif route == "default":
+            after_commit(lambda cycle=cycle: None)
         {"argument": argument, "closure": outside}.get(route, []).append(cycle)
         return cycle if route == "result" else None
 

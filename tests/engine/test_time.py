@@ -3,21 +3,14 @@
 import pytest
 
 from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, current_attempt
-from spanner_retry._engine.seam import SEAM
 
-from ..harness import DEBIT, MOVED_ONCE, UNTOUCHED, Clock, Fixed, done
+from ..harness import DEBIT, MOVED_ONCE, UNTOUCHED, Fixed, done
 
 POLICY = RetryPolicy(deadline=100, grace=7, backoff=Fixed(0))
 METHODS = (
     *("execute_streaming_sql", "streaming_read", "execute_sql", "execute_batch_dml"),
     *("begin_transaction", "commit", "rollback"),
 )
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(SEAM, "clock", clock := Clock())
-    return clock
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The attempt's state and its outcome, over random sequences of events."""
 
 import ast
+import copy
 import dataclasses
 from asyncio import CancelledError
 from datetime import UTC, datetime
@@ -11,10 +12,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from spanner_retry import AfterCommitError, CommitOutcomeUnknown, RetryPolicy
+from spanner_retry import AfterCommitError, CommitOutcomeUnknown, RetryPolicy, SpannerRetryError
 from spanner_retry._rules.attempt import Attempt, Stage
 from spanner_retry._rules.commit_state import CommitState
-from spanner_retry._rules.outcome import Ending, outcome_of, tell_interruption
+from spanner_retry._rules.outcome import Ending, add_notes, outcome_of
 
 from ..harness import ROOT, Clock, said
 from .test_schedule import schedule_of
@@ -132,6 +133,24 @@ class Story(RuleBasedStateMachine):
         else:
             self.attempt.hooks_failed([KeyError()])
 
+    @precondition(lambda self: not self.in_callback() and not self.awaits_reply)
+    @rule()
+    def tasks_that_were_left_behind_change_nothing(self):
+        attempt = copy.copy(self.attempt)
+        attempt.enter(Stage.OVER)
+        before = outcome_of(attempt)
+        attempt.too_late()
+        attempt.refused("dml", api.Aborted(""))
+        attempt.left_unresolved("dml", api.DeadlineExceeded(""))
+        with pytest.raises((api.Aborted, SpannerRetryError)):
+            attempt.check_may_send()
+        assert repr(outcome_of(attempt)) == repr(before)
+
+    @invariant()
+    def only_a_commit_ends_a_call_without_an_error(self):
+        outcome = outcome_of(self.attempt, is_last=True)
+        assert outcome.error is not None or outcome.ending is Ending.COMMITTED
+
     @precondition(lambda self: not self.in_callback())
     @rule()
     def the_call_retries_if_told_to(self):
@@ -162,7 +181,7 @@ class Story(RuleBasedStateMachine):
         outcome = outcome_of(self.attempt)
         stronger = [error for error in self.interruptions if type(error) is KeyboardInterrupt]
         assert outcome.error is (stronger[-1] if stronger else self.interruptions[0])
-        tell_interruption(self.attempt, outcome.ending)
+        add_notes(self.attempt, outcome, None, None)
         expected = outcome.ending.name.lower().replace("_", " ")
         assert said(outcome.error) == [expected] * self.ever_sent
         vars(outcome.error).clear()

@@ -69,3 +69,17 @@ def test_ignoring_ignores_only_what_it_was_told_to():
         raise ValueError
     with pytest.raises(KeyError), ignoring(ValueError):
         raise KeyError
+
+
+def test_a_decorator_that_a_handler_shares_makes_no_interruption():
+    def logged(fn):
+        return lambda *arguments: fn(*arguments)
+
+    before = signal.signal(signal.SIGUSR1, logged(plain))
+    try:
+        logged(divmod)(1, 0)
+    except ZeroDivisionError as error:
+        assert not is_interruption(error)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert raised_by(logged(forgetful), keep_installed=True)

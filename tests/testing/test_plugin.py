@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from google.cloud import spanner
 
-from spanner_retry import RetryBudget, RetryPolicy
+from spanner_retry import RetriesExhausted, RetryBudget, RetryPolicy
 
 from ..harness import DEBIT, MOVED_ONCE, SELECT, Fixed
 
@@ -161,3 +161,10 @@ def test_a_separate_project_needs_only_the_wheel(tmp_path, spanner_emulator):
     )
     assert Path(packages, "spanner_retry/py.typed").exists()
     run(python, "-m", "pytest", "examples/test_transfer.py")
+
+
+def test_an_abort_can_carry_a_message(bank):
+    bank.faults.abort("dml", message="Deadlock with higher priority transaction")
+    with pytest.raises(RetriesExhausted) as caught:
+        bank.run(bank.transfer, timeout_secs=0)
+    assert "Deadlock with higher" in caught.value.__cause__.message

@@ -1,0 +1,56 @@
+"""Time that several calls share."""
+
+import math
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from .._runtime import checks
+from ..errors import TransactionUsageError
+from .seam import SEAM
+
+
+@dataclass
+class _Block:
+    ends: float  # Changed when the block exits, for the tasks that took a copy of the context.
+
+
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("spanner_retry.deadlines", default=())
+
+
+class _Deadline:
+    """Not a `@contextmanager`: that is also a decorator, and does nothing for an `async def`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._block = _Block(math.inf)
+
+    def __enter__(self) -> None:
+        if self._block.ends < math.inf:
+            raise TransactionUsageError(
+                "This deadline is already in use. Write `with deadline(seconds):` for each block."
+            )
+        self._block = _Block(SEAM.clock() + self._seconds)
+        _blocks.set((*[block for block in _blocks.get() if block.ends < math.inf], self._block))
+
+    def __exit__(self, *_: object) -> None:
+        self._block.ends = math.inf
+
+
+def deadline(seconds: checks.Duration) -> AbstractContextManager[None]:
+    """Bound all the calls in a `with` block together, those in tasks that it starts too.
+
+    It only ever shortens a call's own deadline. With no time left, as when `seconds` is 0 or less,
+    a call sends nothing and raises `RetriesExhausted`.
+    """
+    return _Deadline(checks.seconds_left("seconds", seconds))
+
+
+def shared_deadline() -> float:
+    """When the time of the running code ends, on the engine's clock."""
+    return min([block.ends for block in blocks]) if (blocks := _blocks.get()) else math.inf
+
+
+def leave_shared_deadline() -> None:
+    """For background work, in a context of its own, that does not belong to its caller."""
+    _blocks.set(())

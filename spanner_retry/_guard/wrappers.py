@@ -1,0 +1,109 @@
+"""The wrappers that put a check in front of a function."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from .._runtime.callables import name_of
+from .._runtime.interruptions import raise_if_interruption
+from ..errors import TransactionUsageError
+from .stack import callbacks_frames, started_from
+from .watch import QUEUE_IT, Effect, check, watched
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Takes the arguments of a wrapped call. Returns its side effect, or None if it has none.
+Describe = Callable[..., Effect | None]
+
+_MOST_FRAMES = 200  # Tasks can start tasks without end.
+
+
+def side_effect(fn: F) -> F:
+    """Mark a function that no transaction callback may call. Hooks may."""
+    if not callable(fn) or isinstance(fn, type | staticmethod):
+        raise TransactionUsageError(
+            "@side_effect marks a function or a method. Put it right above the def."
+        )
+    effect = Effect(f"a call to {name_of(fn)}(), which is marked @side_effect", fix=QUEUE_IT)
+    return cast(F, wrap_function(fn, lambda *_, **__: effect))
+
+
+def _check_call(
+    describe: Describe, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    try:
+        effect = describe(*args, **kwargs)
+    except Exception as error:  # Bad arguments, or a private name that has moved.
+        raise_if_interruption(error)
+        return
+    if effect is not None:
+        check(effect, module)
+
+
+def wrap_function(
+    fn: Callable[..., Any], describe: Describe, module: str = ""
+) -> Callable[..., Any]:
+    is_watched = watched.get
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_watched() is not None:
+            _check_call(describe, module, args, kwargs)
+        return fn(*args, **kwargs)
+
+    async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+        return await guarded(*args, **kwargs)
+
+    return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
+
+
+class WrappedBuiltin:
+    """Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it."""
+
+    def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
+        functools.update_wrapper(self, fn)
+        self._fn = fn
+        self._describe = describe
+        self._module = module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Tools such as pyfakefs look for functions to replace, and must find this one."""
+        return self._fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fn, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if watched.get() is not None:
+            _check_call(self._describe, self._module, args, kwargs)
+        return self._fn(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._fn
+
+    def __hash__(self) -> int:
+        return hash(self._fn)
+
+    def __repr__(self) -> str:
+        return repr(self._fn)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)
+
+
+def remember_who_starts_tasks(create_task: Callable[..., Any]) -> Callable[..., Any]:
+    """What an allowed module hands to a task, as `asyncio.wait_for` does, is still its doing."""
+
+    @functools.wraps(create_task)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (watch := watched.get()) is None or not watch.allow_modules:
+            return create_task(*args, **kwargs)
+        token = started_from.set(callbacks_frames()[:_MOST_FRAMES])
+        try:
+            return create_task(*args, **kwargs)
+        finally:
+            started_from.reset(token)
+
+    return wrapper
