@@ -8,9 +8,9 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import hot_row, load, model, overhead, report
+from . import exactly_once, hot_row, load, model, overhead, report
 
-PARTS = ["model", "hot-row", "variants", "overhead", "load"]
+PARTS = ["model", "hot-row", "variants", "overhead", "exactly-once", "load"]
 
 
 def plot(results, path):
@@ -52,6 +52,8 @@ def main():
             hot_row.run_variants(emulator)
         if "overhead" in parts:
             overhead.run(emulator)
+        if "exactly-once" in parts:
+            exactly_once.run(emulator)
         if "load" in parts:
             load.run(emulator)
     print(f"\n{len(report.missed)} target(s) missed")

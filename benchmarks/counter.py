@@ -21,8 +21,8 @@ async def increment_async(txn, attempts):
 
 
 @contextmanager
-def fresh_counter(emulator, expected):
-    database = emulator.create_database(DDL)
+def fresh_counter(emulator, expected, more_ddl=()):
+    database = emulator.create_database([DDL, *more_ddl])
     with database.batch() as batch:
         batch.insert("Counter", ["Id", "Value"], [[1, 0]])
     yield database

@@ -1,6 +1,8 @@
 """Cloud Spanner transactions with a hard deadline, after-commit hooks and traced retries."""
 
 from . import backoff
+from . import idempotency as idempotency
+from . import schema as schema
 from ._api.decorator import transactional
 from ._api.inside import after_commit, current_attempt
 from ._api.run import run_with_retry, run_with_retry_async

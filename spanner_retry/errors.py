@@ -51,6 +51,8 @@ class RetriesExhausted(SpannerRetryError):
 class CommitOutcomeUnknown(SpannerRetryError):
     """A Commit was sent and got no definite answer."""
 
+    commit_id: str | None = None  # For a pickle that has none.
+
     def __init__(
         self,
         database: str,
@@ -58,17 +60,22 @@ class CommitOutcomeUnknown(SpannerRetryError):
         transaction_id: bytes,
         transaction_tag: str | None,
         sent_at: datetime,
+        commit_id: str | None = None,
     ) -> None:
+        advice = "Read what it would have written"
+        if commit_id is not None:
+            advice = f"Pass its commit_id, {commit_id}, to spanner_retry.idempotency.resolve()"
         super().__init__(
             f"A Commit was sent to {database} at {sent_at.isoformat()} and got no definite "
             "answer. The transaction may or may not have committed, and no hook ran. "
-            "Read what it would have written before you run it again."
+            f"{advice} before you run it again."
         )
         self.database = database
         self.session = session
         self.transaction_id = transaction_id
         self.transaction_tag = transaction_tag
         self.sent_at = sent_at
+        self.commit_id = commit_id
 
 
 class AfterCommitError(SpannerRetryError):
@@ -103,6 +110,10 @@ class SideEffectError(SpannerRetryError):
 
 class TransactionUsageError(SpannerRetryError):
     """The API was misused. The message has the fix."""
+
+
+class KeyReused(SpannerRetryError):
+    """An idempotency key was already used for another request. This call committed nothing."""
 
 
 class DatabaseUnhealthy(SpannerRetryError):

@@ -31,6 +31,8 @@ class RetryPolicy:
         allow_modules: Modules whose I/O the guard lets through, with their submodules.
         retry_on: Errors of the callback after which it is rolled back and run again: an exception
             class, a tuple of them, or a function that is given the error.
+        settle_commits: Write a marker row with each Commit, by which one that gets no answer is
+            settled. It needs the tables of `spanner_retry.schema`.
     """
 
     deadline: float
@@ -45,6 +47,7 @@ class RetryPolicy:
     # A policy that was pickled before these existed gets the defaults.
     allow_modules: tuple[str, ...] = ()
     retry_on: _Classes | _Predicate = ()
+    settle_commits: bool = False
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class RetryPolicy:
         essential: bool = False,
         allow_modules: str | Iterable[str] = (),
         retry_on: type[BaseException] | _Classes | _Predicate = (),
+        settle_commits: bool = False,
     ) -> None:
         if max_attempts is not None:
             checks.count("max_attempts", max_attempts, minimum=1)
@@ -69,6 +73,7 @@ class RetryPolicy:
             checks.instance("health", health, HealthMonitor)
         checks.instance("backoff", backoff, Backoff)
         checks.instance("essential", essential, bool)
+        checks.instance("settle_commits", settle_commits, bool)
         checks.choice("hook_errors", hook_errors, "raise", "log")
         checks.choice("side_effects", side_effects, "raise", "warn", "off")
         vars(self).update(
@@ -83,6 +88,7 @@ class RetryPolicy:
             essential=essential,
             allow_modules=_module_names(allow_modules),
             retry_on=_errors_to_retry(retry_on),
+            settle_commits=settle_commits,
         )
 
 

@@ -1,12 +1,13 @@
 """Moves money under random faults, and checks every call's report against the database.
 
-    python -m tests.chaos [calls]
+    python -m tests.chaos [calls] [settle]
 
 The seed fixes the transfers and the sequence of faults. Which call meets which fault also
 depends on scheduling.
 """
 
 import asyncio
+import dataclasses
 import gc
 import logging
 import os
@@ -19,7 +20,7 @@ from random import Random
 
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, after_commit
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, after_commit, schema
 from spanner_retry.testing import Emulator, FaultProxy
 
 from .harness import DDL, MULTIPLEXED, SLACK, Bank, done, rows
@@ -92,16 +93,19 @@ def unleash(faults, rng):
     return fired
 
 
-def run_round(bank, rng, calls, workers):
+def run_round(bank, rng, calls, workers, settle=False):
     """One batch of transfers on emptied tables. Returns how each kind of ending counted."""
     with bank.direct.batch() as batch:
         batch.delete("Accounts", KeySet(all_=True))
         batch.delete("Ledger", KeySet(all_=True))
+        if settle:
+            batch.delete("spanner_retry_commits", KeySet(all_=True))
         batch.insert("Accounts", ["Id", "Balance"], [[name, OPENING] for name in ACCOUNTS])
     plans = [
         (f"{call}", *rng.sample(ACCOUNTS, 2), rng.randint(1, 99), rng.choice(MANNERS))
         for call in range(calls)
     ]
+    policy, commit_ids = dataclasses.replace(POLICY, settle_commits=settle), {}
     todo, reports, hooks, overruns = iter(plans), {}, Counter(), []
 
     async def transfer(txn, call, source, target, amount, manner):
@@ -128,16 +132,17 @@ def run_round(bank, rng, calls, workers):
         for plan in todo:
             started = time.monotonic()
             try:
-                await done(bank.call(transfer, *plan, policy=POLICY))
+                await done(bank.call(transfer, *plan, policy=policy))
                 reports[plan[0]] = "committed"
-            except CommitOutcomeUnknown:
-                reports[plan[0]] = "unknown"
+            except CommitOutcomeUnknown as error:
+                reports[plan[0]], commit_ids[plan[0]] = "unknown", error.commit_id
             except (RetriesExhausted, Declined) as error:
                 reports[plan[0]] = type(error).__name__
             overruns.append(time.monotonic() - started - POLICY.deadline - POLICY.grace)
 
     assert bank.together(*[worker] * workers) == [None] * workers
 
+    resolved = {call: bank.resolve(text) for call, text in commit_ids.items() if settle}
     ledger = Counter(key.split("/")[0] for (key,) in bank.table("SELECT Id FROM Ledger"))
     expected, endings = dict.fromkeys(ACCOUNTS, OPENING), Counter()
     for call, source, target, amount, _ in plans:
@@ -145,6 +150,7 @@ def run_round(bank, rng, calls, workers):
         assert ledger[call] <= 1, f"call {call} committed twice"
         assert hooks[call] == (report == "committed"), f"call {call}: {report}, {hooks[call]} hooks"
         if report == "unknown":
+            assert not settle or ledger[call] == bool(resolved[call]), f"{call} resolved wrongly"
             report += ", applied" if ledger[call] else ", not applied"
         else:
             assert ledger[call] == (report == "committed"), f"call {call} was reported {report}"
@@ -156,7 +162,7 @@ def run_round(bank, rng, calls, workers):
     return endings, max(overruns)
 
 
-def soak(calls, per_round=1000):
+def soak(calls, settle, per_round=1000):
     """Four clients take turns, and live through the whole run, so that a leak would show."""
     logging.getLogger("spanner_retry").setLevel(logging.CRITICAL)
     rng, endings, worst = Random(1), Counter(), 0.0
@@ -164,14 +170,14 @@ def soak(calls, per_round=1000):
         fired, banks = unleash(faults, Random(2)), []
         for multiplexed in False, True:
             for connect, runner in (emulator.connect, None), (emulator.connect_async, loop):
-                direct = emulator.create_database(DDL)
+                direct = emulator.create_database([*DDL, *schema.ddl()])
                 bank = Bank(connect(direct, via=faults.host), direct, faults, runner)
                 banks.append((bank, multiplexed))
         tracemalloc.start()
         for number in range(calls // per_round):
             bank, multiplexed = banks[number % len(banks)]
             os.environ.update(dict.fromkeys(MULTIPLEXED, str(multiplexed)))
-            ended, overrun = run_round(bank, rng, per_round, workers=1 if multiplexed else 4)
+            ended, overrun = run_round(bank, rng, per_round, 1 if multiplexed else 4, settle)
             endings, worst = endings + ended, max(worst, overrun)
             faults._log.clear()
             gc.collect()
@@ -186,4 +192,4 @@ def soak(calls, per_round=1000):
 
 
 if __name__ == "__main__":
-    soak(int(sys.argv[1]) if sys.argv[1:] else 20_000)
+    soak(int(sys.argv[1]) if sys.argv[1:] else 20_000, "settle" in sys.argv)

@@ -3,10 +3,11 @@ import asyncio
 import pytest
 from hypothesis import settings
 
+from spanner_retry import schema
 from spanner_retry._engine.seam import SEAM
 from spanner_retry.testing import FakeDatabase
 
-from .harness import DDL, MULTIPLEXED, UNTOUCHED, Bank, Clock
+from .harness import DDL, MULTIPLEXED, POSTGRESQL_DDL, UNTOUCHED, Bank, Clock
 
 pytest_plugins = ["pytester"]
 
@@ -15,8 +16,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def spanner_ddl():
-    return DDL
+def spanner_ddl(request, spanner_dialect):
+    ours = schema.ddl(spanner_dialect) if request.node.get_closest_marker("with_tables") else []
+    return [*(DDL if spanner_dialect == "googlesql" else POSTGRESQL_DDL), *ours]
 
 
 @pytest.fixture(params=["threads", "asyncio"])
@@ -56,7 +58,7 @@ def asyncio_bank(spanner_async_database, direct, spanner_faults, loop_factory):
 
 
 @pytest.fixture
-def bank(driver, request):
+def bank(driver, request, spanner_dialect):
     return request.getfixturevalue(f"{driver}_bank")
 
 

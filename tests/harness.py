@@ -20,6 +20,7 @@ from google.cloud.spanner_v1 import KeySet
 from spanner_retry import (
     after_commit,
     current_attempt,
+    idempotency,
     run_with_retry,
     run_with_retry_async,
     transactional,
@@ -29,6 +30,10 @@ ROOT = Path(__file__).parents[1]
 DDL = [
     "CREATE TABLE Accounts (Id STRING(64) NOT NULL, Balance INT64 NOT NULL) PRIMARY KEY (Id)",
     "CREATE TABLE Ledger (Id STRING(64) NOT NULL, Amount INT64) PRIMARY KEY (Id)",
+]
+POSTGRESQL_DDL = [
+    "CREATE TABLE accounts (id varchar PRIMARY KEY, balance bigint NOT NULL)",
+    "CREATE TABLE ledger (id varchar PRIMARY KEY, amount bigint)",
 ]
 UNTOUCHED = {"alice": 100, "bob": 0}
 MOVED_ONCE = {"alice": 90, "bob": 10}
@@ -139,6 +144,20 @@ class Bank:
         if inspect.iscoroutinefunction(callback):
             callback = as_plain_function(callback)
         return run_with_retry(self.database, callback, *args, **kwargs)
+
+    def call_once(self, key, callback, /, *args, **kwargs):
+        if self.is_async:
+            return idempotency.run_once_async(self.database, key, callback, *args, **kwargs)
+        if inspect.iscoroutinefunction(callback):
+            callback = as_plain_function(callback)
+        return idempotency.run_once(self.database, key, callback, *args, **kwargs)
+
+    def once(self, key, callback, /, *args, **kwargs):
+        return self.finish(self.call_once(key, callback, *args, **kwargs))
+
+    def resolve(self, commit_id):
+        resolve = idempotency.resolve_async if self.is_async else idempotency.resolve
+        return self.finish(resolve(self.database, commit_id))
 
     def finish(self, value):
         if not self.is_async:

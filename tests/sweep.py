@@ -6,6 +6,7 @@ runs every path, with every kind of exception, on both drivers. `make test` runs
 """
 
 import asyncio
+import functools
 import gc
 import itertools
 import logging
@@ -19,10 +20,12 @@ from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from google.api_core.exceptions import Aborted
 from google.cloud.spanner_v1 import PingingPool
-from opentelemetry import trace
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
 
 import spanner_retry
@@ -33,6 +36,7 @@ from spanner_retry import (
     RetryPolicy,
     after_commit,
     current_attempt,
+    schema,
 )
 from spanner_retry._runtime import jobs
 from spanner_retry.testing import Emulator, FaultProxy
@@ -71,6 +75,7 @@ class Route:
     prepare: object = lambda run: None
     declines: bool = False
     blind: bool = False
+    keyed: bool = False
 
 
 PATHS = {
@@ -83,6 +88,10 @@ PATHS = {
     "unknown": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True),
     "resend": Route(lambda run: run.faults.fail("UNAVAILABLE", "query")),
     "lost session": Route(lambda run: wire.lose_session(run.faults, "commit"), blind=True),
+    "settled": Route(
+        lambda run: wire.fail_after_effect(run.faults, "commit", "UNKNOWN"), blind=True, keyed=True
+    ),
+    "fenced": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True, keyed=True),
     "health probe": Route(halt, blind=True),
 }
 
@@ -155,8 +164,9 @@ class Sweep:
         self.route.prepare(self)
         trap = Trap(point, self.kind())
         try:
+            call = functools.partial(bank.call_once, key) if self.route.keyed else bank.call
             with trap:
-                await done(bank.call(self.write, key, policy=self.policy, contention_key="k"))
+                await done(call(self.write, key, policy=self.policy, contention_key="k"))
         except BaseException as error:
             caught = error
         self.faults.clear()
@@ -198,10 +208,9 @@ class Sweep:
                     return
 
         coroutine = sweep()
-        if self.bank.is_async:
-            self.bank.finish(coroutine)
-        else:
-            next(coroutine.__await__(), None)
+        meters = MeterProvider(shutdown_on_exit=False)
+        with mock.patch.object(metrics, "get_meter_provider", lambda: meters):
+            self.bank.finish(coroutine) if self.bank.is_async else next(coroutine.__await__(), None)
         written = Counter(key.split("/")[0] for (key,) in self.bank.table("SELECT Id FROM Ledger"))
         whole = 1 if self.route.blind else 2
         for key, (where, answers) in self.claims.items():
@@ -229,7 +238,10 @@ def main(paths):
         for path, (name, (kind, sessions, options)) in itertools.product(paths, setups.items()):
             os.environ.update(dict.fromkeys(MULTIPLEXED, str(sessions == "multiplexed")))
             faults.clear()
-            direct, is_async = emulator.create_database(DDL), name.startswith("asyncio")
+            direct, is_async = (
+                emulator.create_database([*DDL, *schema.ddl()]),
+                name.startswith("asyncio"),
+            )
             options = {"pool": PingingPool(size=1)} if sessions == "fixed" else options
             connect = emulator.connect_async if is_async else emulator.connect
             database = connect(direct, via=faults.host, **options)

@@ -54,6 +54,7 @@ def test_the_public_names():
         (RetryPolicy, "essential", ["yes", None]),
         (RetryPolicy, "allow_modules", [None, 7, [pickle], "", "redis, myapp", "my-app", b"redis"]),
         (RetryPolicy, "retry_on", [None, "KeyError", KeyError(), int, (KeyError, 1), lambda: True]),
+        (RetryPolicy, "settle_commits", ["yes", None, 1]),
         (FullJitter, "initial", [0, 100, *BAD_DURATIONS]),
         (FullJitter, "multiplier", [0.5, float("nan"), "2"]),
         (FullJitter, "max_delay", BAD_DURATIONS),
@@ -105,7 +106,8 @@ def test_a_policy_is_a_frozen_value_with_durations_in_seconds():
     "error",
     [
         RetriesExhausted("budget", 3, 1.5),
-        CommitOutcomeUnknown("db", "session", b"id", "tag", NOW),
+        CommitOutcomeUnknown("db", "session", b"id", "tag", NOW, "commit-id"),
+        spanner_retry.idempotency.KeyReused("An earlier call did commit"),
         AfterCommitError({"balance": 1}, [], NOW),
         SideEffectError("network traffic", "app.py", 7),
         TransactionUsageError("Do it this way"),

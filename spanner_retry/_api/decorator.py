@@ -6,16 +6,29 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
+from datetime import timedelta
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    overload,
+)
+from uuid import UUID
 
 from .._engine.arguments import Callback
 from .._engine.call import Call
 from .._engine.context import JoinedFunction
 from .._engine.databases import is_factory, resolve
 from .._engine.joining import attempt_to_join, run_joined
-from .._engine.options import RESERVED, contention_keys, parse, right_place_for
+from .._engine.options import DECORATOR_OPTIONS, RESERVED, contention_keys, parse, right_place_for
 from .._engine.seam import Fake
+from .._keys import fingerprints, once
 from .._runtime import callables, checks
 from .._runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
@@ -51,6 +64,9 @@ def transactional(
     database: Database | AsyncDatabase | Fake | Callable[..., Any],
     *,
     join: bool = False,
+    idempotency_key: Callable[..., str | UUID | int] | None = None,
+    idempotency_fingerprint: Callable[..., object] | None = None,
+    idempotency_retention: checks.Duration | None = None,
     **options: Any,
 ) -> _Decorator:
     """Turn `f(txn, *args, **kwargs)` into `f(*args, **kwargs)`, run as one transaction.
@@ -61,6 +77,11 @@ def transactional(
         database: A database, or a callable that returns one for each call. On a method, the
             callable may take the instance.
         join: Inside a callback on the same database, run as part of that attempt.
+        idempotency_key: A function of the call's arguments. A call whose key has been used
+            returns the earlier result, as with `idempotency.run_once`.
+        idempotency_fingerprint: A function of the call's arguments, whose value stands for the
+            request in place of them.
+        idempotency_retention: For how long at least a key is kept. 7 days by default.
         options: Those of `run_with_retry`. `contention_key` may also be a function of the
             call's arguments.
     """
@@ -68,7 +89,7 @@ def transactional(
         advice = right_place_for(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
-            + (advice or f"Its options are {', '.join(sorted({*RESERVED, 'join'}))}.")
+            + (advice or f"Its options are {', '.join(sorted(RESERVED | DECORATOR_OPTIONS))}.")
         )
     # Only the type is looked at: a proxy may have nothing behind it yet.
     given: Any = database
@@ -76,15 +97,34 @@ def transactional(
     if is_function and callables.keyword_parameters(given) & {"txn", "transaction"}:
         raise TransactionUsageError("@transactional needs a database: @transactional(database).")
     checks.instance("join", join, bool)
+    keying = _keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
     parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
     def decorate(f: Callable[..., Any], /) -> Callable[..., Any]:
         if type(f) in (classmethod, staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @transactional.")
-        return _Transactional(f, database, options, key_of, join=join).wrapper()
+        return _Transactional(f, database, options, key_of, keying, join=join).wrapper()
 
     return cast(_Decorator, decorate)
+
+
+class _Keying(NamedTuple):
+    key: Callable[..., object]
+    fingerprint: Callable[..., object] | None
+    retention: timedelta
+
+
+def _keying(key: Any, fingerprint: Any, retention: object) -> _Keying | None:
+    if key is None and fingerprint is None and retention is None:
+        return None
+    if not callable(key) or not (fingerprint is None or callable(fingerprint)):
+        raise TransactionUsageError(
+            "On @transactional, idempotency_key must be given as a function of the call's "
+            'arguments, as in `lambda order_id: f"pay:{order_id}"`. So must an '
+            "idempotency_fingerprint, if there is one."
+        )
+    return _Keying(key, fingerprint, once.retention_of(retention))
 
 
 class _Transactional:
@@ -96,6 +136,7 @@ class _Transactional:
         database: Any,
         options: dict[str, Any],
         key_of: Callable[..., object] | None,
+        keying: _Keying | None,
         *,
         join: bool,
     ) -> None:
@@ -105,6 +146,7 @@ class _Transactional:
         self._database = database
         self._options = options
         self._key_of = key_of
+        self._keying = keying
         self._name = callables.name_of(f)
         self._signature, self._before = _without_transaction(f)
         self._joined = JoinedFunction(self._name, options.get("isolation_level")) if join else None
@@ -157,14 +199,31 @@ class _Transactional:
         def run(txn: Any) -> Any:
             return self._f(*args[: self._before], txn, *args[self._before :], **kwargs)
 
-        return run_joined(outer, self._joined, run, database, self._driver)
+        def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
+            return self._claim(args, kwargs).around(run, self._driver)(txn)
+
+        return run_joined(
+            outer, self._joined, run_once if self._keying else run, database, self._driver
+        )
+
+    def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> once.Claim:
+        keying, before = self._keying, self._before
+        assert keying is not None
+
+        def fingerprint() -> str:
+            if keying.fingerprint is not None:
+                return fingerprints.of_value(keying.fingerprint(*args, **kwargs))
+            return fingerprints.of_call(self._f, args[:before], args[before:], kwargs)
+
+        return once.claim(keying.key(*args, **kwargs), fingerprint, keying.retention)
 
     def _new_call(self, database: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         settings, before = parse(self._options), self._before
         if self._key_of is not None:
             keys = contention_keys(self._key_of(*args, **kwargs))
             settings = dataclasses.replace(settings, keys=keys)
-        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
+        around = self._claim(args, kwargs).around if self._keying else None
+        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs, around)
         return new_call(self._driver, database, callback, settings)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from .. import _client, _guard
@@ -12,6 +12,7 @@ from .._engine.call import Call
 from .._engine.context import nested_transaction, runs_on
 from .._engine.seam import Fake
 from .._engine.stand_ins import FakeCall, MockCall
+from .._keys.once import Claim
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from ..errors import TransactionUsageError
@@ -36,7 +37,7 @@ def run_with_retry(
         CommitOutcomeUnknown: A Commit got no definite answer.
         AfterCommitError: The transaction committed, and a hook raised.
     """
-    return cast(R, run_in_this_thread(_prepare(THREADED, database, fn, args, kwargs)))
+    return cast(R, run_in_this_thread(prepare(THREADED, database, fn, args, kwargs)))
 
 
 @overload
@@ -51,7 +52,7 @@ async def run_with_retry_async(
     database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`run_with_retry` for a database of `AsyncClient`. Hooks may be sync or async."""
-    call = _prepare(ASYNCIO, database, fn, args, kwargs)
+    call = prepare(ASYNCIO, database, fn, args, kwargs)
     try:
         await call.run()
     except BaseException as interruption:  # It arrived in this frame, outside `run`.
@@ -99,21 +100,28 @@ def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
         )
 
 
-def _prepare(
-    driver: Driver,
-    database: Any,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Call:
-    check_callback(fn, driver)
-    ours = {name: kwargs.pop(name) for name in options.RESERVED & kwargs.keys()}
+def take_options(kwargs: dict[str, Any], names: Set[str], fn: Callable[..., Any]) -> dict[str, Any]:
+    """Removes them from `kwargs`."""
+    ours = {name: kwargs.pop(name) for name in names & kwargs.keys()}
     if ours and (clashes := ours.keys() & callables.keyword_parameters(fn)):
         raise TransactionUsageError(
             f"`{min(clashes)}` is both an option of the call and a parameter of "
             f"{callables.name_of(fn)}. Rename the parameter, or use @transactional, "
             "which keeps options and arguments apart."
         )
-    callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    settings = options.parse(ours)
+    return ours
+
+
+def prepare(
+    driver: Driver,
+    database: Any,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    claim_key: Callable[[], Claim] | None = None,
+) -> Call:
+    check_callback(fn, driver)
+    settings = options.parse(take_options(kwargs, options.RESERVED, fn))
+    around = None if claim_key is None else claim_key().around
+    callback = Callback(fn, callables.name_of(fn), (), args, kwargs, around)
     return new_call(driver, databases.resolve(database, driver), callback, settings)

@@ -3,6 +3,7 @@
 The client is imported on first use, so that importing this package stays cheap.
 """
 
+from . import single_use
 from .classes import database_behind, is_result_set, isolation, skip_region_lookup, tracer_provider
 from .nesting import forbid_plain_transactions, in_plain_transaction
 from .pool import Pool
@@ -20,6 +21,7 @@ __all__ = [
     "in_plain_transaction",
     "is_result_set",
     "isolation",
+    "single_use",
     "skip_region_lookup",
     "tracer_provider",
 ]

@@ -23,7 +23,6 @@ class Commit:
         self._attempt = attempt
         self._sender = sender
         self._schedule = sender.schedule
-        self._limit = sender.schedule.limit
         self._job: Job | None = None
         self._reply: Any = None
 
@@ -38,21 +37,20 @@ class Commit:
         """After an interruption, spend up to the grace on learning what became of the Commit."""
         if self._job is None or self._attempt.interruption is None:
             return
-        schedule = self._schedule
-        self._limit = min(self._limit, schedule.now() + schedule.grace)
+        time_left = self._attempt.resend_limit - self._schedule.now()
         with ignoring(Exception):  # The attempt has been told.
-            if not await self._job.finish(self._limit - schedule.now(), insist=True):
+            if not await self._job.finish(time_left, insist=True):
                 self._job.cancel()
         self._job = None
 
     async def _send_until_answered(self, rpc: Rpc) -> None:
         attempt, schedule = self._attempt, self._schedule
         while attempt.commit_timestamp is None:
-            if (sent := schedule.now()) >= self._limit:
+            if (sent := schedule.now()) >= attempt.resend_limit:
                 raise self._out_of_time()
             attempt.sending_commit(datetime.now(UTC))
             try:
-                self._reply = reply = await rpc.send(self._limit)
+                self._reply = reply = await rpc.send(attempt.resend_limit)
             except GoogleAPICallError as error:
                 raise_if_interruption(error)
                 await self._recover(error, rpc, sent)
@@ -83,7 +81,7 @@ class Commit:
             raise error
         # One that was turned away leaves nothing in doubt, so it is an ordinary resend.
         is_open = attempt.commit_is_open
-        until = self._limit if is_open else self._schedule.deadline
+        until = attempt.resend_limit if is_open else self._schedule.deadline
         if not await sender.pause_to_resend(error, "commit", rpc.sends, until, free=is_open):
             raise self._out_of_time()
 

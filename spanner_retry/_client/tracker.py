@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._rules import failures, sql
+from .._rules import failures, sql, tables
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
@@ -127,7 +127,7 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
-                    if self._txn._mutations and (parameter == "table" or not sql.may_write(text)):
+                    if self._txn._mutations and _is_users_read(parameter, text):
                         self._on_read()
                 return result
             except BaseException as error:
@@ -149,3 +149,7 @@ class StatementTracker:
             raise_if_interruption(error)
             if self._attempt.transaction_id is None:  # Otherwise, another thread got there first.
                 raise
+
+
+def _is_users_read(parameter: str, text: str) -> bool:
+    return text != tables.KEYS if parameter == "table" else not sql.may_write(text)

@@ -1,10 +1,13 @@
 """One of the client's transactions: building it, committing it, and cleaning up after it."""
 
+import copy
 import functools
+import secrets
 from collections.abc import Callable, Generator, Iterable, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
+from .._rules import tables
 from .._rules.attempt import Attempt
 from .._rules.commit_state import CommitState
 from .._runtime.interruptions import ignoring
@@ -35,7 +38,10 @@ class Transaction:
         session: Any,
         options: Mapping[str, Any],
         on_read: Callable[[], None],
+        *,
+        settles: bool,
     ) -> None:
+        self._settles = settles
         self._attempt = attempt
         self._sender = sender
         self._options = options
@@ -72,6 +78,7 @@ class Transaction:
         if attempt.transaction_id is None and not self.buffered:
             attempt.commit_needless()
             return
+        self._add_our_rows()
         await self._sender.driver.call(
             txn.commit,
             return_commit_stats=database.log_commit_stats,
@@ -82,17 +89,45 @@ class Transaction:
         if database.log_commit_stats and (stats := txn.commit_stats):
             database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
 
+    async def read_key(self, key_hash: str) -> tables.KeyRow | None:
+        from google.cloud.spanner_v1 import KeySet
+
+        rows = self.txn.read(tables.KEYS, tables.KEY_COLUMNS, KeySet([[key_hash]]))
+        if self._sender.driver.asynchronous:
+            rows = [row async for row in await rows]
+        found = [tables.KeyRow(*row) for row in rows]
+        return found[0] if found else None
+
+    async def stop_committing(self) -> None:
+        """Wait for a Commit that was interrupted. Like `close`, it is safe to call again."""
+        await self._stub.committing.see_through()
+
+    def _add_our_rows(self) -> None:
+        attempt, txn = self._attempt, self.txn
+        if not (self._settles or attempt.key_rows):
+            return
+        attempt.marked(marker := secrets.token_hex(16), datetime.now(UTC))
+        # Built on a copy, since `txn` takes no more mutations. They are all plain inserts: an
+        # upsert would go straight through a fence, or through a rival's key.
+        ours = copy.copy(txn)
+        ours._mutations = []
+        ours.insert(
+            tables.COMMITS, tables.COMMIT_COLUMNS, [tables.commit_row(marker, tables.MARKER)]
+        )
+        if attempt.key_rows:
+            ours.insert(tables.KEYS, tables.KEY_COLUMNS, list(attempt.key_rows.values()))
+        txn._mutations.extend(ours._mutations)
+
     async def close(self) -> None:
-        """Settle a Commit that was interrupted, or else roll back. Safe to call again."""
+        """Roll back, unless there is nothing to roll back."""
         attempt, schedule = self._attempt, self._sender.schedule
         for stream in list(self._stub.streams.values()):
             stream.close()
-        await self._stub.committing.see_through()
         if attempt.commit_state is CommitState.COMMITTED:
             self.txn.committed = attempt.commit_timestamp
             return
         reason = attempt.retry_reason
-        already_gone = reason is not None and reason.cause in ("aborted", "session_lost")
+        already_gone = reason is not None and reason.cause in ("aborted", "fenced", "session_lost")
         grace_is_spent = attempt.commit_is_open and attempt.interruption is not None
         if attempt.transaction_id is None or already_gone or grace_is_spent:
             return

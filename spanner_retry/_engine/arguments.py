@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._runtime import callables
+from .._runtime.drivers import Driver
 from . import iterators
 from .options import right_place_for
+from .seam import Run
 
 
 class Callback:
@@ -20,7 +22,9 @@ class Callback:
         before: tuple[Any, ...],
         after: tuple[Any, ...],
         kwargs: dict[str, Any],
+        around: Callable[[Run, Driver], Run] | None = None,
     ) -> None:
+        self.around = around  # What a feature puts between the engine and this.
         self.given, self.after, self.kwargs = fn, after, kwargs
         self._keywords: dict[str, Any] = {}
         if type(fn) is functools.partial:  # Its arguments are passed again too.

@@ -13,22 +13,23 @@ from typing import Any
 from .. import _client
 from .._rules.attempt import Attempt, Stage
 from .._rules.outcome import Ending, Outcome, add_notes, outcome_of
-from .._rules.schedule import Schedule
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
+from .._runtime.jobs import Job
 from .._telemetry import Telemetry
 from .admission import HealthGate
 from .arguments import Callback
 from .callback import run_callback
 from .contention import QueueEntry
 from .context import AttemptContext, Transaction, nested_transaction
-from .deadlines import shared_deadline
+from .deadlines import schedule_for
 from .hooks import Hooks
 from .joining import warn_of_a_stale_read
 from .options import Options
 from .seam import SEAM, Run
 from .sessions import SessionLease
+from .settling import retry_if_a_key_collided, settle_attempt
 
 _MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
 
@@ -40,22 +41,17 @@ class Call:
 
     def __init__(self, driver: Driver, database: Any, callback: Callback, options: Options) -> None:
         self._callback = callback
-        self._run_callback: Run = callback
+        self._run_callback: Run = (
+            callback if callback.around is None else callback.around(callback, driver)
+        )
         if SEAM.rewrite_call is not None:
-            self._run_callback, options = SEAM.rewrite_call(callback, options, driver.asynchronous)
+            self._run_callback, options = SEAM.rewrite_call(
+                self._run_callback, options, driver.asynchronous
+            )
         self._driver = driver
         self._options = options
-        policy, tag = options.policy, options.for_the_client.get("transaction_tag")
-        self._schedule = schedule = Schedule(
-            seconds=policy.deadline,
-            shared_deadline=shared_deadline(),
-            grace=policy.grace,
-            max_attempts=policy.max_attempts,
-            backoff=policy.backoff,
-            budget=policy.budget,
-            default_retry_delay=options.default_retry_delay,
-            clock=SEAM.clock,
-        )
+        self._schedule = schedule = schedule_for(options)
+        tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
         self._attempt = Attempt(schedule, database.name, tag)
         self._telemetry = Telemetry(
@@ -71,6 +67,7 @@ class Call:
         self._lease: SessionLease | None = None
         self._transaction: Transaction | None = None
         self._context: AttemptContext | None = None
+        self._settling: Job | None = None
         self._hooks: Hooks | None = None
 
     async def run(self, error: BaseException | None = None) -> None:
@@ -129,7 +126,14 @@ class Call:
     def _open_transaction(self, session: Any) -> Transaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
-        return _client.Transaction(attempt, self._sender, session, options, warn_of_a_stale_read)
+        return _client.Transaction(
+            attempt,
+            self._sender,
+            session,
+            options,
+            warn_of_a_stale_read,
+            settles=self._options.policy.settle_commits,
+        )
 
     def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
         asynchronous, package = self._driver.asynchronous, self._callback.package
@@ -151,22 +155,38 @@ class Call:
                 previous.forget_tracebacks(keep=self._handled_before)
             await run_callback(self._run_callback, self._context, self._driver)
             transaction.callback_ended()
-            if attempt.error is None:
-                await transaction.commit([attempt.result, attempt.hooks, self._callback])
-            else:
+            if attempt.error is not None:
                 self._callback.explain(attempt.error)
+            elif not attempt.is_duplicate:
+                await transaction.commit([attempt.result, attempt.hooks, self._callback])
         except Exception as error:
             raise_if_interruption(error)
             attempt.raised(error)
         await self._close_attempt()
+        if attempt.key_rows and self._lease is not None:
+            await retry_if_a_key_collided(attempt, self._sender, self._lease)
 
     async def _close_attempt(self) -> None:
         if self._transaction is not None:
             self._attempt.enter(Stage.OVER)
+            await self._transaction.stop_committing()
+            await self._settle()
             await self._transaction.close()
             if self._attempt.lost_its_session and self._lease is not None:
                 self._lease.discard()
             self._transaction = None
+
+    async def _settle(self) -> None:
+        attempt, lease = self._attempt, self._lease
+        if attempt.commit_is_open and attempt.commit_id is not None and lease is not None:
+            self._settling = self._settling or self._driver.protected_job(
+                lambda: settle_attempt(attempt, self._sender, lease, self._telemetry)
+            )
+            # Its RPCs end in time by themselves, unless an interruption has shortened that time.
+            time_left = attempt.commit_limit - self._schedule.now()
+            if not await self._settling.finish(time_left, insist=True):
+                self._settling.cancel()
+        self._settling = None
 
     async def _wind_up(self) -> None:
         for step in self._close_attempt, self._release, self._run_hooks, self._callback.close:

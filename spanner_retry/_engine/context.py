@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from .._rules.attempt import Attempt, Stage
+from .._rules.tables import KeyRow
+from .._runtime.jobs import Event
 from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
 from .options import Options
@@ -22,6 +24,8 @@ class Transaction(Protocol):
     def buffered(self) -> int: ...
     def callback_ended(self) -> None: ...
     async def commit(self, escape_routes: Iterable[object]) -> None: ...
+    async def read_key(self, key_hash: str) -> KeyRow | None: ...
+    async def stop_committing(self) -> None: ...
     async def close(self) -> None: ...
 
 
@@ -51,6 +55,10 @@ class AttemptContext:
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
     follows_mutations: bool = False  # Whether code other than `function` has buffered any.
+    # By the hash of an idempotency key. The two dicts are shared with the functions that join.
+    keys_in_use: dict[str, Event] = field(default_factory=dict)  # Set once the first use has ended.
+    keys_found: dict[str, KeyRow] = field(default_factory=dict)
+    keys_held: tuple[str, ...] = ()  # By this function and those that it was called from.
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
         return replace(self, function=function, enclosing=running_callbacks())

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from .._rules.schedule import Schedule
 from .._runtime import checks
 from ..errors import TransactionUsageError
+from .options import Options
 from .seam import SEAM
 
 
@@ -46,9 +48,19 @@ def deadline(seconds: checks.Duration) -> AbstractContextManager[None]:
     return _Deadline(checks.seconds_left("seconds", seconds))
 
 
-def shared_deadline() -> float:
-    """When the time of the running code ends, on the engine's clock."""
-    return min([block.ends for block in blocks]) if (blocks := _blocks.get()) else math.inf
+def schedule_for(options: Options) -> Schedule:
+    """For a call that starts here and now."""
+    policy, blocks = options.policy, _blocks.get()
+    return Schedule(
+        seconds=policy.deadline,
+        shared_deadline=min([block.ends for block in blocks]) if blocks else math.inf,
+        grace=policy.grace,
+        max_attempts=policy.max_attempts,
+        backoff=policy.backoff,
+        budget=policy.budget,
+        default_retry_delay=options.default_retry_delay,
+        clock=SEAM.clock,
+    )
 
 
 def leave_shared_deadline() -> None:

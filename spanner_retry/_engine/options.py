@@ -11,6 +11,7 @@ from ..policy import RetryPolicy
 
 _OURS = {"contention_key", "policy"}
 RESERVED = _client.OPTIONS | _OURS | {"default_retry_delay", "timeout_secs"}
+DECORATOR_OPTIONS = {"join", "idempotency_key", "idempotency_fingerprint", "idempotency_retention"}
 _POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
 
 
@@ -68,7 +69,7 @@ def right_place_for(keyword: str) -> str | None:
     """Advice on a setting of ours that was given where it does not belong."""
     if keyword in _POLICY_FIELDS:
         return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
-    if keyword in RESERVED or keyword == "join":
+    if keyword in RESERVED or keyword in DECORATOR_OPTIONS:
         return (
             f"`{keyword}` is an option of the decorator: @transactional(database, {keyword}=...)."
         )

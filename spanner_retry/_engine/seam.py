@@ -1,11 +1,13 @@
 """The one place where the test kit reaches into the engine."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from .._rules.tables import KeyRow
 from .options import Options
 
 Run = Callable[[Any], Any]  # A callback, with its arguments bound.
@@ -32,6 +34,8 @@ class Fake:
     def __init__(self, txn: Any, aborts: int) -> None:
         self.txn = txn
         self.aborts = aborts
+        self._keys: dict[str, KeyRow] = {}
+        self._keys_lock = threading.Lock()
         self.name = f"fake-{id(self):x}"
 
     @property

@@ -32,11 +32,13 @@ class SessionLease:
         self._checkout: Job | None = None
         self._checkin: Job | None = None
 
-    async def session(self) -> Any:
+    async def session(self, *, settling_until: float | None = None) -> Any:
+        """Settling a commit may wait past the deadline, and needs no budget."""
         if not self._held and not self._lost_one:
             self._pool.take_at_once(self._held)
         if not self._held:
-            await self._check_out()
+            until = self._schedule.deadline if settling_until is None else settling_until
+            await self._check_out(until, free=settling_until is not None)
         return self._held[0]
 
     def discard(self) -> None:
@@ -59,14 +61,15 @@ class SessionLease:
             time_left = self._schedule.limit - self._schedule.now()
             await self._checkin.finish(min(_LONGEST_CHECKIN, time_left))
 
-    async def _check_out(self) -> None:
+    async def _check_out(self, until: float, *, free: bool) -> None:
         sender, checkouts = self._sender, slow_checkouts(self._pool)
         for sends in itertools.count(1):
             while len(abandoned := checkouts.abandoned()) >= _MOST_ABANDONED:
-                await self._wait(abandoned[0].join)
+                await self._wait(abandoned[0].join, until)
             try:
-                self._checkout = self._driver.background_job(self._fetch)
-                await self._wait(self._checkout.wait)
+                if self._checkout is None or not self._checkout.is_running:
+                    self._checkout = self._driver.background_job(self._fetch)
+                await self._wait(self._checkout.wait, until)
                 self._checkout = None
                 return
             except GoogleAPIError as error:
@@ -78,13 +81,13 @@ class SessionLease:
                 if not (failures.is_transient(cause) or failures.is_cut_short(cause)):
                     raise
             sender.availability.saw_outage(cause)
-            if not await sender.pause_to_resend(cause, "checkout", sends, self._schedule.deadline):
+            if not await sender.pause_to_resend(cause, "checkout", sends, until, free=free):
                 raise self._schedule.exhausted("deadline")
 
-    async def _wait(self, wait_for_job: Callable[[float], Awaitable[bool]]) -> None:
+    async def _wait(self, wait_for_job: Callable[[float], Awaitable[bool]], until: float) -> None:
         schedule, since = self._schedule, self._schedule.now()
-        while not await wait_for_job(min(SLOW, schedule.remaining)):
-            if not schedule.remaining:
+        while not await wait_for_job(min(SLOW, until - schedule.now())):
+            if schedule.now() >= until:
                 silence = DeadlineExceeded("No Spanner session arrived")
                 self._sender.availability.saw_silence(silence, since)
                 raise schedule.exhausted("deadline")

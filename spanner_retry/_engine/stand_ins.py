@@ -10,6 +10,7 @@ from typing import Any
 from google.api_core.exceptions import Aborted
 
 from .._rules.attempt import Attempt, Stage
+from .._rules.tables import KeyRow
 from .._runtime import callables
 from .._runtime.drivers import THREADED, Driver
 from .._runtime.jobs import run_to_end
@@ -25,21 +26,30 @@ from .seam import Fake
 class _Transaction:
     buffered = 0
 
-    def __init__(self, attempt: Attempt, txn: Any, *, aborts: bool = False) -> None:
-        self.txn = txn
+    def __init__(self, attempt: Attempt, fake: Fake) -> None:
+        self.txn = fake.txn
         self._attempt = attempt
-        self._aborts = aborts
+        self._fake = fake
 
     def callback_ended(self) -> None:
         pass
 
+    async def read_key(self, key_hash: str) -> KeyRow | None:
+        return self._fake._keys.get(key_hash)
+
     async def commit(self, escape_routes: Iterable[object]) -> None:
-        self._attempt.began(b"fake")
-        self._attempt.sending_commit(now := datetime.now(UTC))
-        if self._aborts:
-            self._attempt.commit_failed(Aborted("Aborted by FakeDatabase"))
-        else:
-            self._attempt.commit_succeeded(now)
+        attempt, fake = self._attempt, self._fake
+        attempt.began(b"fake")
+        with fake._keys_lock:
+            attempt.sending_commit(now := datetime.now(UTC))
+            if attempt.number <= fake.aborts or fake._keys.keys() & attempt.key_rows:
+                attempt.commit_failed(Aborted("Aborted by FakeDatabase"))
+            else:
+                fake._keys |= attempt.key_rows
+                attempt.commit_succeeded(now)
+
+    async def stop_committing(self) -> None:
+        pass
 
     async def close(self) -> None:
         pass
@@ -63,9 +73,7 @@ class FakeCall(Call):
         return self._fake
 
     def _open_transaction(self, session: Any) -> _Transaction:
-        return _Transaction(
-            self._attempt, self._fake.txn, aborts=self._attempt.number <= self._fake.aborts
-        )
+        return _Transaction(self._attempt, self._fake)
 
 
 class MockCall(Call):
@@ -97,7 +105,7 @@ class MockCall(Call):
             kwargs.pop(name, None)
         callback = self._callback.with_arguments(args, kwargs)
         attempt = self._attempt.successor("")
-        context = self._context_of(attempt, _Transaction(attempt, txn))
+        context = self._context_of(attempt, _Transaction(attempt, Fake(txn, aborts=0)))
         if self._attempt.stage is not Stage.OVER:  # A test may keep the function, to call it later.
             self._attempt, self._context = attempt, context
         if callables.is_coroutine_function(callback.given):

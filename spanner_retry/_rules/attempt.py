@@ -14,12 +14,15 @@ from google.api_core.exceptions import Aborted
 
 from .._runtime.interruptions import is_interruption, related
 from ..errors import TransactionUsageError
-from . import commit_state, failures
+from . import commit_ids, commit_state, failures, tables
+from .commit_ids import CommitId
 from .commit_state import CommitEvent, CommitState
 from .schedule import Schedule
 
 E = TypeVar("E", bound=BaseException)
-Cause = Literal["aborted", "forced", "retry_on", "session_lost", "statement_failed"]
+Cause = Literal[
+    "aborted", "fenced", "forced", "key_collision", "retry_on", "session_lost", "statement_failed"
+]
 
 
 class Stage(enum.Enum):
@@ -54,6 +57,8 @@ class Attempt:
         self.transaction_id: bytes | None = None
         self.hooks: list[partial[Any]] = []
         self.result: Any = None
+        self.key_rows: dict[str, tables.KeyRow] = {}  # To be stored with the Commit.
+        self.is_duplicate = False  # An earlier call with the same key has given `result`.
 
         # Handed down from earlier attempts.
         self.predecessor: bytes | None = None  # Whose lock priority this attempt inherits.
@@ -71,6 +76,8 @@ class Attempt:
         self._join_failure: TransactionUsageError | None = None
 
         self.commit_state = CommitState.NOT_SENT
+        self.commit_id: CommitId | None = None  # If the Commit carries a marker.
+        self.commit_limit = schedule.limit  # When to stop asking what became of it.
         self.commit_sent_at: datetime | None = None
         self.commit_timestamp: datetime | None = None
         self.hook_failures: tuple[Exception, ...] = ()
@@ -80,7 +87,7 @@ class Attempt:
         attempt = Attempt(self.schedule, self.database, self.tag)
         attempt.session = session
         attempt.follows_a_commit = self.follows_a_commit or self.commit_sent_at is not None
-        if not self.lost_its_session:
+        if session == self.session and not self.lost_its_session:
             never_began = self.transaction_id is None and self.unresolved_failure is not None
             attempt.predecessor = self.transaction_id or self.predecessor
             attempt.begin_explicitly = self.begin_explicitly or never_began
@@ -144,6 +151,12 @@ class Attempt:
             self._join_failure.__cause__ = error
         del self._joined[key]
 
+    def store_key(self, row: tables.KeyRow) -> None:
+        self.key_rows[row.key_hash] = row
+
+    def found_to_be_a_duplicate(self) -> None:
+        self.is_duplicate = True
+
     def hooks_failed(self, errors: list[Exception]) -> None:
         self.hook_failures = tuple(errors)
 
@@ -153,6 +166,7 @@ class Attempt:
         """A later interruption replaces an earlier one, as in Python, unless it only cancels."""
         if self.interruption is None or not isinstance(error, CancelledError):
             self.interruption = error
+        self.commit_limit = min(self.commit_limit, self.schedule.now() + self.schedule.grace)
 
     def fail(self, error: E) -> E:
         if not self._is_decided:
@@ -199,6 +213,8 @@ class Attempt:
             self.retry_because("session_lost", phase, error)
         elif failures.lacked_credentials(error):
             self.fail(error)
+        elif missing := tables.missing_table(error, self.database):
+            self.fail(missing)
 
     def left_unresolved(self, phase: str, error: BaseException) -> None:
         """A failure that the callback may raise, but must not build on."""
@@ -238,6 +254,20 @@ class Attempt:
     def commit_is_open(self) -> bool:
         """Whether a Commit that was sent may have been applied, or may still be."""
         return self.commit_state in (CommitState.IN_FLIGHT, CommitState.IN_DOUBT)
+
+    @property
+    def resend_limit(self) -> float:
+        """With a marker, half of the grace is kept for settling."""
+        return self.commit_limit - (0 if self.commit_id is None else self.schedule.grace / 2)
+
+    def marked(self, marker: str, now: datetime) -> None:
+        self.commit_id = CommitId(self.database, marker, now + commit_ids.LIFETIME)
+
+    def commit_fenced(self) -> None:
+        if self.commit_is_open:
+            self._move(CommitEvent.FENCED)
+            error = self.schedule.last_error or Aborted("The Commit was fenced")
+            self.retry_because("fenced", "commit", error)
 
     def commit_needless(self) -> None:
         """The callback did nothing that Spanner would have to hear of."""

@@ -7,6 +7,7 @@
 - A resend can be refused just because an earlier send went through, so a refusal settles only a
   Commit that is not in doubt. ABORTED always settles it: it means that nothing was written.
 - A Commit that was turned away, under load or for a newer precommit token, may be sent again.
+- A marker row that is found counts as OK. A fence, like ABORTED, stops every send for good.
 """
 
 import enum
@@ -30,6 +31,7 @@ class CommitEvent(enum.StrEnum):
     ABORTED = enum.auto()
     REFUSED = enum.auto()
     NO_ANSWER = enum.auto()
+    FENCED = enum.auto()
 
 
 _S, _E = CommitState, CommitEvent
@@ -42,9 +44,10 @@ _MOVES = {
         _E.OK: _S.COMMITTED,
         _E.ABORTED: _S.REJECTED,
         _E.REFUSED: _S.REJECTED,
+        _E.FENCED: _S.REJECTED,
         _E.NO_ANSWER: _S.IN_DOUBT,
     },
-    _S.IN_DOUBT: {_E.OK: _S.COMMITTED, _E.ABORTED: _S.REJECTED},
+    _S.IN_DOUBT: {_E.OK: _S.COMMITTED, _E.ABORTED: _S.REJECTED, _E.FENCED: _S.REJECTED},
     _S.COMMITTED: {},
     _S.REJECTED: {_E.SEND: _S.IN_FLIGHT, _E.NO_ANSWER: _S.IN_DOUBT},
 }

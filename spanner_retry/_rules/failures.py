@@ -95,6 +95,12 @@ def is_refusal(error: BaseException) -> bool:
     return isinstance(error, _REFUSALS) or lacked_credentials(error)
 
 
+def is_permanent(error: BaseException) -> bool:
+    """Whether the request was refused, and would be again."""
+    passing = is_transient(error) or is_lost_session(error)
+    return is_refusal(error) and not (passing or isinstance(error, api.Aborted | api.AlreadyExists))
+
+
 def is_lost_session(error: BaseException) -> bool:
     return isinstance(error, api.NotFound) and str(error.message).startswith("Session not found")
 

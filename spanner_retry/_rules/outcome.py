@@ -15,16 +15,18 @@ class Ending(enum.StrEnum):
     COMMITTED = enum.auto()
     NOT_COMMITTED = enum.auto()
     UNKNOWN = enum.auto()
+    DUPLICATE = enum.auto()  # An earlier call with the same key committed, and this one need not.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """With no `error`, the attempt either committed or is to be retried."""
+    """With no `error`, the attempt committed, is a duplicate, or is to be retried."""
 
     ending: Ending
     error: BaseException | None
     result: Any = None
     retry_reason: RetryReason | None = None
+    commit_id: str | None = None  # Of an unknown commit that has a marker.
 
 
 # What an interruption is told about its call, and about a call that was nested in that one.
@@ -32,11 +34,13 @@ _NOTES = {
     Ending.COMMITTED: "spanner_retry: the transaction committed. Do not run it again.",
     Ending.NOT_COMMITTED: "spanner_retry: the transaction was not committed, and no hook ran.",
     Ending.UNKNOWN: "spanner_retry: the outcome of the commit is unknown, and no hook ran.",
+    Ending.DUPLICATE: "spanner_retry: the transaction committed in an earlier call with this key.",
 }
 _AS_NESTED = {
     _NOTES[Ending.COMMITTED]: "spanner_retry: a call made inside this one did commit.",
     _NOTES[Ending.NOT_COMMITTED]: "spanner_retry: a call made inside this one did not commit.",
     _NOTES[Ending.UNKNOWN]: "spanner_retry: a call made inside this one may have committed.",
+    _NOTES[Ending.DUPLICATE]: "spanner_retry: a call made inside this one was a duplicate.",
 }
 
 
@@ -46,8 +50,13 @@ def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
         error = _first(attempt.interruption, _hook_error(attempt))
         return Outcome(Ending.COMMITTED, error, attempt.result)
     if attempt.commit_is_open:
-        return Outcome(Ending.UNKNOWN, _first(attempt.interruption, _unknown(attempt)))
+        unknown = _unknown(attempt)
+        error = _first(attempt.interruption, unknown)
+        return Outcome(Ending.UNKNOWN, error, commit_id=unknown.commit_id)
     error = _first(attempt.interruption, attempt.fatal)
+    went_wrong = attempt.retry_reason or _first(attempt.fatal, attempt.error) is not None
+    if attempt.is_duplicate and not went_wrong:
+        return Outcome(Ending.DUPLICATE, error, attempt.result)
     if error is None and (attempt.retry_reason is None or is_last):
         error = _own_error(attempt.error)
     return Outcome(Ending.NOT_COMMITTED, error, retry_reason=attempt.retry_reason)
@@ -66,9 +75,12 @@ def add_notes(
     if (error := outcome.error) is None:
         return
     note, has_nested = _NOTES[outcome.ending], False
+    if outcome.commit_id is not None:
+        note += f" Its commit_id is {outcome.commit_id}"
     for each in related(error, stop_at=handled_before):
-        if not _AS_NESTED.keys().isdisjoint(notes := getattr(each, "__notes__", [])):
-            each.__notes__, has_nested = list(map(_AS_NESTED.get, notes, notes)), True
+        notes = getattr(each, "__notes__", [])
+        if (reworded := list(map(_as_nested, notes))) != notes:
+            each.__notes__, has_nested = reworded, True
     commit_was_sent = attempt.commit_sent_at is not None or attempt.follows_a_commit
     in_doubt = attempt.interruption is not None and (
         commit_was_sent or outcome.ending is Ending.COMMITTED
@@ -84,6 +96,12 @@ def add_notes(
         handled.add_note(note)
     if in_doubt or has_nested:
         error.add_note(note)
+
+
+def _as_nested(note: str) -> str:
+    for own, nested in _AS_NESTED.items():
+        note = note.replace(own, nested)
+    return note
 
 
 def _first(error: BaseException | None, other: BaseException | None) -> BaseException | None:
@@ -107,6 +125,7 @@ def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
         attempt.transaction_id,
         attempt.tag,
         attempt.commit_sent_at,
+        None if attempt.commit_id is None else str(attempt.commit_id),
     )
     error.__cause__ = _first(attempt.schedule.last_error, attempt.error)
     return error

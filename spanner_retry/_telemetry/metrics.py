@@ -47,6 +47,8 @@ class Instruments:
         self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
         self.guard_hits = counter("guard.hits", "Side effects seen in callbacks", "{hit}")
         self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
+        self.settled = counter("commit.settled", "Commits settled by their marker", "{commit}")
+        self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
         meter.create_observable_gauge(
             "spanner_retry.health.state", [_observe_health], "{state}", str(_HEALTH_LEVELS)
         )

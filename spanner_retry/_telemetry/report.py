@@ -19,8 +19,13 @@ _NAME = "spanner_retry.transaction.name"
 _OUTCOME = "spanner_retry.outcome"
 _CAUSE = "spanner_retry.cause"
 _PHASE = "spanner_retry.phase"
+_SETTLED = "spanner_retry.settled"
 _DELAY = "spanner_retry.delay"
-_OUTCOMES = {Ending.COMMITTED: "committed", Ending.UNKNOWN: "unknown"}
+_OUTCOMES = {
+    Ending.COMMITTED: "committed",
+    Ending.UNKNOWN: "unknown",
+    Ending.DUPLICATE: "duplicate",
+}
 _NO_SPAN = Span(None, "", {})
 
 
@@ -36,7 +41,7 @@ class Telemetry:
         self._instruments = metrics.instruments()
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
         self._call = self._attempt = _NO_SPAN
-        self._reported = False
+        self._reported = self._found_duplicate = False
 
     def call_started(self) -> None:
         if self._tracer is not None:
@@ -57,7 +62,8 @@ class Telemetry:
             self._call.fail(error)
         if outcome.ending is Ending.UNKNOWN:
             self._measure(lambda m: m.unknown.add, 1)
-            self._log(logging.ERROR, "the outcome of its commit is unknown", schedule.last_error)
+            message = "the outcome of its commit is unknown (commit_id: %(commit_id)s)"
+            self._log(logging.ERROR, message, schedule.last_error, commit_id=outcome.commit_id)
         elif isinstance(error, RetriesExhausted):
             ending["spanner_retry.reason"] = error.reason
             if error.reason == "budget":
@@ -119,6 +125,30 @@ class Telemetry:
         message = "%(error_type)s at %(phase)s; retrying in %(delay).3f s, %(remaining).3f s left"
         self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay)
         return Span(self._tracer, "backoff", {**why, _DELAY: delay})
+
+    def settling(self) -> Span:
+        return Span(self._tracer, "settle", {})
+
+    def settling_failed(self, span: Span, error: Exception) -> None:
+        span.fail(error)
+        self._log(logging.WARNING, "its commit could not be settled: %(error_type)s", error)
+
+    def commit_settled(self, *, committed: bool) -> None:
+        found = "committed" if committed else "fenced"
+        for span in self._call, self._attempt:
+            span.set({_SETTLED: found})
+        self._measure(lambda m: m.settled.add, 1, {_SETTLED: found})
+        message = "a commit that got no answer was settled as %(settled)s"
+        self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
+
+    def duplicate_found(self) -> None:
+        if (
+            not self._found_duplicate
+        ):  # Once for a call, whatever its attempts and joined functions.
+            self._found_duplicate = True
+            self._call.set({"spanner_retry.duplicate": True})
+            self._measure(lambda m: m.duplicates.add, 1)
+            self._log(logging.INFO, "a duplicate was given the stored result", None)
 
     def hook(self, name: str) -> Span:
         return Span(self._tracer, f"after_commit {name}", {})

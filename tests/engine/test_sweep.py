@@ -15,9 +15,10 @@ def test_a_time_limit_at_any_function_entry(bank, path):
     assert points > 200
 
 
-@pytest.mark.parametrize("path", ["commit", "abort, then fail", "lost reply", "health probe"])
-def test_ctrl_c_at_every_third(bank, path):
+@pytest.mark.with_tables
+@pytest.mark.parametrize("path", ["commit", "abort, then fail", "settled", "health probe"])
+def test_ctrl_c_at_every_fifth(bank, path):
     """`make soak` tries them all."""
-    points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=3))
+    points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=5))
     assert problems == []
-    assert points > 60
+    assert points > 40

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import types
 from unittest import mock
 
 import aiohttp
@@ -306,8 +307,8 @@ def test_an_instrumentation_of_httpx_can_still_be_removed(unit, web, monkeypatch
         mocked.post(web.url)
         stopped(unit, lambda: httpx.post(web.url))
     HTTPXClientInstrumentor().uninstrument()
-    assert inspect.isfunction(vars(httpx.HTTPTransport)["handle_request"].__wrapped__)
-    assert "FunctionWrapper" not in type(vars(httpx.HTTPTransport)["handle_request"]).__name__
+    ours = vars(httpx.HTTPTransport)["handle_request"]
+    assert type(ours) is type(ours.__wrapped__) is types.FunctionType
 
 
 @pytest.mark.parametrize(

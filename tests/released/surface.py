@@ -11,7 +11,17 @@ from pathlib import Path
 
 import spanner_retry
 
-MODULES = ("", ".backoff", ".budget", ".errors", ".health", ".policy", ".testing")
+MODULES = (
+    "",
+    ".backoff",
+    ".budget",
+    ".errors",
+    ".health",
+    ".idempotency",
+    ".policy",
+    ".schema",
+    ".testing",
+)
 MOMENT = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
 
 
@@ -55,6 +65,7 @@ def errors():
         spanner_retry.SideEffectError("network traffic", "app.py", 7),
         spanner_retry.TransactionUsageError("Do it this way"),
         spanner_retry.DatabaseUnhealthy(spanner_retry.Health.HALTED, MOMENT),
+        spanner_retry.idempotency.KeyReused("An earlier call did commit"),
         spanner_retry.testing.EmulatorUnavailable("None was found"),
     ]
 

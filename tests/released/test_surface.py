@@ -12,7 +12,9 @@ from spanner_retry import RetryPolicy, current_attempt, transactional
 
 from . import surface
 
-RELEASES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))]
+RELEASES = [
+    json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("[0-9]*.json"))
+]
 NAMES = [entry for release in RELEASES for entry in release["names"].items()]
 PICKLES = [entry for release in RELEASES for entry in release["pickles"].items()]
 

@@ -115,6 +115,15 @@ class Story(RuleBasedStateMachine):
     def an_unanswered_commit_is_applied(self):
         self.applied = True
 
+    @precondition(lambda self: self.attempt.commit_is_open)
+    @rule()
+    def the_commit_is_settled(self):
+        if self.applied:
+            self.attempt.commit_succeeded(NOW)
+        else:
+            self.is_aborted, self.awaits_reply = True, False
+            self.attempt.commit_fenced()
+
     def could_be_applied(self):
         return (self.strays or self.awaits_reply) and not self.is_aborted
 

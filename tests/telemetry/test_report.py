@@ -343,3 +343,36 @@ def test_the_names_of_attributes_and_log_fields_are_those_released(bank, backend
         *("transaction", "attempt", "error_type", "cause", "phase", "delay", "remaining"),
         *("reason", "state", "failures"),
     }
+
+
+@pytest.mark.with_tables
+def test_settled_commits_and_duplicates_show_but_not_their_keys_or_results(bank, backend, caplog):
+    secret = "card-" + "4242"
+
+    def echo(txn, value):
+        return value
+
+    bank.faults.fail("UNKNOWN", "commit")
+    for _ in range(2):
+        bank.once(secret, echo, secret)
+    wire.fail_after_effect(bank.faults, "commit", "UNKNOWN")
+    bank.run(bank.transfer, transaction_tag="echo", policy=RetryPolicy(settle_commits=True))
+
+    names = "outcome", "settled", "duplicate"
+    assert [
+        [s.attributes.get(f"spanner_retry.{n}") for n in names] for s in backend.spans("echo")
+    ] == [
+        ["committed", "fenced", None],
+        ["duplicate", None, True],
+        ["committed", "committed", None],
+    ]
+    assert backend.spans("attempt")[0].attributes["spanner_retry.cause"] == "fenced"
+    assert len(backend.spans("settle")) == 2
+    settled = {
+        p.attributes["spanner_retry.settled"]: p.value for p in backend.points("commit.settled")
+    }
+    assert settled == {"fenced": 1, "committed": 1}
+    assert [point.value for point in backend.points("duplicates")] == [1]
+    assert all(text in caplog.text for text in ("as fenced", "as committed", "a duplicate"))
+    spans = "".join(span.to_json() for span in backend.exporter.get_finished_spans())
+    assert secret not in spans + caplog.text + backend.reader.get_metrics_data().to_json()

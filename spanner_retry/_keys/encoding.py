@@ -1,0 +1,164 @@
+"""Values as JSON that an operator can read, and that comes back equal and of the same type.
+
+This is a stored format: see docs/tables.md. A tag selects one of the functions here, and nothing
+that a row says is ever imported.
+"""
+
+import base64
+import functools
+import json
+import math
+import zoneinfo
+from collections.abc import Callable
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from google.api_core.datetime_helpers import DatetimeWithNanoseconds
+
+from .._runtime.callables import name_of, short_name
+from .._runtime.interruptions import ignoring
+
+MOST_BYTES = 1 << 20
+DEEPEST = 100
+_LONGEST_INT = 10_000  # Bits. Python refuses to read much longer ones from text.
+
+_TYPES = "None, bool, int, float, str, bytes, Decimal, datetime, date, UUID, list, tuple and dict"
+
+
+class Unfit(Exception):
+    """A value that cannot be stored, or fingerprinted. The text says which, and where."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        self.problem, self.fix = problem, fix
+
+
+def encode(value: object, where: str) -> str:
+    text = json.dumps(_Encoder().plain(value, where, 0), ensure_ascii=False, separators=(",", ":"))
+    data = text.encode(errors="backslashreplace")  # A lone surrogate becomes a JSON escape.
+    if len(data) > MOST_BYTES:
+        raise _too_big(where)
+    return data.decode()
+
+
+def decode(text: str) -> Any:
+    return json.loads(text, object_hook=_untag)
+
+
+def place(where: str, key: object) -> str:
+    return f"{where}[{short_name(repr(key)) if type(key) in (str, int) else '...'}]"
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self._size = 0  # At least. It lets us refuse a huge value without reading all of it.
+
+    def plain(self, value: Any, where: str, depth: int) -> object:
+        kind = type(value)
+        self._size += 1 + (len(value) if kind in (str, bytes) else 0)
+        if self._size > MOST_BYTES:
+            raise _too_big(where.partition("[")[0])
+        if depth > DEEPEST:
+            raise Unfit(f"{where[:60]}... contains itself, or is over {DEEPEST} deep", "Flatten it")
+        if kind in (list, tuple):
+            items = [self.plain(v, place(where, i), depth + 1) for i, v in enumerate(value)]
+            return items if kind is list else {"$tuple": items}
+        if kind is dict:
+            return self._plain_dict(value, where, depth + 1)
+        if kind in (type(None), bool) or (kind is int and value.bit_length() <= _LONGEST_INT):
+            return value
+        if (kind is str and _is_whole(value)) or (kind is float and math.isfinite(value)):
+            return value
+        # The names are looked up again because freezegun replaces these two classes.
+        if tag := _TAGS.get(kind) or {datetime: "$datetime", date: "$date"}.get(kind):
+            write, read = _CODECS[tag]
+            with ignoring(ArithmeticError):  # A signalling NaN cannot even be compared.
+                if read(text := write(value)) == value:
+                    return {tag: text}
+        raise Unfit(f"{where} is a {name_of(kind)} that would not come back equal", _fix(value))
+
+    def _plain_dict(self, value: dict[Any, Any], where: str, depth: int) -> object:
+        pairs = [
+            (self.plain(k, f"a key of {where}", depth), self.plain(v, place(where, k), depth))
+            for k, v in value.items()
+        ]
+        if [key for key in value if type(key) is not str or key.startswith("$")]:
+            return {"$dict": pairs}
+        return dict(pairs)
+
+
+def _is_whole(text: str) -> bool:
+    """JSON would join two halves of a surrogate pair that are separate characters here."""
+    return text.isascii() or json.loads(json.dumps(text)) == text
+
+
+def _too_big(where: str) -> Unfit:
+    return Unfit(f"{where} is over 1 MiB as JSON", "Use an id by which the rest can be looked up")
+
+
+def _fix(value: object) -> str:
+    if hasattr(value, "model_dump"):
+        return "Use its model_dump()"
+    if hasattr(value, "__dataclass_fields__"):
+        return "Use dataclasses.asdict() of it"
+    return f"Convert it. The exact types {_TYPES} can be stored, but no NaN"
+
+
+def _untag(fields: dict[str, Any]) -> object:
+    if len(fields) != 1 or not (tag := next(iter(fields))).startswith("$"):
+        return fields
+    if tag in ("$tuple", "$dict"):
+        return (tuple if tag == "$tuple" else dict)(fields[tag])
+    return _CODECS[tag][1](fields[tag])
+
+
+def _write_datetime(value: datetime) -> str:
+    text = value.isoformat(timespec="microseconds")
+    if isinstance(value, DatetimeWithNanoseconds):
+        text = f"{text[:26]}{value.nanosecond % 1000:03}{text[26:]}"
+    zone = value.tzinfo.key if isinstance(value.tzinfo, zoneinfo.ZoneInfo) else None
+    return f"{text}[{zone}]" if zone else text
+
+
+def _read_datetime(text: str) -> datetime:
+    text, _, zone = text.removesuffix("]").partition("[")
+    value = datetime.fromisoformat(text)
+    if not zone or zone not in _zones():
+        return value
+    for fold in 0, 1:  # The offset stands even if the zone's rules have changed since.
+        zoned = value.replace(tzinfo=zoneinfo.ZoneInfo(zone), fold=fold)
+        if zoned.utcoffset() == value.utcoffset():
+            return zoned
+    return value
+
+
+def _read_timestamp(text: str) -> datetime:
+    value = _read_datetime(text)
+    nanosecond = value.microsecond * 1000 + int(text[26:29])
+    timestamp: datetime = DatetimeWithNanoseconds(
+        *value.timetuple()[:6], nanosecond=nanosecond, tzinfo=value.tzinfo, fold=value.fold
+    )
+    return timestamp
+
+
+_zones = functools.cache(zoneinfo.available_timezones)
+
+_TAGS = {
+    float: "$float",
+    bytes: "$bytes",
+    Decimal: "$decimal",
+    datetime: "$datetime",
+    DatetimeWithNanoseconds: "$timestamp",
+    date: "$date",
+    UUID: "$uuid",
+}
+_CODECS: dict[str, tuple[Callable[[Any], str], Callable[[str], object]]] = {
+    "$float": (repr, float),
+    "$bytes": (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    "$decimal": (str, Decimal),
+    "$datetime": (_write_datetime, _read_datetime),
+    "$timestamp": (_write_datetime, _read_timestamp),
+    "$date": (date.isoformat, date.fromisoformat),
+    "$uuid": (str, UUID),
+}

@@ -1,0 +1,93 @@
+"""Rows that a release wrote, in the tables that it made. `stored-v1.json` never changes."""
+
+import dataclasses
+import enum
+import json
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pydantic
+import pytest
+from google.api_core.datetime_helpers import DatetimeWithNanoseconds
+
+from spanner_retry import schema
+from spanner_retry._rules import commit_ids
+from spanner_retry.idempotency import resolve, run_once
+
+FIXTURE = Path(__file__).with_name("stored-v1.json")
+
+
+class Currency(enum.Enum):
+    EUR = "eur"
+
+
+@dataclasses.dataclass
+class Line:
+    price: Decimal
+    count: int = 1
+
+
+class Order(pydantic.BaseModel):
+    lines: list[Line]
+    memo: str = ""
+
+
+VALUES = [
+    *(None, True, -(2**70), 0.1, float("inf"), "é\0\udc80", b"hi", Decimal("1.50")),
+    datetime(2026, 7, 1, 13),
+    datetime(2026, 10, 25, 1, 30, tzinfo=ZoneInfo("Europe/London"), fold=1),
+    DatetimeWithNanoseconds(2026, 7, 1, 12, nanosecond=123456789, tzinfo=UTC),
+    *(date(2026, 7, 1), UUID(int=7), (1, [2]), {"a": 1}, {1: "one", "$b": ()}),
+]
+ONLY_ARGUMENTS = [Currency.EUR, Order(lines=[Line(Decimal(2))]), {"b", "a"}, time(1), timedelta(1)]
+
+
+def pay(txn, order, *more, **fields):
+    return VALUES
+
+
+def calls(database, fn):
+    return [
+        run_once(database, "pay:é", fn, VALUES, *ONLY_ARGUMENTS, memo="rent"),
+        run_once(database, 7, fn, object(), idempotency_fingerprint={"order": 7}),
+        run_once(database, UUID(int=7), fn, 7),
+    ]
+
+
+@pytest.fixture(params=["googlesql", "postgresql"])
+def released(request, spanner_emulator):
+    stored = json.loads(FIXTURE.read_text())
+    database = spanner_emulator.create_database(stored["ddl"][request.param], dialect=request.param)
+    with database.batch() as batch:
+        for table, rows in stored["rows"].items():
+            batch.insert(table, list(rows[0]), [list(row.values()) for row in rows])
+    database.update_ddl(schema.ddl(request.param)).result(30)  # As an upgrade would.
+    return database, stored
+
+
+def test_stored_keys_give_their_results(released):
+    def pay(txn, order, *more, **fields):
+        pytest.fail("it ran again")
+
+    results = calls(released[0], pay)
+    assert repr(results) == repr([VALUES] * 3)
+    assert results[0][10].nanosecond == 123456789
+
+
+def test_stored_markers_and_fences_give_their_answers(released):
+    database, stored = released
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    answers = {
+        row["kind"]: resolve(database, str(commit_ids.CommitId(database.name, row["id"], tomorrow)))
+        for row in stored["rows"]["spanner_retry_commits"]
+    }
+    assert answers == {"marker": datetime(2026, 1, 2, 3, 4, 5, 678901, UTC), "fence": None}
+
+
+def test_a_stored_commit_id_is_understood():
+    stored = json.loads(FIXTURE.read_text())["commit_id"]
+    parsed = commit_ids.parse(stored["text"], stored["database"])
+    assert (parsed.marker, parsed.expires.isoformat()) == (stored["id"], stored["expires"])
