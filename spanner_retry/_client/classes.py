@@ -12,7 +12,8 @@ from ..errors import TransactionUsageError
 
 _PACKAGE = "google.cloud.spanner_v1"
 
-# Every private name that we use. Each is looked for before the callback runs.
+# Every private name that we need. Each is looked for before the callback runs. `Transaction` also
+# disarms a wait that only some releases have, under one of two names.
 PRIVATE_NAMES = {
     "Database": ("_local",),
     "DatabaseSessionsManager": (

@@ -58,7 +58,10 @@ class Transaction:
             txn._multiplexed_session_previous_transaction_id = attempt.predecessor
         # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
         txn._lock = _NoLock()
-        txn._wait_for_transaction_begin = _Nothing  # Older releases have no such wait.
+        if hasattr(txn, "_wait_for_transaction_begin"):
+            txn._wait_for_transaction_begin = _Nothing
+        elif hasattr(txn, "_transaction_begin_event"):
+            txn._transaction_begin_event.set()
         self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_read)
 
     @property

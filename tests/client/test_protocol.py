@@ -104,6 +104,10 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
         if ast.unparse(node.value) != "self"
     }
-    set_but_not_needed = {"_cloud_region", "_wait_for_transaction_begin"}
+    set_but_not_needed = {
+        "_cloud_region",
+        "_wait_for_transaction_begin",
+        "_transaction_begin_event",
+    }
     checked = {name for names in PRIVATE_NAMES.values() for name in names}
     assert used - set_but_not_needed == checked
