@@ -133,7 +133,7 @@ class MockCall(Call):
         self._attempt.enter(Stage.OVER)
 
 
-class _InPlaceOf:
+class _InPlaceOf(callables.StandIn):
     """Runs `run`, and to `assert_called_with` is the user's own function."""
 
     def __init__(self, fn: Callable[..., Any], run: Callable[..., Any]) -> None:
@@ -143,12 +143,3 @@ class _InPlaceOf:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other == self._fn
-
-    def __hash__(self) -> int:
-        return hash(self._fn)
-
-    def __repr__(self) -> str:
-        return repr(self._fn)

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from .._runtime.callables import name_of
+from .._runtime.callables import StandIn, name_of
 from .._runtime.interruptions import raise_if_interruption
 from ..errors import TransactionUsageError
 from .stack import callbacks_frames, started_from
@@ -58,7 +58,7 @@ def wrap_function(
     return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
 
 
-class WrappedBuiltin:
+class WrappedBuiltin(StandIn):
     """Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it."""
 
     def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
@@ -79,15 +79,6 @@ class WrappedBuiltin:
         if watched.get() is not None:
             _check_call(self._describe, self._module, args, kwargs)
         return self._fn(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other == self._fn
-
-    def __hash__(self) -> int:
-        return hash(self._fn)
-
-    def __repr__(self) -> str:
-        return repr(self._fn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)

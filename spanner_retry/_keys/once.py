@@ -125,6 +125,7 @@ class Claim:
 
     def _keep(self, result: Any) -> Any:
         attempt = _context().attempt
+        attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
         try:
             text = encoding.encode(result, "result")
         except encoding.Unfit as unfit:

@@ -11,6 +11,21 @@ from .interruptions import ignoring, raise_if_interruption
 _LONGEST_NAME = 128
 
 
+class StandIn:
+    """A wrapper that compares, hashes and prints as the function that it replaces."""
+
+    _fn: Callable[..., Any]
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._fn
+
+    def __hash__(self) -> int:
+        return hash(self._fn)
+
+    def __repr__(self) -> str:
+        return repr(self._fn)
+
+
 def printable(text: str) -> str:
     """Text that cannot break a log line."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -179,6 +179,17 @@ def test_a_result_that_cannot_be_stored_commits_nothing(bank, pay):
     assert (bank.wire("commit"), bank.balances()) == ([], UNTOUCHED)
 
 
+def test_what_a_callback_returns_after_an_abort_is_not_judged(bank):
+    async def callback(txn, order):
+        try:
+            return await bank.transfer(txn)
+        except api.Aborted as error:
+            return error
+
+    bank.faults.abort("dml")
+    assert bank.once("k", callback, 1) == "moved"
+
+
 def test_the_largest_result(threads_bank):
     largest = "é" * (2**19 - 1)
     for _ in range(2):
