@@ -6,13 +6,23 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _client
+from .._rules.attempt import Stage
+from .._rules.commit_state import CommitState
 from .._runtime.drivers import Driver
-from .context import AttemptContext, JoinedFunction, current, running_callbacks
+from .context import AttemptContext, JoinedFunction, current
 
 
 def attempt_to_join(database: Any) -> AttemptContext | None:
-    matches = [each for each in running_callbacks() if each.attempt.database == database.name]
-    return matches[0] if matches else None
+    if (innermost := current.get()) is None:
+        return None
+    for context in innermost, *innermost.enclosing:
+        attempt = context.attempt
+        if attempt.database == database.name and attempt.commit_state is not CommitState.COMMITTED:
+            if attempt.stage is not Stage.CALLBACK:
+                # A task that its attempt left behind. On its own, it would commit a part of that.
+                raise attempt.too_late()
+            return context
+    return None
 
 
 async def run_joined(

@@ -51,11 +51,11 @@ async def settle_attempt(
 
 
 async def retry_if_a_key_collided(attempt: Attempt, sender: Sender, lease: SessionLease) -> None:
-    """The error names one row only, and a duplicate can collide on a row of the user's too."""
-    error = attempt.error
-    if attempt.commit_state is not CommitState.REJECTED or not isinstance(error, api.AlreadyExists):
+    """Any refusal may mean that: a duplicate can fail on the user's own rows first."""
+    error, is_decided = attempt.error, attempt.retry_reason or attempt.fatal is not None
+    if attempt.commit_state is not CommitState.REJECTED or error is None or is_decided:
         return
-    collided = True  # If we cannot look, the next attempt will.
+    collided = isinstance(error, api.AlreadyExists)  # If we cannot look, the next attempt will.
     with ignoring(api.GoogleAPICallError):
         settler = Settler(sender, lease, lambda: sender.schedule.deadline)
         collided = await settler.any_key_exists(list(attempt.key_rows))

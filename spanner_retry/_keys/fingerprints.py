@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import json
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -65,7 +66,8 @@ def _by_name(
 def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
     if inspect.ismethod(fn) or not inspect.isfunction(fn := inspect.unwrap(fn)):
         return True
-    captures_by_default = fn.__name__ == "<lambda>" and (fn.__defaults__ or fn.__kwdefaults__)
+    is_made_at_run_time = "<" in fn.__qualname__  # A lambda, or among another function's locals.
+    captures_by_default = is_made_at_run_time and (fn.__defaults__ or fn.__kwdefaults__)
     return bool(fn.__closure__ or captures_by_default)
 
 
@@ -77,40 +79,45 @@ def _canonical(value: Any, where: str, depth: int) -> object:
     def inner(part: object, key: object = None) -> object:
         return _canonical(part, place(where, key), depth + 1)
 
-    if isinstance(value, enum.Enum):
-        return ["enum", type(value).__name__, inner(value.value)]
+    kind = type(value)
+    if isinstance(value, enum.Enum):  # By name, since `auto()` renumbers. A set of flags has none.
+        return [
+            "enum",
+            kind.__name__,
+            inner(value.value) if isinstance(value, enum.Flag) else value.name,
+        ]
     if value is None or isinstance(value, bool | str):
         return value
-    if isinstance(value, list | tuple):
-        items = [inner(item, index) for index, item in enumerate(value)]
-        return ["list" if isinstance(value, list) else "tuple", items]
-    if isinstance(value, set | frozenset):
+    # Other subclasses of the containers can hold more than they show.
+    if kind in (list, tuple):
+        return [kind.__name__, [inner(item, index) for index, item in enumerate(value)]]
+    if kind in (set, frozenset):
         return ["set", sorted([inner(item) for item in value], key=_text)]
-    if isinstance(value, dict):
+    if kind in (dict, OrderedDict, defaultdict):
         return ["dict", sorted([[inner(k), inner(v, k)] for k, v in value.items()], key=_text)]
     if (fields := _fields(value)) is not None:
-        # A field at its default is left out, so that adding one changes no fingerprint.
-        given = {name: inner(item, name) for name, item in fields.items()}
-        for name, default in _defaults(value).items():
-            with ignoring(Unfit):
-                if name in given and given[name] == inner(default):
-                    del given[name]
-        return ["object", type(value).__name__, given]
+        return ["object", kind.__name__, {name: inner(item, name) for name, item in fields.items()}]
     if (scalar := _scalar(value)) is None:
-        raise Unfit(f"{where} is a {name_of(type(value))}, which cannot be fingerprinted", _FIX)
+        raise Unfit(f"{where} is a {name_of(kind)}, which cannot be fingerprinted", _FIX)
     return scalar
 
 
 def _fields(value: Any) -> dict[str, object] | None:
-    if dataclasses.is_dataclass(type(value)):
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(value) if hasattr(type(value), "model_fields") else None
-
-
-def _defaults(value: Any) -> dict[str, object]:
-    if dataclasses.is_dataclass(type(value)):
-        return {field.name: field.default for field in dataclasses.fields(value)}
-    return {name: field.default for name, field in type(value).model_fields.items()}
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return dict(zip(kind._fields, value, strict=True))
+    if not hasattr(kind, "model_fields"):
+        return None
+    # As with parameters, a field that was left to its default was not passed.
+    fields = {name: getattr(value, name) for name in kind.model_fields}
+    for name in fields.keys() - value.model_fields_set:
+        field = kind.model_fields[name]
+        is_empty = field.default_factory in (list, dict, set) and not fields[name]
+        if is_empty or fields[name] == field.default:  # Else, it was generated or changed in place.
+            del fields[name]
+    return fields | (value.model_extra or {})
 
 
 def _scalar(value: object) -> list[object] | None:
@@ -127,12 +134,16 @@ def _scalar(value: object) -> list[object] | None:
             return ["uuid", value.hex]
         case datetime():
             nanoseconds = getattr(value, "nanosecond", 0) % 1000
-            moment = value if value.utcoffset() is None else value.astimezone(UTC)
-            return ["datetime", moment.isoformat(), nanoseconds]
+            zone = None if value.utcoffset() is None else UTC
+            microseconds = (value - datetime(1970, 1, 1, tzinfo=zone)) // timedelta(microseconds=1)
+            return ["moment" if zone else "datetime", microseconds * 1000 + nanoseconds]
         case date() | time():
             return ["date" if isinstance(value, date) else "time", value.isoformat()]
         case timedelta():
             return ["timedelta", value // timedelta(microseconds=1)]
+    # What the fields of a model are often parsed into.
+    if type(value).__module__.startswith(("pydantic.networks", "ipaddress", "pathlib")):
+        return ["text", str(value)]
     return None
 
 

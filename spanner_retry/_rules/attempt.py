@@ -296,6 +296,8 @@ class Attempt:
             self._move(CommitEvent.OK)
 
     def commit_failed(self, error: BaseException) -> None:
+        if self.commit_id is not None and self.commit_state is CommitState.IN_DOUBT:
+            return  # With a marker to ask, not even ABORTED need be taken on trust.
         self._move(commit_state.event_of(error))
         if self.commit_state is CommitState.REJECTED and not failures.is_transient(error):
             self.refused("commit", error)

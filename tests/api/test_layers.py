@@ -131,6 +131,26 @@ class TestJoin:
             asyncio_bank.run(pay)
         assert asyncio_bank.balances() == UNTOUCHED
 
+    def test_a_task_that_its_attempt_left_behind_does_not_commit_by_itself(self, asyncio_bank):
+        bank, tasks = asyncio_bank, []
+        bank.faults.abort("dml")
+
+        @joined(bank)
+        async def credit(txn):
+            await txn.execute_update(CREDIT)
+
+        async def later():
+            await asyncio.sleep(0.05)
+            await credit()
+
+        async def pay(txn):
+            tasks.append(asyncio.create_task(later()))
+            await asyncio.gather(txn.execute_update(DEBIT), tasks[-1])
+
+        bank.run(pay)
+        bank.finish(asyncio.wait(tasks))
+        assert (type(tasks[0].exception()), bank.balances()) == (TransactionUsageError, MOVED_ONCE)
+
     def test_the_outer_calls_policy_and_options_apply(self, bank):
         bank.faults.abort()
         options = {"transaction_tag": "inner", "contention_key": "k", "timeout_secs": 0}

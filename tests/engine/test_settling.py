@@ -63,6 +63,10 @@ APPLIED = {
         f.lose_commit_reply(),
         f.fail("FAILED_PRECONDITION", "commit"),
     ),
+    "lost, then not found": lambda f: (
+        f.lose_commit_reply(),
+        f._inject("commit", lambda rpc: rpc.fail("ABORTED", "Transaction not found")),
+    ),
     "lost with its session": lambda f: (f.lose_commit_reply(), wire.lose_session(f, "commit")),
     "the read hangs once": lambda f: (
         unknown_after_effect(f),

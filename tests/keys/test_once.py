@@ -11,7 +11,7 @@ from uuid import UUID
 import pydantic
 import pytest
 from google.api_core import exceptions as api
-from google.cloud.spanner_v1 import TransactionOptions
+from google.cloud.spanner_v1 import KeySet, TransactionOptions
 
 from spanner_retry import (
     RetryPolicy,
@@ -108,13 +108,16 @@ def test_of_concurrent_calls_one_commits_and_all_get_its_result(bank, level):
     assert (results, len(bank.receipts)) == ([int(winner)] * 8, 1)
 
 
-@pytest.mark.parametrize("users_row_collides_too", [False, True])
-def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row_collides_too):
+@pytest.mark.parametrize("users_row", ["is new", "collides too", "is gone"])
+def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row):
     """As under repeatable read, where the read can be older than a rival's commit."""
 
     def callback(txn, order):
         bank.note()
-        row = "same" if users_row_collides_too else f"{len(bank.attempts)}"
+        row = "same" if users_row == "collides too" else f"{len(bank.attempts)}"
+        if users_row == "is gone":
+            txn.update("Accounts", ["Id", "Balance"], [["bob", 1]])
+            txn.delete("Accounts", KeySet([["bob"]]))
         txn.insert("Ledger", ["Id"], [[row]])
         return len(bank.attempts)
 

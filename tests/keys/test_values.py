@@ -15,6 +15,7 @@ import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from werkzeug.datastructures import MultiDict
 
 from spanner_retry._keys.encoding import Unfit, decode, encode
 from spanner_retry._keys.fingerprints import of_call, of_value
@@ -174,7 +175,8 @@ def model(**fields):
         (Decimal("1.0"), Decimal("1.00")),
         (Decimal("-0.0"), Decimal("0E+3")),
         (Line(Decimal("10")), Line(Decimal("1E+1"))),
-        (Line(1), dataclasses.make_dataclass("Line", ["price", ("tax", int, 0)])(1)),
+        (model()(price=1), model(tags=(list, pydantic.Field(default_factory=list)))(price=1)),
+        (enum.Enum("Side", "DEBIT").DEBIT, enum.Enum("Side", "FEE DEBIT").DEBIT),
         (model()(price=Decimal("1.0")), model(tax=(int, 0))(price=Decimal("1.00"))),
         (
             datetime(2026, 7, 1, 13, tzinfo=LONDON),
@@ -187,8 +189,14 @@ def test_equal_values_have_one_fingerprint(one, other):
 
 
 def test_different_values_have_different_ones():
+    patch = model(keys=(object, None), url=(pydantic.HttpUrl | None, None), tags=(list, []))
+    (changed := patch(price=1)).tags.append(1)
     with localcontext(prec=2):
         different = [
+            *(patch(price=2), patch(price=2, keys=None), patch(price=2, url=None), changed),
+            *(patch(price=2, url=f"http://127.0.0.1/{page}") for page in "ab"),
+            *(collections.namedtuple(name, "a")(1) for name in ("Debit", "Credit")),
+            *(datetime.max.replace(tzinfo=timezone(-timedelta(hours=1))), datetime.max),
             *(1, True, 1.0, "1", b"1", Decimal(1), Decimal(10), Decimal(-1), Colour.RED, None),
             *(Decimal("1.001"), Decimal("1.002"), [1], (1,), {1}, {1: 1}, {"1": 1}, ["int", "1"]),
             *(Line(1), Line(2), model()(price=1), date(2026, 1, 1), datetime(2026, 1, 1)),
@@ -217,5 +225,6 @@ def test_hidden_inputs_are_refused():
         with pytest.raises(Unfit):
             fingerprint(fn)
     assert fingerprint(decorated) == fingerprint(pay)
-    with pytest.raises(Unfit):
-        fingerprint(pay, iter([1]))
+    for argument in iter([1]), MultiDict([("i", 1), ("i", 2)]), pydantic.SecretStr("x"):
+        with pytest.raises(Unfit):
+            fingerprint(pay, argument)
