@@ -196,7 +196,9 @@ class Sweep:
         if os.environ[MULTIPLEXED[1]].lower() == "false":
             await bank.until(bank.database._pool._sessions.qsize)
             created = [rpc for rpc in bank.wire("session") if rpc.method == "CreateSession"]
-            assert len(created) <= (self.route is PATHS["lost session"]), "a session was lost"
+            # Under asyncio, a trap can also drop the reply that brings the replacement.
+            replacements = (1 + bank.is_async) * (self.route is PATHS["lost session"])
+            assert len(created) <= replacements, "a session was lost"
 
     def run(self, points):
         """Returns how many points were tried, and what went wrong."""
