@@ -206,7 +206,7 @@ class Attempt:
         self.transaction_id = transaction_id
 
     def refused(self, phase: str, error: BaseException) -> None:
-        """The answer is no. Two kinds of no call for another attempt."""
+        """The answer is no. Two kinds of no call for another attempt, and two end the call."""
         if isinstance(error, Aborted):
             self.retry_because("aborted", phase, error)
         elif failures.is_lost_session(error):

@@ -5,7 +5,8 @@
 - The state is IN_FLIGHT before the RPC starts. An interruption at any later point thus leaves the
   outcome open, and whoever sends again without having recorded an answer makes it IN_DOUBT.
 - A resend can be refused just because an earlier send went through, so a refusal settles only a
-  Commit that is not in doubt. ABORTED always settles it: it means that nothing was written.
+  Commit that is not in doubt. ABORTED settles any: it means that nothing was written. But a Commit
+  that is in doubt and has a marker is told of no error, and waits for its marker or a fence.
 - A Commit that was turned away, under load or for a newer precommit token, may be sent again.
 - A marker row that is found counts as OK. A fence, like ABORTED, stops every send for good.
 """
