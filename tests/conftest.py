@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import itertools
 
 import pytest
 from hypothesis import settings
@@ -13,6 +15,20 @@ pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_tests_begun = itertools.count(1)
+
+
+def pytest_collection_finish():
+    """A full collection stops every thread for half a second, which is all of a short deadline."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 10**9)
+
+
+def pytest_runtest_logstart():
+    if next(_tests_begun) % 25 == 0:
+        gc.collect()
 
 
 @pytest.fixture
