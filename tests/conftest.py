@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from spanner_retry import schema
 from spanner_retry._engine.seam import SEAM
+from spanner_retry._outbox import registry
 from spanner_retry.testing import FakeDatabase
 
 from .harness import DDL, MULTIPLEXED, POSTGRESQL_DDL, UNTOUCHED, Bank, Clock
@@ -29,6 +30,12 @@ def pytest_collection_finish():
 def pytest_runtest_logstart():
     if next(_tests_begun) % 25 == 0:
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _own_durable_names():
+    yield
+    registry.by_name.clear()
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import uuid
 import warnings
 from collections import Counter
@@ -39,12 +40,14 @@ from spanner_retry import (
     schema,
 )
 from spanner_retry._runtime import jobs
+from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy
 
 from . import wire_faults as wire
 from .harness import DDL, MULTIPLEXED, Bank, Fixed, done, rows, said
 
 PACKAGE = str(Path(spanner_retry.__file__).parent)
+LEASE = 1
 _trap = ContextVar("trap")
 
 
@@ -76,6 +79,7 @@ class Route:
     declines: bool = False
     blind: bool = False
     keyed: bool = False
+    durable: bool = False
 
 
 PATHS = {
@@ -93,6 +97,7 @@ PATHS = {
     ),
     "fenced": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True, keyed=True),
     "health probe": Route(halt, blind=True),
+    "durable": Route(blind=True, durable=True),
 }
 
 
@@ -143,9 +148,10 @@ class Sweep:
         )
         self.other_jobs = background_jobs()
         self.hooks, self.claims, self.problems = Counter(), {}, []
+        self.count_durably = durable("sweep", lease=LEASE)(lambda keys: self.hooks.update(keys))
 
     async def write(self, txn, key):
-        after_commit(self.hooks.update, [key])
+        after_commit(self.count_durably if self.route.durable else self.hooks.update, [key])
         if not self.route.blind:
             await rows(txn.execute_sql("SELECT 1"))
             await done(txn.execute_update(f"INSERT INTO Ledger (Id) VALUES ('{key}/dml')"))
@@ -213,10 +219,15 @@ class Sweep:
         meters = MeterProvider(shutdown_on_exit=False)
         with mock.patch.object(metrics, "get_meter_provider", lambda: meters):
             self.bank.finish(coroutine) if self.bank.is_async else next(coroutine.__await__(), None)
+        if self.route.durable:
+            time.sleep(LEASE)
+            Relay(self.bank.direct).drain()
         written = Counter(key.split("/")[0] for (key,) in self.bank.table("SELECT Id FROM Ledger"))
         whole = 1 if self.route.blind else 2
         for key, (where, answers) in self.claims.items():
             allowed = {"committed": [(whole, 1)], "unknown": [(0, 0), (whole, 0)]}
+            if self.route.durable:  # At least once, even if the call could not tell.
+                allowed = {"committed": [(1, 1), (1, 2)], "unknown": [(0, 0), (1, 1)]}
             if (written[key], self.hooks[key]) not in allowed.get("".join(answers), [(0, 0)]):
                 self.problems.append(
                     f"{where}: {answers}, {written[key]} rows, {self.hooks[key]} hooks"

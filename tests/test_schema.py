@@ -43,8 +43,9 @@ def test_what_it_prints_is_a_script_that_works(spanner_emulator, spanner_dialect
     main(["schema", "--dialect", spanner_dialect.upper()])
     database = spanner_emulator.create_database(capsys.readouterr().out, dialect=spanner_dialect)
     database.reload()
-    assert len(database.ddl_statements) == 2
-    assert all("DELETION POLICY" in each or "TTL" in each for each in database.ddl_statements)
+    tables = [each for each in database.ddl_statements if each.startswith("CREATE TABLE")]
+    kept = [each.split()[2] for each in tables if not ("DELETION POLICY" in each or "TTL" in each)]
+    assert (len(tables), kept) == (4, ["spanner_retry_outbox"])
 
 
 @pytest.mark.parametrize(

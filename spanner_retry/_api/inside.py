@@ -7,6 +7,8 @@ from typing import ParamSpec
 
 from .._engine.context import current
 from .._engine.hooks import USE_ASYNC
+from .._outbox.inline import queue_durable
+from .._outbox.registry import durable_call
 from .._rules.attempt import Attempt, Stage
 from .._runtime import callables
 from .._runtime.drivers import discard
@@ -19,7 +21,7 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     """Call `fn(*args, **kwargs)` if the current attempt commits.
 
     Hooks run in order, outside the transaction, and at most once: a crash after the commit
-    loses them.
+    loses them. A function marked `@outbox.durable` runs at least once instead.
     """
     context = current.get()
     if context is None or context.attempt.stage is not Stage.CALLBACK:
@@ -37,9 +39,13 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
         )
     if callables.is_generator_function(fn):
         raise attempt.misuse("A generator function as a hook would never run", "Remove the yield")
-    if not context.asynchronous and callables.is_coroutine_function(fn):
+    hook = functools.partial(fn, *args, **kwargs)
+    if (call := durable_call(hook)) is not None:
+        queue_durable(context, hook, call)
+    elif not context.asynchronous and callables.is_coroutine_function(fn):
         raise attempt.misuse("run_with_retry cannot await a coroutine function", USE_ASYNC)
-    attempt.queue_hook(functools.partial(fn, *args, **kwargs))
+    else:
+        attempt.queue_hook(hook)
 
 
 class AttemptInfo:

@@ -3,7 +3,7 @@
 The client is imported on first use, so that importing this package stays cheap.
 """
 
-from . import single_use
+from . import by_key, single_use
 from .classes import database_behind, is_result_set, isolation, skip_region_lookup, tracer_provider
 from .nesting import forbid_plain_transactions, in_plain_transaction
 from .pool import Pool
@@ -16,6 +16,7 @@ __all__ = [
     "Rpc",
     "Sender",
     "Transaction",
+    "by_key",
     "database_behind",
     "forbid_plain_transactions",
     "in_plain_transaction",

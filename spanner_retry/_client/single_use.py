@@ -1,6 +1,9 @@
-"""Reads and writes of our own rows, each sent once and outside any user's transaction."""
+"""Reads and writes of our own rows, each sent once and outside any user's transaction.
 
-from collections.abc import Sequence
+Values are as they are on the wire, where integers and timestamps travel as text.
+"""
+
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -8,28 +11,44 @@ from google.api_core.exceptions import Aborted
 
 from .sender import Rpc, Sender
 
+Key = Sequence[str | None]
+KeyRange = tuple[Key, Key]  # From just after the first, up to and including the second.
+
+_STRONG = {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}}
+
 
 async def read_strongly(
     sender: Sender,
     session: str,
     table: str,
     columns: Sequence[str],
-    keys: Sequence[str],
+    keys: Iterable[str],
     until: float,
+    *,
+    index: str = "",
+    ranges: Iterable[KeyRange] = (),
+    limit: int = 0,
 ) -> tuple[list[Any], datetime]:
-    """The rows as they are on the wire, and the server's time."""
+    """The rows, and the server's time. It takes no locks."""
     from google.cloud.spanner_v1 import ReadRequest
 
-    strong = {"read_only": {"strong": True, "return_read_timestamp": True}}
     request = ReadRequest(
-        session=session, transaction={"single_use": strong}, table=table, columns=columns
+        session=session, transaction=_STRONG, table=table, columns=columns, index=index, limit=limit
     )
-    for key in keys:
-        ReadRequest.pb(request).key_set.keys.add().append(key)
+    key_set = ReadRequest.pb(request).key_set
+    _add_keys(key_set, keys)
+    for after, last in ranges:
+        (added := key_set.ranges.add()).start_open.extend(after)
+        added.end_closed.extend(last)
     reply = await Rpc(sender, "read", request).send(until)
-    return [
-        list(row) for row in type(reply).pb(reply).rows
-    ], reply.metadata.transaction.read_timestamp
+    return _rows(reply), reply.metadata.transaction.read_timestamp
+
+
+async def query_strongly(sender: Sender, session: str, sql: str, until: float) -> list[Any]:
+    from google.cloud.spanner_v1 import ExecuteSqlRequest
+
+    request = ExecuteSqlRequest(session=session, transaction=_STRONG, sql=sql)
+    return _rows(await Rpc(sender, "execute_sql", request).send(until))
 
 
 async def insert(
@@ -39,14 +58,44 @@ async def insert(
     columns: Sequence[str],
     row: Sequence[object],
     until: float,
+    *,
+    or_update: bool = False,
 ) -> None:
+    request, mutation = _commit_request(session)
+    write = mutation.insert_or_update if or_update else mutation.insert
+    write.table = table
+    write.columns.extend(columns)
+    write.values.add().extend(map(str, row))
+    await _commit(sender, request, until)
+
+
+async def delete(
+    sender: Sender, session: str, table: str, keys: Iterable[str], until: float
+) -> None:
+    request, mutation = _commit_request(session)
+    mutation.delete.table = table
+    _add_keys(mutation.delete.key_set, keys)
+    await _commit(sender, request, until)
+
+
+def _add_keys(key_set: Any, keys: Iterable[str]) -> None:
+    for key in keys:
+        key_set.keys.add().append(key)
+
+
+def _rows(reply: Any) -> list[Any]:
+    return [list(row) for row in type(reply).pb(reply).rows]
+
+
+def _commit_request(session: str) -> tuple[Any, Any]:
+    """The request, and its one mutation."""
     from google.cloud.spanner_v1 import CommitRequest
 
     request = CommitRequest(session=session, single_use_transaction={"read_write": {}})
-    write = CommitRequest.pb(request).mutations.add().insert
-    write.table = table
-    write.columns.extend(columns)
-    write.values.add().extend(map(str, row))  # Integers travel as text too.
+    return request, CommitRequest.pb(request).mutations.add()
+
+
+async def _commit(sender: Sender, request: Any, until: float) -> None:
     reply = await Rpc(sender, "commit", request).send(until)
     if "precommit_token" in reply:  # That is a request to commit again, and no commit.
         raise Aborted("The write was not committed")

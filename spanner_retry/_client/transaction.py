@@ -12,6 +12,7 @@ from .._rules.attempt import Attempt
 from .._rules.commit_state import CommitState
 from .._runtime.interruptions import ignoring
 from .._runtime.jobs import Job
+from . import by_key
 from .classes import require_names, unsupported
 from .sender import Sender
 from .stub import TransactionStub
@@ -78,7 +79,7 @@ class Transaction:
         """`escape_routes` are the objects that outlive the callback, as far as we know them."""
         attempt, txn, database = self._attempt, self.txn, self._sender.database
         await self._tracker.check_complete(escape_routes)
-        if attempt.transaction_id is None and not self.buffered:
+        if attempt.transaction_id is None and not (self.buffered or attempt.outbox_rows):
             attempt.commit_needless()
             return
         self._add_our_rows()
@@ -93,13 +94,9 @@ class Transaction:
             database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
 
     async def read_key(self, key_hash: str) -> tables.KeyRow | None:
-        from google.cloud.spanner_v1 import KeySet
-
-        rows = self.txn.read(tables.KEYS, tables.KEY_COLUMNS, KeySet([[key_hash]]))
-        if self._sender.driver.asynchronous:
-            rows = [row async for row in await rows]
-        found = [tables.KeyRow(*row) for row in rows]
-        return found[0] if found else None
+        driver = self._sender.driver
+        rows = await by_key.read(driver, self.txn, tables.KEYS, tables.KEY_COLUMNS, [key_hash])
+        return tables.KeyRow(*rows[0]) if rows else None
 
     async def stop_committing(self) -> None:
         """Wait for a Commit that was interrupted. Like `close`, it is safe to call again."""
@@ -107,18 +104,21 @@ class Transaction:
 
     def _add_our_rows(self) -> None:
         attempt, txn = self._attempt, self.txn
-        if not (self._settles or attempt.key_rows):
+        is_marked = self._settles or attempt.key_rows
+        if not (is_marked or attempt.outbox_rows):
             return
-        attempt.marked(marker := secrets.token_hex(16), datetime.now(UTC))
         # Built on a copy, since `txn` takes no more mutations. They are all plain inserts: an
         # upsert would go straight through a fence, or through a rival's key.
         ours = copy.copy(txn)
         ours._mutations = []
-        ours.insert(
-            tables.COMMITS, tables.COMMIT_COLUMNS, [tables.commit_row(marker, tables.MARKER)]
-        )
+        if is_marked:
+            attempt.marked(marker := secrets.token_hex(16), datetime.now(UTC))
+            marker_row = tables.commit_row(marker, tables.MARKER)
+            ours.insert(tables.COMMITS, tables.COMMIT_COLUMNS, [marker_row])
         if attempt.key_rows:
             ours.insert(tables.KEYS, tables.KEY_COLUMNS, list(attempt.key_rows.values()))
+        if attempt.outbox_rows:
+            ours.insert(tables.OUTBOX, tables.OutboxRow._fields, attempt.outbox_rows)
         txn._mutations.extend(ours._mutations)
 
     async def close(self) -> None:

@@ -38,6 +38,7 @@ class Call:
     """After `run`, the caller gets `outcome.error` if there is one, or else `outcome.result`."""
 
     outcome: Outcome
+    _telemetry_class = Telemetry
 
     def __init__(self, driver: Driver, database: Any, callback: Callback, options: Options) -> None:
         self._callback = callback
@@ -54,7 +55,7 @@ class Call:
         tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
         self._attempt = Attempt(schedule, database.name, tag)
-        self._telemetry = Telemetry(
+        self._telemetry = self._telemetry_class(
             _client.tracer_provider(database), self._attempt.database, name, schedule
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
@@ -136,9 +137,9 @@ class Call:
         )
 
     def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
-        asynchronous, package = self._driver.asynchronous, self._callback.package
+        package = self._callback.package
         return AttemptContext(
-            attempt, transaction, self._options, self._telemetry, asynchronous, package
+            attempt, transaction, self._options, self._telemetry, self._sender, package
         )
 
     async def _run_attempt(self, session: Any) -> None:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from .._client import Sender
 from .._rules.attempt import Attempt, Stage
 from .._rules.tables import KeyRow
 from .._runtime.jobs import Event
@@ -27,6 +28,13 @@ class Transaction(Protocol):
     async def read_key(self, key_hash: str) -> KeyRow | None: ...
     async def stop_committing(self) -> None: ...
     async def close(self) -> None: ...
+
+
+class HookCompanion(Protocol):
+    """Work that goes on beside an attempt's hooks. Both methods are safe to call again."""
+
+    def hooks_starting(self, attempt: Attempt) -> None: ...
+    async def hooks_ended(self) -> None: ...
 
 
 @dataclass
@@ -50,7 +58,7 @@ class AttemptContext:
     transaction: Transaction
     options: Options
     telemetry: Telemetry
-    asynchronous: bool
+    sender: Sender
     package: str  # The one that the callback is defined in.
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
@@ -59,6 +67,11 @@ class AttemptContext:
     keys_in_use: dict[str, Event] = field(default_factory=dict)  # Set once the first use has ended.
     keys_found: dict[str, KeyRow] = field(default_factory=dict)
     keys_held: tuple[str, ...] = ()  # By this function and those that it was called from.
+    companions: dict[type, HookCompanion] = field(default_factory=dict)  # Shared too.
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.sender.driver.asynchronous
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
         return replace(self, function=function, enclosing=running_callbacks())

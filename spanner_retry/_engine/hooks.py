@@ -40,6 +40,9 @@ class Hooks:
     async def _run_pending(self) -> None:
         attempt = self._attempt
         attempt.enter(Stage.HOOKS)
+        companions = self._context.companions.values()
+        for companion in companions:
+            companion.hooks_starting(attempt)
         token = current.set(self._context)
         try:
             while self._pending:
@@ -56,6 +59,8 @@ class Hooks:
             while self._failures:
                 self._telemetry.log_hook_failure(self._failures.pop(0))
         attempt.hooks_failed(self._failures)
+        for companion in companions:
+            await companion.hooks_ended()
 
     async def _run_next(self) -> None:
         with self._telemetry.hook(callables.name_of(self._pending[0])) as span:

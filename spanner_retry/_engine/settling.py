@@ -5,7 +5,6 @@ the same id. Both are plain inserts of one key, so Spanner lets exactly one of t
 from then on the kind of that row is the answer, for everyone.
 """
 
-import itertools
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import TypeVar
@@ -14,13 +13,14 @@ from google.api_core import exceptions as api
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
 from .._client import Rpc, Sender, single_use
-from .._rules import failures, tables
+from .._rules import tables
 from .._rules.attempt import Attempt
 from .._rules.commit_ids import CommitId
 from .._rules.commit_state import CommitState
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
+from .errands import persist
 from .sessions import SessionLease
 
 T = TypeVar("T")
@@ -64,8 +64,6 @@ async def retry_if_a_key_collided(attempt: Attempt, sender: Sender, lease: Sessi
 
 
 class Settler:
-    """Nothing here is a retry of the user's work, so no budget or health monitor has a say."""
-
     def __init__(self, sender: Sender, lease: SessionLease, limit: Callable[[], float]) -> None:
         self._sender = sender
         self._lease = lease
@@ -94,6 +92,7 @@ class Settler:
             await single_use.insert(self._sender, session, table, columns, fence, self._share(2))
             return None
 
+        # After ALREADY_EXISTS or a lost reply, the row may be the marker or our own fence.
         return await self._persist(read_or_fence)
 
     async def any_key_exists(self, key_hashes: list[str]) -> bool:
@@ -111,29 +110,7 @@ class Settler:
         return await self._persist(read)
 
     async def _persist(self, step: Callable[[str], Awaitable[T]]) -> T:
-        sender = self._sender
-        for sends in itertools.count(1):
-            session = await self._lease.session(settling_until=self._limit())
-            try:
-                answer = await step(session.name)
-            except api.GoogleAPICallError as raised:
-                raise_if_interruption(raised)
-                error = failures.broken_credentials(raised, sends) or raised
-                if failures.is_lost_session(error):
-                    self._lease.discard()
-                elif failures.is_transient(error):
-                    sender.availability.saw_outage(error)
-                # A fence that lost to another transaction is no sign of an outage.
-                pauses = min(sends, 3) if isinstance(error, api.Aborted) else sends
-                # After ALREADY_EXISTS or a lost reply, the row may be the marker or our own fence.
-                if failures.is_permanent(error) or not await sender.pause_to_resend(
-                    error, "settle", pauses, self._limit(), free=True
-                ):
-                    raise error from error.__cause__
-            else:
-                sender.availability.saw_answer()
-                return answer
-        raise AssertionError("count() has no end")
+        return await persist(step, self._sender, self._lease, self._limit, "settle")
 
     async def _roll_back(self, attempt: Attempt) -> None:
         """Frees the locks that could hold up the fence. Its answer proves nothing."""

@@ -4,7 +4,9 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 from .._runtime.callables import StandIn, name_of
 from .._runtime.interruptions import raise_if_interruption
@@ -19,6 +21,8 @@ Describe = Callable[..., Effect | None]
 
 _MOST_FRAMES = 200  # Tasks can start tasks without end.
 
+_marked: WeakSet[Callable[..., Any]] = WeakSet()
+
 
 def side_effect(fn: F) -> F:
     """Mark a function that no transaction callback may call. Hooks may."""
@@ -26,8 +30,11 @@ def side_effect(fn: F) -> F:
         raise TransactionUsageError(
             "@side_effect marks a function or a method. Put it right above the def."
         )
+    if type(fn) is FunctionType and fn in _marked:  # A second wrapper would hide a durable one.
+        return fn
     effect = Effect(f"a call to {name_of(fn)}(), which is marked @side_effect", fix=QUEUE_IT)
-    return cast(F, wrap_function(fn, lambda *_, **__: effect))
+    _marked.add(marked := wrap_function(fn, lambda *_, **__: effect))
+    return cast(F, marked)
 
 
 def _check_call(

@@ -16,9 +16,9 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from .._rules.encoding import DEEPEST, Unfit, place
 from .._runtime.callables import name_of
 from .._runtime.interruptions import ignoring
-from .encoding import DEEPEST, Unfit, place
 
 _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
 _TRANSACTION = object()

@@ -13,13 +13,13 @@ from uuid import UUID
 
 from .._engine.context import AttemptContext, current
 from .._engine.seam import Run
+from .._rules import encoding
 from .._rules.tables import FORMAT_VERSION, KeyRow
 from .._runtime import checks
 from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import raise_if_interruption
 from .._runtime.jobs import Event, run_to_end
 from ..errors import KeyReused, TransactionUsageError
-from . import encoding
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)

@@ -58,6 +58,7 @@ class Attempt:
         self.hooks: list[partial[Any]] = []
         self.result: Any = None
         self.key_rows: dict[str, tables.KeyRow] = {}  # To be stored with the Commit.
+        self.outbox_rows: list[tables.OutboxRow] = []  # So are these.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
 
         # Handed down from earlier attempts.
@@ -79,6 +80,7 @@ class Attempt:
         self.commit_id: CommitId | None = None  # If the Commit carries a marker.
         self.commit_limit = schedule.limit  # When to stop asking what became of it.
         self.commit_sent_at: datetime | None = None
+        self.commit_began = schedule.started  # The same, by the schedule's clock.
         self.commit_timestamp: datetime | None = None
         self.hook_failures: tuple[Exception, ...] = ()
 
@@ -153,6 +155,9 @@ class Attempt:
 
     def store_key(self, row: tables.KeyRow) -> None:
         self.key_rows[row.key_hash] = row
+
+    def store_message(self, row: tables.OutboxRow) -> None:
+        self.outbox_rows.append(row)
 
     def found_to_be_a_duplicate(self) -> None:
         self.is_duplicate = True
@@ -285,7 +290,7 @@ class Attempt:
         """Raises unless the Commit may be sent. One that is open must be, to learn its fate."""
         if self.commit_state is CommitState.NOT_SENT:
             self.check_may_send()
-            self.commit_sent_at = now
+            self.commit_sent_at, self.commit_began = now, self.schedule.now()
         elif self.commit_state is CommitState.REJECTED:
             self.raise_if_cannot_commit()
         self._move(CommitEvent.SEND)

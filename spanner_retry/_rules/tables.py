@@ -19,6 +19,12 @@ MARKER_DAYS = 7
 KEYS = "spanner_retry_keys"
 KEY_COLUMNS = ("key_hash", "format_version", "fingerprint", "result", "expires_at", "written_at")
 
+OUTBOX = "spanner_retry_outbox"
+OUTBOX_INDEX = "spanner_retry_outbox_by_time"
+
+FLOORS = "spanner_retry_floors"
+FLOOR_COLUMNS = ("id", "format_version", "empty_until")
+
 _MISSING = re.compile(r"(?:Table not found: |relation \")(spanner_retry_\w+)", re.IGNORECASE)
 
 
@@ -29,6 +35,24 @@ class KeyRow(NamedTuple):
     result: str
     expires_at: Any
     written_at: Any = COMMIT_TIMESTAMP
+
+
+class OutboxRow(NamedTuple):
+    """A new message."""
+
+    id: str
+    name: str
+    arguments: str
+    arguments_size: int
+    traceparent: str | None
+    shard: int
+    lane: int
+    wait_ms: int
+    deliveries: int
+    holder: str | None
+    format_version: int = FORMAT_VERSION
+    created_at: str = COMMIT_TIMESTAMP
+    written_at: str = COMMIT_TIMESTAMP
 
 
 def commit_row(marker: str, kind: str) -> Sequence[object]:

@@ -1,5 +1,6 @@
 """Spans, metrics and logs."""
 
-from .report import Telemetry
+from .outbox import OutboxTelemetry, warn_of_a_plain_hook
+from .report import SilentTelemetry, Telemetry
 
-__all__ = ["Telemetry"]
+__all__ = ["OutboxTelemetry", "SilentTelemetry", "Telemetry", "warn_of_a_plain_hook"]

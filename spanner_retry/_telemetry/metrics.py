@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from opentelemetry import metrics
 
@@ -21,6 +21,13 @@ class _Monitor(Protocol):
     def state(self) -> Health: ...
 
 
+class Backlog(NamedTuple):
+    database: str
+    oldest_due: float
+    dead: int
+
+
+backlogs: weakref.WeakKeyDictionary[object, Backlog] = weakref.WeakKeyDictionary()  # By relay.
 _names: set[str] = set()
 _monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
 
@@ -49,9 +56,13 @@ class Instruments:
         self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
         self.settled = counter("commit.settled", "Commits settled by their marker", "{commit}")
         self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
-        meter.create_observable_gauge(
-            "spanner_retry.health.state", [_observe_health], "{state}", str(_HEALTH_LEVELS)
-        )
+        self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
+        for name, observe, unit, what in (
+            ("health.state", _observe_health, "{state}", str(_HEALTH_LEVELS)),
+            ("outbox.oldest_due.age", _observe_age, "s", "How long a due message has waited"),
+            ("outbox.dead", _observe_dead, "{message}", "Messages that are out of deliveries"),
+        ):
+            meter.create_observable_gauge(f"spanner_retry.{name}", [observe], unit, what)
 
 
 _instruments_of = functools.lru_cache(maxsize=1)(Instruments)
@@ -80,12 +91,29 @@ def watch_health(monitor: _Monitor, database_name: str) -> None:
 
 
 def _observe_health(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    worst: dict[str, int] = {}
-    for reference in _monitors.keyrefs():
-        if (monitor := reference()) is not None:
-            for database in list(_monitors[monitor]):
-                worst[database] = max(worst.get(database, 0), _HEALTH_LEVELS[monitor.state.name])
+    return _worst(
+        (database, _HEALTH_LEVELS[monitor.state.name])
+        for reference in _monitors.keyrefs()
+        if (monitor := reference()) is not None
+        for database in list(_monitors[monitor])
+    )
+
+
+def _observe_age(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    return _worst((backlog.database, backlog.oldest_due) for backlog in _backlogs())
+
+
+def _observe_dead(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    return _worst((backlog.database, backlog.dead) for backlog in _backlogs())
+
+
+def _backlogs() -> Iterable[Backlog]:
+    relays = [reference() for reference in backlogs.keyrefs()]
+    return filter(None, [backlogs.get(relay) for relay in relays if relay is not None])
+
+
+def _worst(values: Iterable[tuple[str, float]]) -> Iterable[metrics.Observation]:
     return [
-        metrics.Observation(level, {"db.system.name": "gcp.spanner", "db.namespace": database})
-        for database, level in worst.items()
+        metrics.Observation(value, {"db.system.name": "gcp.spanner", "db.namespace": database})
+        for database, value in dict(sorted(values)).items()
     ]

@@ -48,6 +48,11 @@ class Telemetry:
             self._call = Span(self._tracer, self._name, self._common, SpanKind.CLIENT)
             self._call.__enter__()
 
+    @property
+    def traceparent(self) -> str | None:
+        """Names the call's span, for a link from another process."""
+        return self._call.traceparent
+
     def call_ended(self, outcome: Outcome) -> None:
         if not self._reported:
             self._reported = True
@@ -210,3 +215,16 @@ class Telemetry:
             remaining=self._schedule.remaining,
             **fields,
         )
+
+
+class SilentTelemetry(Telemetry):
+    """For a transaction of our own, whose retries and doubts must raise no alert."""
+
+    def __init__(
+        self, provider: TracerProvider | None, database: str, name: str, schedule: Schedule
+    ) -> None:
+        super().__init__(provider, database, name, schedule)
+        self._tracer = self._instruments = None
+
+    def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
+        pass

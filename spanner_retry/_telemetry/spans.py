@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry import context, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from .._rules import failures
 from .._runtime.interruptions import ignoring
@@ -14,6 +15,8 @@ from ..errors import SpannerRetryError
 from .logs import error_type
 
 Attributes = Mapping[str, Any]
+
+_W3C = TraceContextTextMapPropagator()
 
 
 def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
@@ -38,6 +41,11 @@ def error_attributes(error: BaseException) -> dict[str, str]:
     return attributes
 
 
+def _links(traceparent: str) -> list[trace.Link]:
+    other = trace.get_current_span(_W3C.extract({"traceparent": traceparent})).get_span_context()
+    return [trace.Link(other)] if other.is_valid else []
+
+
 class Span:
     """The current span while it is entered. It is safe to exit twice, or without entering."""
 
@@ -47,12 +55,22 @@ class Span:
         name: str,
         attributes: Attributes,
         kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+        linked_to: str | None = None,
     ) -> None:
         self._span: trace.Span | None = None
         self._token: Any = None
         if tracer is not None:
             with ignoring(Exception):
-                self._span = tracer.start_span(name, kind=kind, attributes=attributes)
+                links = _links(linked_to) if linked_to else None
+                self._span = tracer.start_span(name, kind=kind, attributes=attributes, links=links)
+
+    @property
+    def traceparent(self) -> str | None:
+        carrier: dict[str, str] = {}
+        if self._span is not None:
+            with ignoring(Exception):
+                _W3C.inject(carrier, trace.set_span_in_context(self._span))
+        return carrier.get("traceparent")
 
     def __bool__(self) -> bool:
         return self._span is not None

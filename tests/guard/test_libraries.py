@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import types
+import uuid
 from unittest import mock
 
 import aiohttp
@@ -337,6 +338,7 @@ def test_smtplib_with_its_connection_mocked(unit):
 def test_celery(unit, eager):
     app = celery.Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
     app.conf.task_always_eager, ran = eager, []
+    app.conf.task_default_queue = own = uuid.uuid4().hex  # The broker is the whole process's.
 
     @app.task(name="receipt", shared=False)
     def task(to):
@@ -354,7 +356,7 @@ def test_celery(unit, eager):
     run(unit, lambda: after_commit(task.delay, "bob"))
     run(unit, lambda: task.apply_async(["ann"]), allow_modules="celery")
 
-    with app.connection() as broker, broker.SimpleQueue("celery") as queue:
+    with app.connection() as broker, broker.SimpleQueue(own) as queue:
         assert (ran, queue.clear()) == ((["bob", "ann"], 0) if eager else ([], 2))
 
 

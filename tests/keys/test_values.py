@@ -17,8 +17,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from werkzeug.datastructures import MultiDict
 
-from spanner_retry._keys.encoding import Unfit, decode, encode
 from spanner_retry._keys.fingerprints import of_call, of_value
+from spanner_retry._rules.encoding import Unfit, decode, encode
 
 LONDON = ZoneInfo("Europe/London")
 scalars = st.one_of(

@@ -1,0 +1,69 @@
+"""What the commands share: naming a database, opening it, and saying why that failed."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .. import _client
+from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
+
+_DATABASE = re.compile(
+    r"(?://spanner\.googleapis\.com)?/?(projects/[^/\s]+/instances/[^/\s]+/databases/[^/\s]+)/?"
+)
+_FORM = "projects/P/instances/I/databases/D"
+
+
+class Refusal(Exception):
+    """Ends the command with its text, as one line."""
+
+
+def add_command(
+    commands: Any,
+    name: str,
+    about: str,
+    run: Callable[[argparse.Namespace], None],
+    purpose: str,
+    *,
+    needs_database: bool = True,
+) -> argparse.ArgumentParser:
+    """`purpose` completes the sentence "could not ... DATABASE"."""
+    command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
+    command.add_argument("--database", type=_database, metavar=_FORM, required=needs_database)
+    command.set_defaults(run=run, purpose=purpose, usage_error=command.error)
+    return command
+
+
+def stay_local_on_the_emulator() -> None:
+    if os.environ.get("SPANNER_EMULATOR_HOST"):
+        _client.skip_region_lookup()
+
+
+def open_client(name: str) -> Any:
+    from google.cloud.spanner_v1 import Client
+
+    stay_local_on_the_emulator()
+    return Client(name.split("/")[1], disable_builtin_metrics=True)
+
+
+def open_database(name: str, client: Any = None) -> Any:
+    _, instance_id, database_id = name.split("/")[1::2]
+    return (client or open_client(name)).instance(instance_id).database(database_id)
+
+
+def reason_for(error: BaseException) -> str:
+    if isinstance(error, TransactionUsageError):
+        return str(error)
+    if isinstance(error, CommitOutcomeUnknown):
+        return "the change got no answer, and may have been made. It is safe to run this again."
+    if isinstance(error, RetriesExhausted):
+        error = error.__cause__ or TimeoutError("it did not answer in time")
+    reason = str(getattr(error, "message", error)).partition(", request_id = ")[0].rstrip(".")
+    return f"{reason}. Check the name, your credentials and the connection, and run this again."
+
+
+def _database(text: str) -> str:
+    if (match := _DATABASE.fullmatch(text.strip())) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form {_FORM}")
+    return match[1]

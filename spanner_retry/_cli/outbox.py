@@ -1,0 +1,100 @@
+"""`spanner-retry outbox`."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._outbox.inspection import STATES, CannotChange, Outbox
+from .._outbox.store import Store
+from .._runtime.callables import printable
+from .._runtime.drivers import THREADED
+from .common import Refusal, add_command, open_database
+
+_PATIENCE = 15.0
+_COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_error"
+
+
+def add_to(commands: Any) -> None:
+    about = "look at the messages of durable hooks, and retry or discard them"
+    parent = commands.add_parser("outbox", help=about, description=about)
+    actions = parent.add_subparsers(dest="action", required=True)
+    to_read, to_change = "read the outbox of", "change the outbox of"
+    status = add_command(actions, "status", "count the messages by state", _status, to_read)
+    listing = add_command(actions, "list", "show each message", _list, to_read)
+    retry = add_command(actions, "retry", "make messages due now", _retry, to_change)
+    discard = add_command(actions, "discard", "delete messages for good", _discard, to_change)
+    for command in status, listing:
+        command.add_argument("--json", action="store_true", help="print JSON")
+    listing.add_argument("--dead", action="store_true", help="only the dead ones")
+    listing.add_argument("--arguments", action="store_true", help="also show the arguments")
+    retry.add_argument("ids", nargs="*", metavar="ID")
+    retry.add_argument("--dead", action="store_true", help="all the dead ones")
+    discard.add_argument("ids", nargs="+", metavar="ID")
+
+
+def _open(given: argparse.Namespace) -> Outbox:
+    store = Store(open_database(given.database), THREADED)
+    store.patience = _PATIENCE
+    return Outbox(store)
+
+
+def _status(given: argparse.Namespace) -> None:
+    outbox, oldest = _open(given), 0.0
+    by_name: dict[str, Counter[str]] = {}
+    for entry in outbox.entries():
+        by_name.setdefault(entry.name, Counter())[state := outbox.state_of(entry)] += 1
+        if state == "due":
+            oldest = max(oldest, (outbox.now - entry.due).total_seconds())
+    names = {name: {s: by_name[name][s] for s in STATES} for name in sorted(by_name)}
+    totals = {state: sum(counts[state] for counts in names.values()) for state in STATES}
+    if given.json:
+        print(json.dumps({**totals, "oldest_due_seconds": round(oldest, 3), "names": names}))
+        return
+    lines = [*names.items(), ("(all)", totals)]
+    _print_table(["name", *STATES], [[name, *counts.values()] for name, counts in lines])
+    if totals["due"]:
+        print(f"The oldest due message has waited {oldest:.0f} s.")
+
+
+def _list(given: argparse.Namespace) -> None:
+    outbox = _open(given)
+    entries = sorted(outbox.entries(only_dead=given.dead), key=lambda entry: entry.due)
+    messages = list(outbox.describe(entries, arguments=given.arguments))
+    columns = [*_COLUMNS, *["arguments"] * given.arguments]
+    if given.json:
+        print(json.dumps(messages).replace("\x7f", "\\u007f"))  # The one that JSON leaves as it is.
+    else:
+        _print_table(columns, [[message[name] for name in columns] for message in messages])
+
+
+def _retry(given: argparse.Namespace) -> None:
+    if given.dead == bool(given.ids):
+        given.usage_error("give either message ids or --dead")
+    count = _open(given).retry_the_dead() if given.dead else _change(given, Outbox.retry)
+    print(f"{count} message(s) are due again.")
+
+
+def _discard(given: argparse.Namespace) -> None:
+    print(f"{_change(given, Outbox.discard)} message(s) were discarded.")
+
+
+def _change(given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], None]) -> int:
+    typed = " ".join(given.ids).lower().replace(",", " ").split()
+    ids = list(dict.fromkeys(text.strip("'\"").replace("-", "") for text in typed))
+    try:
+        if not ids or not printable("".join(ids)).isalnum():
+            raise CannotChange("a message id is 32 hexadecimal digits")
+        action(_open(given), ids)
+    except CannotChange as why:
+        raise Refusal(f"{why}. Nothing was changed. See `spanner-retry outbox list`.") from None
+    return len(ids)
+
+
+def _print_table(header: Sequence[str], lines: list[list[object]]) -> None:
+    cells = [[printable("-" if cell is None else str(cell)) for cell in line] for line in lines]
+    cells.insert(0, [name.upper() for name in header])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)][:-1]
+    for *line, last in cells:
+        print(*map(str.ljust, line, widths), last, sep="  ")

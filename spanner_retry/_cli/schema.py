@@ -1,0 +1,54 @@
+"""`spanner-retry schema`."""
+
+import argparse
+from typing import Any
+
+from .. import schema
+from .._runtime.callables import printable
+from .common import Refusal, add_command, open_client, open_database
+
+_DIALECT = (
+    "SELECT option_value FROM information_schema.database_options "
+    "WHERE option_name = 'database_dialect'"
+)
+_TIMEOUT = 30
+_SCHEMA_TIMEOUT = 1800
+
+
+def add_to(commands: Any) -> None:
+    about = "print, or apply, the tables for settled commits, idempotency keys and durable hooks"
+    purpose = "create the tables in"
+    command = add_command(commands, "schema", about, _run, purpose, needs_database=False)
+    command.add_argument(
+        "--dialect",
+        type=lambda text: text.strip().lower(),
+        choices=["googlesql", "postgresql"],
+        help="googlesql by default; --apply uses the database's own",
+    )
+    command.add_argument("--apply", action="store_true", help="create the tables in --database")
+
+
+def _run(given: argparse.Namespace) -> None:
+    if given.apply != (given.database is not None):
+        given.usage_error("--apply and --database go together")
+    if given.apply:
+        _apply(given.database, given.dialect)
+    else:
+        print(*(f"{each};" for each in schema.ddl(given.dialect or "googlesql")), sep="\n\n")
+
+
+def _apply(name: str, expected_dialect: str | None) -> None:
+    client = open_client(name)
+    admin = client.database_admin_api
+    found = admin.get_database(name=name, retry=None, timeout=_TIMEOUT).database_dialect.name
+    if found == "DATABASE_DIALECT_UNSPECIFIED":  # The emulator leaves it out.
+        with open_database(name, client).snapshot() as snapshot:
+            [[found]] = snapshot.execute_sql(_DIALECT, timeout=_TIMEOUT)
+    dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
+    if expected_dialect not in (None, dialect):
+        raise Refusal(f"this is a {dialect} database. Leave out --dialect.")
+    update = admin.update_database_ddl(
+        database=name, statements=schema.ddl(dialect), timeout=_TIMEOUT
+    )
+    update.result(_SCHEMA_TIMEOUT)
+    print(f"The tables are in place in {printable(name)} ({dialect}).")

@@ -1,0 +1,1 @@
+"""Durable hooks: what the call that queues a message and the relay both need."""

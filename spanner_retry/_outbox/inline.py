@@ -1,0 +1,187 @@
+"""A durable hook in the call that queues it: storing its message, and delivering it at once."""
+
+import asyncio
+import functools
+import inspect
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+from .. import _client
+from .._engine.context import AttemptContext
+from .._engine.databases import Mocked
+from .._engine.deadlines import leave_shared_deadline
+from .._engine.seam import SEAM, Fake
+from .._rules.attempt import Attempt
+from .._rules.encoding import Unfit
+from .._runtime import callables
+from .._runtime.interruptions import raise_if_interruption
+from .._runtime.jobs import Event, Job
+from .._telemetry import OutboxTelemetry
+from . import rows
+from .holder import Holder
+from .messages import Message, deliver, encode_arguments
+from .registry import DurableCall
+from .store import Store
+
+# How long a call waits for its rows to be removed. The removal goes on without it.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
+_PAUSE = 0.25  # After a renewal that failed.
+
+
+def queue_durable(context: AttemptContext, hook: functools.partial[Any], call: DurableCall) -> None:
+    attempt, durable = context.attempt, call.durable
+    arguments = _checked_arguments(context, call)
+    if SEAM.collect_hooks is not None:
+        attempt.queue_hook(hook)
+        return
+    message = Message(secrets.token_hex(16), durable, arguments, context.telemetry.traceparent)
+    holder = None
+    is_real = not isinstance(context.sender.database, Fake | Mocked)
+    if durable.inline or not is_real:
+        deliveries = _deliveries_of(context, _LeasedDeliveries if is_real else _Deliveries)
+        holder = deliveries.add(message)
+        attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
+    row = rows.new(message.id, durable.name, arguments, message.traceparent, holder, durable.lease)
+    attempt.store_message(row)
+
+
+def _checked_arguments(context: AttemptContext, call: DurableCall) -> str:
+    attempt, durable = context.attempt, call.durable
+    if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
+        raise attempt.misuse(
+            f"run_with_retry cannot await the durable hook {durable.name!r}",
+            "Use run_with_retry_async, or leave it to a relay with inline=False",
+        )
+    try:
+        durable.signature.bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        raise_if_interruption(error)
+        problem = f"The arguments do not fit the durable hook {durable.name!r}"
+        raise attempt.misuse(
+            f"{problem}: {callables.short_name(str(error))}", "Pass those that its function takes"
+        ) from None
+    try:
+        return encode_arguments(call)
+    except Unfit as unfit:
+        problem = f"The durable hook {durable.name!r} cannot be stored: {unfit.problem}"
+        raise attempt.misuse(problem, unfit.fix) from None
+
+
+def _deliveries_of(context: AttemptContext, kind: type["_Deliveries"]) -> "_Deliveries":
+    found = context.companions.get(kind) or context.companions.setdefault(
+        kind, kind(context.sender)
+    )
+    return cast(_Deliveries, found)
+
+
+class _Hook:
+    def __init__(self, deliveries: "_Deliveries", message: Message) -> None:
+        self.__qualname__ = callables.name_of(message.durable.fn)  # For its span.
+        self._deliveries = deliveries
+        self._message = message
+
+    def __call__(self) -> Any:
+        return self._deliveries.driver.expose(self._deliveries.deliver(self._message))
+
+
+class _Deliveries:
+    """Those of one attempt. By itself, this serves a database that stores nothing."""
+
+    def __init__(self, sender: _client.Sender) -> None:
+        self.driver, database = sender.driver, sender.database
+        self._telemetry = OutboxTelemetry(_client.tracer_provider(database), database.name)
+
+    def add(self, message: Message) -> str | None:
+        """Returns the name under which the message is held."""
+        return None
+
+    def hooks_starting(self, attempt: Attempt) -> None:
+        pass
+
+    async def deliver(self, message: Message) -> None:
+        call = self._call if message.durable.inline else self._call_as_a_relay_would
+        await deliver(message, call, self._telemetry, can_be_interrupted=True)
+
+    async def hooks_ended(self) -> None:
+        pass
+
+    async def _call(self, hook: Callable[[], Any]) -> None:
+        await self.driver.call_blocking(hook)  # A blocked event loop could renew no lease.
+
+    async def _call_as_a_relay_would(self, hook: Callable[[], Any]) -> None:
+        if self.driver.asynchronous:
+            await self._call(hook)
+        elif inspect.iscoroutine(result := hook()):
+            asyncio.run(result)
+
+
+class _LeasedDeliveries(_Deliveries):
+    """While the hooks run, a job renews the leases. After them, it records how each ended."""
+
+    def __init__(self, sender: _client.Sender) -> None:
+        super().__init__(sender)
+        self._holder = Holder(rows.CALL, Store(sender.database, sender.driver), self._telemetry)
+        self._messages: list[Message] = []
+        self._hooks_are_over = Event()
+        self._keeper: Job | None = None
+        self._longest_wait = _SHORTEST_WAIT
+
+    def add(self, message: Message) -> str:
+        self._messages.append(message)
+        return self._holder.name
+
+    def hooks_starting(self, attempt: Attempt) -> None:
+        if self._keeper is None:
+            now = attempt.schedule.now()
+            for message in self._messages:
+                message.leased_at = time.monotonic() - (now - attempt.commit_began)
+                self._holder.held[message.id] = message
+            time_left = attempt.schedule.limit - now
+            self._longest_wait = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, time_left))
+            caller = None if self.driver.asynchronous else threading.current_thread()
+            self._keeper = self.driver.background_job(lambda: self._keep(caller))
+        self._keeper.start()
+
+    async def deliver(self, message: Message) -> None:
+        """Unless its lease is in doubt, and stays so: a relay may be running it by now."""
+        until = time.monotonic() + self._longest_wait
+        while not message.may_start(now := time.monotonic()):
+            if message.is_lost or now >= until:
+                self._longest_wait = max(0.0, until - now)
+                return
+            await self.driver.sleep(0.01)
+        await super().deliver(message)
+
+    async def hooks_ended(self) -> None:
+        assert self._keeper is not None
+        for message in self._messages:
+            message.hand_back()
+        self._hooks_are_over.set()
+        if await self._keeper.finish(self._longest_wait) and self._holder.held:
+            await self._write()  # The job had no thread.
+
+    async def _keep(self, caller: threading.Thread | None) -> None:
+        if threading.current_thread() is caller:
+            return  # No thread was to be had, as during interpreter shutdown.
+        leave_shared_deadline()
+        pause = 0.0
+        while self._holder.held:
+            wait = min(max(pause, self._holder.renew_at - time.monotonic()), _LONGEST_WAIT)
+            if await self.driver.wait(self._hooks_are_over, wait):
+                await self._write()
+                self._holder.held.clear()
+            elif time.monotonic() >= self._holder.renew_at:
+                pause = 0.0 if await self._write() else _PAUSE
+
+    async def _write(self) -> bool:
+        try:
+            self._holder.limit_requests()
+            await self._holder.write()
+        except Exception as error:
+            raise_if_interruption(error)
+            self._telemetry.unreachable(error)
+            return False
+        return True

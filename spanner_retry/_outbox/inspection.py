@@ -1,0 +1,118 @@
+"""What an operator can see of the outbox, and do to it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Literal
+
+from .._rules.tables import FORMAT_VERSION
+from .._runtime.jobs import run_to_end
+from . import rows
+from .rows import Entry, Lane
+from .scan import PAGE, Scan
+from .store import Edit, Store
+
+State = Literal["due", "running", "waiting", "dead"]
+STATES: tuple[State, ...] = "due", "running", "waiting", "dead"
+
+_ROWS_WITH_ARGUMENTS = 8  # One reply may hold 10 MiB.
+
+
+class CannotChange(Exception):
+    """Nothing was changed. The text says why."""
+
+
+class Outbox:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._floor, self.now = run_to_end(store.floor_and_time())
+
+    def state_of(self, entry: Entry) -> State:
+        if entry.lane == Lane.DEAD:
+            return "dead"
+        if entry.due <= self.now:
+            return "due"
+        return "waiting" if entry.holder is None else "running"
+
+    def entries(self, *, only_dead: bool = False) -> Iterator[Entry]:
+        scans = [Scan(rows.EPOCH, self.now, (Lane.DEAD,))]
+        if not only_dead:
+            scans.append(Scan(self._floor, self.now + timedelta(seconds=2 * rows.LONGEST_WAIT)))
+        seen: set[str] = set()  # A relay may move a row between two pages.
+        for scan in scans:
+            while not scan.is_done:
+                for entry in run_to_end(scan.page(self._store)):
+                    if entry.id not in seen:
+                        seen.add(entry.id)
+                        yield entry
+
+    def describe(self, entries: Sequence[Entry], *, arguments: bool) -> Iterator[dict[str, Any]]:
+        columns = ["id", "created_at", "last_error", *["arguments"] * arguments]
+        for part in _parts(entries, _ROWS_WITH_ARGUMENTS if arguments else PAGE):
+            found = run_to_end(self._store.read(columns, [entry.id for entry in part]))
+            details = {row[0]: dict(zip(columns, row, strict=True)) for row in found}
+            for entry in part:
+                if entry.id in details:
+                    yield self._summary(entry) | details[entry.id]
+
+    def retry(self, ids: Sequence[str]) -> None:
+        async def work(edit: Edit) -> None:
+            found = await _existing(edit, ids)
+            for entry, _ in found.values():
+                if entry.format_version != FORMAT_VERSION:
+                    raise CannotChange(f"message {entry.id} needs a newer spanner-retry")
+                if self.state_of(entry) == "running":
+                    raise CannotChange(f"message {entry.id} is being delivered right now")
+            edit.update([_due_again(*each) for each in found.values()])
+
+        run_to_end(self._store.transact(work))
+
+    def retry_the_dead(self) -> int:
+        count = 0
+        for ids in _parts([entry.id for entry in self.entries(only_dead=True)], PAGE):
+            count += run_to_end(self._store.transact(partial(_revive, ids)))
+        return count
+
+    def discard(self, ids: Sequence[str]) -> None:
+        async def work(edit: Edit) -> None:
+            edit.delete(list(await _existing(edit, ids)))
+
+        run_to_end(self._store.transact(work))
+
+    def _summary(self, entry: Entry) -> dict[str, Any]:
+        due: datetime | None = None if entry.lane == Lane.DEAD else entry.due
+        return {
+            "id": entry.id,
+            "name": entry.name,
+            "state": self.state_of(entry),
+            "deliveries": entry.deliveries,
+            "due_at": due and rows.on_the_wire(due),
+            "format_version": entry.format_version,
+        }
+
+
+async def _existing(edit: Edit, ids: Sequence[str]) -> dict[str, tuple[Entry, list[Any]]]:
+    found = await edit.read(ids, "last_error")
+    if missing := [id_ for id_ in ids if id_ not in found]:
+        raise CannotChange(f"there is no message {missing[0]}; it may have been delivered")
+    return found
+
+
+async def _revive(ids: Iterable[str], edit: Edit) -> int:
+    changes = [
+        _due_again(entry, more)
+        for entry, more in (await edit.read(ids, "last_error")).values()
+        if entry.lane == Lane.DEAD and entry.format_version == FORMAT_VERSION
+    ]
+    edit.update(changes)
+    return len(changes)
+
+
+def _due_again(entry: Entry, more: list[Any]) -> rows.Change:
+    """A dead message gets all of its deliveries again."""
+    deliveries = 0 if entry.lane == Lane.DEAD else entry.deliveries
+    return rows.changed(entry.id, 0, deliveries, None, last_error=more[0])
+
+
+def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,147 @@
+"""`@durable`, and the names that a stored message can have run."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+from .._guard import side_effect
+from .._runtime import callables, checks
+from .._telemetry import warn_of_a_plain_hook
+from ..backoff import Backoff, FullJitter
+from ..errors import TransactionUsageError
+from .current import is_in_a_plain_hook
+from .rows import LONGEST_WAIT
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULT_BACKOFF = FullJitter(5, 2, 3600)
+_LONGEST_NAME = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Durable:
+    name: str
+    fn: Callable[..., Any]
+    signature: inspect.Signature
+    inline: bool
+    lease: float
+    max_deliveries: int
+    backoff: Backoff
+    import_: object  # Stands for the import, or the reload, of the module that defined it.
+
+
+class DurableCall(NamedTuple):
+    durable: Durable
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+by_name: dict[str, Durable] = {}
+_by_wrapper: WeakKeyDictionary[Callable[..., Any], Durable] = WeakKeyDictionary()
+
+
+def durable(
+    name: str,
+    *,
+    inline: bool = True,
+    lease: checks.Duration = 60.0,
+    max_deliveries: int = 20,
+    backoff: Backoff = _DEFAULT_BACKOFF,
+) -> Callable[[F], F]:
+    """Mark a hook that runs at least once if its transaction commits, whatever crashes.
+
+    Args:
+        name: What is stored in place of the function, which is therefore free to move.
+        inline: Run it right after the commit. If false, only a `Relay` runs it.
+        lease: How long a message is left alone after the process that held it went silent.
+        max_deliveries: After this many failures the message is dead, and waits for an operator.
+        backoff: The wait between deliveries.
+    """
+    name = _checked_name(name)
+    checks.instance("inline", inline, bool)
+    checks.count("max_deliveries", max_deliveries, minimum=1)
+    checks.instance("backoff", backoff, Backoff)
+    if (seconds := checks.seconds("lease", lease)) > LONGEST_WAIT:
+        raise ValueError(f"lease must be at most a year, not {lease!r}")
+
+    def decorate(fn: F) -> F:
+        if not callable(fn) or isinstance(fn, type | staticmethod):
+            raise TransactionUsageError("@durable marks a function. Put it right above the def.")
+        if callables.is_generator_function(fn):
+            raise TransactionUsageError("A generator function would never run. Remove the yield.")
+        import_ = getattr(inspect.unwrap(fn), "__globals__", {}).get("__spec__")
+        signature = inspect.signature(fn, follow_wrapped=False)
+        if _takes_anything(signature):  # A decorator that passes its arguments on.
+            signature = inspect.signature(fn)
+        new = Durable(name, fn, signature, inline, seconds, max_deliveries, backoff, import_)
+        if (old := by_name.get(name)) is not None and not _is_same_function(old, new):
+            raise TransactionUsageError(
+                f"The durable name {name!r} is taken by {old.fn.__module__}."
+                f"{callables.name_of(old.fn)}. Give each function its own."
+            )
+        wrapper = side_effect(_with_warning(new))
+        by_name[name] = _by_wrapper[wrapper] = new
+        return cast(F, wrapper)
+
+    return decorate
+
+
+def durable_call(hook: Any) -> DurableCall | None:
+    """What `hook` comes down to, if that is a call to a durable function."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    while isinstance(hook, functools.partial | MethodType):
+        if isinstance(hook, MethodType):
+            hook, args = hook.__func__, (hook.__self__, *args)
+        else:
+            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
+    found = _by_wrapper.get(hook) if type(hook) is FunctionType else None
+    return None if found is None else DurableCall(found, args, kwargs)
+
+
+def _checked_name(name: object) -> str:
+    if callable(name):
+        raise TransactionUsageError('@durable needs a name, as in @durable("send-receipt").')
+    checks.instance("name", name, str)
+    text = str.strip(cast(str, name))
+    if not (0 < len(text) <= _LONGEST_NAME and text.isprintable()):
+        raise ValueError(f"name must be 1 to {_LONGEST_NAME} printable characters, not {name!r}")
+    return text
+
+
+def _takes_anything(signature: inspect.Signature) -> bool:
+    return all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values())
+
+
+def _is_same_function(old: Durable, new: Durable) -> bool:
+    """It may be defined again by a reload, by a factory, or by a script that is also imported."""
+    first, second = inspect.unwrap(old.fn), inspect.unwrap(new.fn)
+    if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):
+        return first == second or _full_name(first) == _full_name(second) is not None
+    if old.import_ is not None and old.import_ is new.import_:
+        return first.__code__ is second.__code__
+    same_file = first.__code__.co_filename == second.__code__.co_filename
+    same_module = same_file or first.__module__ == second.__module__
+    return same_module and first.__qualname__ == second.__qualname__
+
+
+def _full_name(fn: Any) -> str | None:
+    return f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else None
+
+
+def _with_warning(marked: Durable) -> Callable[..., Any]:
+    name, fn = marked.name, marked.fn
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_in_a_plain_hook():
+            warn_of_a_plain_hook(name)
+        return fn(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return functools.wraps(fn)(call_async if callables.is_coroutine_function(fn) else call)

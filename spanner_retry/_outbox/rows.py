@@ -1,0 +1,126 @@
+"""Where a message stands in the outbox. This is a stored format: see docs/tables.md.
+
+A message is due at `written_at + wait_ms`. Each change of state sets `written_at` to its commit
+timestamp, so a host's clock has no say, and however late a Commit lands, its row enters the index
+ahead of every relay's cursor.
+"""
+
+import enum
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from .._rules.tables import COMMIT_TIMESTAMP, OutboxRow
+
+SHARDS = 16
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+LONGEST_WAIT = 365 * 86_400.0
+CALL, RELAY = "call-", "relay-"  # How the name of a holder starts.
+
+
+class Lane(enum.IntEnum):
+    """The part of the index that a row is in."""
+
+    PROMPT = 0  # Polled as soon as it is written.
+    DELAYED = 1  # Polled `DELAY` later, by when most leased rows have been deleted.
+    FILED = 2  # It was polled before it was due, and is now ordered by `due_at`.
+    DEAD = 3  # Never polled.
+
+
+DELAY = timedelta(seconds=5)
+
+
+class Entry(NamedTuple):
+    """A row of the index, whose key is the first five fields."""
+
+    lane: int
+    shard: int
+    due_at: datetime | None
+    written_at: datetime
+    id: str
+    format_version: int
+    name: str
+    arguments_size: int
+    wait_ms: int
+    deliveries: int
+    holder: str | None
+
+    @classmethod
+    def of(cls, row: Sequence[Any]) -> "Entry":
+        """From the wire or from the client. Further columns are ignored."""
+        lane, shard, due_at, written_at, id_, version, name, size, wait, count, holder, *_ = row
+        key = int(lane), int(shard), due_at and moment(due_at), moment(written_at), id_
+        return cls(*key, int(version), name, int(size), int(wait), int(count), holder)
+
+    @property
+    def wait(self) -> float:
+        return _bounded(self.wait_ms / 1000)
+
+    @property
+    def due(self) -> datetime:
+        return self.written_at + timedelta(seconds=self.wait)
+
+    @property
+    def polled_at(self) -> datetime:
+        """The time at which a relay's cursor reaches it."""
+        return self.due_at or self.written_at + DELAY * (self.lane == Lane.DELAYED)
+
+
+class Change(NamedTuple):
+    """A new state for a row."""
+
+    id: str
+    lane: int
+    wait_ms: int
+    deliveries: int
+    holder: str | None
+    last_error: str | None
+    due_at: None = None
+    written_at: str = COMMIT_TIMESTAMP
+
+
+class Filing(NamedTuple):
+    """Moves a row to where the cursors will be when it is due. Its state stays as it is.
+
+    No cursor passes a row that is not due until this has committed, so it needs no new timestamp.
+    """
+
+    id: str
+    due_at: datetime
+    lane: int = Lane.FILED.value
+
+
+def new(
+    id_: str, name: str, arguments: str, traceparent: str | None, holder: str | None, lease: float
+) -> OutboxRow:
+    """With a `holder`, its first delivery is under way."""
+    lane, wait_ms = _place(lease if holder else 0)
+    size, shard, deliveries = len(arguments), int(id_, 16) % SHARDS, int(holder is not None)
+    return OutboxRow(
+        id_, name, arguments, size, traceparent, shard, lane, wait_ms, deliveries, holder
+    )
+
+
+def changed(
+    id_: str, wait: float | None, deliveries: int, holder: str | None, last_error: str | None
+) -> Change:
+    """With no `wait`, the message is dead."""
+    lane, wait_ms = (Lane.DEAD.value, 0) if wait is None else _place(wait)
+    return Change(id_, lane, wait_ms, deliveries, holder, last_error)
+
+
+def moment(value: str | datetime) -> datetime:
+    return datetime.fromisoformat(value if isinstance(value, str) else value.isoformat())
+
+
+def on_the_wire(value: datetime) -> str:
+    return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def _place(wait: float) -> tuple[int, int]:
+    lane = Lane.DELAYED if wait >= DELAY.total_seconds() else Lane.PROMPT
+    return lane.value, round(_bounded(wait) * 1000)
+
+
+def _bounded(wait: float) -> float:
+    return min(max(0.0, wait), LONGEST_WAIT)

@@ -1,0 +1,86 @@
+"""Reading a span of time in the index, in every shard, with no locks."""
+
+from datetime import datetime, timedelta
+from random import SystemRandom
+
+from .._client.single_use import Key, KeyRange
+from . import rows
+from .rows import Entry, Lane
+from .store import Store
+
+PAGE = 500
+TICK = timedelta(microseconds=1)
+_POLLED = Lane.PROMPT, Lane.DELAYED, Lane.FILED
+_RNG = SystemRandom()
+
+
+class Scan:
+    """The rows whose `polled_at` is past `after`, up to and including `until`, page by page.
+
+    The pages are read at different times. Meanwhile a row can only move past `until`, or to the
+    FILED lane of its shard. That is read after the shard's other lanes, so no row is missed.
+    """
+
+    def __init__(self, after: datetime, until: datetime, lanes: tuple[Lane, ...] = _POLLED) -> None:
+        self.until = until
+        self._unread = _ranges(after, until, lanes) if after < until else {}
+        self._is_backlog = False
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unread
+
+    async def page(self, store: Store) -> list[Entry]:
+        wanted = list(self._unread)
+        if self._is_backlog:  # Relays that work through it in the same order would keep colliding.
+            _, shard = _RNG.choice(wanted)
+            wanted = [each for each in wanted if each[1] == shard]
+        ranges = [self._unread[each] for each in wanted]
+        entries = await store.read_index(ranges, PAGE) if ranges else []
+        if len(entries) == PAGE:
+            last = entries[-1]
+            wanted = wanted[: wanted.index(place := (last.lane, last.shard))]
+            self._unread[place] = _key_of(last), self._unread[place][1]
+            self._is_backlog = True
+        for each in wanted:
+            del self._unread[each]
+        return entries
+
+
+async def oldest(store: Store, after: datetime, until: datetime) -> Entry | None:
+    """The row that a scan of that span has with the earliest `polled_at`.
+
+    Each read finds the first row that is older than the last one found, so about five will do.
+    """
+    found = None
+    while after < until:
+        ranges = _ranges(after, until, _POLLED)
+        passed = (-1, -1) if found is None else (found.lane, found.shard)
+        ahead = [each for place, each in ranges.items() if place > passed]
+        if not (ahead and (older := await store.read_index(ahead, 1))):
+            break
+        found, until = older[0], older[0].polled_at - TICK
+    return found
+
+
+def _ranges(
+    after: datetime, until: datetime, lanes: tuple[Lane, ...]
+) -> dict[tuple[int, int], KeyRange]:
+    """By lane and shard, in the order of the index."""
+    ends = {lane: (_key_tail(lane, after), _key_tail(lane, until)) for lane in lanes}
+    return {
+        (lane, shard): ([f"{lane:d}", str(shard), *start], [f"{lane:d}", str(shard), *end])
+        for lane, (start, end) in ends.items()
+        for shard in range(rows.SHARDS)
+    }
+
+
+def _key_tail(lane: Lane, polled_at: datetime) -> Key:
+    if lane is Lane.FILED:
+        return [rows.on_the_wire(polled_at)]
+    return [None, rows.on_the_wire(polled_at - rows.DELAY * (lane is Lane.DELAYED))]
+
+
+def _key_of(entry: Entry) -> Key:
+    due_at = None if entry.due_at is None else rows.on_the_wire(entry.due_at)
+    return [str(entry.lane), str(entry.shard), due_at, rows.on_the_wire(entry.written_at), entry.id]

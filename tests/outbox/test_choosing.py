@@ -1,0 +1,49 @@
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spanner_retry._outbox.rows import Entry
+from spanner_retry._relay.choosing import Room, is_suspect, plan
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+KNOWN = {"a": SimpleNamespace(max_deliveries=4), "once": SimpleNamespace(max_deliveries=1)}
+
+entries = st.builds(
+    Entry,
+    lane=st.just(0),
+    shard=st.just(0),
+    due_at=st.none(),
+    written_at=st.just(NOW - timedelta(seconds=1)),
+    id=st.uuids().map(str),
+    format_version=st.sampled_from([1, 1, 1, 2]),
+    name=st.sampled_from(["a", "a", "once", "unknown"]),
+    arguments_size=st.integers(0, 60),
+    wait_ms=st.sampled_from([0, 1000, 1001]),
+    deliveries=st.integers(0, 5),
+    holder=st.sampled_from([None, "call-1", "relay-1"]),
+)
+
+
+@given(st.lists(entries, max_size=30), st.integers(0, 9), st.integers(-2, 4), st.booleans())
+def test_a_plan_keeps_every_limit(polled, messages, workers, suspect):
+    held = [entry.id for entry in polled[::5]]
+    chosen = plan(polled, NOW, KNOWN, held, Room(messages, workers, 100, suspect))
+    claimed = list(chosen.to_claim.values())
+
+    assert len(claimed) <= messages and sum(each.arguments_size for each in claimed[:-1]) < 100
+    assert sum(is_suspect(each, KNOWN[each.name]) for each in claimed) <= suspect
+    for turn, each in enumerate(claimed):
+        assert each.format_version == 1 and each.wait_ms <= 1000 and each.id not in held
+        assert turn < workers or each.deliveries + 1 < KNOWN[each.name].max_deliveries
+    for each in chosen.to_bury.values():
+        assert each.holder == "relay-1" and each.deliveries >= KNOWN[each.name].max_deliveries
+    for each in polled:
+        assert (each.id in chosen.to_file) == (each.format_version == 1 and each.wait_ms > 1000)
+
+
+@given(entries)
+def test_an_idle_relay_leaves_nothing_waiting(entry):
+    chosen = plan([entry], NOW, KNOWN, [], Room(1, 1, 1, suspect=True))
+    assert list(chosen.to_write | chosen.to_skip) == [entry.id]
