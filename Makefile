@@ -20,6 +20,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.chaos $(ARGS)
 	$(BIN)/python -m tests.chaos $(or $(ARGS),20000) settle
 	$(BIN)/python -m tests.rivals
+	$(BIN)/python -m tests.crashes
 	$(BIN)/python -m tests.sweep
 
 lint: $(VENV)/.test

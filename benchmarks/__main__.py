@@ -8,9 +8,9 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import exactly_once, hot_row, load, model, overhead, report
+from . import exactly_once, hot_row, load, model, outbox, overhead, report
 
-PARTS = ["model", "hot-row", "variants", "overhead", "exactly-once", "load"]
+PARTS = ["model", "hot-row", "variants", "overhead", "exactly-once", "outbox", "load"]
 
 
 def plot(results, path):
@@ -54,6 +54,8 @@ def main():
             overhead.run(emulator)
         if "exactly-once" in parts:
             exactly_once.run(emulator)
+        if "outbox" in parts:
+            outbox.run(emulator)
         if "load" in parts:
             load.run(emulator)
     print(f"\n{len(report.missed)} target(s) missed")

@@ -2,11 +2,18 @@
 
 import contextlib
 import http.server
+import os
+import shutil
+import socket
 import socketserver
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import pytest
+
+from .harness import ROOT
 
 
 class Http(http.server.BaseHTTPRequestHandler):
@@ -63,6 +70,23 @@ def serve(handler, tls=None, reply=b""):
             yield server
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def real_redis():
+    """Yields its URL."""
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/redis/bin")])
+    if not (program := shutil.which("redis-server", path=path)):
+        (pytest.fail if os.getenv("CI") else pytest.skip)("redis-server is not on PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Ready to accept" in line for line in server.stdout)
+            yield f"redis://127.0.0.1:{port}/0"
+        finally:
+            server.kill()
 
 
 class Grpc(grpc.GenericRpcHandler):

@@ -255,6 +255,8 @@ def main(paths):
                 emulator.create_database([*DDL, *schema.ddl()]),
                 name.startswith("asyncio"),
             )
+            if is_async and PATHS[path].durable:
+                kind = TimeLimit  # Ctrl-C in the task that keeps the leases would end this loop.
             options = {"pool": PingingPool(size=1)} if sessions == "fixed" else options
             connect = emulator.connect_async if is_async else emulator.connect
             database = connect(direct, via=faults.host, **options)

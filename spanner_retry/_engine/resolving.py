@@ -37,6 +37,9 @@ async def resolve_commit(driver: Driver, given: Any, text: object) -> datetime |
         sent_at = commit_id.expires - commit_ids.LIFETIME
         raise CommitOutcomeUnknown(database.name, "", b"", None, sent_at, str(commit_id)) from error
     finally:
-        await lease.release()
+        try:
+            await lease.release()
+        finally:
+            await lease.release()  # In case an interruption cut the first short.
     telemetry.commit_settled(committed=timestamp is not None)
     return timestamp

@@ -108,14 +108,13 @@ class _Deliveries:
     async def hooks_ended(self) -> None:
         pass
 
-    async def _call(self, hook: Callable[[], Any]) -> None:
-        await self.driver.call_blocking(hook)  # A blocked event loop could renew no lease.
+    async def _call(self, hook: Callable[[], Any]) -> object:
+        return await self.driver.call_blocking(hook)  # A blocked event loop could renew no lease.
 
-    async def _call_as_a_relay_would(self, hook: Callable[[], Any]) -> None:
+    async def _call_as_a_relay_would(self, hook: Callable[[], Any]) -> object:
         if self.driver.asynchronous:
-            await self._call(hook)
-        elif inspect.iscoroutine(result := hook()):
-            asyncio.run(result)
+            return await self._call(hook)
+        return asyncio.run(result) if inspect.iscoroutine(result := hook()) else result
 
 
 class _LeasedDeliveries(_Deliveries):
@@ -127,6 +126,7 @@ class _LeasedDeliveries(_Deliveries):
         self._messages: list[Message] = []
         self._hooks_are_over = Event()
         self._keeper: Job | None = None
+        self._in_threads: list[Job] = []
         self._longest_wait = _SHORTEST_WAIT
 
     def add(self, message: Message) -> str:
@@ -150,31 +150,45 @@ class _LeasedDeliveries(_Deliveries):
         until = time.monotonic() + self._longest_wait
         while not message.may_start(now := time.monotonic()):
             if message.is_lost or now >= until:
+                self._telemetry.lease_ran_short(message.durable.name, message.id)
                 self._longest_wait = max(0.0, until - now)
                 return
             await self.driver.sleep(0.01)
-        await super().deliver(message)
+        run = functools.partial(super().deliver, message)
+        if self.driver.asynchronous and not callables.is_coroutine_function(message.durable.fn):
+            # A cancellation cannot stop its thread, so it must not end its lease.
+            self._in_threads.append(job := self.driver.protected_job(run))
+            await job.wait(None)
+        else:
+            await run()
 
     async def hooks_ended(self) -> None:
         assert self._keeper is not None
-        for message in self._messages:
-            message.hand_back()
         self._hooks_are_over.set()
         if await self._keeper.finish(self._longest_wait) and self._holder.held:
-            await self._write()  # The job had no thread.
+            await self._let_go()  # The job had no thread.
 
     async def _keep(self, caller: threading.Thread | None) -> None:
         if threading.current_thread() is caller:
             return  # No thread was to be had, as during interpreter shutdown.
         leave_shared_deadline()
-        pause = 0.0
         while self._holder.held:
-            wait = min(max(pause, self._holder.renew_at - time.monotonic()), _LONGEST_WAIT)
-            if await self.driver.wait(self._hooks_are_over, wait):
-                await self._write()
-                self._holder.held.clear()
-            elif time.monotonic() >= self._holder.renew_at:
-                pause = 0.0 if await self._write() else _PAUSE
+            wait = min(self._holder.renew_at - time.monotonic(), _LONGEST_WAIT)
+            running = [job for job in self._in_threads if job.is_running]
+            if running and self._hooks_are_over.is_set:
+                await running[0].join(wait)
+            elif self._hooks_are_over.is_set:
+                await self._let_go()
+            elif await self.driver.wait(self._hooks_are_over, wait):
+                continue
+            if time.monotonic() >= self._holder.renew_at and not await self._write():
+                await self.driver.sleep(_PAUSE)
+
+    async def _let_go(self) -> None:
+        for message in self._messages:
+            message.hand_back()
+        await self._write()
+        self._holder.held.clear()
 
     async def _write(self) -> bool:
         try:

@@ -15,6 +15,7 @@ from .store import Edit, Store
 State = Literal["due", "running", "waiting", "dead"]
 STATES: tuple[State, ...] = "due", "running", "waiting", "dead"
 
+_LONGEST_READ = 300.0
 _ROWS_WITH_ARGUMENTS = 8  # One reply may hold 10 MiB.
 
 
@@ -26,6 +27,7 @@ class Outbox:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._floor, self.now = run_to_end(store.floor_and_time())
+        store.patience = _LONGEST_READ  # It has answered, so a long wait is now a long scan.
 
     def state_of(self, entry: Entry) -> State:
         if entry.lane == Lane.DEAD:

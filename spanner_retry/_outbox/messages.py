@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from random import SystemRandom
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
 from .._rules import encoding
 from .._runtime import checks
 from .._runtime.interruptions import ignoring, is_interruption
 from .._telemetry import OutboxTelemetry, logs
+from ..errors import TransactionUsageError
 from .current import Delivery, delivering
 from .registry import Durable, DurableCall
 
@@ -56,7 +58,7 @@ class Message:
         return not self.is_lost and now < self.expires_at - self.durable.lease / 3
 
     def hand_back(self) -> None:
-        """Unless it has ended. A hook that was interrupted may still be running, in a thread."""
+        """Unless it has ended. A hook that was interrupted may have left work under way."""
         if not self.has_ended:
             started = Release(self.durable.lease, self.number)
             self.release = started if self.has_started else Release(0, self.number - 1)
@@ -80,7 +82,9 @@ async def deliver(
         try:
             stored = encoding.decode(message.arguments)
             with delivering(Delivery(message.id, message.number)):
-                await call(partial(message.durable.fn, *stored["args"], **stored["kwargs"]))
+                hook = partial(message.durable.fn, *stored["args"], **stored["kwargs"])
+                if isinstance(await call(hook), GeneratorType | AsyncGeneratorType):
+                    raise TransactionUsageError("A hook returned a generator, which never ran.")
         except BaseException as error:
             if can_be_interrupted and is_interruption(error):
                 span.fail(error)

@@ -120,9 +120,11 @@ def _takes_anything(signature: inspect.Signature) -> bool:
 def _is_same_function(old: Durable, new: Durable) -> bool:
     """It may be defined again by a reload, by a factory, or by a script that is also imported."""
     first, second = inspect.unwrap(old.fn), inspect.unwrap(new.fn)
+    is_same_import = old.import_ is not None and old.import_ is new.import_
     if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):
-        return first == second or _full_name(first) == _full_name(second) is not None
-    if old.import_ is not None and old.import_ is new.import_:
+        is_namesake = _full_name(first) == _full_name(second) is not None
+        return first == second or (is_namesake and not is_same_import)
+    if is_same_import:
         return first.__code__ is second.__code__
     same_file = first.__code__.co_filename == second.__code__.co_filename
     same_module = same_file or first.__module__ == second.__module__

@@ -102,7 +102,10 @@ class Store:
             raise_if_interruption(error)
             raise tables.missing_table(error, self._database.name) or error  # noqa: B904
         finally:
-            await lease.release()
+            try:
+                await lease.release()
+            finally:
+                await lease.release()  # In case an interruption cut the first short.
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.

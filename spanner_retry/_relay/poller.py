@@ -17,6 +17,26 @@ _SHORTEST_REACH = timedelta(seconds=1)
 _LONGEST_REACH = timedelta(days=365_000)
 
 
+class _Reach:
+    """The most time that one read may cover.
+
+    After a long pause, a span can hold more deleted rows than one request can pass over.
+    """
+
+    def __init__(self) -> None:
+        self.span = _LONGEST_REACH
+
+    async def adjusted_by(self, read: Awaitable[T], span: timedelta) -> T:
+        try:
+            result = await read
+        except DeadlineExceeded:
+            self.span = max(span / 2, _SHORTEST_REACH)
+            raise
+        if span >= self.span:
+            self.span = min(self.span * 2, _LONGEST_REACH)
+        return result
+
+
 class Poller:
     """Spanner keeps deleted rows for days, so no span of the index is polled twice."""
 
@@ -27,17 +47,18 @@ class Poller:
         self._cursor = self._floor = self._saved_floor = rows.EPOCH
         self._scan: Scan | None = None
         self._scan_began = rows.EPOCH
-        self._reach = _LONGEST_REACH  # The most time that one read may cover.
+        self._cursor_reach, self._floor_reach = _Reach(), _Reach()
 
     async def page(self) -> list[Entry]:
         """The next rows. Once it `is_caught_up`, this starts on those that have come since."""
-        if self._scan is None:
+        reach = self._cursor_reach
+        if self._scan is None or self._scan.until > self._cursor + reach.span:
             await self._ask_the_time()
             self._cursor = max(self._cursor, self._floor)
-            self._scan = Scan(self._cursor, min(self.now, self._cursor + self._reach))
+            self._scan = Scan(self._cursor, min(self.now, self._cursor + reach.span))
             self._scan_began, self.is_caught_up = self.now, False
         scan = self._scan
-        entries = await self._within_reach(scan.page(self._store), scan.until - self._cursor)
+        entries = await reach.adjusted_by(scan.page(self._store), scan.until - self._cursor)
         if scan.is_done:
             self._cursor, self._scan = max(self._cursor, scan.until), None
             self.is_caught_up = scan.until == self._scan_began
@@ -49,10 +70,11 @@ class Poller:
     async def raise_the_floor(self) -> float:
         """Returns for how many seconds the oldest message has been due."""
         await self._ask_the_time()
-        floor, until = self._floor, min(self.now, self._floor + self._reach)
+        floor, reach = self._floor, self._floor_reach
+        until = min(self.now, floor + reach.span)
         # A message that no relay knows keeps the floor where it is, under more and more deletions.
         found = await oldest(self._store, floor, floor + TICK)
-        found = found or await self._within_reach(oldest(self._store, floor, until), until - floor)
+        found = found or await reach.adjusted_by(oldest(self._store, floor, until), until - floor)
         self._floor = max(floor, until if found is None else found.polled_at - TICK)
         return 0.0 if found is None else max(0.0, (self.now - found.due).total_seconds())
 
@@ -64,13 +86,3 @@ class Poller:
     async def _ask_the_time(self) -> None:
         self._saved_floor, self.now = await self._store.floor_and_time()
         self._floor = max(self._floor, self._saved_floor)
-
-    async def _within_reach(self, read: Awaitable[T], span: timedelta) -> T:
-        """After a long pause, a span can hold more deleted rows than one request can pass over."""
-        try:
-            result = await read
-        except DeadlineExceeded:
-            self._reach, self._scan = max(span / 2, _SHORTEST_REACH), None
-            raise
-        self._reach = min(self._reach * 2, _LONGEST_REACH)
-        return result

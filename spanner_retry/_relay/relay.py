@@ -14,6 +14,7 @@ from .._runtime import checks
 from .._runtime.drivers import THREADED
 from .._telemetry import OutboxTelemetry
 from ..errors import TransactionUsageError
+from .loop import HookLoop
 from .shift import Shift
 
 if TYPE_CHECKING:
@@ -47,13 +48,14 @@ class Relay:
                 "runs each durable hook in the call that queues it."
             )
         self._telemetry = OutboxTelemetry(_client.tracer_provider(found), found.name)
+        self._loop = HookLoop()
         self._shifts: list[Shift] = []
         self._was_stopped = False  # Before `run` could begin.
 
     def run(self) -> None:
         """Deliver messages until `stop()`. It waits out an outage of the database.
 
-        Raises at its start if the database, a table or a permission is missing.
+        Raises at its start if it cannot read the outbox, as when the table is missing.
         """
         try:
             self._work(drains=False)
@@ -80,7 +82,14 @@ class Relay:
                 "A Relay cannot run inside a transaction callback. Run it after the call."
             )
         store = Store(self._database, THREADED)
-        shift = Shift(store, self._telemetry, self._concurrency, self._poll_interval, drains=drains)
+        shift = Shift(
+            store,
+            self._loop,
+            self._telemetry,
+            self._concurrency,
+            self._poll_interval,
+            drains=drains,
+        )
         self._shifts.append(shift)
         try:
             if self._was_stopped and not drains:

@@ -11,7 +11,6 @@ from .._outbox import registry, rows
 from .._outbox.holder import Holder
 from .._outbox.messages import Message
 from .._outbox.rows import Entry
-from .._outbox.scan import PAGE
 from .._outbox.store import FAILURES, Store
 from .._rules import failures
 from .._runtime.interruptions import raise_if_interruption
@@ -20,13 +19,16 @@ from .._telemetry import OutboxTelemetry
 from ..backoff import EqualJitter
 from ..errors import TransactionUsageError
 from . import choosing
+from .backlog import Backlog
 from .claiming import carry_out
+from .loop import HookLoop
 from .poller import Poller
 from .workers import Workers
 
 _MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
 _LINGER = 0.25  # For which an ending waits, to be recorded together with others.
 _LONGEST_TURN_WAIT = 5.0  # After which a message is better off with another relay.
+_SUSPECT_ALONE = 2.0  # One that has run for this long holds up the next no further.
 _LONGEST_OUTAGE_OF_A_DRAIN = 30.0
 _POLLS_PER_SURVEY = 5
 _SAVE_FLOOR_EVERY, _SAVE_FLOOR_OF_A_DRAIN_AFTER = 60.0, 1.0
@@ -38,6 +40,7 @@ class Shift:
     def __init__(
         self,
         store: Store,
+        loop: HookLoop,
         telemetry: OutboxTelemetry,
         concurrency: int,
         poll_interval: float,
@@ -52,13 +55,14 @@ class Shift:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in a signal handler.
         self._holder = Holder(rows.RELAY, store, telemetry)
         self._poller = Poller(store)
-        self._workers = Workers(concurrency, telemetry, lambda: self._wakeups.put(None))
+        self._workers = Workers(concurrency, loop, telemetry, lambda: self._wakeups.put(None))
 
-        self._polled: dict[str, Entry] = {}  # Behind the cursor, and not yet dealt with.
-        self._is_planned = True  # Whether all of those have been looked at.
+        self._backlog = Backlog()
+        self._is_planned = True  # Whether all of that has been looked at.
         self._has_polled = False
         self._names_known = len(registry.by_name)
         self._suspect: Message | None = None
+        self._suspect_is_cleared_at = 0.0
         self._failures = 0
 
         # When each thing is next to be done.
@@ -101,9 +105,12 @@ class Shift:
         if self._workers.is_stopping:
             return
         self._holder.limit_requests()
-        if self._wants_a_page():
+        if self._backlog.is_stale:
+            await self._backlog.refresh(self._store)
+        if time.monotonic() >= self._next_poll():
             await self._poll()
-        if self._drains and self._poller.is_caught_up and not (self._polled or self._holder.held):
+        is_idle = not (self._backlog.entries or self._holder.held)
+        if self._drains and self._poller.is_caught_up and is_idle:
             self.stop()
             is_long = time.monotonic() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER
             await self._survey(saves=is_long)
@@ -124,18 +131,19 @@ class Shift:
             also = functools.partial(carry_out, plan, holder.name) if plan.to_write else None
             done = await holder.write(also)
             self._record_at = math.inf
-            for entry in done.buried if done else ():
+            claimed, buried = done or ([], [])
+            for entry in buried:
                 self._telemetry.buried(entry.name, entry.id)
-            for message in done.claimed if done else ():
+            for message in claimed:
                 self._start(message, plan.to_claim[message.id], now)
+            self._backlog.is_stale |= len(claimed) < len(plan.to_claim)
         for entry in plan.to_skip.values():
             self._telemetry.skipped(entry.name, entry.format_version)
-        for id_ in (dealt_with := plan.to_write | plan.to_skip):
-            del self._polled[id_]
+        self._backlog.remove(dealt_with := [*plan.to_write, *plan.to_skip])
         # What a rival took first has left room for others, and so have the messages that ended.
         gone = [message for message in before if message.id not in holder.held]
         self.delivered += sum(message.is_delivered for message in gone)
-        self._is_planned = not (self._polled and (dealt_with or gone))
+        self._is_planned = not (self._backlog.entries and (dealt_with or gone))
 
     def _plan(self, unfinished: list[Message]) -> choosing.Plan:
         workers = self._workers
@@ -147,23 +155,21 @@ class Shift:
             messages=most - len(unfinished) if is_running_low else 0,
             workers=workers.count - len(unfinished),
             characters=_MOST_CHARACTERS - sum(len(message.arguments) for message in unfinished),
-            suspect=self._suspect not in unfinished,
+            suspect=self._suspect not in unfinished
+            or time.monotonic() > self._suspect_is_cleared_at,
         )
         known, held = registry.by_name, self._holder.held
-        return choosing.plan(self._polled.values(), self._poller.now, known, held, room)
+        return choosing.plan(self._backlog.entries.values(), self._poller.now, known, held, room)
 
     def _start(self, message: Message, entry: Entry, leased_at: float) -> None:
         message.leased_at = leased_at
         self._holder.held[message.id] = message
         if choosing.is_suspect(entry, message.durable):
-            self._suspect = message
+            self._suspect, self._suspect_is_cleared_at = message, leased_at + _SUSPECT_ALONE
         self._workers.submit(message)
 
-    def _wants_a_page(self) -> bool:
-        return time.monotonic() >= self._next_poll()
-
     def _next_poll(self) -> float:
-        if len(self._polled) >= PAGE:
+        if self._backlog.is_full:
             return math.inf
         if not self._poller.is_caught_up:
             return 0.0
@@ -176,7 +182,7 @@ class Shift:
         # Jittered, so that relays that were started together do not poll together.
         self._poll_at = time.monotonic() + self._poll_interval * _RNG.uniform(0.8, 1)
         entries = await self._poller.page()
-        self._polled |= {entry.id: entry for entry in entries}
+        self._backlog.add(entries)
         self._has_polled = True
         self._is_planned &= not entries
 
@@ -185,6 +191,7 @@ class Shift:
         try:
             if saves or not self._drains or self._telemetry.has_gauges:
                 age = await self._poller.raise_the_floor()
+                age = max(age, self._backlog.longest_due(self._poller.now))
                 if self._telemetry.has_gauges:
                     self._telemetry.backlog(age, await self._store.count_dead())
             if saves:

@@ -51,7 +51,14 @@ class Event:
 
     async def wait(self, timeout: float) -> bool:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        self._wakers.append(wake := lambda: loop.call_soon_threadsafe(woken.set))
+        thread = threading.get_ident()
+
+        def wake() -> None:
+            # The threadsafe way swallows an OSError, which a time limit's exception can be.
+            is_own = threading.get_ident() == thread and loop.is_running()
+            (loop.call_soon if is_own else loop.call_soon_threadsafe)(woken.set)
+
+        self._wakers.append(wake)
         timer = loop.call_later(timeout, woken.set)
         try:
             if not self.is_set:

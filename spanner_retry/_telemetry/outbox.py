@@ -89,6 +89,10 @@ class OutboxTelemetry:
         message = f"{_MESSAGE} is no longer leased to this process, and may run twice"
         logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
 
+    def lease_ran_short(self, name: str, message_id: str) -> None:
+        message = f"{_MESSAGE} was not started, because too little of its lease was left"
+        logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
+
     def unreachable(self, error: BaseException | None) -> None:
         message = (
             "the outbox could not be read or updated (%(error_type)s); no message is lost, but "

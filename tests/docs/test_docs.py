@@ -4,6 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from google.cloud import pubsub_v1
+
+from spanner_retry import after_commit, run_with_retry
+
+from .. import servers
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -28,6 +33,18 @@ def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_asyn
         "async_database": spanner_async_database,
     }
     exec(compile(CODE[name], name, "exec"), names)
+
+
+def test_the_pubsub_hook_publishes_with_the_real_client(direct, monkeypatch):
+    exec(compile(CODE["durable-hooks.md"], "page", "exec"), page := {"database": direct})
+    reply = pubsub_v1.types.PublishResponse(message_ids=["1"])
+    with servers.Grpc(type(reply).serialize(reply)) as server:
+        monkeypatch.setenv("PUBSUB_EMULATOR_HOST", server.host)
+        hook = page["hand_over_to"](pubsub_v1.PublisherClient(), "projects/p/topics/t")
+        run_with_retry(direct, lambda txn: after_commit(hook, "order-7"))
+    [(_, request)] = server.received
+    [message] = pubsub_v1.types.PublishRequest.deserialize(request).messages
+    assert (message.data, len(message.attributes["outbox_id"])) == (b"order-7", 32)
 
 
 @pytest.mark.parametrize("sessions", ["pooled", "multiplexed"], indirect=True)

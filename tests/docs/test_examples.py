@@ -24,6 +24,10 @@ EXPECTED = {
         r"after_commit: 1 receipt"
     ),
     "hot_counter": r"plain: counted 80 .*\nkeyed: counted 80 in 80 attempts\nsharded: counted 80 ",
+    "crash": (
+        r"the payer died of SIGKILL: {'bob': 10}\nreceipt: bob got 10 \(delivery 2\)\n"
+        r"the relay delivered 1 message"
+    ),
     "large_write": r"1000 accounts",
     "read_outside": r"{'alice': 100, 'bob': -25}",
     "outage": (
@@ -47,6 +51,12 @@ def run(name, **environment):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_an_example_prints_what_it_promises(name):
     assert re.match(EXPECTED[name], run(name))
+
+
+def test_a_durable_hook_reaches_a_celery_worker_through_redis():
+    with servers.real_redis() as url:
+        printed = run("celery_handover", REDIS_URL=url)
+    assert re.fullmatch(r"handed over: 1\nstatement for bob, from message \w{32}\n", printed)
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])

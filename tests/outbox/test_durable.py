@@ -51,6 +51,11 @@ def test_a_name_that_another_function_has_is_refused():
         durable(" a\n")(lambda: 2)
     assert registry.by_name["a"].fn is first.__wrapped__.__wrapped__
 
+    one, another = Mail(), Mail()
+    durable("b")(one.queue)
+    with pytest.raises(TransactionUsageError, match="'b' is taken"):
+        durable("b")(another.queue)
+
 
 @pytest.mark.parametrize(
     ("options", "field"),

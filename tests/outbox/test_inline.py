@@ -142,10 +142,10 @@ def test_a_row_that_cannot_be_removed_does_not_fail_or_hold_up_the_call(bank, ca
     assert bank.run(paying(bank, mail), policy=RetryPolicy(deadline=0.6, grace=0.1)) == "moved"
     assert bank.elapsed < 0.7 + SLACK
 
-    bank.finish(
-        bank.until(lambda: "could not be read or updated" in caplog.text) if bank.is_async else None
-    )
-    eventually(lambda: "could not be read or updated" in caplog.text)
+    async def it_is_logged():
+        await bank.until(lambda: "could not be read or updated" in caplog.text)
+
+    assert bank.together(it_is_logged) == [None]
     eventually(Relay(bank.direct).drain)
     assert mail.numbers == [1, 2]
 
@@ -219,3 +219,23 @@ def test_a_missing_table_names_the_command(bank):
         with pytest.raises(TransactionUsageError, match="schema --apply"):
             use()
     assert (mail.sent, bank.balances()) == ([], UNTOUCHED)
+
+
+def test_a_cancelled_call_keeps_the_lease_of_a_hook_that_is_still_running(asyncio_bank):
+    bank, mail = asyncio_bank, Mail(then=lambda to: time.sleep(1.8), lease=1.2)
+
+    async def request():
+        call = asyncio.ensure_future(bank.call(paying(bank, mail)))
+        await bank.until(lambda: mail.sent)
+        call.cancel()
+        await asyncio.wait([call])
+        await bank.until(lambda: not stored(bank.direct))
+
+    with relaying(bank.direct):
+        bank.finish(request())
+    assert mail.numbers == [1]
+
+
+def test_a_hook_that_returns_a_generator_has_not_been_delivered(bank):
+    bank.run(paying(bank, Mail(then=lambda to: (each for each in to))))
+    assert stored(bank.direct, "last_error") == ["spanner_retry.errors.TransactionUsageError"]

@@ -116,6 +116,12 @@ def test_the_next_relay_starts_at_the_oldest_message_that_is_left(threads_bank, 
     assert first == written_at - scan.TICK and second > written_at
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("spanner_retry._outbox.holder.LONGEST_REQUEST", 0.3)
+
+
+@pytest.mark.usefixtures("impatient")
 def test_a_span_that_takes_too_long_to_read_is_split(threads_bank):
     bank, mail = threads_bank, Mail(inline=False)
     mail.queue(bank.direct, "bob")
@@ -128,6 +134,27 @@ def test_a_span_that_takes_too_long_to_read_is_split(threads_bank):
 
     bank.faults._inject("read", time_out, times=None, when=is_too_long)
     assert Relay(bank.database).drain() == 1
+
+
+@pytest.mark.usefixtures("impatient")
+def test_so_is_the_span_above_an_old_floor(threads_bank):
+    bank, began = threads_bank, datetime.now(UTC)
+
+    def is_too_long(rpc):
+        if not (rpc.method == "Read" and rpc.request.limit == 1):
+            return False
+        [first, *_] = rpc.request.key_set.ranges
+        span = rows.moment(first.end_closed[-1]) - rows.moment(first.start_open[-1])
+        return span > timedelta(days=4000)
+
+    def floor():
+        return run_to_end(Store(bank.direct, THREADED).floor_and_time())[0]
+
+    bank.faults._inject("read", lambda r: r.fail("DEADLINE_EXCEEDED"), times=None, when=is_too_long)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shift, "_SAVE_FLOOR_EVERY", 0)
+        with relaying(bank.database, poll_interval=0.01):
+            eventually(lambda: floor() > began, 30)
 
 
 @both_dialects

@@ -48,10 +48,15 @@ def test_async_hooks_share_one_loop_and_know_their_delivery(direct):
         await asyncio.sleep(0)
         seen.append((asyncio.get_running_loop(), current_delivery().number))
         if to == "exit":
-            sys.exit(1)
+            await asyncio.gather(leave())
 
-    run_with_retry(direct, lambda txn: [after_commit(send, to) for to in ("exit", 1, 2)])
-    assert Relay(direct, concurrency=2).drain() == 2
+    async def leave():
+        sys.exit(1)
+
+    run_with_retry(direct, lambda txn: [after_commit(send, to) for to in ("exit", 1)])
+    assert (relay := Relay(direct, concurrency=2)).drain() == 1
+    run_with_retry(direct, lambda txn: after_commit(send, 2))
+    assert relay.drain() == 1
     assert seen == [(seen[0][0], 1)] * 3
     assert stored(direct, "last_error") == ["SystemExit"]
 
@@ -274,3 +279,23 @@ def test_ctrl_c_lets_the_running_hook_finish(direct):
     with pytest.raises(KeyboardInterrupt):
         Relay(direct, poll_interval=10).run()
     assert stored(direct) == []
+
+
+def test_slow_messages_that_were_abandoned_hold_up_no_other(direct, monkeypatch):
+    monkeypatch.setattr(shift, "_SUSPECT_ALONE", 0.5)
+    suspects, fresh = Mail("suspect", gate := Gate(), inline=False), Mail(inline=False)
+    suspects.queue(direct, *range(510))
+    edit(direct, "holder = 'relay-gone', deliveries = 2")
+    with relaying(direct, concurrency=50):
+        eventually(lambda: suspects.sent)
+        fresh.queue(direct, "bob")
+        eventually(lambda: fresh.sent and len(suspects.sent) > 1)
+        assert len(suspects.sent) < 20
+        gate.open()
+
+
+def test_rows_that_a_rival_took_are_dropped_without_locks(threads_bank):
+    bank, mail = threads_bank, Mail(inline=False)
+    mail.queue(bank.direct, *range(100))
+    bank.faults._inject("begin", lambda rpc: Relay(bank.direct).drain() and rpc.forward())
+    assert (Relay(bank.database).drain(), len(bank.wire("begin"))) == (0, 1)

@@ -18,6 +18,7 @@ MODULES = (
     ".errors",
     ".health",
     ".idempotency",
+    ".outbox",
     ".policy",
     ".schema",
     ".testing",

@@ -1,4 +1,4 @@
-"""Rows that a release wrote, in the tables that it made. `stored-v1.json` never changes."""
+"""Rows that a release wrote, in the tables that it made. The JSON files never change."""
 
 import dataclasses
 import enum
@@ -16,6 +16,9 @@ from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from spanner_retry import schema
 from spanner_retry._rules import commit_ids
 from spanner_retry.idempotency import resolve, run_once
+from spanner_retry.outbox import Relay, current_delivery, durable
+
+from ..outbox import kit
 
 FIXTURE = Path(__file__).with_name("stored-v1.json")
 
@@ -57,15 +60,19 @@ def calls(database, fn):
     ]
 
 
+def load(emulator, path, dialect):
+    fixture = json.loads(path.read_text())
+    database = emulator.create_database(fixture["ddl"][dialect], dialect=dialect)
+    with database.batch() as batch:
+        for table, rows in fixture["rows"].items():
+            batch.insert(table, list(rows[0]), [list(row.values()) for row in rows])
+    database.update_ddl(schema.ddl(dialect)).result(30)  # As an upgrade would.
+    return database
+
+
 @pytest.fixture(params=["googlesql", "postgresql"])
 def released(request, spanner_emulator):
-    stored = json.loads(FIXTURE.read_text())
-    database = spanner_emulator.create_database(stored["ddl"][request.param], dialect=request.param)
-    with database.batch() as batch:
-        for table, rows in stored["rows"].items():
-            batch.insert(table, list(rows[0]), [list(row.values()) for row in rows])
-    database.update_ddl(schema.ddl(request.param)).result(30)  # As an upgrade would.
-    return database, stored
+    return load(spanner_emulator, FIXTURE, request.param), json.loads(FIXTURE.read_text())
 
 
 def test_stored_keys_give_their_results(released):
@@ -91,3 +98,17 @@ def test_a_stored_commit_id_is_understood():
     stored = json.loads(FIXTURE.read_text())["commit_id"]
     parsed = commit_ids.parse(stored["text"], stored["database"])
     assert (parsed.marker, parsed.expires.isoformat()) == (stored["id"], stored["expires"])
+
+
+@pytest.mark.parametrize("dialect", ["googlesql", "postgresql"])
+def test_stored_messages_are_delivered_or_kept(spanner_emulator, dialect):
+    database = load(spanner_emulator, FIXTURE.with_name("stored-v1-outbox.json"), dialect)
+    got = {}
+
+    @durable("receipt")
+    def receipt(lane, *, values):
+        got[lane] = current_delivery().number, repr(values)
+
+    assert Relay(database).drain() == 3
+    assert got == {lane: (lane + 1, repr(VALUES)) for lane in range(3)}
+    assert kit.stored(database, "lane") == [3]

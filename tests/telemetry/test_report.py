@@ -5,12 +5,8 @@ import logging
 
 import pytest
 from google.api_core import exceptions as api
-from opentelemetry import metrics, trace
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
 
 from spanner_retry import (
@@ -22,7 +18,6 @@ from spanner_retry import (
     side_effect,
 )
 from spanner_retry._rules import failures
-from spanner_retry._telemetry import metrics as our_metrics
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, done
@@ -31,43 +26,6 @@ WOUNDED = (
     "Transaction was aborted. It was wounded by a higher priority transaction due to conflict "
     "on keys in range [[{0}], [{0}]), column Balance in table Accounts."
 )
-
-
-class Backend:
-    def __init__(self):
-        self.exporter, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
-        self.tracing = TracerProvider(shutdown_on_exit=False)
-        self.tracing.add_span_processor(SimpleSpanProcessor(self.exporter))
-        self.metering = MeterProvider([self.reader], shutdown_on_exit=False)
-
-    def spans(self, name=None):
-        spans = sorted(self.exporter.get_finished_spans(), key=lambda span: span.start_time)
-        ours = [span for span in spans if span.instrumentation_scope.name == "spanner_retry"]
-        return [span for span in ours if name in (None, span.name)]
-
-    def below(self, parent):
-        spans = self.exporter.get_finished_spans()
-        children = [s for s in spans if s.parent and s.parent.span_id == parent.context.span_id]
-        return [span for child in children for span in (child, *self.below(child))]
-
-    def metrics(self):
-        [resource] = self.reader.get_metrics_data().resource_metrics
-        [scope] = [each for each in resource.scope_metrics if each.scope.name == "spanner_retry"]
-        return {metric.name.removeprefix("spanner_retry."): metric for metric in scope.metrics}
-
-    def points(self, name):
-        return self.metrics()[name].data.data_points
-
-
-@pytest.fixture
-def backend(monkeypatch, caplog):
-    """OpenTelemetry lets a process set its global providers only once, so we swap the getters."""
-    backend = Backend()
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: backend.tracing)
-    monkeypatch.setattr(metrics, "get_meter_provider", lambda: backend.metering)
-    monkeypatch.setattr(our_metrics, "_names", set())
-    caplog.set_level(logging.DEBUG, "spanner_retry")
-    return backend
 
 
 def test_a_trace_tells_the_story_of_a_retried_call(bank, backend):
@@ -178,7 +136,7 @@ def test_a_call_is_named_by_its_function(threads_bank, backend):
 
 
 def test_the_clients_own_tracer_provider_wins(bank, backend, spanner_emulator):
-    own = Backend()
+    own = type(backend)()
     connect = spanner_emulator.connect_async if bank.is_async else spanner_emulator.connect
     bank.database = connect(bank.direct, observability_options={"tracer_provider": own.tracing})
 
