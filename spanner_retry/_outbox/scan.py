@@ -8,7 +8,7 @@ from . import rows
 from .rows import Entry, Lane
 from .store import Store
 
-PAGE = 500
+PAGE = 100
 TICK = timedelta(microseconds=1)
 _POLLED = Lane.PROMPT, Lane.DELAYED, Lane.FILED
 _RNG = SystemRandom()

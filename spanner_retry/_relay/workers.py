@@ -13,7 +13,7 @@ from .._runtime.jobs import run_to_end
 from .._telemetry import OutboxTelemetry
 from .loop import HookLoop
 
-_MOST_AHEAD = 200
+_MOST_AHEAD = 50
 _SECONDS_AHEAD = 0.5
 
 

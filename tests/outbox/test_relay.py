@@ -284,7 +284,7 @@ def test_ctrl_c_lets_the_running_hook_finish(direct):
 def test_slow_messages_that_were_abandoned_hold_up_no_other(direct, monkeypatch):
     monkeypatch.setattr(shift, "_SUSPECT_ALONE", 0.5)
     suspects, fresh = Mail("suspect", gate := Gate(), inline=False), Mail(inline=False)
-    suspects.queue(direct, *range(510))
+    suspects.queue(direct, *range(110))
     edit(direct, "holder = 'relay-gone', deliveries = 2")
     with relaying(direct, concurrency=50):
         eventually(lambda: suspects.sent)
