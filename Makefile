@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXTRAS = testing
+$(VENV)/.test: EXTRAS = testing,sqlalchemy,django
 
 .PHONY: test demo traces bench soak lint format clean
 
@@ -42,5 +44,5 @@ $(BIN)/python:
 
 # One stamp for each dependency group of pyproject.toml. PIN adds a requirement.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[testing]' --group $* $(PIN)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --group $* $(PIN)
 	touch $@

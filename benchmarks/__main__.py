@@ -8,9 +8,9 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import exactly_once, hot_row, load, model, outbox, overhead, report
+from . import exactly_once, hot_row, load, model, orm, outbox, overhead, report
 
-PARTS = ["model", "hot-row", "variants", "overhead", "exactly-once", "outbox", "load"]
+PARTS = ["model", "hot-row", "orm", "variants", "overhead", "exactly-once", "outbox", "load"]
 
 
 def plot(results, path):
@@ -48,6 +48,8 @@ def main():
             results = hot_row.run(emulator)
             if arguments.plot:
                 plot(results, arguments.plot)
+        if "orm" in parts:
+            orm.run(emulator)
         if "variants" in parts:
             hot_row.run_variants(emulator)
         if "overhead" in parts:

@@ -4,11 +4,11 @@ from . import backoff
 from . import idempotency as idempotency
 from . import schema as schema
 from ._api.decorator import transactional
-from ._api.inside import after_commit, current_attempt
 from ._api.run import run_with_retry, run_with_retry_async
 from ._engine.deadlines import deadline
 from ._engine.options import set_default_policy
 from ._guard import allow_side_effects, side_effect
+from ._inside import after_commit, current_attempt
 from .budget import RetryBudget
 from .errors import (
     AfterCommitError,

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from uuid import UUID
 
+from . import _orm
 from ._api.run import prepare, run_in_this_thread, take_options
 from ._engine.call import Call
 from ._engine.resolving import resolve_commit
@@ -26,7 +27,12 @@ Key = str | UUID | int
 
 
 def run_once(
-    database: Database | Fake, key: Key, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: Database | _orm.Orm | Fake,
+    key: Key,
+    fn: Callable[..., R],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> R:
     """`run_with_retry`, unless a call with this key has committed: then return that one's result.
 
@@ -67,19 +73,21 @@ async def run_once_async(
     return call.outcome.result
 
 
-def resolve(database: Database, commit_id: str) -> datetime | None:
+def resolve(database: Database | _orm.Orm, commit_id: str) -> datetime | None:
     """The timestamp of an unknown commit, or `None` once it can never commit. No hook runs.
 
     Raises:
         CommitOutcomeUnknown: The database is still out of reach. Ask again later.
         TransactionUsageError: The id is malformed, from another database, or expired.
     """
-    return cast(datetime | None, THREADED.expose(resolve_commit(THREADED, database, commit_id)))
+    found, _ = _orm.resolve(database, THREADED)
+    return cast(datetime | None, THREADED.expose(resolve_commit(THREADED, found, commit_id)))
 
 
 async def resolve_async(database: AsyncDatabase, commit_id: str) -> datetime | None:
     """`resolve` for a database of `AsyncClient`."""
-    return await resolve_commit(ASYNCIO, database, commit_id)
+    found, _ = _orm.resolve(database, ASYNCIO)
+    return await resolve_commit(ASYNCIO, found, commit_id)
 
 
 def _prepare(

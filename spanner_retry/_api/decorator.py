@@ -21,14 +21,16 @@ from typing import (
 )
 from uuid import UUID
 
+from .. import _orm
 from .._engine.arguments import Callback
 from .._engine.call import Call
 from .._engine.context import JoinedFunction
-from .._engine.databases import is_factory, resolve
+from .._engine.databases import is_factory
 from .._engine.joining import attempt_to_join, run_joined
 from .._engine.options import DECORATOR_OPTIONS, RESERVED, contention_keys, parse, right_place_for
 from .._engine.seam import Fake
 from .._keys import fingerprints, once
+from .._orm.binding import Handle
 from .._runtime import callables, checks
 from .._runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
@@ -43,25 +45,20 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
+H = TypeVar("H", bound="Transaction | AsyncTransaction | Handle")
 
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, f: Callable[Concatenate[Transaction, P], R], /) -> Callable[P, R]: ...
-    @overload
-    def __call__(self, f: Callable[Concatenate[AsyncTransaction, P], R], /) -> Callable[P, R]: ...
+    def __call__(self, f: Callable[Concatenate[H, P], R], /) -> Callable[P, R]: ...
     @overload
     def __call__(
-        self, f: Callable[Concatenate[S, Transaction, P], R], /
-    ) -> Callable[Concatenate[S, P], R]: ...
-    @overload
-    def __call__(
-        self, f: Callable[Concatenate[S, AsyncTransaction, P], R], /
+        self, f: Callable[Concatenate[S, H, P], R], /
     ) -> Callable[Concatenate[S, P], R]: ...
 
 
 def transactional(
-    database: Database | AsyncDatabase | Fake | Callable[..., Any],
+    database: Database | AsyncDatabase | _orm.Orm | Fake | Callable[..., Any],
     *,
     join: bool = False,
     idempotency_key: Callable[..., str | UUID | int] | None = None,
@@ -74,8 +71,8 @@ def transactional(
     In a method, whose first parameter is `self` or `cls`, `txn` comes second.
 
     Args:
-        database: A database, or a callable that returns one for each call. On a method, the
-            callable may take the instance.
+        database: What `run_with_retry` takes, or a callable that returns that for each call. On a
+            method, the callable may take the instance.
         join: Inside a callback on the same database, run as part of that attempt.
         idempotency_key: A function of the call's arguments. A call whose key has been used
             returns the earlier result, as with `idempotency.run_once`.
@@ -153,10 +150,10 @@ class _Transactional:
 
     def wrapper(self) -> Callable[..., Any]:
         def call_sync(*args: Any, **kwargs: Any) -> Any:
-            found = self._ask_factory(args) if is_factory(self._database) else self._database
-            database = resolve(found, THREADED)
-            if (joining := self._join(database, args, kwargs)) is None:
-                return run_in_this_thread(self._new_call(database, args, kwargs))
+            found = self._ask_factory(args) if self._has_factory() else self._database
+            target = _orm.resolve(found, THREADED)
+            if (joining := self._join(*target, args, kwargs)) is None:
+                return run_in_this_thread(self._new_call(*target, args, kwargs))
             result, error = THREADED.expose(joining)
             if error is not None:
                 raise error
@@ -164,12 +161,12 @@ class _Transactional:
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             found = self._database
-            if is_factory(found) and inspect.isawaitable(found := self._ask_factory(args)):
+            if self._has_factory() and inspect.isawaitable(found := self._ask_factory(args)):
                 found = await found
-            database = resolve(found, ASYNCIO)
-            if (joining := self._join(database, args, kwargs)) is not None:
+            target = _orm.resolve(found, ASYNCIO)
+            if (joining := self._join(*target, args, kwargs)) is not None:
                 return (await joining)[0]
-            call = self._new_call(database, args, kwargs)
+            call = self._new_call(*target, args, kwargs)
             try:
                 await call.run()
             except BaseException as interruption:  # It arrived in this frame, outside `run`.
@@ -183,6 +180,9 @@ class _Transactional:
         wrapper.__signature__ = self._signature
         return cast(Callable[..., Any], wrapper)
 
+    def _has_factory(self) -> bool:
+        return is_factory(self._database) and not _orm.is_orm(self._database)
+
     @functools.cached_property
     def _factory_takes(self) -> int:
         return 0 if callables.accepts(self._database, 0) else self._before
@@ -191,7 +191,11 @@ class _Transactional:
         return self._database(*args[: self._factory_takes])
 
     def _join(
-        self, database: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        database: Any,
+        binding: _orm.Binding | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Coroutine[Any, Any, tuple[Any, Exception | None]] | None:
         if self._joined is None or (outer := attempt_to_join(database)) is None:
             return None
@@ -202,9 +206,11 @@ class _Transactional:
         def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
             return self._claim(args, kwargs).around(run, self._driver)(txn)
 
-        return run_joined(
-            outer, self._joined, run_once if self._keying else run, database, self._driver
-        )
+        whole: Callable[[Any], Any] = run_once if self._keying else run
+        if binding is not None:
+            binding.check()
+            whole = binding.around(whole, self._driver)
+        return run_joined(outer, self._joined, whole, database, self._driver)
 
     def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> once.Claim:
         keying, before = self._keying, self._before
@@ -217,14 +223,20 @@ class _Transactional:
 
         return once.claim(keying.key(*args, **kwargs), fingerprint, keying.retention)
 
-    def _new_call(self, database: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _new_call(
+        self,
+        database: Any,
+        binding: _orm.Binding | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Call:
         settings, before = parse(self._options), self._before
         if self._key_of is not None:
             keys = contention_keys(self._key_of(*args, **kwargs))
             settings = dataclasses.replace(settings, keys=keys)
-        around = self._claim(args, kwargs).around if self._keying else None
-        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs, around)
-        return new_call(self._driver, database, callback, settings)
+        layers = (self._claim(args, kwargs).around,) if self._keying else ()
+        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs, layers)
+        return new_call(self._driver, database, binding, callback, settings)
 
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Set
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from .. import _client, _guard
+from .. import _client, _guard, _orm
 from .._engine import databases, options
 from .._engine.arguments import Callback
 from .._engine.call import Call
@@ -25,12 +25,13 @@ R = TypeVar("R")
 
 
 def run_with_retry(
-    database: Database | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: Database | _orm.Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R:
     """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and return its result.
 
     Replaces `database.run_in_transaction(fn, *args, **kwargs)`. It takes the client's options,
-    plus `policy` and `contention_key`; every other argument goes to `fn`.
+    plus `policy` and `contention_key`; every other argument goes to `fn`. Given a SQLAlchemy
+    `sessionmaker` or `Engine`, or a Django connection, `fn` gets a session or a connection.
 
     Raises:
         RetriesExhausted: Out of time, attempts or budget. Nothing was committed.
@@ -70,14 +71,23 @@ def run_in_this_thread(call: Call) -> Any:
     return call.outcome.result
 
 
-def new_call(driver: Driver, database: Any, callback: Callback, settings: options.Options) -> Call:
-    """`database` is what `databases.resolve` returned."""
+def new_call(
+    driver: Driver,
+    database: Any,
+    binding: _orm.Binding | None,
+    callback: Callback,
+    settings: options.Options,
+) -> Call:
+    """`database` and `binding` are what `_orm.resolve` returned."""
     kind: type[Call] = Call
     if isinstance(database, Fake | databases.Mocked):
         kind = FakeCall if isinstance(database, Fake) else MockCall
     if runs_on(database.name) or (kind is Call and _client.in_plain_transaction(database)):
         raise nested_transaction()
     _guard.check(_guard.OTHER_TRANSACTION)
+    if binding is not None:
+        binding.check()
+        callback.layers += (binding.around,)
     return kind(driver, database, callback, settings)
 
 
@@ -122,6 +132,6 @@ def prepare(
 ) -> Call:
     check_callback(fn, driver)
     settings = options.parse(take_options(kwargs, options.RESERVED, fn))
-    around = None if claim_key is None else claim_key().around
-    callback = Callback(fn, callables.name_of(fn), (), args, kwargs, around)
-    return new_call(driver, databases.resolve(database, driver), callback, settings)
+    layers = () if claim_key is None else (claim_key().around,)
+    callback = Callback(fn, callables.name_of(fn), (), args, kwargs, layers)
+    return new_call(driver, *_orm.resolve(database, driver), callback, settings)

@@ -161,7 +161,8 @@ class StatementRpc:
         return True
 
     def _is_worth_resending(self, error: BaseException) -> bool:
-        if isinstance(error, api.ResourceExhausted) and "streaming" in self._rpc.method:
+        is_query = "streaming" in self._rpc.method and not self.writes
+        if is_query and isinstance(error, api.ResourceExhausted):
             # As in the client: here it tends to mean a query too big to succeed.
             return failures.server_delay(error) is not None
         return failures.is_transient(error)

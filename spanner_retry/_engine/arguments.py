@@ -22,9 +22,9 @@ class Callback:
         before: tuple[Any, ...],
         after: tuple[Any, ...],
         kwargs: dict[str, Any],
-        around: Callable[[Run, Driver], Run] | None = None,
+        layers: tuple[Callable[[Run, Driver], Run], ...] = (),
     ) -> None:
-        self.around = around  # What a feature puts between the engine and this.
+        self.layers = layers  # What features put between this and the engine, innermost first.
         self.given, self.after, self.kwargs = fn, after, kwargs
         self._keywords: dict[str, Any] = {}
         if type(fn) is functools.partial:  # Its arguments are passed again too.

@@ -42,9 +42,9 @@ class Call:
 
     def __init__(self, driver: Driver, database: Any, callback: Callback, options: Options) -> None:
         self._callback = callback
-        self._run_callback: Run = (
-            callback if callback.around is None else callback.around(callback, driver)
-        )
+        self._run_callback: Run = callback
+        for layer in callback.layers:
+            self._run_callback = layer(self._run_callback, driver)
         if SEAM.rewrite_call is not None:
             self._run_callback, options = SEAM.rewrite_call(
                 self._run_callback, options, driver.asynchronous
@@ -59,6 +59,7 @@ class Call:
             _client.tracer_provider(database), self._attempt.database, name, schedule
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
+        self._state: dict[type, Any] = {}
         self._started = False
         self._handled_before = sys.exception()
 
@@ -139,7 +140,7 @@ class Call:
     def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
         package = self._callback.package
         return AttemptContext(
-            attempt, transaction, self._options, self._telemetry, self._sender, package
+            attempt, transaction, self._options, self._telemetry, self._sender, package, self._state
         )
 
     async def _run_attempt(self, session: Any) -> None:
@@ -175,7 +176,17 @@ class Call:
             await self._transaction.close()
             if self._attempt.lost_its_session and self._lease is not None:
                 self._lease.discard()
+            self._tell_companions()
             self._transaction = None
+
+    def _tell_companions(self) -> None:
+        if self._context is not None:
+            for companion in self._context.companions.values():
+                try:
+                    companion.attempt_closed(self._context.attempt)
+                except Exception as error:
+                    raise_if_interruption(error)
+                    self._telemetry.log_cleanup_failure(error)
 
     async def _settle(self) -> None:
         attempt, lease = self._attempt, self._lease
@@ -212,9 +223,11 @@ class Call:
             await self._gate.leave(outcome_of(self._attempt).error)
 
     async def _run_hooks(self) -> None:
-        attempt = self._attempt
-        if self._context and attempt.hooks and outcome_of(attempt).ending is Ending.COMMITTED:
-            self._hooks = self._hooks or Hooks(self._context, self._driver)
+        attempt, context = self._attempt, self._context
+        if context is None or not (attempt.hooks or context.companions):
+            return
+        if outcome_of(attempt).ending is Ending.COMMITTED:
+            self._hooks = self._hooks or Hooks(context, self._driver)
             await self._hooks.run()
 
 

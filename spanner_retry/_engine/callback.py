@@ -44,6 +44,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
             result = callback(context.transaction.txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 result = await result
+            for companion in list(context.companions.values()):
+                companion.callback_returned(result, attempt)
     except Exception as raised:
         raise_if_interruption(raised)
         error = raised

@@ -30,11 +30,20 @@ class Transaction(Protocol):
     async def close(self) -> None: ...
 
 
-class HookCompanion(Protocol):
-    """Work that goes on beside an attempt's hooks. Both methods are safe to call again."""
+class Companion:
+    """A feature's own part in one attempt. After an interruption, a step may be taken again."""
 
-    def hooks_starting(self, attempt: Attempt) -> None: ...
-    async def hooks_ended(self) -> None: ...
+    def callback_returned(self, result: object, attempt: Attempt) -> None:
+        """It counts as the end of the callback: it may run statements, and may raise."""
+
+    def attempt_closed(self, attempt: Attempt) -> None:
+        """However it ended."""
+
+    def hooks_starting(self, attempt: Attempt) -> None:
+        """Only after a commit. An error counts as that of a hook."""
+
+    async def hooks_ended(self) -> None:
+        pass
 
 
 @dataclass
@@ -60,6 +69,7 @@ class AttemptContext:
     telemetry: Telemetry
     sender: Sender
     package: str  # The one that the callback is defined in.
+    call_state: dict[type, Any]  # What features keep from one attempt to the next.
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
     follows_mutations: bool = False  # Whether code other than `function` has buffered any.
@@ -67,7 +77,7 @@ class AttemptContext:
     keys_in_use: dict[str, Event] = field(default_factory=dict)  # Set once the first use has ended.
     keys_found: dict[str, KeyRow] = field(default_factory=dict)
     keys_held: tuple[str, ...] = ()  # By this function and those that it was called from.
-    companions: dict[type, HookCompanion] = field(default_factory=dict)  # Shared too.
+    companions: dict[object, Companion] = field(default_factory=dict)  # Shared too.
 
     @property
     def asynchronous(self) -> bool:

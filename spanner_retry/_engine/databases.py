@@ -32,7 +32,8 @@ def resolve(value: Any, driver: Driver) -> Any:
     if _client.database_behind(value, asynchronous=not driver.asynchronous) is None:
         raise TransactionUsageError(
             f"Expected a Spanner Database, not {type(value).__name__}. Pass the result of "
-            "instance.database(...), which must be awaited on an AsyncClient. In a unit test, pass "
+            "instance.database(...), which must be awaited on an AsyncClient, or a SQLAlchemy "
+            "sessionmaker or Engine, or a Django connection. In a unit test, pass "
             "spanner_retry.testing.FakeDatabase() or a mock."
         )
     raise TransactionUsageError(

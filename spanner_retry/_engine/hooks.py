@@ -8,7 +8,7 @@ from contextlib import suppress
 from .._rules.attempt import Stage
 from .._runtime import callables
 from .._runtime.drivers import Driver
-from .._runtime.interruptions import is_interruption
+from .._runtime.interruptions import is_interruption, raise_if_interruption
 from ..errors import TransactionUsageError
 from .context import AttemptContext, current
 from .seam import SEAM
@@ -41,10 +41,15 @@ class Hooks:
         attempt = self._attempt
         attempt.enter(Stage.HOOKS)
         companions = self._context.companions.values()
-        for companion in companions:
-            companion.hooks_starting(attempt)
         token = current.set(self._context)
         try:
+            for companion in companions:
+                try:
+                    companion.hooks_starting(attempt)
+                except Exception as error:
+                    raise_if_interruption(error)
+                    self._failures.append(error)
+                    self._telemetry.hook_failed(None, error)
             while self._pending:
                 try:
                     await self._run_next()

@@ -79,6 +79,8 @@ def _check_compatible(
     if function.isolation_level is None:
         return
     outer_level = outer.options.for_the_client.get("isolation_level")
+    if outer.companions and outer_level is None:  # An ORM may have set it.
+        outer_level = vars(outer.transaction.txn).get("isolation_level")
     levels = [
         _client.isolation(level, database) for level in (function.isolation_level, outer_level)
     ]

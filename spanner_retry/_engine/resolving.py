@@ -11,14 +11,13 @@ from .._runtime.drivers import Driver
 from .._runtime.interruptions import raise_if_interruption
 from .._telemetry import Telemetry
 from ..errors import CommitOutcomeUnknown, RetriesExhausted
-from . import databases, options
+from . import options
 from .deadlines import schedule_for
 from .sessions import SessionLease
 from .settling import Settler
 
 
-async def resolve_commit(driver: Driver, given: Any, text: object) -> datetime | None:
-    database = databases.resolve(given, driver)
+async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
     commit_id = commit_ids.parse(text, database.name)
     commit_id.check_fresh(datetime.now(UTC))
     schedule = schedule_for(options.parse({}))

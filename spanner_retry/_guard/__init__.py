@@ -3,11 +3,12 @@
 from .install import install
 from .stack import boundary
 from .targets import OTHER_TRANSACTION
-from .watch import Watch, allow_side_effects, check, watched
+from .watch import Effect, Watch, allow_side_effects, check, watched
 from .wrappers import side_effect
 
 __all__ = [
     "OTHER_TRANSACTION",
+    "Effect",
     "Watch",
     "allow_side_effects",
     "boundary",

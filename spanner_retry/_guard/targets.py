@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from .._rules import sql as statements
 from .watch import Effect, watched
 from .wrappers import Describe
 
@@ -56,6 +57,13 @@ def _other_transaction(database: Any, /, *_: Any, **__: Any) -> Effect | None:
     return None if is_nested else OTHER_TRANSACTION
 
 
+def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **more: Any) -> Effect | None:
+    """Its Commit would be stopped too, but by then it could have waited for our own locks."""
+    is_other = not hasattr(cursor.connection, "runs_in_an_attempt")
+    writes = is_other and statements.is_dml(sql or more.get("operation"))
+    return _spanner_write("DML on a second session or connection") if writes else None
+
+
 _NETWORK = _always("network traffic")
 _PROCESS = _always("starting a process")
 _CELERY = _always("sending a Celery task")
@@ -95,6 +103,7 @@ TARGETS: list[Target] = [
     ("grpc.aio._channel", "UnaryStreamMultiCallable", "__call__", _grpc),
     ("grpc.aio._channel", "StreamUnaryMultiCallable", "__call__", _grpc),
     ("grpc.aio._channel", "StreamStreamMultiCallable", "__call__", _grpc),
+    ("google.cloud.spanner_dbapi.cursor", "Cursor", "execute executemany", _cursor),
     ("google.cloud.pubsub_v1.publisher.client", "Client", "publish", _always("a Pub/Sub publish")),
     *(
         (f"google.cloud.spanner_v1.{module}", "Database", name, describe)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from .. import _client
-from .._engine.context import AttemptContext
+from .._engine.context import AttemptContext, Companion
 from .._engine.databases import Mocked
 from .._engine.deadlines import leave_shared_deadline
 from .._engine.seam import SEAM, Fake
@@ -87,7 +87,7 @@ class _Hook:
         return self._deliveries.driver.expose(self._deliveries.deliver(self._message))
 
 
-class _Deliveries:
+class _Deliveries(Companion):
     """Those of one attempt. By itself, this serves a database that stores nothing."""
 
     def __init__(self, sender: _client.Sender) -> None:
@@ -98,15 +98,9 @@ class _Deliveries:
         """Returns the name under which the message is held."""
         return None
 
-    def hooks_starting(self, attempt: Attempt) -> None:
-        pass
-
     async def deliver(self, message: Message) -> None:
         call = self._call if message.durable.inline else self._call_as_a_relay_would
         await deliver(message, call, self._telemetry, can_be_interrupted=True)
-
-    async def hooks_ended(self) -> None:
-        pass
 
     async def _call(self, hook: Callable[[], Any]) -> object:
         return await self.driver.call_blocking(hook)  # A blocked event loop could renew no lease.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from typing import TYPE_CHECKING
 
-from .. import _client
+from .. import _client, _orm
 from .._engine import databases
 from .._engine.context import running_callbacks
 from .._engine.seam import Fake
@@ -27,13 +27,17 @@ class Relay:
     """Delivers the messages of durable hooks, in no particular order. Start as many as you like.
 
     Args:
-        database: A database of the synchronous client. It serves async hooks too.
+        database: What `run_with_retry` takes. It serves async hooks too.
         concurrency: How many hooks may run at once.
         poll_interval: The longest pause between two looks for new messages.
     """
 
     def __init__(
-        self, database: Database, *, concurrency: int = 8, poll_interval: checks.Duration = 1.0
+        self,
+        database: Database | _orm.Orm,
+        *,
+        concurrency: int = 8,
+        poll_interval: checks.Duration = 1.0,
     ) -> None:
         self._concurrency = checks.count("concurrency", concurrency, minimum=1)
         self._poll_interval = min(checks.seconds("poll_interval", poll_interval), _LONGEST_INTERVAL)
@@ -41,7 +45,7 @@ class Relay:
             raise TransactionUsageError(
                 "A Relay needs a database of the synchronous Client, even for async hooks."
             )
-        self._database = found = databases.resolve(database, THREADED)
+        self._database = found = _orm.resolve(database, THREADED)[0]
         if isinstance(found, Fake | databases.Mocked):
             raise TransactionUsageError(
                 "A Relay needs a real database. A FakeDatabase or a mock stores no message, and "

@@ -74,7 +74,7 @@ class Attempt:
         self.unresolved_failure: RetryReason | None = None  # A reason to retry, if built on.
         self._broken_streams: dict[object, RetryReason] = {}
         self._joined: dict[object, str] = {}  # The functions that have joined and not returned.
-        self._join_failure: TransactionUsageError | None = None
+        self._partial_failure: TransactionUsageError | None = None
 
         self.commit_state = CommitState.NOT_SENT
         self.commit_id: CommitId | None = None  # If the Commit carries a marker.
@@ -100,6 +100,12 @@ class Attempt:
         return self.retry_reason is not None and self.retry_reason.cause == "session_lost"
 
     @property
+    def may_commit(self) -> bool:
+        """Whether nothing has yet ruled that out."""
+        obstacles = self.fatal, self.retry_reason, self.interruption, self._partial_failure
+        return obstacles == (None,) * 4 and not self.is_duplicate
+
+    @property
     def _is_decided(self) -> bool:
         """From here on, a task or a thread that the callback left behind changes nothing."""
         return self.stage is Stage.OVER or self.stage is Stage.HOOKS
@@ -109,7 +115,7 @@ class Attempt:
         reasons = self.retry_reason, self.unresolved_failure, *self._broken_streams.values()
         for error in (
             self.error,
-            self._join_failure,
+            self._partial_failure,
             *(reason.error for reason in reasons if reason),
         ):
             for each in related(error, stop_at=keep):
@@ -132,9 +138,8 @@ class Attempt:
         if error is not None and failures.is_forced_retry(error):
             self.retry_because("forced", "callback", error)
         if error is None and self.retry_reason is None:
-            # Spanner has no savepoints, so what a joined function did cannot be taken back.
-            if self._join_failure is not None:
-                self.fail(self._join_failure)
+            if self._partial_failure is not None:
+                self.fail(self._partial_failure)
             for name in list(self._joined.values()):
                 self.misuse(f"{name} joined this transaction, and has not returned", "Await it")
 
@@ -144,14 +149,23 @@ class Attempt:
     def join_ended(self, key: object, error: BaseException | None) -> None:
         if error is not None and failures.is_forced_retry(error) and not is_interruption(error):
             self.retry_because("forced", "callback", error)
-        elif error is not None and self._join_failure is None:
-            self._join_failure = TransactionUsageError(
+        elif error is not None:
+            self.forbid_commit(
                 f"{self._joined[key]} joined this transaction and raised {type(error).__name__}, "
-                "and its caller went on. Nothing was committed, because a part of a transaction "
-                "cannot be undone. Let the error end the transaction, or return a value instead."
+                "and its caller went on",
+                "Let the error end the transaction, or return a value instead",
+                error,
             )
-            self._join_failure.__cause__ = error
         del self._joined[key]
+
+    def forbid_commit(self, problem: str, fix: str, cause: BaseException | None) -> None:
+        """A part of the work has failed. The callback may raise what it likes, but not return."""
+        if self._partial_failure is None:
+            self._partial_failure = TransactionUsageError(
+                f"{problem}. Nothing was committed, because a part of a transaction cannot be "
+                f"undone. {fix}."
+            )
+            self._partial_failure.__cause__ = cause
 
     def store_key(self, row: tables.KeyRow) -> None:
         self.key_rows[row.key_hash] = row

@@ -158,8 +158,8 @@ class Telemetry:
     def hook(self, name: str) -> Span:
         return Span(self._tracer, f"after_commit {name}", {})
 
-    def hook_failed(self, span: Span, error: BaseException) -> None:
-        span.fail(error)
+    def hook_failed(self, span: Span | None, error: BaseException) -> None:
+        (span or _NO_SPAN).fail(error)
         self._measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
 
     def log_hook_failure(self, error: Exception) -> None:

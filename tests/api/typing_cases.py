@@ -7,6 +7,8 @@ from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
 from google.cloud.spanner_v1._async.transaction import Transaction as AsyncTransaction
 from google.cloud.spanner_v1.database import Database
 from google.cloud.spanner_v1.transaction import Transaction
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import Session, sessionmaker
 
 from spanner_retry import (
     RetryPolicy,
@@ -16,6 +18,8 @@ from spanner_retry import (
     side_effect,
     transactional,
 )
+from spanner_retry.django import atomic
+from spanner_retry.outbox import Relay, durable
 
 database = cast(Database, None)
 async_database = cast(AsyncDatabase, None)
@@ -41,6 +45,35 @@ class Service:
         return True
 
 
+engine = cast(Engine, None)
+
+
+@transactional(sessionmaker(engine))
+def in_a_session(session: Session, account: str) -> int:
+    return 0
+
+
+class Repository:
+    @transactional(engine)
+    def method(self, connection: Connection, account: str) -> bool:
+        return True
+
+
+@atomic
+def view(account: str) -> int:
+    return 0
+
+
+@atomic(using="spanner", transaction_tag="t")
+def other_view(account: str) -> int:
+    return 0
+
+
+@durable("receipt")
+def receipt(to: str) -> int:
+    return 0
+
+
 @side_effect
 def send(to: str) -> int:
     return 0
@@ -62,7 +95,14 @@ async def uses() -> None:
     assert_type(run_with_retry(database, plain), int)
     assert_type(await run_with_retry_async(async_database, plain_async), int)
     assert_type(send("alice"), int)
+    assert_type(in_a_session("alice") + view("alice") + other_view("alice") + receipt("a"), int)
+    assert_type(Repository().method("alice"), bool)
+    assert_type(run_with_retry(sessionmaker(engine), plain) + Relay(engine).drain(), int)
 
+    in_a_session(1)  # type: ignore[arg-type]
+    view(1)  # type: ignore[arg-type]
+    after_commit(receipt, 1)  # type: ignore[arg-type]
+    run_with_retry(Session(), plain)  # type: ignore[arg-type]
     function("alice", amount="1")  # type: ignore[arg-type]
     function("alice")  # type: ignore[call-arg]
     await coroutine(1)  # type: ignore[arg-type]

@@ -110,4 +110,5 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
         "_transaction_begin_event",
     }
     checked = {name for names in PRIVATE_NAMES.values() for name in names}
-    assert used - set_but_not_needed == checked
+    inherited = {"_batch_mode", "_transaction_helper"}
+    assert used - set_but_not_needed == checked - inherited

@@ -25,7 +25,7 @@ def spanner_ddl():
     return (ROOT / "emulator/schema.sql").read_text()
 
 
-@pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md"}))
+@pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md", "django.md"}))
 def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_async_database):
     names = {
         "__name__": "page",

@@ -28,6 +28,8 @@ EXPECTED = {
         r"the payer died of SIGKILL: {'bob': 10}\nreceipt: bob got 10 \(delivery 2\)\n"
         r"the relay delivered 1 message"
     ),
+    "with_sqlalchemy": r"{'alice': 40, 'bob': 60}, 12 receipts",
+    "with_django": r"{'alice': 40, 'bob': 60}, 12 receipts",
     "large_write": r"1000 accounts",
     "read_outside": r"{'alice': 100, 'bob': -25}",
     "outage": (
@@ -50,6 +52,8 @@ def run(name, **environment):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_an_example_prints_what_it_promises(name):
+    if name == "with_django":
+        pytest.importorskip("django")
     assert re.match(EXPECTED[name], run(name))
 
 

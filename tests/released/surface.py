@@ -15,6 +15,7 @@ MODULES = (
     "",
     ".backoff",
     ".budget",
+    ".django",
     ".errors",
     ".health",
     ".idempotency",

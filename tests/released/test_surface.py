@@ -21,6 +21,8 @@ PICKLES = [entry for release in RELEASES for entry in release["pickles"].items()
 
 @pytest.mark.parametrize(("name", "released"), NAMES, ids=[name for name, _ in NAMES])
 def test_a_name_takes_what_it_took(name, released):
+    if name.startswith("spanner_retry.django"):
+        pytest.importorskip("django")
     now = surface.parameters(pkgutil.resolve_name(name))
 
     assert [parameter for parameter in now if parameter in released] == released

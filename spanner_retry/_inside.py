@@ -5,14 +5,14 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import ParamSpec
 
-from .._engine.context import current
-from .._engine.hooks import USE_ASYNC
-from .._outbox.inline import queue_durable
-from .._outbox.registry import durable_call
-from .._rules.attempt import Attempt, Stage
-from .._runtime import callables
-from .._runtime.drivers import discard
-from ..errors import TransactionUsageError
+from ._engine.context import current
+from ._engine.hooks import USE_ASYNC
+from ._outbox.inline import queue_durable
+from ._outbox.registry import durable_call
+from ._rules.attempt import Attempt, Stage
+from ._runtime import callables
+from ._runtime.drivers import discard
+from .errors import TransactionUsageError
 
 P = ParamSpec("P")
 

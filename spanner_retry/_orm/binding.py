@@ -1,0 +1,66 @@
+"""What the engine needs of an ORM, and how a type checker knows one without importing it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .._engine.context import AttemptContext, current
+from .._engine.seam import Run
+from .._runtime.drivers import Driver
+
+if TYPE_CHECKING:
+    from .._client.dbapi import AttemptConnection
+
+
+class _SessionMaker(Protocol):
+    kw: dict[str, Any]
+
+    def configure(self, **new_kw: Any) -> None: ...
+
+
+class _Engine(Protocol):
+    def raw_connection(self) -> Any: ...
+
+
+class _DjangoConnection(Protocol):
+    def get_autocommit(self) -> Any: ...
+
+
+class _SessionOrConnection(Protocol):
+    def in_nested_transaction(self) -> bool: ...
+
+
+Orm = _SessionMaker | _Engine | _DjangoConnection
+Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
+
+
+class Binding(ABC):
+    """An ORM's side of one call."""
+
+    def __init__(self, model: Any) -> None:
+        self.database = model.database
+        self._model = model  # A DB-API connection with the ORM's settings. It is never used.
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the ORM is in no state to start a call."""
+
+    def around(self, run: Run, _driver: Driver) -> Run:
+        """`run` gets the ORM's object in place of the client's transaction."""
+
+        def run_through_the_orm(_txn: Any) -> Any:
+            context = current.get()
+            assert context is not None
+            return self._run(run, context)
+
+        return run_through_the_orm
+
+    @abstractmethod
+    def _run(self, run: Run, context: AttemptContext) -> Any: ...
+
+    def _connect(self, context: AttemptContext) -> AttemptConnection:
+        from .._client.dbapi import AttemptConnection
+
+        options = context.options.for_the_client
+        fixed = frozenset(name for name, value in options.items() if value is not None)
+        return AttemptConnection(self._model, context.attempt, context.transaction.txn, fixed)

@@ -1,0 +1,245 @@
+import contextlib
+import dataclasses
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from spanner_retry import (
+    AfterCommitError,
+    CommitOutcomeUnknown,
+    SideEffectError,
+    TransactionUsageError,
+    after_commit,
+    run_with_retry,
+    schema,
+    transactional,
+)
+from spanner_retry.idempotency import run_once
+
+from .. import harness
+from ..harness import MOVED_ONCE, UNTOUCHED
+from . import alchemy
+from .alchemy import Account, Order, Tag, engine_for
+
+
+@pytest.fixture
+def spanner_ddl():
+    return [*harness.DDL, *alchemy.DDL, *schema.ddl()]
+
+
+@pytest.fixture
+def orm(spanner_database, direct, spanner_faults):
+    return alchemy.SessionBank(spanner_database, direct, spanner_faults)
+
+
+def listen_to_everything(orm):
+    events = []
+    for target, names in (
+        (orm.database, ["before_commit", "after_commit", "after_rollback"]),
+        (orm.engine, ["commit", "checkout", "checkin"]),
+    ):
+        for name in names:
+            sa.event.listen(target, name, lambda *_, name=name: events.append(name))
+    return events
+
+
+def test_each_attempt_gets_a_new_session_of_the_maker_and_true_events(orm):
+    orm.database.configure(autoflush=False, info={"tenant": 1})
+    events, sessions = listen_to_everything(orm), []
+    orm.faults.abort("commit")
+
+    @transactional(orm.database)
+    def move(session):
+        sessions.append(session)
+        after_commit(events.append, "hook")
+        session.get(Account, "alice").balance -= 10
+        session.get(Account, "bob").balance += 10  # Neither is flushed.
+
+    move()
+    assert orm.balances() == MOVED_ONCE and len(set(sessions)) == 2
+    assert {(each.autoflush, each.info["tenant"]) for each in sessions} == {(False, 1)}
+    assert events == [
+        *("checkout", "before_commit", "after_rollback", "checkin"),
+        *("checkout", "before_commit", "commit", "after_commit", "checkin", "hook"),
+    ]
+
+
+def test_after_commit_is_silent_for_an_unknown_commit_and_for_a_duplicate(orm):
+    orm.once("k", lambda session, n: None, 1)
+    events = listen_to_everything(orm)
+    orm.once("k", lambda session, n: None, 1)
+    orm.faults.fail("UNKNOWN", "commit")
+    with pytest.raises(CommitOutcomeUnknown):
+        orm.run(orm.transfer)
+    assert not {"commit", "after_commit"} & set(events)
+
+
+def test_listeners_can_write_before_the_commit_and_fail_after_it(orm):
+    sa.event.listen(orm.database, "before_commit", lambda session: session.add(Tag(id=1)))
+    sa.event.listen(orm.database, "after_commit", lambda session: 1 / 0)
+    with pytest.raises(AfterCommitError) as caught:
+        orm.run(orm.transfer)
+    assert [type(error) for error in caught.value.errors] == [ZeroDivisionError]
+    assert (orm.table("SELECT Id FROM Tags"), orm.receipts) == ([[1]], [1])
+
+
+def test_objects_that_leave_the_callback_can_be_read(orm):
+    @dataclasses.dataclass
+    class Reply:
+        accounts: dict
+
+    def callback(session):
+        session.add(order := Order(id=1))
+        alice, bob = session.get(Account, "alice"), session.get(Account, "bob")
+        alice.balance, bob.balance = Account.balance - 10, Account.balance + 10
+        after_commit(lambda account: orm.receipts.append(account.balance), bob)
+        return order, Reply({"from": alice})
+
+    order, reply = orm.run(callback)
+    assert (order.total, reply.accounts["from"].balance, orm.receipts) == (7, 90, [10])
+    assert sa.inspect(order).detached
+
+
+@pytest.mark.parametrize("at", ["dml", "commit"])
+def test_a_new_object_from_outside_is_stored_whole_by_a_retry(orm, at):
+    order = Order(id=1, tags=[Tag(id=2), Tag(id=3)])
+
+    def callback(session):
+        session.add(order)
+        order.note = (order.note or "") + "paid"
+        order.tags.append(Tag(id=4))
+
+    orm.faults.abort(at, times=2)
+    orm.run(callback)
+    assert orm.table("SELECT Note FROM Orders") == [["paid"]]
+    assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[2], [3], [4]]
+
+
+def test_so_is_a_change_to_a_detached_one_and_its_deletion(orm):
+    alice, bob = orm.run(lambda session: [session.get(Account, id) for id in UNTOUCHED])
+    alice.balance = 5
+    orm.faults.abort("commit")
+    orm.run(lambda session: (session.add(alice), session.delete(bob)))
+    assert orm.balances() == {"alice": 5}
+
+
+def test_one_that_an_aborted_attempt_has_changed_is_refused(orm):
+    carol = Account(id="carol", balance=0)
+
+    def callback(session):
+        carol.balance += 10
+        session.add(carol)
+
+    orm.faults.abort("commit")
+    with pytest.raises(TransactionUsageError, match=r"Account .* outside .* `balance`"):
+        orm.run(callback)
+    assert orm.balances() == UNTOUCHED
+
+
+def failed_flush(session):
+    session.add(Account(id="bob", balance=1))
+    session.flush()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda session: session.commit(), "Return to commit"),
+        (lambda session: session.connection().commit(), "Return to commit"),
+        (lambda session: session.get_transaction().commit(), "Return to commit"),
+        (lambda session: session.begin(), "transaction of its own"),
+        (lambda session: session.begin_nested(), "savepoint"),
+        (lambda session: session.connection().begin_nested(), "savepoint"),
+        (lambda session: session.rollback(), "rolled back"),
+        (lambda session: session.connection().rollback(), "rolled back"),
+        (lambda session: session.close(), "rolled back"),
+        (failed_flush, "rolled back"),
+        (lambda s: s.get(Tag, 1, bind_arguments={"bind": sa.create_engine("sqlite://")}), "second"),
+        (lambda session: session.get(Tag, 1, execution_options={"read_only": True}), "read-only"),
+    ],
+)
+def test_a_mistake_commits_nothing_even_if_it_is_caught(orm, mistake, words):
+    events = listen_to_everything(orm)
+
+    def callback(session):
+        orm.transfer(session)
+        with contextlib.suppress(Exception):
+            mistake(session)
+            session.execute(sa.text(harness.CREDIT))
+
+    with pytest.raises(TransactionUsageError, match=words):
+        orm.run(callback)
+    assert (orm.balances(), orm.receipts, "after_commit" in events) == (UNTOUCHED, [], False)
+
+
+def test_a_rollback_before_any_statement_is_no_success_either(orm):
+    with pytest.raises(TransactionUsageError, match="rolled back"):
+        orm.run(lambda session: (session.add(Tag(id=1)), session.rollback()))
+
+
+def test_a_long_insert_that_fails_part_way_cannot_be_built_on(orm):
+    def callback(connection):
+        insert = sa.insert(Tag).returning(Tag.id).execution_options(insertmanyvalues_page_size=2)
+        with pytest.raises(sa.exc.IntegrityError):
+            connection.execute(insert, [{"Id": each} for each in (1, 2, 3, 1)])
+
+    with pytest.raises(TransactionUsageError, match="executemany"):
+        run_with_retry(orm.engine, callback)
+
+
+def test_a_second_session_may_not_write(orm):
+    def callback(session):
+        with orm.database.begin() as other:
+            other.add(Tag(id=1))
+
+    with pytest.raises(SideEffectError):
+        orm.run(callback)
+    assert orm.table("SELECT Id FROM Tags") == []
+
+
+def test_an_unsuitable_first_argument_names_the_fix(orm):
+    for source, words in [
+        (Session(orm.engine), "Pass the sessionmaker"),
+        (scoped_session(orm.database), "session_factory"),
+        (sessionmaker(), "configure"),
+        (sa.create_engine("sqlite://").connect(), "Pass its Engine"),
+        (sessionmaker(sa.create_engine("sqlite://")), "for sqlite, not for Spanner"),
+    ]:
+        with pytest.raises(TransactionUsageError, match=words):
+            transactional(source)(orm.transfer)()
+    assert orm.wire() == []
+
+
+def test_a_factory_may_return_a_maker_that_has_binds(orm):
+    maker = sessionmaker(binds={alchemy.Base: orm.engine})
+    transactional(lambda: maker)(orm.debit)()
+    assert orm.balances()["alice"] == 90
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda database: engine_for(database, isolation_level="REPEATABLE READ"),
+        lambda database: engine_for(database).execution_options(isolation_level="REPEATABLE READ"),
+    ],
+)
+def test_the_engines_isolation_level_applies_unless_the_call_names_one(orm, spanner_database, make):
+    maker = sessionmaker(make(spanner_database))
+    run_once(maker, "k", lambda session, n: orm.debit(session), 1)
+    run_with_retry(maker, orm.debit, isolation_level="SERIALIZABLE")
+    assert [rpc.begins.isolation_level for rpc in orm.wire("begin")] == [2, 1]
+
+    with pytest.raises(TransactionUsageError, match="has begun as SERIALIZABLE"):
+        orm.run(lambda session: (orm.debit(session), transactional(maker, join=True)(orm.debit)()))
+
+
+def test_so_do_its_role_and_its_tags_but_not_autocommit(orm, spanner_database):
+    engine = engine_for(spanner_database, {"database_role": "clerk"}, isolation_level="AUTOCOMMIT")
+    tagged = engine.execution_options(transaction_tag="pay", request_tag="debit")
+    run_with_retry(tagged, lambda connection: alchemy.EngineBank.debit(orm, connection))
+
+    assert [rpc.request.session.creator_role for rpc in orm.wire("session")] == ["clerk"]
+    options = orm.wire("dml")[0].request.request_options
+    assert (options.transaction_tag, options.request_tag) == ("pay", "debit")
+    assert (len(orm.wire("commit")), engine.pool.checkedin()) == (1, 0)
