@@ -119,11 +119,11 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
         A pool swallows any error meanwhile, an interruption too, so no Python code may run there.
         """
-        vars(self).update(dict.fromkeys(_ENDINGS, _DO_NOTHING))
+        self.__dict__.update(dict.fromkeys(_ENDINGS, _DO_NOTHING))
 
     def watch_endings(self) -> None:
         for name in _ENDINGS:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def begin(self, isolation_level: object = None) -> None:
         raise self.ended_by_hand("began a transaction")
