@@ -206,10 +206,7 @@ class _Transactional:
         def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
             return self._claim(args, kwargs).around(run, self._driver)(txn)
 
-        whole: Callable[[Any], Any] = run_once if self._keying else run
-        if binding is not None:
-            binding.check()
-            whole = binding.around(whole, self._driver)
+        whole = _orm.joining(run_once if self._keying else run, outer, binding, self._driver)
         return run_joined(outer, self._joined, whole, database, self._driver)
 
     def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> once.Claim:

@@ -24,7 +24,12 @@ PRIVATE_NAMES = {
         "_pool",
         "_use_multiplexed",
     ),
-    "DB-API Connection": ("_batch_mode", "_connection_variables", "_transaction_helper"),
+    "DB-API Connection": (
+        "_batch_mode",
+        "_connection_variables",
+        "_spanner_transaction_started",
+        "_transaction_helper",
+    ),
     "BurstyPool": ("_sessions",),
     "Session": ("_database", "_last_use_time"),
     "Transaction": (

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from google.api_core.exceptions import GoogleAPICallError
 
 from .._rules import failures
@@ -56,10 +57,12 @@ class Commit:
                 await self._recover(error, rpc, sent)
                 continue
             self._sender.availability.saw_answer()
-            if type(reply).pb(reply).HasField("precommit_token"):
+            if (fields := type(reply).pb(reply)).HasField("precommit_token"):
                 attempt.commit_deferred()  # The client sends the next one.
             else:
-                attempt.commit_succeeded(reply.commit_timestamp)
+                attempt.commit_succeeded(
+                    DatetimeWithNanoseconds.from_timestamp_pb(fields.commit_timestamp)
+                )
             return
 
     async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:

@@ -138,6 +138,11 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         self.was_rolled_back()
 
 
+def has_begun(connection: Any) -> bool:
+    """Whether a plain connection is in a transaction that Spanner knows of."""
+    return bool(connection._spanner_transaction_started)
+
+
 def batch_failed(attempt: Attempt, cause: BaseException | None = None) -> None:
     attempt.forbid_commit(
         "An executemany() failed, which leaves its earlier statements in place, and the callback "

@@ -1,20 +1,16 @@
 """Sending an RPC once, with none of the client's retries, and pausing before it is sent again."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from functools import partial
-from types import MethodType
 from typing import Any
 
 from .._rules.availability import Availability
 from .._rules.schedule import Schedule
 from .._runtime.drivers import Driver
+from . import routes
+from .routes import Metadata
 
-Metadata = Sequence[tuple[str, Any]]
 REQUEST_ID = "x-goog-spanner-request-id"
-_GENERATED = {
-    f"google.cloud.spanner_v1.services.spanner.{name}" for name in ("client", "async_client")
-}
 
 # Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
@@ -66,18 +62,10 @@ class Rpc:
                 for key, value in self._metadata
             ]
         self.sends += 1
-        send = getattr(sender.database.spanner_api, self.method)
-        timeout = _timeout_for(send, until - sender.schedule.now())
+        api, timeout = sender.database.spanner_api, until - sender.schedule.now()
         return sender.driver.call(
-            send, request=self.message, metadata=self._metadata, retry=None, timeout=timeout
+            routes.send, api, self.method, self.message, self._metadata, timeout
         )
-
-
-def _timeout_for(send: Any, seconds: float) -> object:
-    """A user's wrapper gets a number. api-core would turn that into a decorator, slowly."""
-    if type(send) is MethodType and getattr(send, "__globals__", {}).get("__name__") in _GENERATED:
-        return lambda rpc: partial(rpc, timeout=seconds)
-    return seconds
 
 
 def _next_attempt(request_id: str) -> str:

@@ -11,7 +11,8 @@ from .._runtime.interruptions import is_interruption
 from .._runtime.tasks import TaskFailures
 from .commit import Commit, NotSettled, roll_back
 from .precommit import PrecommitToken
-from .sender import REQUEST_ID, Metadata, Rpc, Sender
+from .routes import Metadata
+from .sender import REQUEST_ID, Rpc, Sender
 from .statement_rpc import BeginGate, StatementRpc
 from .streams import Stream
 
@@ -51,7 +52,8 @@ class TransactionStub:
             stream = self.streams[id(request)] = Stream(
                 statement, self._attempt, self._sender.driver, self.streams, self.note_failure
             )
-            self.opened.append(request.table if method == "streaming_read" else request.sql)
+            fields = type(request).pb(request)
+            self.opened.append(fields.table if method == "streaming_read" else fields.sql)
         return self._expose(stream.open())
 
     execute_sql = functools.partialmethod(_unary, "execute_sql")

@@ -14,7 +14,7 @@ from .._rules import failures, sql, tables
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
-from .._runtime.references import reaches
+from .._runtime.references import within_reach
 from .classes import is_result_set
 from .stub import TransactionStub
 
@@ -95,7 +95,7 @@ class StatementTracker:
         # Being alive proves nothing: garbage may still refer to them.
         unread = [rows for _, _, ref in suspects if (rows := ref()) and rows.metadata is None]
         returned_part_read = self._stub.streams and is_result_set(attempt.result)
-        if returned_part_read or reaches(escape_routes, unread):
+        if returned_part_read or within_reach(escape_routes, unread):
             raise attempt.misuse(
                 "An unread result stream outlives the callback, and would be read after the commit",
                 "Read it inside the callback, with list(rows)",

@@ -4,6 +4,7 @@ import inspect
 import sys
 from asyncio import CancelledError
 from contextlib import suppress
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 
 from .. import _guard
 from .._rules import failures
@@ -14,6 +15,8 @@ from .._runtime.tasks import Cancellation
 from ..policy import RetryPolicy
 from .context import AttemptContext, current, runs_on
 from .seam import Run
+
+_LAZY = CoroutineType, GeneratorType, AsyncGeneratorType
 
 
 @_guard.boundary
@@ -44,8 +47,10 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
             result = callback(context.transaction.txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 result = await result
-            for companion in list(context.companions.values()):
-                companion.callback_returned(result, attempt)
+            told = 0
+            while told < len(context.companions):  # Telling one can bring in another.
+                list(context.companions.values())[told].callback_returned(result, attempt)
+                told += 1
     except Exception as raised:
         raise_if_interruption(raised)
         error = raised
@@ -58,21 +63,22 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         schedule.last_error = schedule.last_error or error
         attempt.fail(schedule.exhausted("deadline"))
     if error is None:
-        _check_result(result, attempt)
+        if isinstance(result, _LAZY):
+            _refuse_lazy_result(result, attempt)
     elif policy.retry_on and attempt.retry_reason is None and attempt.fatal is None:
         _consult_retry_on(error, attempt, policy)
     if attempt.retry_reason is not None or attempt.fatal is not None:
         _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
 
 
-def _check_result(result: object, attempt: Attempt) -> None:
+def _refuse_lazy_result(result: object, attempt: Attempt) -> None:
     if inspect.iscoroutine(result):
         discard(result)
         attempt.misuse(
             "The callback returned a coroutine that was never awaited",
             "Await it in an async callback, under run_with_retry_async",
         )
-    elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+    else:
         attempt.misuse(
             "The callback returned a generator, which would run after the commit", "Return a list"
         )

@@ -36,6 +36,12 @@ class Companion:
     def callback_returned(self, result: object, attempt: Attempt) -> None:
         """It counts as the end of the callback: it may run statements, and may raise."""
 
+    def write_pending(self) -> None:
+        """Other code is about to use the transaction."""
+
+    def forget_reads(self) -> None:
+        """Other code has used the transaction."""
+
     def attempt_closed(self, attempt: Attempt) -> None:
         """However it ended."""
 
@@ -78,13 +84,14 @@ class AttemptContext:
     keys_found: dict[str, KeyRow] = field(default_factory=dict)
     keys_held: tuple[str, ...] = ()  # By this function and those that it was called from.
     companions: dict[object, Companion] = field(default_factory=dict)  # Shared too.
+    session_key: object = None  # That of the companion through which this function writes.
 
     @property
     def asynchronous(self) -> bool:
         return self.sender.driver.asynchronous
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
-        return replace(self, function=function, enclosing=running_callbacks())
+        return replace(self, function=function, session_key=None, enclosing=running_callbacks())
 
 
 current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)

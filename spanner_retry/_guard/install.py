@@ -4,11 +4,11 @@ import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.interruptions import ignoring
+from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.mocks import is_mock_object
 from .targets import ENTRY_POINTS, TARGETS, Target
 from .wrappers import WrappedBuiltin, remember_who_starts_tasks, wrap_function
@@ -30,24 +30,23 @@ class _Survey:
 
     def __init__(self) -> None:
         self.not_imported: set[str] = set()
-        self._lookups: list[Callable[[str], object]] = []
+        self._namespaces: list[Mapping[str, object]] = []
         self._names: list[str] = []
         self._values: list[object] = []
 
-    def note(self, owner: object, name: str) -> Any:
-        self._lookups.append(look_up := vars(owner).get)
-        self._names.append(name)
-        self._values.append(look_up(name))
-        return getattr(owner, name)
-
-    def note_module(self, name: str) -> None:
-        self._lookups.append(sys.modules.get)
-        self._names.append(name)
-        self._values.append(sys.modules.get(name))
+    def note(self, namespace: Mapping[str, object], name: str) -> None:
+        if name in namespace:
+            self._namespaces.append(namespace)
+            self._names.append(name)
+            self._values.append(namespace[name])
 
     def still_holds(self) -> bool:
-        now = map(operator.call, self._lookups, self._names)
-        unchanged = all(map(operator.is_, now, self._values))
+        now = map(operator.getitem, self._namespaces, self._names)
+        try:
+            unchanged = all(map(operator.is_, now, self._values))
+        except KeyError as error:
+            raise_if_interruption(error)
+            return False
         return unchanged and sys.modules.keys().isdisjoint(self.not_imported)
 
 
@@ -94,7 +93,7 @@ def install(*, follow_tasks: bool = False) -> None:
 def _apply(patches: list[_Patch]) -> _Survey:
     survey = _Survey()
     for name in _REPLACED_WHOLE:
-        survey.note_module(name)
+        survey.note(sys.modules, name)
     for patch in patches:
         if not _is_loaded(patch.module):
             survey.not_imported.add(patch.module)
@@ -102,11 +101,12 @@ def _apply(patches: list[_Patch]) -> _Survey:
         with ignoring(Exception):  # A name that has moved costs only its own check.
             owner = sys.modules[patch.module]
             if patch.class_name:
-                owner = _original(survey.note(owner, patch.class_name), patch.class_name)
+                survey.note(vars(owner), patch.class_name)
+                owner = _original(getattr(owner, patch.class_name), patch.class_name)
             for name in patch.names.split():
                 with ignoring(Exception):
                     _wrap(owner, name, patch)
-                    survey.note(owner, name)
+                    survey.note(vars(owner), name)
     return survey
 
 

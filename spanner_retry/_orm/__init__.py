@@ -1,6 +1,6 @@
 """SQLAlchemy and Django. Neither is imported until one of its objects is passed as a database."""
 
-from .binding import Binding, Orm
+from .binding import Binding, Orm, joining
 from .finding import is_orm, resolve
 
-__all__ = ["Binding", "Orm", "is_orm", "resolve"]
+__all__ = ["Binding", "Orm", "is_orm", "joining", "resolve"]

@@ -38,6 +38,8 @@ Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
 class Binding(ABC):
     """An ORM's side of one call."""
 
+    session_key: object = None  # Set by an ORM that holds back writes and remembers reads.
+
     def __init__(self, model: Any) -> None:
         self.database = model.database
         self._model = model  # A DB-API connection with the ORM's settings. It is never used.
@@ -64,3 +66,31 @@ class Binding(ABC):
         options = context.options.for_the_client
         fixed = frozenset(name for name, value in options.items() if value is not None)
         return AttemptConnection(self._model, context.attempt, context.transaction.txn, fixed)
+
+
+def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Driver) -> Run:
+    """`run`, as a function that joins `outer`.
+
+    If the two write through different objects, each must see what the other did. A late flush
+    would otherwise overwrite it.
+    """
+    ours, theirs = None, outer.session_key
+    if binding is not None:
+        binding.check()
+        run, ours = binding.around(run, driver), binding.session_key
+    if ours is theirs:
+        return run
+
+    def hand_over(left: object, entered: object) -> None:
+        if left in outer.companions:
+            outer.companions[left].write_pending()
+        if entered in outer.companions:
+            outer.companions[entered].forget_reads()
+
+    def run_in_turn(txn: Any) -> Any:
+        hand_over(theirs, ours)
+        result = run(txn)
+        hand_over(ours, theirs)
+        return result
+
+    return run_in_turn

@@ -11,20 +11,24 @@ from collections.abc import Callable
 from typing import Any
 
 from django.db import connections, transaction
+from django.db.backends.signals import connection_created
+from django.db.models.signals import pre_save
 
 from .. import _guard
-from .._client.dbapi import AttemptConnection
+from .._client.dbapi import AttemptConnection, has_begun
 from .._engine.context import AttemptContext, Companion
 from .._engine.seam import Run
 from .._inside import after_commit
 from .._outbox.registry import durable_call
 from .._rules import sql
 from .._rules.attempt import Attempt
+from .._rules.commit_state import CommitState
 from .._runtime.callables import name_of, printable
 from .._runtime.fork import clear_after_fork
 from .._runtime.interruptions import raise_if_interruption
 from ..errors import TransactionUsageError
 from .binding import Binding
+from .model_instances import SavedInstances
 
 # By alias: the settings that a connection was made with, and that connection.
 _models: dict[str, tuple[object, Any]] = clear_after_fork({})
@@ -52,7 +56,9 @@ class _Binding(Binding):
     def check(self) -> None:
         wrapper = self._wrapper
         is_manual = wrapper.connection is not None and not wrapper.autocommit
-        is_open = wrapper.in_atomic_block or (is_manual and wrapper.settings_dict["AUTOCOMMIT"])
+        is_open = wrapper.in_atomic_block or (
+            is_manual and (wrapper.settings_dict["AUTOCOMMIT"] or has_begun(wrapper.connection))
+        )
         if is_open and not isinstance(wrapper.connection, AttemptConnection):
             raise TransactionUsageError(
                 "This call is inside an open Django transaction, which it could not run again. "
@@ -70,7 +76,8 @@ class _Binding(Binding):
         driver.isolation_level = getattr(wrapper.connection, "isolation_level", 0) or (
             driver.isolation_level
         )
-        block = _AtomicBlock(wrapper, driver)
+        saved = context.call_state.setdefault(SavedInstances, SavedInstances())
+        block = _AtomicBlock(wrapper, driver, saved)
         context.companions[block] = block
         try:
             block.enter()
@@ -82,7 +89,8 @@ class _Binding(Binding):
 
 
 class _AtomicBlock(Companion):
-    def __init__(self, wrapper: Any, driver: AttemptConnection) -> None:
+    def __init__(self, wrapper: Any, driver: AttemptConnection, saved: SavedInstances) -> None:
+        self._saved = saved
         self._wrapper = wrapper
         self._driver = driver
         self._before = vars(wrapper)
@@ -90,7 +98,6 @@ class _AtomicBlock(Companion):
 
     def enter(self) -> None:
         driver = self._driver
-        driver.apply_settings()
         self._wrapper.__dict__ = self._before | {
             "connection": driver,
             "autocommit": False,
@@ -102,13 +109,20 @@ class _AtomicBlock(Companion):
             "rollback_exc": None,
             "closed_in_transaction": False,
             "health_check_done": True,
+            "execute_wrappers": list(self._wrapper.execute_wrappers),
             "run_on_commit": _OnCommit(),
+            "note_save": functools.partial(self._saved.note, attempt=driver.attempt),
             # These shadow the methods of the same names.
             "savepoint": self._savepoint,
             "savepoint_rollback": self._refuse_savepoint,
             "set_rollback": self._set_rollback,
             "validate_no_atomic_block": self._refuse_to_end,
         }
+        if self._before["connection"] is None:
+            with _guard.allow_side_effects():
+                connection_created.send(type(self._wrapper), connection=self._wrapper)
+        driver.apply_settings()
+        self._saved.watch_for_reloads(True)
         for other in self._others:
             other.execute_wrappers.insert(0, self._guard_other_database)
 
@@ -126,6 +140,9 @@ class _AtomicBlock(Companion):
 
     def attempt_closed(self, attempt: Attempt) -> None:
         self.leave()  # In case an interruption cut that short.
+        self._saved.watch_for_reloads(False)
+        if attempt.commit_state is not CommitState.COMMITTED:
+            self._saved.restore()
 
     def _savepoint(self) -> None:
         """A nested atomic block asks for one too, and does without."""
@@ -151,6 +168,14 @@ class _AtomicBlock(Companion):
         if sql.is_dml(text) and not isinstance(other.connection, AttemptConnection):
             _guard.check(_guard.Effect(f"a write to the Django database {printable(other.alias)}"))
         return execute(text, params, many, context)
+
+
+def _note_save(instance: Any, using: str, **_: object) -> None:
+    if (note := vars(connections[using]).get("note_save")) is not None:
+        note(instance)
+
+
+pre_save.connect(_note_save)  # A listener for deletions would cost Django its fast deletes.
 
 
 class _OnCommit(list[Any]):

@@ -1,16 +1,17 @@
 """SQLAlchemy's objects that outlive an attempt: those that came in, and those that go out."""
 
+import copy
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import is_dataclass
+from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import ClauseElement, Row, event, inspect
+from sqlalchemy import ClauseElement, Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
 from .._rules.attempt import Attempt
+from .._runtime.references import within_reach
 
 
 class AddedObjects:
@@ -26,6 +27,14 @@ class AddedObjects:
 
     def watch(self, session: Session, attempt: Attempt) -> None:
         event.listen(session, "before_attach", functools.partial(self._note, attempt), raw=True)
+        save_in_bulk = session.bulk_save_objects
+
+        def note_and_save(objects: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+            for each in (listed := list(objects)):  # It changes them, and attaches none.
+                self._note(attempt, session, inspect(each))
+            save_in_bulk(listed, *args, **kwargs)
+
+        vars(session)["bulk_save_objects"] = note_and_save
 
     def restore(self) -> None:
         for state, snapshot in self._snapshots.items():
@@ -53,6 +62,8 @@ class _Snapshot:
                 self._collections[name] = list(collection_adapter(state.dict[name]))
             else:
                 self._values[name] = state.dict[name]
+        self._contents = {name: _contents_of(value) for name, value in self._values.items()}
+        self._key = state.key
         self._history = dict(state.committed_state)
         self._flags = state.modified, state.expired, set(state.expired_attributes)
 
@@ -60,6 +71,9 @@ class _Snapshot:
         for name in state.manager:
             state.dict.pop(name, None)
         state.dict.update(self._values)
+        for name, value in self._values.items():
+            _refill(value, self._contents[name])
+        state.key = self._key
         for name, items in self._collections.items():
             set_committed_value(state.object, name, items)
         state.committed_state = dict(self._history)
@@ -68,10 +82,25 @@ class _Snapshot:
 
     def difference_from(self, other: "_Snapshot") -> str | None:
         """The name of an attribute that differs."""
-        mine, theirs = self._values | self._collections, other._values | other._collections
+        mine, theirs = self._contents | self._collections, other._contents | other._collections
         names = sorted(mine.keys() | theirs.keys())
         different = [name for name in names if not _is_same(mine.get(name), theirs.get(name))]
         return different[0] if different else None
+
+
+def _contents_of(value: Any) -> Any:
+    """A JSON or an array value can be changed in place."""
+    for kind in dict, list, set:
+        if isinstance(value, kind):
+            return copy.deepcopy(kind(value))
+    return value
+
+
+def _refill(value: Any, contents: Any) -> None:
+    """Through the builtin's own methods, which a `Mutable` does not take for a change."""
+    if contents is not value:
+        type(contents).clear(value)
+        type(contents).__init__(value, copy.deepcopy(contents))
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -82,26 +111,8 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def load_expired_attributes(session: Session, roots: Iterable[object]) -> None:
     """A flush expires what the database computes. After the commit it could not be loaded."""
-    expired = {id(each) for each in session if inspect(each).expired_attributes}
-    pending, seen = list(roots), set[int]()
-    while expired and pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            if id(each) in expired:
-                expired.remove(id(each))
-                state: Any = inspect(each)
-                if columns := state.expired_attributes & set(state.mapper.column_attrs.keys()):
-                    session.refresh(each, columns)
-            pending += _parts_of(each)
-
-
-def _parts_of(value: Any) -> Iterable[object]:
-    if isinstance(value, functools.partial):
-        return value.func, *value.args, *value.keywords.values()
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, list | tuple | set | frozenset | Row):
-        return value
-    if hasattr(type(value), "_sa_class_manager") or is_dataclass(type(value)):
-        return getattr(value, "__dict__", {}).values()
-    return ()
+    expired = [each for each in session if inspect(each).expired_attributes]
+    for each in within_reach(roots, expired, stop_at=(InstanceState, Session, Connection, Engine)):
+        state: Any = inspect(each)
+        if columns := state.expired_attributes & set(state.mapper.column_attrs.keys()):
+            session.refresh(each, columns)

@@ -8,7 +8,7 @@ import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, Engine, NullPool, Pool
+from sqlalchemy import Connection, Engine, NullPool, Pool, inspect
 from sqlalchemy.exc import StatementError
 from sqlalchemy.orm import sessionmaker
 
@@ -55,10 +55,11 @@ class _Binding(Binding):
     def __init__(self, model: Any, engine: Engine, source: Any) -> None:
         super().__init__(model)
         self._engine = engine
-        self._source = source
+        self._source = self.session_key = source
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
         found: Any = context.companions.get(self._source)  # Functions that join share it.
+        context.session_key = self._source
         try:
             if found is None:
                 found = context.companions[self._source] = self._new_transaction(context)
@@ -167,6 +168,15 @@ class _SessionTransaction(_CoreTransaction):
             if not self._driver.wrote_a_commit_timestamp:  # That makes its table unreadable.
                 load_expired_attributes(self.handle, [result, attempt.hooks])
             self._transaction._prepare_impl()  # Runs `before_commit`, and flushes again.
+
+    def write_pending(self) -> None:
+        if self._driver.attempt.may_commit:
+            self.handle.flush()
+
+    def forget_reads(self) -> None:
+        self.write_pending()  # The other code may have changed an object that it was passed.
+        for each in self.handle.identity_map.values():
+            self.handle.expire(each, inspect(each).mapper.column_attrs.keys())
 
     def _make_handle(self, connection: Connection) -> Any:
         session = self._maker()

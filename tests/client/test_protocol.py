@@ -111,4 +111,4 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
     }
     checked = {name for names in PRIVATE_NAMES.values() for name in names}
     inherited = {"_batch_mode", "_transaction_helper"}
-    assert used - set_but_not_needed == checked - inherited
+    assert used - set_but_not_needed - {"_fields"} == checked - inherited

@@ -1,12 +1,13 @@
 """The bank, through SQLAlchemy."""
 
 import sqlalchemy as sa
+from sqlalchemy.ext.mutable import MutableDict
 from sqlalchemy.orm import DeclarativeBase, mapped_column, relationship, sessionmaker
 
 from .bank import OrmBank
 
 DDL = [
-    "CREATE TABLE Orders (Id INT64, Note STRING(64), Total INT64 DEFAULT (7)) PRIMARY KEY (Id)",
+    "CREATE TABLE Orders (Id INT64, Note STRING(64), Total INT64 DEFAULT (7), Extra JSON) PRIMARY KEY (Id)",
     "CREATE TABLE Tags (Id INT64) PRIMARY KEY (Id)",
     "CREATE TABLE OrderTags (OrderId INT64, TagId INT64) PRIMARY KEY (OrderId, TagId)",
 ]
@@ -32,6 +33,7 @@ class Order(Base):
     id = mapped_column("Id", sa.Integer, primary_key=True)
     note = mapped_column("Note", sa.String)
     total = mapped_column("Total", sa.Integer, server_default="7")
+    extra = mapped_column("Extra", MutableDict.as_mutable(sa.JSON(none_as_null=True)))
     tags = relationship(
         Tag,
         secondary=sa.Table(

@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("django")
 
 from django.db import connection, connections, transaction
+from django.db.backends.signals import connection_created
 from django.db.models.signals import post_save
 from django.http import HttpResponse
 from django.test import Client, override_settings
@@ -143,6 +144,56 @@ def test_get_or_create_and_an_object_from_outside_survive_a_retry(orm):
     orm.faults.abort("commit")
     assert [(each.balance, is_new) for each, is_new in orm.run(callback)] == [(0, False), (3, True)]
     assert orm.balances() == UNTOUCHED | {"cy": 3, "dave": 4}
+
+
+def test_a_new_instance_is_still_new_in_a_retry(orm):
+    dave, seen = Account(id="dave", balance=4), []
+    orm.faults.abort("commit", times=2)
+    orm.run(lambda handle: (seen.append(dave._state.adding), dave.save()))
+    assert (seen, dave._state.adding, orm.balances()["dave"]) == ([True] * 3, False, 4)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_an_instance_from_outside_is_never_debited_twice(orm, reloads):
+    alice, amounts = Account.objects.get(id="alice"), [10, 20]
+
+    @atomic
+    def debit():
+        if reloads:
+            alice.refresh_from_db()
+        alice.balance -= amounts.pop()
+        alice.save()
+
+    orm.faults.abort("commit")
+    refusal = pytest.raises(TransactionUsageError, match=r"`balance`.*refresh_from_db")
+    with contextlib.nullcontext() if reloads else refusal:
+        debit()
+    assert orm.balances()["alice"] == (90 if reloads else 100)
+    assert type(alice._state) is type(Account()._state)
+
+
+def test_a_thread_that_never_connected_tells_the_connections_handlers(orm):
+    statements = []
+
+    def created(connection, **_):
+        connection.execute_wrappers.append(lambda run, *args: statements.append(1) or run(*args))
+
+    connection_created.connect(created)
+    try:
+        orm.run(orm.debit)
+    finally:
+        connection_created.disconnect(created)
+    assert (len(statements), connection.execute_wrappers) == (2, [])
+
+
+def test_without_autocommit_a_transaction_that_has_begun_is_refused(orm, monkeypatch):
+    monkeypatch.setitem(connection.settings_dict, "AUTOCOMMIT", False)
+    Account.objects.filter(id="bob").update(balance=5)
+    with pytest.raises(TransactionUsageError, match="open Django transaction"):
+        orm.run(orm.debit)
+    connection.rollback()
+    orm.run(orm.debit)
+    assert orm.balances() == {"alice": 90, "bob": 0}
 
 
 def leave_a_block_by_an_error():

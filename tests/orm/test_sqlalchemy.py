@@ -85,7 +85,7 @@ def test_listeners_can_write_before_the_commit_and_fail_after_it(orm):
 
 
 def test_objects_that_leave_the_callback_can_be_read(orm):
-    @dataclasses.dataclass
+    @dataclasses.dataclass(slots=True)
     class Reply:
         accounts: dict
 
@@ -93,7 +93,7 @@ def test_objects_that_leave_the_callback_can_be_read(orm):
         session.add(order := Order(id=1))
         alice, bob = session.get(Account, "alice"), session.get(Account, "bob")
         alice.balance, bob.balance = Account.balance - 10, Account.balance + 10
-        after_commit(lambda account: orm.receipts.append(account.balance), bob)
+        after_commit(lambda: orm.receipts.append(bob.balance))
         return order, Reply({"from": alice})
 
     order, reply = orm.run(callback)
@@ -135,6 +135,55 @@ def test_one_that_an_aborted_attempt_has_changed_is_refused(orm):
     with pytest.raises(TransactionUsageError, match=r"Account .* outside .* `balance`"):
         orm.run(callback)
     assert orm.balances() == UNTOUCHED
+
+
+def test_a_value_that_was_changed_in_place_is_put_back_too(orm):
+    order = Order(id=1, extra={"lines": ["a"]})
+
+    def callback(session):
+        session.add(order)
+        order.extra["lines"].append("b")
+
+    orm.faults.abort("commit", times=2)
+    orm.run(callback)
+    assert orm.run(lambda session: session.get(Order, 1).extra) == {"lines": ["a", "b"]}
+
+
+def test_objects_that_were_saved_in_bulk_are_stored_by_a_retry(orm):
+    tags = [Tag(id=1), Tag(id=2)]
+    orm.faults.abort("commit")
+    orm.run(lambda session: session.bulk_save_objects(iter(tags), return_defaults=True))
+    assert orm.table("SELECT Id FROM Tags ORDER BY 1") == [[1], [2]]
+
+
+@pytest.mark.parametrize("outer", ["maker", "other maker", "engine", "client"])
+@pytest.mark.parametrize("inner", ["maker", "other maker", "engine", "client"])
+def test_layers_that_join_never_overwrite_each_other(orm, spanner_database, outer, inner):
+    kept, sql = [], "UPDATE Accounts SET Balance = Balance - 10 WHERE Id = 'alice'"
+
+    def change(session):
+        kept.append(session.get(Account, "alice"))
+        kept[-1].balance -= 10
+
+    ways = {
+        "maker": (orm.database, change),
+        "other maker": (sessionmaker(orm.engine, autoflush=False), change),
+        "engine": (orm.engine, lambda connection: connection.execute(sa.text(sql))),
+        "client": (spanner_database, lambda txn: txn.execute_update(sql)),
+    }
+    source, debit = ways[outer]
+    joined = transactional(ways[inner][0], join=True)(ways[inner][1])
+    run_with_retry(source, lambda handle: (debit(handle), joined(), debit(handle), joined()))
+    assert orm.balances()["alice"] == 60
+
+
+def test_a_session_that_joins_from_before_commit_is_committed_with_the_rest(orm):
+    audit = sessionmaker(orm.engine)
+    sa.event.listen(audit, "before_commit", lambda session: session.add(Tag(id=2)))
+    record = transactional(audit, join=True)(lambda session: session.add(Tag(id=1)))
+    sa.event.listen(orm.database, "before_commit", lambda session: record())
+    orm.run(orm.debit)
+    assert orm.table("SELECT Id FROM Tags ORDER BY 1") == [[1], [2]]
 
 
 def failed_flush(session):
