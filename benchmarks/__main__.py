@@ -8,22 +8,32 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import exactly_once, hot_row, load, model, orm, outbox, overhead, report
+from . import exactly_once, hot_row, load, locks, model, orm, outbox, overhead, report
 
-PARTS = ["model", "hot-row", "orm", "variants", "overhead", "exactly-once", "outbox", "load"]
+PARTS = [
+    "model",
+    "locks",
+    "hot-row",
+    "orm",
+    "variants",
+    "overhead",
+    "exactly-once",
+    "outbox",
+    "load",
+]
 
 
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.6), layout="constrained")
+    figure = Figure(figsize=(10, 3), layout="constrained")
     figure.suptitle("One hot row on the emulator, 16 threads")
     titles = "Commits per second", "Median latency, ms", "p99 latency, ms"
     for column, axes in enumerate(figure.subplots(1, 3, sharey=True)):
         values = [row[column] for row in results.values()]
-        bars = axes.barh(list(results), values, color=["#999", "#999", "#1a73e8", "#1a73e8"])
+        bars = axes.barh(list(results), values, color=["#999", "#999", *["#1a73e8"] * 3])
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(title=titles[column], xticks=[], xlim=(0, max(values) * 1.2), ylim=(3.6, -0.6))
+        axes.set(title=titles[column], xticks=[], xlim=(0, max(values) * 1.2), ylim=(4.6, -0.6))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
@@ -43,6 +53,8 @@ def main():
     )
     if "model" in parts:
         model.run()
+    if "locks" in parts:
+        locks.run()
     with Emulator() as emulator:
         if "hot-row" in parts:
             results = hot_row.run(emulator)

@@ -7,7 +7,6 @@ from typing import ParamSpec
 
 from ._engine.context import current
 from ._engine.hooks import USE_ASYNC
-from ._outbox.inline import queue_durable
 from ._outbox.registry import durable_call
 from ._rules.attempt import Attempt, Stage
 from ._runtime import callables
@@ -41,6 +40,8 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
         raise attempt.misuse("A generator function as a hook would never run", "Remove the yield")
     hook = functools.partial(fn, *args, **kwargs)
     if (call := durable_call(hook)) is not None:
+        from ._outbox.inline import queue_durable  # Most programs never need it.
+
         queue_durable(context, hook, call)
     elif not context.asynchronous and callables.is_coroutine_function(fn):
         raise attempt.misuse("run_with_retry cannot await a coroutine function", USE_ASYNC)

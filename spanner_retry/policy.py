@@ -33,6 +33,10 @@ class RetryPolicy:
             class, a tuple of them, or a function that is given the error.
         settle_commits: Write a marker row with each Commit, by which one that gets no answer is
             settled. It needs the tables of `spanner_retry.schema`.
+        learn_contention: Notice which first statements lead to a hot row, and queue the attempts
+            that start with them.
+        error_messages: Put the messages of errors on spans and in logs. They can hold row keys
+            and other data of yours.
     """
 
     deadline: float
@@ -48,6 +52,8 @@ class RetryPolicy:
     allow_modules: tuple[str, ...] = ()
     retry_on: _Classes | _Predicate = ()
     settle_commits: bool = False
+    learn_contention: bool = False
+    error_messages: bool = False
 
     def __init__(
         self,
@@ -64,6 +70,8 @@ class RetryPolicy:
         allow_modules: str | Iterable[str] = (),
         retry_on: type[BaseException] | _Classes | _Predicate = (),
         settle_commits: bool = False,
+        learn_contention: bool = False,
+        error_messages: bool = False,
     ) -> None:
         if max_attempts is not None:
             checks.count("max_attempts", max_attempts, minimum=1)
@@ -74,6 +82,8 @@ class RetryPolicy:
         checks.instance("backoff", backoff, Backoff)
         checks.instance("essential", essential, bool)
         checks.instance("settle_commits", settle_commits, bool)
+        checks.instance("learn_contention", learn_contention, bool)
+        checks.instance("error_messages", error_messages, bool)
         checks.choice("hook_errors", hook_errors, "raise", "log")
         checks.choice("side_effects", side_effects, "raise", "warn", "off")
         vars(self).update(
@@ -89,6 +99,8 @@ class RetryPolicy:
             allow_modules=_module_names(allow_modules),
             retry_on=_errors_to_retry(retry_on),
             settle_commits=settle_commits,
+            learn_contention=learn_contention,
+            error_messages=error_messages,
         )
 
 

@@ -9,10 +9,9 @@ from .. import _client, _guard, _orm
 from .._engine import databases, options
 from .._engine.arguments import Callback
 from .._engine.call import Call
-from .._engine.context import nested_transaction, runs_on
+from .._engine.context import current, nested_transaction, runs_on
 from .._engine.seam import Fake
 from .._engine.stand_ins import FakeCall, MockCall
-from .._keys.once import Claim
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from ..errors import TransactionUsageError
@@ -20,6 +19,8 @@ from ..errors import TransactionUsageError
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
+
+    from .._keys.once import Claim
 
 R = TypeVar("R")
 
@@ -80,9 +81,13 @@ def new_call(
 ) -> Call:
     """`database` and `binding` are what `_orm.resolve` returned."""
     kind: type[Call] = Call
-    if isinstance(database, Fake | databases.Mocked):
-        kind = FakeCall if isinstance(database, Fake) else MockCall
-    if runs_on(database.name) or (kind is Call and _client.in_plain_transaction(database)):
+    if isinstance(database, Fake):
+        kind = FakeCall
+    elif isinstance(database, databases.Mocked):
+        kind = MockCall
+    if (current.get() and runs_on(database.name)) or (
+        kind is Call and _client.in_plain_transaction(database)
+    ):
         raise nested_transaction()
     _guard.check(_guard.OTHER_TRANSACTION)
     if binding is not None:
@@ -98,6 +103,8 @@ def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
             f"The callback must be callable, not {type(fn).__name__}. "
             "Pass the function and then its arguments: run_with_retry(database, fn, x)."
         )
+    if callables.is_plain_function(fn, may_await=driver.asynchronous):
+        return
     if callables.is_generator_function(fn):
         raise TransactionUsageError(
             "A generator function cannot be a callback: its body would run after the commit. "
@@ -131,7 +138,7 @@ def prepare(
     claim_key: Callable[[], Claim] | None = None,
 ) -> Call:
     check_callback(fn, driver)
-    settings = options.parse(take_options(kwargs, options.RESERVED, fn))
+    settings = options.parse(kwargs and take_options(kwargs, options.RESERVED, fn))
     layers = () if claim_key is None else (claim_key().around,)
     callback = Callback(fn, callables.name_of(fn), (), args, kwargs, layers)
     return new_call(driver, *_orm.resolve(database, driver), callback, settings)

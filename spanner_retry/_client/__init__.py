@@ -4,14 +4,16 @@ The client is imported on first use, so that importing this package stays cheap.
 """
 
 from . import by_key, single_use
-from .classes import database_behind, is_result_set, isolation, skip_region_lookup, tracer_provider
+from .classes import database_behind, is_result_set, isolation, skip_region_lookup
 from .nesting import forbid_plain_transactions, in_plain_transaction
+from .observability import Observability, tracer_provider
 from .pool import Pool
 from .sender import Rpc, Sender
 from .transaction import OPTIONS, Transaction
 
 __all__ = [
     "OPTIONS",
+    "Observability",
     "Pool",
     "Rpc",
     "Sender",

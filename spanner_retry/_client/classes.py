@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -107,12 +106,6 @@ def is_result_set(value: object) -> bool:
     """Of either client."""
     kind = type(value)
     return kind.__name__ == "StreamedResultSet" and kind.__module__.startswith(_PACKAGE)
-
-
-def tracer_provider(database: Any) -> Any:
-    """The one that the database's client was built with, if any."""
-    options = database.observability_options
-    return options.get("tracer_provider") if isinstance(options, Mapping) else None
 
 
 def skip_region_lookup() -> None:

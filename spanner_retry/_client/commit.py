@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from google.api_core.exceptions import GoogleAPICallError
 
 from .._rules import failures
 from .._rules.attempt import Attempt
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.jobs import Job
+from . import replies
 from .sender import Rpc, Sender
 
 _ROLLBACK_SENDS = 3
@@ -29,6 +29,8 @@ class Commit:
 
     async def send(self, rpc: Rpc) -> Any:
         """The reply. If this is interrupted, `see_through` takes over."""
+        if self._sender.turn is not None:
+            self._sender.turn.committing()
         self._job = self._sender.driver.protected_job(lambda: self._send_until_answered(rpc))
         await self._job.finish(insist=True)
         self._job = None
@@ -60,9 +62,7 @@ class Commit:
             if (fields := type(reply).pb(reply)).HasField("precommit_token"):
                 attempt.commit_deferred()  # The client sends the next one.
             else:
-                attempt.commit_succeeded(
-                    DatetimeWithNanoseconds.from_timestamp_pb(fields.commit_timestamp)
-                )
+                attempt.commit_succeeded(replies.prefill_commit(reply, fields))
             return
 
     async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:

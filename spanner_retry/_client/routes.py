@@ -49,8 +49,7 @@ def send(api: Any, method: str, request: Any, metadata: Metadata, timeout: float
 
     def learn(stub: Callable[..., Any], request: Any, **given: Any) -> Any:
         added = [each for each in given["metadata"] if each not in metadata and each[0] != _ROUTING]
-        has_own_interceptor = method in _UNARY and module == _GENERATED[0]
-        direct = _unary_stub(client, method, type(request)) if has_own_interceptor else stub
+        direct = _unary_stub(client, method, type(request)) if method in _UNARY else stub
         routes[method] = _Route(direct, added)
         return stub(request, **given, timeout=timeout)
 
@@ -60,7 +59,8 @@ def send(api: Any, method: str, request: Any, metadata: Metadata, timeout: float
 
 
 def _unary_stub(client: Any, method: str, request_type: Any) -> Any:
-    from google.api_core.grpc_helpers import wrap_errors
+    import grpc
+    from google.api_core import grpc_helpers, grpc_helpers_async
     from google.cloud.spanner_v1 import types
 
     name, reply = _UNARY[method]
@@ -69,7 +69,13 @@ def _unary_stub(client: Any, method: str, request_type: Any) -> Any:
         request_serializer=request_type.serialize,
         response_deserializer=getattr(types, reply).deserialize,
     )
-    return wrap_errors(stub)
+    if not isinstance(stub, grpc.aio.UnaryUnaryMultiCallable):
+        return grpc_helpers.wrap_errors(stub)
+    # The async client puts its interceptor on the channel itself, where it costs a task per RPC.
+    if interceptors := vars(stub).get("_interceptors"):
+        others = [each for each in interceptors if not type(each).__module__.startswith(_SERVICE)]
+        vars(stub)["_interceptors"] = others
+    return grpc_helpers_async.wrap_errors(stub)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,8 +1,8 @@
 """Sending an RPC once, with none of the client's retries, and pausing before it is sent again."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from .._rules.availability import Availability
 from .._rules.schedule import Schedule
@@ -16,6 +16,13 @@ REQUEST_ID = "x-goog-spanner-request-id"
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
 
 
+class Turn(Protocol):
+    """An attempt's turn at a hot row."""
+
+    async def wait(self, statement: tuple[Hashable, ...]) -> None: ...
+    def committing(self) -> None: ...
+
+
 class Sender:
     """The means by which one call reaches its database."""
 
@@ -26,6 +33,7 @@ class Sender:
         self.driver = driver
         self.schedule = schedule
         self.availability = Availability(schedule)
+        self.turn: Turn | None = None  # Of the latest attempt.
         self._report = report
 
     async def pause_to_resend(

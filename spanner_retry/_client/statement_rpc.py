@@ -1,6 +1,7 @@
 """The statements of one attempt on the wire: bounded, resent, and remembered when they fail."""
 
 import threading
+from collections.abc import Hashable
 from typing import Any
 
 from google.api_core import exceptions as api
@@ -11,7 +12,7 @@ from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.jobs import Event
 from ..errors import RetriesExhausted
 from .precommit import PrecommitToken
-from .sender import Rpc, Sender
+from .sender import Rpc, Sender, Turn
 
 # gRPC's clock is not ours, so its timeout can fire a little before our deadline.
 _CLOCK_SLACK = 0.05
@@ -23,6 +24,7 @@ class BeginGate:
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
         self.opener: object = None  # The key of a request.
         self.ended = Event()  # The opener has brought the id, or never will.
+        self.has_seen_a_statement = False
         self._attempt = attempt
         self._driver = sender.driver
         self._lock = threading.Lock()
@@ -158,7 +160,19 @@ class StatementRpc:
         selector = type(self.message).pb(self.message).transaction
         if not selector.id and not await self._gate.take_turn(self.key):
             selector.id = self._attempt.transaction_id
+        if self._sender.turn is not None and not self._gate.has_seen_a_statement:
+            self._gate.has_seen_a_statement = True  # An explicit begin is none, and takes no locks.
+            await self._wait_for(self._sender.turn)
         return True
+
+    async def _wait_for(self, turn: Turn) -> None:
+        """That is no part of the statement's own timeout, and no sign of an outage."""
+        schedule, since = self._sender.schedule, self.waiting_since
+        try:
+            await turn.wait(_fingerprint(type(self.message).pb(self.message)))
+        finally:
+            self.waiting_since = schedule.now()
+        self._until = min(schedule.deadline, self._until + self.waiting_since - since)
 
     def _is_worth_resending(self, error: BaseException) -> bool:
         is_query = "streaming" in self._rpc.method and not self.writes
@@ -168,8 +182,18 @@ class StatementRpc:
         return failures.is_transient(error)
 
 
+def _fingerprint(request: Any) -> tuple[Hashable, ...]:
+    """What a request reads or writes: a table and keys, or SQL and its parameters."""
+    if hasattr(request, "key_set"):
+        return request.table, request.index, request.key_set.SerializeToString()
+    first = request.statements[0] if getattr(request, "statements", None) else request
+    if not hasattr(first, "sql"):
+        return ("",)
+    return first.sql, first.params.SerializeToString(deterministic=True)
+
+
 def _seconds(timeout: Any) -> float:
     """A statement's own `timeout`: a number, one of api-core's decorators, or a default."""
     if callable(timeout):
         timeout = timeout(lambda timeout=None: timeout)()
-    return timeout if isinstance(timeout, int | float) else float("inf")
+    return timeout if isinstance(timeout, (int, float)) else float("inf")

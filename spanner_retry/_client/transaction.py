@@ -40,6 +40,7 @@ class Transaction:
         options: Mapping[str, Any],
         on_read: Callable[[], None],
         *,
+        observability_options: object,
         settles: bool,
     ) -> None:
         self._settles = settles
@@ -48,7 +49,7 @@ class Transaction:
         self._options = options
         self._stub = TransactionStub(attempt, sender, multiplexed=session.is_multiplexed)
         self._rollback: Job | None = None
-        view = _session_view(session, attempt.database, self._stub)
+        view = _session_view(session, attempt.database, self._stub, observability_options)
         self.txn = txn = view.transaction(client_context=options.get("client_context"))
         require_names("Transaction", txn)
         if txn._session._database.spanner_api is not self._stub:
@@ -148,7 +149,7 @@ class Transaction:
                 await self._sender.driver.call(type(txn).rollback, txn)
 
 
-def _session_view(session: Any, name: str, stub: TransactionStub) -> Any:
+def _session_view(session: Any, name: str, stub: TransactionStub, observability: object) -> Any:
     """A copy of the session whose RPCs go to `stub`. Nothing shared is rewired."""
     require_names("Session", session)
     session._last_use_time = datetime.now(session.last_use_time.tzinfo)
@@ -156,7 +157,7 @@ def _session_view(session: Any, name: str, stub: TransactionStub) -> Any:
     database: Any = object.__new__(_view_class(real.__class__))
     database.__dict__ = vars(real)
     database.spanner_api, database.name = stub, name
-    database.observability_options = real.observability_options
+    database.observability_options = observability
     view = object.__new__(type(session))
     vars(view).update(vars(session), _database=database)
     return view

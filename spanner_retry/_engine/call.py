@@ -22,10 +22,11 @@ from .admission import HealthGate
 from .arguments import Callback
 from .callback import run_callback
 from .contention import QueueEntry
-from .context import AttemptContext, Transaction, nested_transaction
+from .context import AttemptContext, Transaction, nested_transaction, running_callbacks
 from .deadlines import schedule_for
 from .hooks import Hooks
 from .joining import warn_of_a_stale_read
+from .learning import Turn
 from .options import Options
 from .seam import SEAM, Run
 from .sessions import SessionLease
@@ -55,8 +56,9 @@ class Call:
         tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
         self._attempt = Attempt(schedule, database.name, tag)
+        self._observability = _client.Observability(database)
         self._telemetry = self._telemetry_class(
-            _client.tracer_provider(database), self._attempt.database, name, schedule
+            self._observability.tracer_provider, self._attempt.database, name, schedule
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._state: dict[type, Any] = {}
@@ -67,6 +69,7 @@ class Call:
         self._gate: HealthGate | None = None
         self._entry: QueueEntry | None = None
         self._lease: SessionLease | None = None
+        self._turn: Turn | None = None
         self._transaction: Transaction | None = None
         self._context: AttemptContext | None = None
         self._settling: Job | None = None
@@ -113,10 +116,13 @@ class Call:
                 self._gate.check_not_halted()
             started = schedule.now()
             await self._run_attempt(session)
+            if self._attempt.retry_reason is None:
+                return
             outcome = outcome_of(self._attempt)
             if (reason := outcome.retry_reason) is None or outcome.error is not None:
                 return
-            delay = schedule.retry_delay(reason.error, schedule.now() - started)
+            queued = 0.0 if self._turn is None else self._turn.waited
+            delay = schedule.retry_delay(reason.error, schedule.now() - started - queued)
             telemetry.attempt_ended(outcome, delay)
             with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
                 await self._driver.sleep(0 if SEAM.skip_backoff else delay)
@@ -128,12 +134,16 @@ class Call:
     def _open_transaction(self, session: Any) -> Transaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
+        if self._options.policy.learn_contention and not running_callbacks():
+            self._turn = Turn(attempt, self._callback.name, self._driver, self._telemetry)
+            self._sender.turn = self._turn
         return _client.Transaction(
             attempt,
             self._sender,
             session,
             options,
             warn_of_a_stale_read,
+            observability_options=self._observability.options,
             settles=self._options.policy.settle_commits,
         )
 
@@ -174,6 +184,8 @@ class Call:
             await self._transaction.stop_committing()
             await self._settle()
             await self._transaction.close()
+            if self._turn is not None:
+                self._turn.end()
             if self._attempt.lost_its_session and self._lease is not None:
                 self._lease.discard()
             self._tell_companions()

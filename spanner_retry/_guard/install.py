@@ -30,14 +30,17 @@ class _Survey:
 
     def __init__(self) -> None:
         self.not_imported: set[str] = set()
+        self._noted: set[tuple[int, str]] = set()
         self._namespaces: list[Mapping[str, object]] = []
         self._names: list[str] = []
         self._values: list[object] = []
 
-    def note(self, namespace: Mapping[str, object], name: str) -> None:
-        if name in namespace:
+    def note(self, owner: object, name: str) -> None:
+        namespace = owner if isinstance(owner, dict) else vars(owner)
+        if name in namespace and (id(owner), name) not in self._noted:
+            self._noted.add((id(owner), name))
             self._namespaces.append(namespace)
-            self._names.append(name)
+            self._names.append(sys.intern(name))  # Found without comparing its characters.
             self._values.append(namespace[name])
 
     def still_holds(self) -> bool:
@@ -101,12 +104,12 @@ def _apply(patches: list[_Patch]) -> _Survey:
         with ignoring(Exception):  # A name that has moved costs only its own check.
             owner = sys.modules[patch.module]
             if patch.class_name:
-                survey.note(vars(owner), patch.class_name)
+                survey.note(owner, patch.class_name)
                 owner = _original(getattr(owner, patch.class_name), patch.class_name)
             for name in patch.names.split():
                 with ignoring(Exception):
                     _wrap(owner, name, patch)
-                    survey.note(vars(owner), name)
+                    survey.note(owner, name)
     return survey
 
 

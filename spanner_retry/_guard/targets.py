@@ -1,5 +1,6 @@
 """The calls that the guard watches."""
 
+import functools
 import os
 from typing import Any
 
@@ -41,7 +42,12 @@ def _os_open(path: Any, flags: int, *_: Any, **__: Any) -> Effect | None:
 
 
 def _grpc(multicallable: Any, /, *_: Any, **__: Any) -> Effect | None:
-    method = os.fsdecode(multicallable._method)
+    return _effect_of_rpc(multicallable._method)
+
+
+@functools.lru_cache(maxsize=256)
+def _effect_of_rpc(path: str | bytes) -> Effect | None:
+    method = os.fsdecode(path)
     service, _slash, name = method.rpartition("/")
     if service == "/google.spanner.v1.Spanner":
         # The transaction's own Commit is sent after the callback has ended.

@@ -14,7 +14,7 @@ class _NotReloaded(ModelState):  # type: ignore[misc]
     """An instance's `_state` in a retry, until `refresh_from_db()` assigns to it."""
 
     def __setattr__(self, name: str, value: object) -> None:
-        vars(self)[name] = value
+        super().__setattr__(name, value)
         _set_class(self, ModelState)
 
 

@@ -33,6 +33,9 @@ class Stage(enum.Enum):
     OVER = enum.auto()
 
 
+_DECIDED = Stage.OVER, Stage.HOOKS
+
+
 class AttemptAborted(Aborted):
     """Unwinds a callback that will be rerun. The client's inner loops match only its base."""
 
@@ -108,7 +111,7 @@ class Attempt:
     @property
     def _is_decided(self) -> bool:
         """From here on, a task or a thread that the callback left behind changes nothing."""
-        return self.stage is Stage.OVER or self.stage is Stage.HOOKS
+        return self.stage in _DECIDED
 
     def forget_tracebacks(self, keep: BaseException | None) -> None:
         """They hold the callback's locals, in cycles that only a full collection would free."""
@@ -252,9 +255,9 @@ class Attempt:
         """The attempt is about to take its next step."""
         if self.fatal is not None:
             raise self.fatal
-        if not self._is_decided:
+        if not (is_decided := self.stage in _DECIDED):
             self.retry_reason = self.retry_reason or self.unresolved_failure
-        if self._is_decided or self.retry_reason is not None or self.interruption is not None:
+        if is_decided or self.retry_reason is not None or self.interruption is not None:
             raise AttemptAborted("This attempt is over, and will not commit")
 
     def check_may_send(self) -> None:

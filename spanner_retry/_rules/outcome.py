@@ -2,8 +2,7 @@
 
 import enum
 from asyncio import CancelledError
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._runtime.interruptions import is_interruption, related
 from ..errors import AfterCommitError, CommitOutcomeUnknown, TransactionUsageError
@@ -18,8 +17,7 @@ class Ending(enum.StrEnum):
     DUPLICATE = enum.auto()  # An earlier call with the same key committed, and this one need not.
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """With no `error`, the attempt committed, is a duplicate, or is to be retried."""
 
     ending: Ending

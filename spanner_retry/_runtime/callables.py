@@ -9,6 +9,7 @@ from typing import Any
 from .interruptions import ignoring, raise_if_interruption
 
 _LONGEST_NAME = 128
+_GENERATES = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class StandIn:
@@ -52,13 +53,19 @@ def package_of(fn: object) -> str:
     return str(getattr(fn, "__module__", None)).partition(".")[0]
 
 
+def is_plain_function(fn: object, *, may_await: bool) -> bool:
+    """A quick yes for the usual callback."""
+    unusual = _GENERATES if may_await else _GENERATES | inspect.CO_COROUTINE
+    return type(fn) is FunctionType and not (fn.__code__.co_flags & unusual or vars(fn))
+
+
 def is_coroutine_function(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(_code_of(fn))
 
 
 def is_generator_function(fn: Callable[..., Any]) -> bool:
     flags = getattr(getattr(_code_of(fn), "__code__", None), "co_flags", 0)
-    return bool(flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
+    return bool(flags & _GENERATES)
 
 
 def keyword_parameters(fn: Callable[..., Any]) -> set[str]:

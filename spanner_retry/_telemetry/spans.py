@@ -16,13 +16,14 @@ from .logs import error_type
 
 Attributes = Mapping[str, Any]
 
+_RECORD_NOTHING = trace.ProxyTracerProvider, trace.NoOpTracerProvider
 _W3C = TraceContextTextMapPropagator()
 
 
 def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
     with ignoring(Exception):
         provider = provider or trace.get_tracer_provider()
-        if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        if not isinstance(provider, _RECORD_NOTHING):
             return _tracer_of(provider)
     return None
 

@@ -7,7 +7,8 @@ from sqlalchemy.orm import DeclarativeBase, mapped_column, relationship, session
 from .bank import OrmBank
 
 DDL = [
-    "CREATE TABLE Orders (Id INT64, Note STRING(64), Total INT64 DEFAULT (7), Extra JSON) PRIMARY KEY (Id)",
+    "CREATE TABLE Orders (Id INT64, Note STRING(64), Total INT64 DEFAULT (7), Extra JSON) "
+    "PRIMARY KEY (Id)",
     "CREATE TABLE Tags (Id INT64) PRIMARY KEY (Id)",
     "CREATE TABLE OrderTags (OrderId INT64, TagId INT64) PRIMARY KEY (OrderId, TagId)",
 ]
