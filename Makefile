@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 EXTRAS = testing
 $(VENV)/.test: EXTRAS = testing,sqlalchemy,django
 
-.PHONY: test demo traces bench soak lint format clean
+.PHONY: test demo service traces bench soak lint format clean
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
+
+service: $(VENV)/.service
+	$(BIN)/python -m examples.service
 
 traces: $(VENV)/.demo
 	$(BIN)/python examples/traces.py

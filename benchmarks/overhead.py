@@ -1,21 +1,29 @@
 """What a call costs when nothing goes wrong."""
 
+import asyncio
+import inspect
 import os
+import subprocess
+import sys
+import tempfile
 import time
 import timeit
+from functools import partial
+from itertools import product
 from statistics import median
 from unittest import mock
 
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from spanner_retry import run_with_retry
+from spanner_retry import RetryPolicy, run_with_retry, run_with_retry_async, transactional
 from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
 
 from . import report
-from .counter import fresh_counter, increment
+from .counter import fresh_counter, increment, increment_async
 
-PAIRS = 2000
+ROUNDS = 3000
+DRIVERS = "threads", "asyncio"
 
 
 class Discard(SpanExporter):
@@ -23,23 +31,51 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def latencies(emulator, multiplexed, traced):
-    """The plain client's median and ours, in milliseconds, from calls that alternate."""
+async def alternate(calls, callback):
+    """The median wall time and CPU time of each, in milliseconds, from calls that take turns."""
+    samples = [([], []) for _ in calls]
+    for _ in range(ROUNDS):
+        for call, (walls, cpus) in zip(calls, samples, strict=True):
+            wall, cpu = time.perf_counter(), time.process_time()
+            if inspect.isawaitable(result := call(callback, [])):
+                await result
+            cpus.append(time.process_time() - cpu)
+            walls.append(time.perf_counter() - wall)
+    return [(median(walls) * 1000, median(cpus) * 1000) for walls, cpus in samples]
+
+
+def compare(emulator, driver, *, multiplexed=True, traced=False, learns=False):
+    """The plain client against ours, or with `learns`, ours without that option and with it."""
     options = {}
     if traced:
         options["tracer_provider"] = TracerProvider()
         options["tracer_provider"].add_span_processor(BatchSpanProcessor(Discard()))
+    connect, ours, callback = {
+        "threads": (emulator.connect, run_with_retry, increment),
+        "asyncio": (emulator.connect_async, run_with_retry_async, increment_async),
+    }[driver]
     variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW": str(multiplexed)}
-    with fresh_counter(emulator, 2 * PAIRS) as direct, mock.patch.dict(os.environ, variable):
-        database = emulator.connect(direct, observability_options=options)
-        calls = database.run_in_transaction, lambda *args: run_with_retry(database, *args)
-        times = [], []
-        for _ in range(PAIRS):
-            for call, samples in zip(calls, times, strict=True):
-                started = time.perf_counter()
-                call(increment, [])
-                samples.append((time.perf_counter() - started) * 1000)
-    return [median(samples) for samples in times]
+    with fresh_counter(emulator, 2 * ROUNDS) as direct, mock.patch.dict(os.environ, variable):
+        database = connect(direct, observability_options=options)
+        calls = [database.run_in_transaction, partial(ours, database)]
+        if learns:
+            policies = RetryPolicy(), RetryPolicy(learn_contention=True)
+            calls = [transactional(database, policy=each)(callback) for each in policies]
+            calls = [lambda _, attempts, call=call: call(attempts) for call in calls]
+        return asyncio.run(alternate(calls, callback))
+
+
+def import_time(statement):
+    """The median milliseconds that it adds to importing the client, with bytecode cached."""
+    script = (
+        "import time, google.cloud.spanner; started = time.perf_counter(); "
+        f"{statement}; print(time.perf_counter() - started)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        variables = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", script]
+        runs = [float(subprocess.check_output(command, env=variables)) for _ in range(8)]
+    return median(runs[1:]) * 1000
 
 
 def wrapper_cost(wrap):
@@ -52,25 +88,28 @@ def wrapper_cost(wrap):
 
 
 def run(emulator):
-    got = {
-        (multiplexed, traced): latencies(emulator, multiplexed, traced)
-        for traced in (False, True)
-        for multiplexed in (True, False)
-    }
-    report.table(
-        "No contention, guard on: median latency",
-        ["Session", "Tracing", "Plain client, ms", "Ours, ms", "Ratio"],
-        [
-            [
-                "multiplexed" if multiplexed else "pooled",
-                "on" if traced else "off",
-                *(f"{plain:.2f}", f"{ours:.2f}", f"{ours / plain:.3f}x"),
-            ]
-            for (multiplexed, traced), (plain, ours) in got.items()
-        ],
-    )
-    worst = max(ours / plain for (_, traced), (plain, ours) in got.items() if not traced)
-    report.target("at most 1.05x the plain client, untraced", f"{worst:.3f}x", worst <= 1.05)
+    rows, ratios = [], []
+    for multiplexed, driver, traced in product((True, False), DRIVERS, (False, True)):
+        if multiplexed or not traced:
+            plain, ours = compare(emulator, driver, multiplexed=multiplexed, traced=traced)
+            ratios.append(ours[0] / plain[0])
+            setup = "multiplexed" if multiplexed else "pooled", driver, "on" if traced else "off"
+            wall = f"{plain[0]:.2f} / {ours[0]:.2f}", f"{ratios[-1]:.3f}x"
+            rows.append(
+                [*setup, *wall, f"{plain[1]:.2f} / {ours[1]:.2f}", f"{ours[1] / plain[1]:.3f}x"]
+            )
+    header = ["Session", "Driver", "Tracing", "Wall, ms", "Ratio", "CPU, ms", "Ratio"]
+    report.table("No contention, guard on: the plain client / ours", header, rows)
+    report.target("at most 1.05x the plain client", f"{max(ratios):.3f}x", max(ratios) <= 1.05)
+
+    for driver in DRIVERS:
+        off, on = compare(emulator, driver, learns=True)
+        ratio = on[0] / off[0]
+        report.target(f"learn_contention costs 1.02x, {driver}", f"{ratio:.3f}x", ratio <= 1.02)
+
+    bare, whole = map(import_time, ["import spanner_retry", "from spanner_retry import *"])
+    measured = f"{bare:.0f} ms, and {whole:.0f} ms with its first name"
+    report.target("importing the package adds under 30 ms", measured, bare < 30)
 
     costs = wrapper_cost(wrap_function), wrapper_cost(WrappedBuiltin)
     measured = "{:.0f} ns on a method, {:.0f} ns on a builtin".format(*costs)

@@ -50,7 +50,7 @@ __all__ = [
     "transactional",
 ]
 
-# A name is loaded when it is first asked for, so a program pays only for the parts that it uses.
+# The core is loaded when a name is first asked for: all of it, so that no callback has to import.
 _MODULES = "backoff", "budget", "errors", "health", "idempotency", "policy", "schema"
 _HOMES = {
     "Health": "health",
@@ -75,7 +75,9 @@ if not TYPE_CHECKING:
             return import_module(f"{__name__}.{name}")
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)
+        for each in set(__all__).difference(_MODULES):
+            home = import_module(f"{__name__}.{_HOMES.get(each, 'errors')}")
+            globals().setdefault(each, getattr(home, each))
         return globals()[name]
 
     def __dir__() -> list[str]:

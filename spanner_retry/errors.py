@@ -26,7 +26,18 @@ class SpannerRetryError(Exception):
 class RetriesExhausted(SpannerRetryError):
     """The call ran out of time, attempts or budget. The last error is the `__cause__`."""
 
-    def __init__(self, reason: _Reason, attempts: int, elapsed: float) -> None:
+    # Where its attempts most often lost to another transaction, if Spanner said.
+    table: str | None = None
+    column: str | None = None
+
+    def __init__(
+        self,
+        reason: _Reason,
+        attempts: int,
+        elapsed: float,
+        table: str | None = None,
+        column: str | None = None,
+    ) -> None:
         limit, advice = {
             "deadline": (
                 "time for another try",
@@ -39,13 +50,17 @@ class RetriesExhausted(SpannerRetryError):
             ),
             "budget": ("retry budget", "Many calls are failing: shed load and come back later."),
         }[reason]
+        place = f"column {column} in table {table}" if column else f"table {table}"
+        conflict = f"It kept losing to other transactions over {place}. " if table else ""
         super().__init__(
             f"The transaction ran out of {limit} after {attempts} attempt(s) in {elapsed:.3f} s. "
-            f"Nothing was committed; the last error is the __cause__. {advice}"
+            f"{conflict}Nothing was committed; the last error is the __cause__. {advice}"
         )
         self.reason = reason
         self.attempts = attempts
         self.elapsed = elapsed
+        self.table = table
+        self.column = column
 
 
 class CommitOutcomeUnknown(SpannerRetryError):

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import itertools
+import signal
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,8 @@ pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 
 _tests_begun = itertools.count(1)
 

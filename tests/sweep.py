@@ -39,6 +39,8 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
+from spanner_retry._engine.learning import _shared
+from spanner_retry._rules.hot_statements import Place
 from spanner_retry._runtime import jobs
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy
@@ -73,6 +75,14 @@ def halt(run):
     states._last_probe -= 10
 
 
+def form_a_queue(run):
+    """The first attempt is aborted, and once that has made a line, each one has to wait in it."""
+    run.faults.abort("commit")
+    for line in _shared.hot.lines.values():
+        line.width = 1
+        line.running[Place(None, 0)] = time.monotonic() + 0.02
+
+
 @dataclass
 class Route:
     prepare: object = lambda run: None
@@ -80,6 +90,7 @@ class Route:
     blind: bool = False
     keyed: bool = False
     durable: bool = False
+    learns: bool = False
 
 
 PATHS = {
@@ -98,6 +109,7 @@ PATHS = {
     "fenced": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True, keyed=True),
     "health probe": Route(halt, blind=True),
     "durable": Route(blind=True, durable=True),
+    "learned queue": Route(form_a_queue, learns=True),
 }
 
 
@@ -144,8 +156,13 @@ class Sweep:
         self.bank, self.faults, self.route, self.kind = bank, bank.faults, PATHS[path], kind
         self.monitor = HealthMonitor(reconcile=lambda: True)
         self.policy = RetryPolicy(
-            deadline=5, backoff=Fixed(0), budget=RetryBudget(reserve=10**6), health=self.monitor
+            deadline=5,
+            backoff=Fixed(0),
+            budget=RetryBudget(reserve=10**6),
+            health=self.monitor,
+            learn_contention=self.route.learns,
         )
+        _shared.hot.lines.clear()
         self.other_jobs = background_jobs()
         self.hooks, self.claims, self.problems = Counter(), {}, []
         self.count_durably = durable("sweep", lease=LEASE)(lambda keys: self.hooks.update(keys))
@@ -199,6 +216,9 @@ class Sweep:
             halt(self)
         await done(bank.call(lambda txn: None, policy=self.policy, contention_key="k"))
         self.monitor.resume()
+        for line in _shared.hot.lines.values() if self.route.learns else ():
+            held = [place for place in (*line.waiting, *line.running) if place.line is not None]
+            assert not held, "a place in a learned queue was kept"
         if os.environ[MULTIPLEXED[1]].lower() == "false":
             await bank.until(bank.database._pool._sessions.qsize)
             created = [rpc for rpc in bank.wire("session") if rpc.method == "CreateSession"]

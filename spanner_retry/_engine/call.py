@@ -58,7 +58,11 @@ class Call:
         self._attempt = Attempt(schedule, database.name, tag)
         self._observability = _client.Observability(database)
         self._telemetry = self._telemetry_class(
-            self._observability.tracer_provider, self._attempt.database, name, schedule
+            self._observability,
+            self._attempt.database,
+            name,
+            schedule,
+            error_messages=options.policy.error_messages,
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._state: dict[type, Any] = {}
@@ -220,7 +224,7 @@ class Call:
                 raise_if_interruption(error)
                 self._telemetry.log_cleanup_failure(error)
         self.outcome = outcome = outcome_of(self._attempt, is_last=True)
-        self._telemetry.call_ended(outcome)
+        self._telemetry.call_ended(outcome, len(self._attempt.outbox_rows))
         # Last, so that it is done once.
         add_notes(self._attempt, outcome, self._handled_before, sys.exception())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _client
 from .._runtime import checks
+from .._telemetry import logs
 from ..errors import TransactionUsageError
 from ..policy import RetryPolicy
 
@@ -82,6 +83,7 @@ def set_default_policy(policy: RetryPolicy | None) -> None:
     if policy is not None:
         checks.instance("policy", policy, RetryPolicy)
     _defaults = _BUILT_IN if policy is None else dataclasses.replace(_BUILT_IN, policy=policy)
+    logs.messages_by_default = _defaults.policy.error_messages
 
 
 _BUILT_IN = _defaults = Options(RetryPolicy(), 0.0, frozenset(), {}, {})

@@ -20,8 +20,14 @@ from .settling import Settler
 async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
     commit_id = commit_ids.parse(text, database.name)
     commit_id.check_fresh(datetime.now(UTC))
-    schedule = schedule_for(options.parse({}))
-    telemetry = Telemetry(_client.tracer_provider(database), database.name, "resolve", schedule)
+    schedule = schedule_for(defaults := options.parse({}))
+    telemetry = Telemetry(
+        _client.Observability(database),
+        database.name,
+        "resolve",
+        schedule,
+        error_messages=defaults.policy.error_messages,
+    )
     sender = _client.Sender(database, driver, schedule, telemetry.backoff)
     lease = SessionLease(sender)
     try:

@@ -71,9 +71,7 @@ def _checked_arguments(context: AttemptContext, call: DurableCall) -> str:
 
 
 def _deliveries_of(context: AttemptContext, kind: type["_Deliveries"]) -> "_Deliveries":
-    found = context.companions.get(kind) or context.companions.setdefault(
-        kind, kind(context.sender)
-    )
+    found = context.companions.get(kind) or context.companions.setdefault(kind, kind(context))
     return cast(_Deliveries, found)
 
 
@@ -90,9 +88,11 @@ class _Hook:
 class _Deliveries(Companion):
     """Those of one attempt. By itself, this serves a database that stores nothing."""
 
-    def __init__(self, sender: _client.Sender) -> None:
-        self.driver, database = sender.driver, sender.database
-        self._telemetry = OutboxTelemetry(_client.tracer_provider(database), database.name)
+    def __init__(self, context: AttemptContext) -> None:
+        self.driver, database = context.sender.driver, context.sender.database
+        self._telemetry = OutboxTelemetry(
+            _client.tracer_provider(database), database.name, context.options.policy.error_messages
+        )
 
     def add(self, message: Message) -> str | None:
         """Returns the name under which the message is held."""
@@ -114,9 +114,11 @@ class _Deliveries(Companion):
 class _LeasedDeliveries(_Deliveries):
     """While the hooks run, a job renews the leases. After them, it records how each ended."""
 
-    def __init__(self, sender: _client.Sender) -> None:
-        super().__init__(sender)
-        self._holder = Holder(rows.CALL, Store(sender.database, sender.driver), self._telemetry)
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
+        self._holder = Holder(
+            rows.CALL, Store(context.sender.database, self.driver), self._telemetry
+        )
         self._messages: list[Message] = []
         self._hooks_are_over = Event()
         self._keeper: Job | None = None

@@ -42,8 +42,6 @@ _TOKEN_ENDPOINT_DOWN = re.compile(
     re.IGNORECASE,
 )
 _SENDS_IN_A_SECOND = 7
-# The table follows the row key, so the last match is the server's own text.
-_CONFLICT = re.compile(r".*\bin table ([A-Za-z_]\w*(?:\.\w+)?)(?:\.(?:\s|$)|$)", re.DOTALL)
 
 
 def is_transient(error: BaseException) -> bool:
@@ -134,11 +132,6 @@ def _retry_info(error: Any) -> Any:
             return RetryInfo.FromString(detail.value)
     trailers = dict(iter(error.errors[0].trailing_metadata()))
     return RetryInfo.FromString(trailers[RETRY_INFO_TRAILER])
-
-
-def conflict_table(error: BaseException) -> str | None:
-    match = isinstance(error, api.Aborted) and _CONFLICT.match(str(error.message))
-    return match[1] if match else None
 
 
 def status_code(error: BaseException | None) -> str | None:

@@ -8,7 +8,7 @@ from .._runtime import checks
 from ..backoff import Backoff, EqualJitter
 from ..budget import RetryBudget
 from ..errors import RetriesExhausted, _Reason
-from . import failures
+from . import aborts, failures
 
 _RNG = SystemRandom()  # Has no state for forked workers to share.
 _LONGEST = 30 * 86_400.0  # gRPC and threading overflow on absurd timeouts.
@@ -48,6 +48,7 @@ class Schedule:
         self._default_retry_delay = default_retry_delay
         self._rng = rng
         self._previous_delay = 0.0
+        self._conflicts: dict[tuple[str, str | None], int] = {}  # By table and column.
 
     @property
     def remaining(self) -> float:
@@ -58,7 +59,8 @@ class Schedule:
         return self.now() - self.started
 
     def exhausted(self, reason: _Reason) -> RetriesExhausted:
-        error = RetriesExhausted(reason, self.attempts, self.elapsed)
+        most_lost = max(reversed(self._conflicts), key=self._conflicts.__getitem__, default=())
+        error = RetriesExhausted(reason, self.attempts, self.elapsed, *most_lost)
         error.__cause__ = self.last_error
         return error
 
@@ -77,6 +79,13 @@ class Schedule:
     def retry_delay(self, error: BaseException, attempt_duration: float) -> float:
         """The wait before the next attempt. Raises `RetriesExhausted` if there is to be none."""
         self.last_error = error
+        if (
+            (abort := aborts.abort_of(error))
+            and abort.table
+            and not failures.is_forced_retry(error)
+        ):
+            place = abort.table, abort.column
+            self._conflicts[place] = self._conflicts.pop(place, 0) + 1
         if self.attempts == self._max_attempts:
             raise self.exhausted("attempts")
         floor = failures.server_delay(error)

@@ -188,7 +188,7 @@ class TaskJob(Job):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         self._task: asyncio.Task[None] | None = None
-        self._waiters: set[asyncio.Future[None]] = set()
+        self._is_awaited = False
 
     @property
     def is_running(self) -> bool:
@@ -205,23 +205,18 @@ class TaskJob(Job):
                 self._raise_error()
             self._task = task = asyncio.Task(run)
             _tasks.add(task)
-            task.add_done_callback(self._forget)
+            task.add_done_callback(_tasks.discard)
 
     async def join(self, timeout: float | None) -> bool:
         self.start()
         task = self._task
         assert task is not None
         if not task.done() and (timeout is None or timeout > 0):
-            # `asyncio.wait` would take one more turn of the loop.
-            waiter = (loop := asyncio.get_running_loop()).create_future()
-            timer = None if timeout is None else loop.call_later(timeout, _wake, waiter)
+            self._is_awaited = True
             try:
-                self._waiters.add(waiter)
-                await waiter
+                await asyncio.wait([task], timeout=timeout)
             finally:
-                self._waiters.discard(waiter)
-                if timer is not None:
-                    timer.cancel()
+                self._is_awaited = False
         if self._error is not None and is_interruption(self._error):
             self._task = None  # It was cut short, so the next wait starts it anew.
         return task.done()
@@ -239,20 +234,5 @@ class TaskJob(Job):
             await self._work()
         except BaseException as error:
             self._error = error
-            if isinstance(error, KeyboardInterrupt | SystemExit) and not self._waiters:
+            if isinstance(error, KeyboardInterrupt | SystemExit) and not self._is_awaited:
                 raise
-        finally:
-            self._wake_waiters()
-
-    def _wake_waiters(self) -> None:
-        for waiter in list(self._waiters):
-            _wake(waiter)
-
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        _tasks.discard(task)
-        self._wake_waiters()  # In case an interruption kept `_run` from it.
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)

@@ -9,6 +9,7 @@ from opentelemetry import metrics
 
 from .._health_states import Health
 from .._runtime.interruptions import ignoring
+from .scope import SCOPE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
@@ -34,7 +35,7 @@ _monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictio
 
 class Instruments:
     def __init__(self, provider: metrics.MeterProvider) -> None:
-        meter = provider.get_meter("spanner_retry")
+        meter = provider.get_meter(*SCOPE)
 
         def histogram(name: str, what: str, unit: str = "s") -> metrics.Histogram:
             buckets = _SECONDS if unit == "s" else _ATTEMPTS
@@ -48,7 +49,7 @@ class Instruments:
         self.duration = histogram("transaction.duration", "Length of a call, hooks included")
         self.attempts = histogram("transaction.attempts", "Attempts per call", "{attempt}")
         self.backoff = histogram("backoff.duration", "Length of one backoff")
-        self.queue = histogram("queue.duration", "Wait for a contention key")
+        self.queue = histogram("queue.duration", "Wait for a turn at a hot row")
         self.retries = counter("retries", "Reruns of a callback and resends of an RPC", "{retry}")
         self.refusals = counter("budget.refusals", "Calls ended by the retry budget", "{call}")
         self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
@@ -56,6 +57,7 @@ class Instruments:
         self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
         self.settled = counter("commit.settled", "Commits settled by their marker", "{commit}")
         self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
+        self.messages = counter("outbox.messages", "Messages that commits stored", "{message}")
         self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
         for name, observe, unit, what in (
             ("health.state", _observe_health, "{state}", str(_HEALTH_LEVELS)),

@@ -25,7 +25,10 @@ def warn_of_a_plain_hook(name: str) -> None:
 
 
 class OutboxTelemetry:
-    def __init__(self, provider: TracerProvider | None, database: str) -> None:
+    def __init__(
+        self, provider: TracerProvider | None, database: str, error_messages: bool | None = None
+    ) -> None:
+        self._error_messages = error_messages  # A relay follows the default policy.
         self._provider = provider
         self._database = database
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database}
@@ -56,7 +59,7 @@ class OutboxTelemetry:
     ) -> None:
         """With no `delay`, the message is dead."""
         outcome = "dead" if delay is None else "failed"
-        span.fail(error)
+        span.fail(error, with_message=self._shows_messages)
         span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
         self._count(name, outcome)
         sequel = f"it {_DEAD}" if delay is None else "a relay tries again in %(delay).1f s"
@@ -64,6 +67,8 @@ class OutboxTelemetry:
             logging.ERROR if delay is None else logging.WARNING,
             f"{_MESSAGE}: delivery %(delivery)d raised %(error_type)s; {sequel}",
             error,
+            with_traceback=True,
+            with_message=self._shows_messages,
             hook=name,
             message_id=short_name(message_id),
             delivery=number,
@@ -98,7 +103,7 @@ class OutboxTelemetry:
             "the outbox could not be read or updated (%(error_type)s); no message is lost, but "
             "one that was delivered may be delivered again"
         )
-        logs.log(logging.WARNING, message, error_type=error and logs.error_type(error))
+        logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
 
     @property
     def has_gauges(self) -> bool:
@@ -110,6 +115,10 @@ class OutboxTelemetry:
     def forget_backlog(self) -> None:
         """No figure is better than a stale one: an alert can tell that it is missing."""
         metrics.backlogs.pop(self, None)
+
+    @property
+    def _shows_messages(self) -> bool:
+        return logs.messages_by_default if self._error_messages is None else self._error_messages
 
     def _count(self, name: str, outcome: str) -> None:
         if (instruments := metrics.instruments()) is not None:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from opentelemetry.trace import SpanKind, TracerProvider
 
-from .._rules import failures
+from .._rules import aborts, failures
 from .._rules.outcome import Ending, Outcome
 from .._rules.schedule import Schedule
 from .._runtime.interruptions import raise_if_interruption
@@ -20,6 +20,9 @@ _OUTCOME = "spanner_retry.outcome"
 _CAUSE = "spanner_retry.cause"
 _PHASE = "spanner_retry.phase"
 _SETTLED = "spanner_retry.settled"
+_KIND = "spanner_retry.abort.kind"
+_TABLE = "db.collection.name"
+_COLUMN = "spanner_retry.conflict.column"
 _DELAY = "spanner_retry.delay"
 _OUTCOMES = {
     Ending.COMMITTED: "committed",
@@ -29,15 +32,24 @@ _OUTCOMES = {
 _NO_SPAN = Span(None, "", {})
 
 
+class Client(Protocol):
+    tracer_provider: TracerProvider | None
+
+    @property
+    def server(self) -> Attributes: ...
+
+
 class Telemetry:
     """The two `_ended` methods are safe to call again, as they are after an interruption."""
 
     def __init__(
-        self, provider: TracerProvider | None, database: str, name: str, schedule: Schedule
+        self, client: Client, database: str, name: str, schedule: Schedule, *, error_messages: bool
     ) -> None:
+        self._client = client
         self._name = name
         self._schedule = schedule
-        self._tracer = tracer_for(provider)
+        self._shows_messages = error_messages
+        self._tracer = tracer_for(client.tracer_provider)
         self._instruments = metrics.instruments()
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
         self._call = self._attempt = _NO_SPAN
@@ -45,7 +57,8 @@ class Telemetry:
 
     def call_started(self) -> None:
         if self._tracer is not None:
-            self._call = Span(self._tracer, self._name, self._common, SpanKind.CLIENT)
+            about = {**self._common, **self._client.server, "db.operation.name": "transaction"}
+            self._call = Span(self._tracer, self._name, about, SpanKind.CLIENT)
             self._call.__enter__()
 
     @property
@@ -53,9 +66,12 @@ class Telemetry:
         """Names the call's span, for a link from another process."""
         return self._call.traceparent
 
-    def call_ended(self, outcome: Outcome) -> None:
+    def call_ended(self, outcome: Outcome, messages: int) -> None:
+        """`messages` are those of durable hooks that its last Commit carried."""
         if not self._reported:
             self._reported = True
+            if messages and outcome.ending in (Ending.COMMITTED, Ending.UNKNOWN):
+                self._measure(lambda m: m.messages.add, messages)
             self._report(outcome)
         self._call.__exit__()
 
@@ -64,7 +80,7 @@ class Telemetry:
         ending = {_OUTCOME: _OUTCOMES.get(outcome.ending, "failed")}
         if error is not None:
             ending |= error_attributes(error)
-            self._call.fail(error)
+            self._call.fail(error, with_message=self._shows_messages)
         if outcome.ending is Ending.UNKNOWN:
             self._measure(lambda m: m.unknown.add, 1)
             message = "the outcome of its commit is unknown (commit_id: %(commit_id)s)"
@@ -74,7 +90,10 @@ class Telemetry:
             if error.reason == "budget":
                 self._measure(lambda m: m.refusals.add, 1)
             message = "gave up (%(reason)s); the last error was %(error_type)s"
-            self._log(logging.WARNING, message, error.__cause__, reason=error.reason)
+            message += ", and it kept losing table %(table)s" if error.table else ""
+            about = {"reason": error.reason, "table": error.table, "column": error.column}
+            self._log(logging.WARNING, message, error.__cause__, **about)
+            self._call.set({_TABLE: error.table, _COLUMN: error.column})
         if not self._call and self._instruments is None:
             return
         self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
@@ -108,34 +127,42 @@ class Telemetry:
         label = _OUTCOMES.get(outcome.ending, "aborted" if aborted else "failed")
         span.set({_OUTCOME: label, _DELAY: delay})
         if reason is not None:
-            span.fail(reason.error)
+            span.fail(reason.error, with_message=self._shows_messages)
             span.set(
                 {
                     _CAUSE: reason.cause,
                     _PHASE: reason.phase,
                     "spanner_retry.server_delay": failures.server_delay(reason.error),
-                    "db.collection.name": failures.conflict_table(reason.error),
                 }
             )
+            if abort := _abort_of(reason.cause, reason.error):
+                span.set({_KIND: abort.kind, _TABLE: abort.table, _COLUMN: abort.column})
         elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
-            span.fail(outcome.error)
+            span.fail(outcome.error, with_message=self._shows_messages)
         span.__exit__()
 
     def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
         why = {_CAUSE: cause, _PHASE: phase}
         if code := failures.status_code(error):
             why["db.response.status_code"] = code
-        self._measure(lambda m: m.retries.add, 1, why)
         self._measure(lambda m: m.backoff.record, delay, why)
-        message = "%(error_type)s at %(phase)s; retrying in %(delay).3f s, %(remaining).3f s left"
-        self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay)
+        kind, table, column = _abort_of(cause, error) or (None, None, None)
+        if kind:
+            why[_KIND] = kind
+        self._measure(lambda m: m.retries.add, 1, why)
+        message = "%(error_type)s at %(phase)s"
+        if kind:
+            message += " (%(abort_kind)s in table %(table)s)" if table else " (%(abort_kind)s)"
+        message += "; retrying in %(delay).3f s, %(remaining).3f s left"
+        about = {"abort_kind": kind, "table": table, "column": column}
+        self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay, **about)
         return Span(self._tracer, "backoff", {**why, _DELAY: delay})
 
     def settling(self) -> Span:
         return Span(self._tracer, "settle", {})
 
     def settling_failed(self, span: Span, error: Exception) -> None:
-        span.fail(error)
+        span.fail(error, with_message=self._shows_messages)
         self._log(logging.WARNING, "its commit could not be settled: %(error_type)s", error)
 
     def commit_settled(self, *, committed: bool) -> None:
@@ -159,12 +186,12 @@ class Telemetry:
         return Span(self._tracer, f"after_commit {name}", {})
 
     def hook_failed(self, span: Span | None, error: BaseException) -> None:
-        (span or _NO_SPAN).fail(error)
+        (span or _NO_SPAN).fail(error, with_message=self._shows_messages)
         self._measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
 
     def log_hook_failure(self, error: Exception) -> None:
         message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
-        logs.log(logging.ERROR, message, error, transaction=self._name)
+        self._log_failure(message, error)
 
     def guard_hit(self, mode: str) -> None:
         self._measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
@@ -189,7 +216,7 @@ class Telemetry:
 
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
-        logs.log(logging.ERROR, message, error, transaction=self._name)
+        self._log_failure(message, error)
 
     def _measure(
         self,
@@ -209,21 +236,35 @@ class Telemetry:
         logs.log(
             level,
             "transaction %(transaction)s, attempt %(attempt)d: " + message,
+            error,
+            with_message=self._shows_messages,
             transaction=self._name,
             attempt=self._schedule.attempts,
-            error_type=None if error is None else logs.error_type(error),
             remaining=self._schedule.remaining,
             **fields,
         )
+
+    def _log_failure(self, message: str, error: Exception) -> None:
+        logs.log(
+            logging.ERROR,
+            message,
+            error,
+            with_traceback=True,
+            with_message=self._shows_messages,
+            transaction=self._name,
+        )
+
+
+def _abort_of(cause: str, error: BaseException) -> aborts.Abort | None:
+    """Only Spanner's own: the message of one that a callback raised is the user's text."""
+    return aborts.abort_of(error) if cause == "aborted" else None
 
 
 class SilentTelemetry(Telemetry):
     """For a transaction of our own, whose retries and doubts must raise no alert."""
 
-    def __init__(
-        self, provider: TracerProvider | None, database: str, name: str, schedule: Schedule
-    ) -> None:
-        super().__init__(provider, database, name, schedule)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._tracer = self._instruments = None
 
     def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:

@@ -1,4 +1,4 @@
-"""Spans that never raise, never hold an error's message, and cost little with no tracer."""
+"""Spans that never raise, and cost little with no tracer."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from .._rules import failures
 from .._runtime.interruptions import ignoring
 from ..errors import SpannerRetryError
-from .logs import error_type
+from .logs import error_message, error_type
+from .scope import SCOPE
 
 Attributes = Mapping[str, Any]
 
@@ -30,7 +31,7 @@ def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
 
 @functools.lru_cache(maxsize=8)
 def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
-    return provider.get_tracer("spanner_retry")
+    return provider.get_tracer(*SCOPE)
 
 
 def error_attributes(error: BaseException) -> dict[str, str]:
@@ -95,8 +96,14 @@ class Span:
             with ignoring(Exception):
                 self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, *, with_message: bool = False) -> None:
         if self._span is not None:
             self.set(error_attributes(error))
+            description = type(error).__name__
             with ignoring(Exception):
-                self._span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+                if with_message:
+                    text = error_message(error)
+                    description += f": {text}"
+                    details = {"exception.type": error_type(error), "exception.message": text}
+                    self._span.add_event("exception", details)
+                self._span.set_status(trace.StatusCode.ERROR, description)

@@ -106,6 +106,7 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
     }
     set_but_not_needed = {
         "_cloud_region",
+        "_instance",
         "_wait_for_transaction_begin",
         "_transaction_begin_event",
     }

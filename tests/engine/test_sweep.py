@@ -16,7 +16,9 @@ def test_a_time_limit_at_any_function_entry(bank, path):
 
 
 @pytest.mark.with_tables
-@pytest.mark.parametrize("path", ["abort", "abort, then fail", "settled", "health probe"])
+@pytest.mark.parametrize(
+    "path", ["abort", "abort, then fail", "settled", "health probe", "learned queue"]
+)
 def test_ctrl_c_at_every_fifth(bank, path):
     """`make soak` tries them all."""
     points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=5))

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import time
 
 import pytest
 from google.api_core import exceptions as api
@@ -17,10 +18,11 @@ from spanner_retry import (
     after_commit,
     side_effect,
 )
-from spanner_retry._rules import failures
+from spanner_retry._engine.learning import _shared
+from spanner_retry._rules.hot_statements import Place
 
 from .. import wire_faults as wire
-from ..harness import MOVED_ONCE, done
+from ..harness import MOVED_ONCE, done, rows
 
 WOUNDED = (
     "Transaction was aborted. It was wounded by a higher priority transaction due to conflict "
@@ -52,7 +54,13 @@ def test_a_trace_tells_the_story_of_a_retried_call(bank, backend):
         "spanner_retry.transaction.name": "pay",
     }
     committed = {**common, "spanner_retry.outcome": "committed"}
-    assert call.attributes == {**committed, "spanner_retry.attempts": 2}
+    assert call.attributes == {
+        **committed,
+        "spanner_retry.attempts": 2,
+        "db.operation.name": "transaction",
+        "server.address": "127.0.0.1",
+        "server.port": int(bank.faults.host.partition(":")[2]),
+    }
     assert second.attributes == {**committed, "spanner_retry.attempt": 2}
     assert first.status.status_code is StatusCode.ERROR
     assert first.attributes == {
@@ -64,6 +72,8 @@ def test_a_trace_tells_the_story_of_a_retried_call(bank, backend):
         "spanner_retry.server_delay": 0.02,
         "spanner_retry.delay": backoff.attributes["spanner_retry.delay"],
         "db.collection.name": "Accounts",
+        "spanner_retry.conflict.column": "Balance",
+        "spanner_retry.abort.kind": "conflict",
         "db.response.status_code": "ABORTED",
         "error.type": "google.api_core.exceptions.Aborted",
     }
@@ -233,12 +243,6 @@ def test_no_data_reaches_spans_metrics_or_logs(bank, backend, caplog):
     assert secret not in backend.reader.get_metrics_data().to_json()
 
 
-def test_a_row_key_cannot_pose_as_the_table():
-    error = api.Aborted(WOUNDED.format("x in table Secret. "))
-    assert failures.conflict_table(error) == "Accounts"
-    assert failures.conflict_table(api.Aborted("Transaction was aborted.")) is None
-
-
 def test_a_tag_cannot_forge_a_log_line(bank, backend, caplog):
     bank.faults.abort()
     bank.run(bank.transfer, transaction_tag="pay\nERROR forged\r\u2028\x1b[0m %s")
@@ -334,3 +338,23 @@ def test_settled_commits_and_duplicates_show_but_not_their_keys_or_results(bank,
     assert all(text in caplog.text for text in ("as fenced", "as committed", "a duplicate"))
     spans = "".join(span.to_json() for span in backend.exporter.get_finished_spans())
     assert secret not in spans + caplog.text + backend.reader.get_metrics_data().to_json()
+
+
+def test_a_learned_wait_is_a_queue_span_that_names_no_statement(bank, backend):
+    async def callback(txn):
+        await rows(
+            txn.execute_sql("SELECT Id FROM Ledger WHERE Id = @card", {"card": "card-" + "4242"})
+        )
+
+    _shared.hot.lines.clear()
+    bank.faults.abort()
+    bank.run(callback, policy=(learns := RetryPolicy(learn_contention=True)))
+    assert backend.spans("queue") == []
+    [(fingerprint, line)] = _shared.hot.lines.items()
+    line.width, line.running[Place(None, 0)] = 1, time.monotonic() + 0.5
+    bank.run(callback, policy=learns)
+
+    [queue], [wait] = backend.spans("queue"), backend.points("queue.duration")
+    assert queue in backend.below(backend.spans("attempt")[-1]) and wait.sum > 0
+    said = "".join(span.to_json() for span in backend.spans())
+    assert not [text for text in (str(fingerprint), "card-4242", "SELECT") if text in said]

@@ -1,0 +1,1 @@
+"""A payments service: a web worker and a relay. `make service` runs it on the emulator."""

@@ -1,0 +1,66 @@
+"""The web worker: `uvicorn examples.service.web:app`."""
+
+import os
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+from fastapi import FastAPI, Header, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field
+
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, deadline
+from spanner_retry.idempotency import KeyReused, run_once
+
+from . import environment, payments
+
+REQUEST_SECONDS = float(os.getenv("REQUEST_SECONDS", "5"))
+ERRORS = {
+    payments.UnknownAccount: (404, "There is no such account."),
+    payments.InsufficientFunds: (402, "The payer's balance is too low."),
+    KeyReused: (422, "This Idempotency-Key was already used for a different payment."),
+    RetriesExhausted: (503, "This request paid nothing. Send it again with the same key."),
+    CommitOutcomeUnknown: (504, "It may have been paid. Send it again with the same key."),
+}
+
+
+@asynccontextmanager
+async def lifespan(app):
+    environment.set_up_telemetry("payments")
+    with environment.open_database() as app.state.database:
+        yield
+
+
+def explain(request, error):
+    status, detail = ERRORS[type(error)]
+    return JSONResponse({"detail": detail}, status, {"Retry-After": "1"} if status > 500 else None)
+
+
+app = FastAPI(lifespan=lifespan, exception_handlers=dict.fromkeys(ERRORS, explain))
+
+
+class Payment(BaseModel):
+    payer: str = Field(max_length=64)
+    payee: str = Field(max_length=64)
+    amount: int = Field(gt=0)
+
+
+@app.post("/payments", status_code=201)
+def create_payment(
+    payment: Payment, idempotency_key: Annotated[str, Header(min_length=1, max_length=128)]
+):
+    key = f"pay:{payment.payer!r}:{idempotency_key}"  # Two payers may well pick the same key.
+    with deadline(REQUEST_SECONDS):
+        return run_once(
+            app.state.database,
+            key,
+            payments.pay,
+            **payment.model_dump(),
+            transaction_tag="pay",
+            contention_key={payment.payer, payment.payee},
+        )
+
+
+@app.get("/metrics")
+def metrics():
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,55 @@
+"""The first request of a kind goes through the generated client, and later ones go direct."""
+
+import logging
+from unittest import mock
+
+import pytest
+
+from ..harness import as_plain_function
+
+VARYING = "x-goog-spanner-request-id", "grpc-timeout"
+
+
+@pytest.mark.parametrize("callback", ["transfer", "blind_transfer"])
+def test_both_routes_send_the_plain_clients_headers(bank, sessions, callback):
+    def headers_of(call):
+        bank.faults._log.clear()
+        call()
+        return [
+            (rpc.method, {key: key in VARYING or value for key, value in rpc.metadata.items()})
+            for rpc in bank.wire()
+            if "session" not in rpc.places
+        ]
+
+    callback = getattr(bank, callback)
+    plain = callback if bank.is_async else as_plain_function(callback)
+    with mock.patch.object(bank, "note"):
+        theirs = headers_of(lambda: bank.finish(bank.database.run_in_transaction(plain)))
+    assert [headers_of(lambda: bank.run(callback)) for _ in range(2)] == [theirs] * 2
+
+
+@pytest.mark.parametrize("owner", ["instance", "class"])
+def test_a_wrapper_that_comes_later_is_still_called(bank, owner):
+    bank.run(bank.transfer)
+    api = bank.database.spanner_api
+    target = api if owner == "instance" else type(api)
+    with mock.patch.object(target, "commit", autospec=True, side_effect=target.commit) as commit:
+        bank.run(bank.transfer)
+    assert (commit.call_count, bank.balances()["bob"]) == (1, 20)
+
+
+def test_the_clients_wire_log_still_works(threads_bank, caplog):
+    threads_bank.run(threads_bank.transfer)
+    caplog.set_level(logging.DEBUG, "google")
+    with mock.patch.object(logging.getLogger("google"), "propagate", True):
+        threads_bank.run(threads_bank.transfer)
+    assert "Sending request for /google.spanner.v1.Spanner/Commit" in caplog.text
+
+
+def test_a_results_metadata_is_the_clients_own(threads_bank):
+    def callback(txn):
+        list(result := txn.execute_sql("SELECT 1 AS one"))
+        return result.metadata, txn._transaction_id
+
+    metadata, transaction_id = threads_bank.run(callback)
+    assert (metadata.row_type.fields[0].name, metadata.transaction.id) == ("one", transaction_id)
