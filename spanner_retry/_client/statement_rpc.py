@@ -11,6 +11,7 @@ from .._rules.attempt import Attempt
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.jobs import Event
 from ..errors import RetriesExhausted
+from .inline_begin import PLACEHOLDER, InlineBegin
 from .precommit import PrecommitToken
 from .sender import Rpc, Sender, Turn
 
@@ -25,6 +26,7 @@ class BeginGate:
         self.opener: object = None  # The key of a request.
         self.ended = Event()  # The opener has brought the id, or never will.
         self.has_seen_a_statement = False
+        self.inline: InlineBegin | None = None
         self._attempt = attempt
         self._driver = sender.driver
         self._lock = threading.Lock()
@@ -104,6 +106,8 @@ class StatementRpc:
         self._token.offer(transaction)
         if self._attempt.transaction_id is None and transaction.id:
             self._attempt.began(transaction.id)
+            if self._gate.inline is not None:
+                self._gate.inline.take_back(transaction.id)
             self._gate.ended.set()
 
     def got_result(self, result: Any) -> None:
@@ -158,8 +162,11 @@ class StatementRpc:
         if self._rpc.method == "begin_transaction":
             return await self._gate.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
-        if not selector.id and not await self._gate.take_turn(self.key):
-            selector.id = self._attempt.transaction_id
+        if selector.id in (b"", PLACEHOLDER):
+            if not await self._gate.take_turn(self.key):
+                selector.id = self._attempt.transaction_id
+            elif selector.id and self._gate.inline is not None:
+                self._gate.inline.put_options_in(selector)
         if self._sender.turn is not None and not self._gate.has_seen_a_statement:
             self._gate.has_seen_a_statement = True  # An explicit begin is none, and takes no locks.
             await self._wait_for(self._sender.turn)

@@ -33,7 +33,7 @@ class TransactionStub:
         self._sender = sender
         self._multiplexed = multiplexed
         self._expose = sender.driver.expose
-        self._gate = BeginGate(attempt, sender)
+        self.gate = BeginGate(attempt, sender)
         self._token = PrecommitToken()
 
     def _unary(
@@ -94,7 +94,7 @@ class TransactionStub:
         if self.task_failures is not None:
             self.task_failures.note_worker()
         rpc = Rpc(self._sender, method, request, metadata)
-        return StatementRpc(rpc, timeout, self._attempt, self._sender, self._gate, self._token)
+        return StatementRpc(rpc, timeout, self._attempt, self._sender, self.gate, self._token)
 
     async def _send(self, statement: StatementRpc) -> Any:
         reply = await statement.send()

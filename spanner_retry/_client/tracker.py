@@ -16,6 +16,7 @@ from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.references import within_reach
 from .classes import is_result_set
+from .inline_begin import InlineBegin
 from .stub import TransactionStub
 
 # Each statement method, and the parameter that names its stream if it returns one.
@@ -46,6 +47,8 @@ class StatementTracker:
         self._on_read = on_read
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
+        if attempt.predecessor is None and not attempt.begin_explicitly:
+            stub.gate.inline = InlineBegin(txn)
         shadows = vars(txn)
         for name, parameter in _STATEMENTS.items():
             shadows[name] = functools.partial(self._call, name, getattr(txn, name), parameter)
@@ -53,6 +56,10 @@ class StatementTracker:
             shadows[name] = functools.partial(self._refuse, name)
 
     def detach(self) -> None:
+        self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
+        if (inline := self._stub.gate.inline) is not None:
+            inline.take_back(self._attempt.transaction_id)
+            self._stub.gate.inline = None
         for name in *_STATEMENTS, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
@@ -123,6 +130,11 @@ class StatementTracker:
                 self._txn._read_request_count = 0
                 if attempt.begin_explicitly and name != "begin":
                     await self._begin()
+                elif (inline := self._stub.gate.inline) is not None:
+                    if name == "begin" or attempt.transaction_id is not None:
+                        inline.take_back(attempt.transaction_id)
+                    else:
+                        inline.lend_id()
                 result = await self._driver.call(method, *args, **kwargs)
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]

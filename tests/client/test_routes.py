@@ -4,8 +4,9 @@ import logging
 from unittest import mock
 
 import pytest
+from google.cloud.spanner_v1 import DefaultTransactionOptions
 
-from ..harness import as_plain_function
+from ..harness import MOVED_ONCE, SELECT, as_plain_function, done, rows
 
 VARYING = "x-goog-spanner-request-id", "grpc-timeout"
 
@@ -53,3 +54,38 @@ def test_a_results_metadata_is_the_clients_own(threads_bank):
 
     metadata, transaction_id = threads_bank.run(callback)
     assert (metadata.row_type.fields[0].name, metadata.transaction.id) == ("one", transaction_id)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"isolation_level": "SERIALIZABLE"},
+        {"read_lock_mode": 1, "exclude_txn_from_change_streams": True},
+    ],
+)
+@pytest.mark.parametrize("default", [{}, {"isolation_level": 2, "read_lock_mode": 2}])
+def test_a_transaction_begins_as_the_plain_clients_does(bank, spanner_emulator, default, options):
+    async def callback(txn):
+        await rows(txn.execute_sql(SELECT))
+
+    connect = spanner_emulator.connect_async if bank.is_async else spanner_emulator.connect
+    defaults = DefaultTransactionOptions(**default)
+    bank.database = connect(bank.direct, via=bank.faults.host, default_transaction_options=defaults)
+    plain = callback if bank.is_async else as_plain_function(callback)
+    bank.finish(bank.database.run_in_transaction(plain, **options))
+    bank.run(callback, **options)
+    theirs, ours = bank.wire("begin")
+    assert ours.begins == theirs.begins
+
+
+@pytest.mark.parametrize("then", ["begin", "commit"])
+def test_a_query_that_is_never_sent_leaves_no_placeholder_behind(bank, then):
+    async def callback(txn):
+        await done(txn.execute_sql(SELECT))
+        if then == "begin":
+            await done(txn.begin())
+        await bank.blind_transfer(txn)
+
+    bank.run(callback)
+    assert bank.balances() == MOVED_ONCE
