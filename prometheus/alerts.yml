@@ -2,50 +2,51 @@
 #
 # A counter has no series until its first event, and increase() cannot see a series appear. So each
 # ":recent" rule subtracts a counter's earlier value, and takes the whole of it if there is no
-# earlier value or it has been reset. last_over_time() keeps the events of a process that has died.
+# earlier value or it has been reset. last_over_time() keeps the events of a process that has died,
+# and bridges a missed scrape.
 groups:
   - name: spanner-retry
     rules:
       - record: spanner_retry:commit_unknown:recent
         expr: >
           last_over_time(spanner_retry_commit_unknown_total[15m])
-            - spanner_retry_commit_unknown_total offset 15m >= 0
+            - last_over_time(spanner_retry_commit_unknown_total[2m] offset 15m) >= 0
           or last_over_time(spanner_retry_commit_unknown_total[15m])
       - record: spanner_retry:hook_failures:recent
         expr: >
           last_over_time(spanner_retry_hook_failures_total[15m])
-            - spanner_retry_hook_failures_total offset 15m >= 0
+            - last_over_time(spanner_retry_hook_failures_total[2m] offset 15m) >= 0
           or last_over_time(spanner_retry_hook_failures_total[15m])
       - record: spanner_retry:guard_hits:recent
         expr: >
           last_over_time(spanner_retry_guard_hits_total[15m])
-            - spanner_retry_guard_hits_total offset 15m >= 0
+            - last_over_time(spanner_retry_guard_hits_total[2m] offset 15m) >= 0
           or last_over_time(spanner_retry_guard_hits_total[15m])
       - record: spanner_retry:deliveries:recent
         expr: >
           last_over_time(spanner_retry_outbox_deliveries_total[15m])
-            - spanner_retry_outbox_deliveries_total offset 15m >= 0
+            - last_over_time(spanner_retry_outbox_deliveries_total[2m] offset 15m) >= 0
           or last_over_time(spanner_retry_outbox_deliveries_total[15m])
       - record: spanner_retry:retries:recent
         expr: >
           last_over_time(spanner_retry_retries_total[3m])
-            - spanner_retry_retries_total offset 3m >= 0
+            - last_over_time(spanner_retry_retries_total[2m] offset 3m) >= 0
           or last_over_time(spanner_retry_retries_total[3m])
       - record: spanner_retry:calls:recent
         expr: >
           last_over_time(spanner_retry_transaction_duration_seconds_count[3m])
-            - spanner_retry_transaction_duration_seconds_count offset 3m >= 0
+            - last_over_time(spanner_retry_transaction_duration_seconds_count[2m] offset 3m) >= 0
           or last_over_time(spanner_retry_transaction_duration_seconds_count[3m])
       - record: spanner_retry:call_seconds:recent
         expr: >
           last_over_time(spanner_retry_transaction_duration_seconds_sum[3m])
-            - spanner_retry_transaction_duration_seconds_sum offset 3m >= 0
+            - last_over_time(spanner_retry_transaction_duration_seconds_sum[2m] offset 3m) >= 0
           or last_over_time(spanner_retry_transaction_duration_seconds_sum[3m])
 
       # The calls that the database let down, as opposed to those that the application turned down.
       - record: spanner_retry:calls_let_down:recent
         expr: >
-          spanner_retry:calls:recent{error_type=~"spanner_retry.errors.(RetriesExhausted|DatabaseUnhealthy)|google.api_core.exceptions.(Unauthenticated|PermissionDenied)"}
+          spanner_retry:calls:recent{error_type=~"spanner_retry.errors.(RetriesExhausted|DatabaseUnhealthy)|google.api_core.exceptions.(DeadlineExceeded|Unauthenticated|PermissionDenied)"}
 
       - alert: SpannerCommitUnknown
         expr: >

@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 Metadata = Sequence[tuple[str, Any]]
 
 _SERVICE = "google.cloud.spanner_v1.services.spanner"
-_GENERATED = f"{_SERVICE}.client", f"{_SERVICE}.async_client"
 _ROUTING = "x-goog-request-params"
 _UNARY = {  # The names of the RPC and of its reply.
     "begin_transaction": ("BeginTransaction", "Transaction"),
@@ -23,7 +22,10 @@ _UNARY = {  # The names of the RPC and of its reply.
     "execute_batch_dml": ("ExecuteBatchDml", "ExecuteBatchDmlResponse"),
     "execute_sql": ("ExecuteSql", "ResultSet"),
 }
-_wire_log = logging.getLogger(f"{_SERVICE}.transports.grpc")
+_WIRE_LOGS = {  # By the module of each generated client.
+    f"{_SERVICE}.client": logging.getLogger(f"{_SERVICE}.transports.grpc"),
+    f"{_SERVICE}.async_client": logging.getLogger(f"{_SERVICE}.transports.grpc_asyncio"),
+}
 
 
 class _Route(NamedTuple):
@@ -38,7 +40,8 @@ def send(api: Any, method: str, request: Any, metadata: Metadata, timeout: float
     """What `api`'s method returns, with none of its retries."""
     call = getattr(api, method)
     module = getattr(call, "__globals__", {}).get("__name__") if type(call) is MethodType else None
-    if module not in _GENERATED or type(request) is dict or _wire_log.isEnabledFor(logging.DEBUG):
+    wire_log = _WIRE_LOGS.get(module or "")
+    if wire_log is None or type(request) is dict or wire_log.isEnabledFor(logging.DEBUG):
         # A user's wrapper must be called, and so must the interceptor if it has anything to log.
         return call(request=request, metadata=metadata, retry=None, timeout=timeout)
     client = call.__self__

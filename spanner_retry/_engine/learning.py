@@ -1,7 +1,8 @@
 """`learn_contention`: an attempt waits before its first statement, while it holds no locks.
 
 It has its contention keys by then, and never asks for one later. A call inside another one's
-callback does not wait here. So no cycle of waiters can form.
+callback does not wait here. So no cycle of waiters can form, unless statements that run side by side
+after an explicit begin take locks meanwhile. That ends with the longest turn.
 """
 
 from __future__ import annotations
@@ -63,6 +64,8 @@ class Turn:
                 _shared.hot.committed(place, self._now())
             elif reason is not None and reason.cause == "aborted":
                 _shared.hot.aborted(place, self._now())
+            else:
+                _shared.hot.rolled_back(place)
             _shared.hot.leave(place)
         _wake_those_behind(place)
         self._place = None

@@ -17,7 +17,7 @@ from .._runtime.jobs import Event
 
 _MOST_LINES = 1024
 _CONVINCED = 3  # The recent aborts at which a queue forms.
-_FORGIVEN = 0.1  # Of one abort, by each commit.
+_FORGIVEN = 0.1  # Of one abort, by each attempt that is not aborted.
 _PARALLEL = 0.25  # Commits beside each commit. With more, a queue would cost throughput.
 _WEIGHT = 0.2  # Of the latest value in a running mean.
 _FIRST_TRIAL, _RAREST_TRIAL = 16, 64  # In commits.
@@ -87,12 +87,16 @@ class _Line:
         self.commit_seconds = _mean(self.commit_seconds or seconds, seconds)
         self._lost_to_outsiders = _mean(self._lost_to_outsiders, 0)
         self.commits_to_head_start -= 1
+        if self.width > 1:
+            self._parallel = _mean(self._parallel, beside)
+        self.saw_no_abort()
+
+    def saw_no_abort(self) -> None:
         if self.width == 1:
             self._commits_to_trial -= 1
             self.width = 1 if self._commits_to_trial > 0 else 2
             return
         self._aborts = max(0.0, self._aborts - _FORGIVEN)
-        self._parallel = _mean(self._parallel, beside)
         if self._parallel >= _PARALLEL or not self._aborts:
             self.width = self.width + 1 if self.waiting else math.inf
 
@@ -145,6 +149,11 @@ class HotStatements:
             for each in place.beside:
                 each.commits_beside += 1
             place.line.saw_commit(place.commits_beside, now - place.commit_sent_at)
+
+    def rolled_back(self, place: Place) -> None:
+        """A row that has sold out is no longer hot, although nothing commits."""
+        if place.line is not None and place not in place.line.waiting:
+            place.line.saw_no_abort()
 
     def aborted(self, place: Place, now: float) -> None:
         if place.line is None:

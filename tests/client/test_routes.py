@@ -39,11 +39,12 @@ def test_a_wrapper_that_comes_later_is_still_called(bank, owner):
     assert (commit.call_count, bank.balances()["bob"]) == (1, 20)
 
 
-def test_the_clients_wire_log_still_works(threads_bank, caplog):
-    threads_bank.run(threads_bank.transfer)
-    caplog.set_level(logging.DEBUG, "google")
+def test_the_clients_wire_log_still_works(bank, caplog):
+    bank.run(bank.transfer)
+    transport = type(bank.database.spanner_api.transport)
+    caplog.set_level(logging.DEBUG, transport.__module__)
     with mock.patch.object(logging.getLogger("google"), "propagate", True):
-        threads_bank.run(threads_bank.transfer)
+        bank.run(bank.transfer)
     assert "Sending request for /google.spanner.v1.Spanner/Commit" in caplog.text
 
 

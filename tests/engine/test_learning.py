@@ -93,6 +93,19 @@ def test_the_wait_is_no_part_of_a_statements_timeout_or_of_the_backoffs_unit(ban
     assert len(lengths) == 1 and lengths[0] < 0.8
 
 
+def test_a_queue_goes_away_when_calls_only_roll_back(bank, block):
+    async def sell(txn, sold_out):
+        await rows(txn.execute_sql(SELECT))
+        if sold_out:
+            raise LookupError
+
+    (line := block(lambda: bank.run(sell, False, policy=LEARNS))).running.clear()
+    for _ in range(30):
+        with pytest.raises(LookupError):
+            bank.run(sell, True, policy=LEARNS)
+    assert line.width == float("inf")
+
+
 def test_a_hot_row_gets_a_queue_that_works_beside_explicit_keys(bank):
     async def increment(txn):
         bank.note()

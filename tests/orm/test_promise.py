@@ -263,3 +263,15 @@ spanner_retry.run_with_retry(kit.FakeDatabase(), lambda txn: None)
 assert not {"django", "sqlalchemy", "google.cloud.spanner_dbapi"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_executemany_that_is_refused_whole_dooms_the_attempt_too(orm):
+    def callback(handle):
+        orm.debit(handle)
+        orm.faults.fail("INVALID_ARGUMENT", "dml")
+        with pytest.raises(Exception, match="Injected"):
+            orm.credit(handle)
+
+    with pytest.raises(TransactionUsageError, match="executemany"):
+        orm.run(callback)
+    assert orm.balances() == UNTOUCHED

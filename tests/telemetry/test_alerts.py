@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import prometheus_client
 import pytest
 import yaml
+from google.api_core.exceptions import DeadlineExceeded
 from opentelemetry import metrics
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
@@ -81,6 +82,14 @@ def a_hang_after_much_good_traffic(case):
     return {"SpannerCallsFailing"}
 
 
+def an_outage_that_statements_time_out_in(case):
+    case.call()
+    case.faults.outage()
+    with pytest.raises(DeadlineExceeded):
+        run_with_retry(case.database, lambda txn: list(txn.execute_sql(SELECT, timeout=0.3)))
+    return {"SpannerCallsFailing"}
+
+
 def an_outage_under_a_monitor(case):
     case.call()
     case.faults.outage()
@@ -138,7 +147,7 @@ def healthy_load(case):
 CASES = [
     *(healthy_load, a_relay_that_is_stuck, no_relay_ever, a_dead_message, one_unknown_commit),
     *(one_failed_hook, an_outage, a_hang_after_much_good_traffic, an_outage_under_a_monitor),
-    *(a_guard_that_rejects, a_retry_storm),
+    *(a_guard_that_rejects, a_retry_storm, an_outage_that_statements_time_out_in),
 ]
 
 
