@@ -1,8 +1,8 @@
 """`learn_contention`: an attempt waits before its first statement, while it holds no locks.
 
 It has its contention keys by then, and never asks for one later. A call inside another one's
-callback does not wait here. So no cycle of waiters can form, unless statements that run side by side
-after an explicit begin take locks meanwhile. That ends with the longest turn.
+callback does not wait here. So no cycle of waiters can form, unless statements that run side by
+side after an explicit begin take locks meanwhile. That ends with the longest turn.
 """
 
 from __future__ import annotations
