@@ -213,7 +213,7 @@ def test_an_unsupported_client_version(bank, monkeypatch, client_is_looked_at_ag
     refused(bank, bank.transfer, f"its version is {version}")
 
 
-@pytest.mark.parametrize("kind", classes.PRIVATE_NAMES)
+@pytest.mark.parametrize("kind", [kind for kind in classes.PRIVATE_NAMES if "DB-API" not in kind])
 def test_a_client_whose_private_names_have_moved(bank, monkeypatch, kind):
     monkeypatch.setitem(classes.PRIVATE_NAMES, kind, (*classes.PRIVATE_NAMES[kind], "_moved"))
     refused(bank, bank.transfer, f"its {kind} has no _moved")

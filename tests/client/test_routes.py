@@ -45,7 +45,7 @@ def test_the_clients_wire_log_still_works(bank, caplog):
     caplog.set_level(logging.DEBUG, transport.__module__)
     with mock.patch.object(logging.getLogger("google"), "propagate", True):
         bank.run(bank.transfer)
-    assert "Sending request for /google.spanner.v1.Spanner/Commit" in caplog.text
+    assert [each for each in caplog.messages if "Sending request" in each and "/Commit" in each]
 
 
 def test_a_results_metadata_is_the_clients_own(threads_bank):

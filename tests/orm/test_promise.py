@@ -21,6 +21,7 @@ from spanner_retry import (
     run_with_retry_async,
     transactional,
 )
+from spanner_retry._client.classes import PRIVATE_NAMES
 from spanner_retry.outbox import Relay
 
 from .. import chaos
@@ -275,3 +276,10 @@ def test_an_executemany_that_is_refused_whole_dooms_the_attempt_too(orm):
     with pytest.raises(TransactionUsageError, match="executemany"):
         orm.run(callback)
     assert orm.balances() == UNTOUCHED
+
+
+def test_a_driver_whose_private_names_have_moved_is_refused(orm, monkeypatch):
+    monkeypatch.setitem(PRIVATE_NAMES, "DB-API Connection", ("_moved",))
+    with pytest.raises(TransactionUsageError, match="DB-API Connection has no _moved"):
+        orm.run(orm.transfer)
+    assert orm.attempts == []

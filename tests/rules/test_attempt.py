@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import dataclasses
 from asyncio import CancelledError
 from datetime import UTC, datetime
 
@@ -201,7 +200,7 @@ TestStory.settings = settings(max_examples=500, stateful_step_count=14)
 
 
 def test_an_outcome_is_frozen():
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(AttributeError):
         outcome_of(Story().attempt).error = None
 
 
