@@ -201,5 +201,12 @@ class _NoReplay:
     def retry_transaction(self, *_: object, **__: object) -> None:
         raise  # The driver calls this while it handles an abort.
 
+    def add_fetch_statement_for_retry(
+        self, _cursor: object, _rows: object, error: Exception | None, _is_fetch_all: bool
+    ) -> None:
+        """Older drivers report a failed fetch only here, and return the rows so far as if whole."""
+        if error is not None:
+            raise error
+
     def __getattr__(self, name: str) -> Any:
         return lambda *_, **__: None

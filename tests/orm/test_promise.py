@@ -196,6 +196,35 @@ def test_a_time_limit_during_the_first_statement_is_not_swallowed(orm, statement
     assert (len(orm.wire("begin")), orm.balances()) == (1, UNTOUCHED)
 
 
+def read_all_then_transfer(handle, orm, seen):
+    seen.append(len(orm.execute(handle, "SELECT n FROM UNNEST([1, 2, 3, 4]) AS n")))
+    orm.transfer(handle)
+
+
+def test_a_query_that_fails_after_its_first_rows_does_not_look_complete(orm):
+    wire.stream_row_by_row(orm.faults, wire.once_at(2, "PERMISSION_DENIED"))
+    with pytest.raises(api.PermissionDenied):
+        orm.run(read_all_then_transfer, orm, seen := [])
+    assert (seen, orm.balances()) == ([], UNTOUCHED)
+
+
+def test_a_query_that_is_aborted_after_its_first_rows_does_not_look_complete(orm):
+    wire.stream_row_by_row(orm.faults, wire.once_at(2, "ABORTED"))
+    orm.run(read_all_then_transfer, orm, seen := [])
+    assert (seen, orm.balances()) == ([4], MOVED_ONCE)
+
+
+def test_a_time_limit_between_rows_is_not_swallowed(orm):
+    def interrupt(rpc, index):
+        if index == 2:
+            rpc.wait(0.2), expire(), rpc.wait(2)
+
+    with time_limit(TimeLimit) as expire, pytest.raises(TimeLimit):
+        wire.stream_row_by_row(orm.faults, interrupt)
+        orm.run(read_all_then_transfer, orm, seen := [])
+    assert (seen, orm.balances()) == ([], UNTOUCHED)
+
+
 def test_a_failed_executemany_cannot_be_built_on(orm):
     def callback(handle):
         orm.transfer(handle)
