@@ -7,7 +7,7 @@ $(VENV)/.test: EXTRAS = testing,sqlalchemy,django
 .PHONY: test demo service traces bench soak lint format clean
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not long' $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m long
 	$(BIN)/python -m tests.chaos $(ARGS)
 	$(BIN)/python -m tests.chaos $(or $(ARGS),20000) settle
 	$(BIN)/python -m tests.rivals

@@ -12,7 +12,7 @@ from spanner_retry.testing import FaultProxy
 
 from . import report
 
-BACKLOGS = 1_000, 10_000
+BACKLOGS = 1_000, 3_000, 10_000  # The first is too small to fill the relay's pages.
 ROUNDS = 3
 
 
@@ -77,7 +77,7 @@ def run(emulator):
     rates, per_message, peaks = zip(*results, strict=True)
     report.target("500 messages a second", f"{min(rates):.0f}", min(rates) >= 500)
     report.target("at most 0.2 RPCs each", f"{max(per_message):.3f}", max(per_message) <= 0.2)
-    for claim, ratio in ("time", rates[0] / rates[1]), ("memory", peaks[1] / peaks[0]):
+    for claim, ratio in ("time", rates[0] / rates[-1]), ("memory", peaks[-1] / peaks[0]):
         report.target(f"ten times the backlog costs no more {claim}", f"{ratio:.2f}x", ratio <= 1.1)
     times = latencies(emulator)
     measured = f"median {median(times):.2f} s, longest {max(times):.2f} s"

@@ -67,6 +67,7 @@ class Service:
         return [line.split()[2].rstrip(":") for line in lines if line.startswith("receipt")]
 
 
+@pytest.mark.long
 def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
     bank, faults = threads_bank, threads_bank.faults
     with servers.serve(servers.Http) as collector, contextlib.ExitStack() as stack:

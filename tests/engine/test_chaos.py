@@ -7,6 +7,7 @@ from .. import chaos
 
 @pytest.mark.with_tables
 @pytest.mark.parametrize("settle", [False, True])
+@pytest.mark.long
 def test_every_report_matches_the_ledger(bank, sessions, settle):
     fired = chaos.unleash(bank.faults, Random(7))
 

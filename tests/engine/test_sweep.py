@@ -19,6 +19,7 @@ def test_a_time_limit_at_any_function_entry(bank, path):
 @pytest.mark.parametrize(
     "path", ["abort", "abort, then fail", "settled", "health probe", "learned queue"]
 )
+@pytest.mark.long
 def test_ctrl_c_at_every_fifth(bank, path):
     """`make soak` tries them all."""
     points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=5))
@@ -27,6 +28,7 @@ def test_ctrl_c_at_every_fifth(bank, path):
 
 
 @pytest.mark.with_tables
+@pytest.mark.long
 def test_a_durable_hook_is_never_lost(bank):
     points, problems = Sweep(bank, "durable", TimeLimit).run(itertools.count(step=3))
     assert problems == []

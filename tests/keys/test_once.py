@@ -329,6 +329,7 @@ def test_a_mock_is_called_without_our_keywords(unit):
     unit.database.run_in_transaction.assert_called_once_with(print, 1)
 
 
+@pytest.mark.long
 def test_processes_that_are_killed_apply_each_key_once(threads_bank):
     chaos.unleash(threads_bank.faults, Random(4))
     assert rivals.compete(threads_bank.direct, threads_bank.faults.host, keys=20, kill_every=12) > 0

@@ -68,6 +68,7 @@ def test_a_call_ends_as_promised(name, orm, sessions):
 
 @each_orm
 @pytest.mark.with_tables
+@pytest.mark.long
 def test_every_report_matches_the_ledger(orm):
     chaos.unleash(orm.faults, Random(7))
     endings, _ = chaos.run_round(AsTheClient(orm), Random(7), calls=60, workers=3, settle=True)
@@ -77,6 +78,7 @@ def test_every_report_matches_the_ledger(orm):
 @each_orm
 @pytest.mark.parametrize("sessions", ["multiplexed"], indirect=True)
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.long
 def test_an_interruption_anywhere_leaves_nothing_behind(orm, sessions):
     points, problems = Sweep(AsTheClient(orm), "commit", TimeLimit).run(itertools.count(step=5))
     assert problems == []

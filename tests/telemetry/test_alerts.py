@@ -163,6 +163,7 @@ def prometheus(monkeypatch, tmp_path):
     provider.shutdown()
 
 
+@pytest.mark.long
 def test_each_alert_fires_for_its_case_and_for_no_other(prometheus, spanner_emulator):
     with contextlib.ExitStack() as stack:
         cases = {cause: Case(spanner_emulator, stack) for cause in CASES}
