@@ -83,7 +83,8 @@ def _wake_those_behind(place: Place) -> None:
     with _shared.lock:
         behind = _shared.hot.to_wake(place)
     for each in behind:
-        each.woken.set()
+        if not each.woken.is_set:
+            each.woken.set()
 
 
 class _Shared:

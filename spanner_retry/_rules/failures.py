@@ -119,8 +119,8 @@ def is_ours(error: BaseException) -> bool:
 def server_delay(error: BaseException) -> float | None:
     """The seconds that the server asked us to wait, if it did."""
     with ignoring(Exception):  # Missing or garbled advice is no advice.
-        delay = _retry_info(error).retry_delay
-        return max(0.0, float(delay.seconds + delay.nanos / 1e9))
+        if (info := _retry_info(error)) is not None:
+            return max(0.0, float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9))
     return None
 
 
@@ -130,8 +130,8 @@ def _retry_info(error: Any) -> Any:
             return detail
         if getattr(detail, "type_url", "").endswith("/google.rpc.RetryInfo"):
             return RetryInfo.FromString(detail.value)
-    trailers = dict(iter(error.errors[0].trailing_metadata()))
-    return RetryInfo.FromString(trailers[RETRY_INFO_TRAILER])
+    trailer = dict(iter(error.errors[0].trailing_metadata())).get(RETRY_INFO_TRAILER)
+    return None if trailer is None else RetryInfo.FromString(trailer)
 
 
 def status_code(error: BaseException | None) -> str | None:

@@ -51,7 +51,7 @@ class _Line:
         self.commit_seconds: float | None = None
         self.commits_to_head_start = 0  # Until the next attempt may again start during a Commit.
         self._aborts = 0.0
-        self._parallel = 2 * _PARALLEL  # It takes a few commits to tell.
+        self._parallel = 1.2 * _PARALLEL  # It takes a commit to tell.
         self._lost_to_outsiders = 0.0  # As a share of attempts.
         self._outsiders_until = -math.inf
         self._commits_to_trial = self._trial_interval = _FIRST_TRIAL
