@@ -20,7 +20,10 @@ def is_interruption(error: BaseException) -> bool:
         return True
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
     for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # The first one caught it.
-        code, values = frame.f_code, _arguments_of(frame)
+        code, arguments = frame.f_code, inspect.getargvalues(frame)
+        values = list(map(arguments.locals.get, arguments.args))
+        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+            values += rest
         kinds = set(map(type, values))
         # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
         is_shared = code.co_freevars or code.co_name == "__call__"
@@ -64,15 +67,6 @@ def related(
             if isinstance(each, BaseExceptionGroup):
                 pending += each.exceptions
     return list(found.values())
-
-
-def _arguments_of(frame: FrameType) -> list[object]:
-    """`inspect.getargvalues` is slower, and an abort is asked about at every layer."""
-    code, variables = frame.f_code, frame.f_locals
-    named = code.co_argcount + code.co_kwonlyargcount
-    values = list(map(variables.get, code.co_varnames[:named]))
-    rest = variables.get(code.co_varnames[named]) if code.co_flags & inspect.CO_VARARGS else None
-    return [*values, *rest] if type(rest) is tuple else values
 
 
 def _code_of(handler: object) -> CodeType | None:
