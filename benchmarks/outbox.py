@@ -12,7 +12,7 @@ from spanner_retry.testing import FaultProxy
 
 from . import report
 
-BACKLOGS = 1_000, 3_000, 10_000  # The first is too small to fill the relay's pages.
+BACKLOGS = 1_000, 3_000, 10_000
 ROUNDS = 3
 
 
