@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS = testing
+GROUP = $*
 $(VENV)/.test: EXTRAS = testing,sqlalchemy,django
+$(VENV)/.test: GROUP = test-django
 
 .PHONY: test demo service traces bench soak lint format clean
 
@@ -48,5 +50,5 @@ $(BIN)/python:
 
 # One stamp for each dependency group of pyproject.toml. PIN adds a requirement.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --group $* $(PIN)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --group $(GROUP) $(PIN)
 	touch $@

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._engine.deadlines import deadline
     from ._engine.options import set_default_policy
     from ._guard import allow_side_effects, side_effect
-    from ._inside import after_commit, current_attempt
+    from ._inside import after_commit, after_rollback, current_attempt
     from .budget import RetryBudget
     from .errors import (
         AfterCommitError,
@@ -39,6 +39,7 @@ __all__ = [
     "SpannerRetryError",
     "TransactionUsageError",
     "after_commit",
+    "after_rollback",
     "allow_side_effects",
     "backoff",
     "current_attempt",
@@ -58,6 +59,7 @@ _HOMES = {
     "RetryBudget": "budget",
     "RetryPolicy": "policy",
     "after_commit": "_inside",
+    "after_rollback": "_inside",
     "allow_side_effects": "_guard",
     "current_attempt": "_inside",
     "deadline": "_engine.deadlines",

@@ -5,24 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from ._cli import outbox, relay, schema
-from ._cli.common import Refusal, reason_for
-from ._outbox.store import FAILURES
-from ._runtime.callables import printable
+from ._cli.common import Databases, Refusal, run_command
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="spanner-retry")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in schema, relay, outbox:
-        command.add_to(commands)
-    given = parser.parse_args(arguments)
+        command.add_to(commands, Databases())
     try:
-        given.run(given)
+        run_command(parser.parse_args(arguments))
     except Refusal as refusal:
-        sys.exit(printable(f"spanner-retry: {refusal}"))
-    except (*FAILURES, TimeoutError) as error:
-        problem = f"could not {given.purpose} {given.database}: {reason_for(error)}"
-        sys.exit(printable(f"spanner-retry: {problem}"))
+        sys.exit(f"spanner-retry: {refusal}")
 
 
 if __name__ == "__main__":

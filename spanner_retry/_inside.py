@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import ParamSpec
 
-from ._engine.context import current
+from ._engine.context import AttemptContext, current
 from ._engine.hooks import USE_ASYNC
 from ._outbox.registry import durable_call
 from ._rules.attempt import Attempt, Stage
@@ -22,10 +22,34 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     Hooks run in order, outside the transaction, and at most once: a crash after the commit
     loses them. A function marked `@outbox.durable` runs at least once instead.
     """
+    context = _context_for("after_commit", fn)
+    hook = functools.partial(fn, *args, **kwargs)
+    if (call := durable_call(hook)) is not None:
+        from ._outbox.inline import queue_durable  # Most programs never need it.
+
+        queue_durable(context, hook, call)
+    else:
+        _check_can_run(fn, context)
+        context.attempt.queue_hook(hook)
+
+
+def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    """Call `fn(*args, **kwargs)` once the current attempt is known not to have committed.
+
+    These hooks run in reverse order, before the next attempt starts or the call ends. If one
+    raises, the call ends with its error. None runs while the outcome of a commit is unknown.
+    """
+    context = _context_for("after_rollback", fn)
+    _check_can_run(fn, context)
+    context.attempt.queue_rollback_hook(functools.partial(fn, *args, **kwargs))
+
+
+def _context_for(name: str, fn: Callable[..., object]) -> AttemptContext:
+    """The attempt on which the function of that name is to queue `fn`."""
     context = current.get()
     if context is None or context.attempt.stage is not Stage.CALLBACK:
         raise TransactionUsageError(
-            "after_commit() was called outside a transaction callback, or after its attempt had "
+            f"{name}() was called outside a transaction callback, or after its attempt had "
             "ended, and nothing was queued. Call it from the function that run_with_retry runs; "
             "to reach a worker thread, use contextvars.copy_context().run."
         )
@@ -33,20 +57,17 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     if not callable(fn):
         discard(fn)
         raise attempt.misuse(
-            f"after_commit() needs a callable, not {type(fn).__name__}",
-            "Write after_commit(send, x), not after_commit(send(x))",
+            f"{name}() needs a callable, not {type(fn).__name__}",
+            f"Write {name}(send, x), not {name}(send(x))",
         )
     if callables.is_generator_function(fn):
         raise attempt.misuse("A generator function as a hook would never run", "Remove the yield")
-    hook = functools.partial(fn, *args, **kwargs)
-    if (call := durable_call(hook)) is not None:
-        from ._outbox.inline import queue_durable  # Most programs never need it.
+    return context
 
-        queue_durable(context, hook, call)
-    elif not context.asynchronous and callables.is_coroutine_function(fn):
-        raise attempt.misuse("run_with_retry cannot await a coroutine function", USE_ASYNC)
-    else:
-        attempt.queue_hook(hook)
+
+def _check_can_run(fn: Callable[..., object], context: AttemptContext) -> None:
+    if not context.asynchronous and callables.is_coroutine_function(fn):
+        raise context.attempt.misuse("run_with_retry cannot await a coroutine function", USE_ASYNC)
 
 
 class AttemptInfo:
@@ -74,6 +95,7 @@ class AttemptInfo:
 def current_attempt() -> AttemptInfo | None:
     """The attempt whose callback or hook is running, or `None` elsewhere."""
     context = current.get()
-    if context is None or context.attempt.stage not in (Stage.CALLBACK, Stage.HOOKS):
+    if context is None:
         return None
-    return AttemptInfo(context.attempt)
+    is_running = context.is_rolled_back or context.attempt.stage in (Stage.CALLBACK, Stage.HOOKS)
+    return AttemptInfo(context.attempt) if is_running else None

@@ -36,6 +36,7 @@ from spanner_retry import (
     RetryBudget,
     RetryPolicy,
     after_commit,
+    after_rollback,
     current_attempt,
     schema,
 )
@@ -165,10 +166,13 @@ class Sweep:
         _shared.hot.lines.clear()
         self.other_jobs = background_jobs()
         self.hooks, self.claims, self.problems = Counter(), {}, []
+        self.queued, self.undone = {}, Counter()  # The attempts that have a rollback hook.
         self.count_durably = durable("sweep", lease=LEASE)(lambda keys: self.hooks.update(keys))
 
     async def write(self, txn, key):
         after_commit(self.count_durably if self.route.durable else self.hooks.update, [key])
+        after_rollback(self.undone.update, [(key, number := current_attempt().number)])
+        self.queued[key] = number
         if not self.route.blind:
             await rows(txn.execute_sql("SELECT 1"))
             await done(txn.execute_update(f"INSERT INTO Ledger (Id) VALUES ('{key}/dml')"))
@@ -252,6 +256,10 @@ class Sweep:
                 self.problems.append(
                     f"{where}: {answers}, {written[key]} rows, {self.hooks[key]} hooks"
                 )
+            last = self.queued.get(key, 0) - (answers in (["committed"], ["unknown"]))
+            undone = sorted(number for each, number in self.undone.elements() if each == key)
+            if undone != list(range(1, last + 1)):
+                self.problems.append(f"{where}: {answers}, and attempts {undone} were undone")
         return len(self.claims), self.problems
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable, Set
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
@@ -81,6 +82,8 @@ def new_call(
 ) -> Call:
     """`database` and `binding` are what `_orm.resolve` returned."""
     kind: type[Call] = Call
+    if binding is not None:
+        database, settings = binding.start_call(settings)
     if isinstance(database, Fake):
         kind = FakeCall
     elif isinstance(database, databases.Mocked):
@@ -91,8 +94,8 @@ def new_call(
         raise nested_transaction()
     _guard.check(_guard.OTHER_TRANSACTION)
     if binding is not None:
-        binding.check()
         callback.layers += (binding.around,)
+    callback.layers += (_orm.CleanSlate(copy.copy(callback)).around,)
     return kind(driver, database, callback, settings)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _client
+from .._outbox.store import FAILURES
+from .._runtime.callables import printable
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
 
 _DATABASE = re.compile(
@@ -19,8 +21,32 @@ class Refusal(Exception):
     """Ends the command with its text, as one line."""
 
 
+class Databases:
+    """How a command line names a database. Django's `manage.py` has a way of its own."""
+
+    hooks_are_imported = False  # Whether a relay can do without `--import`.
+
+    def add_arguments(self, command: argparse.ArgumentParser, *, required: bool) -> None:
+        command.add_argument("--database", type=_database, metavar=_FORM, required=required)
+
+    def open(self, name: str) -> Any:
+        return open_database(name)
+
+
+def run_command(given: argparse.Namespace) -> None:
+    """Raises a `Refusal` that is fit to print, if it fails."""
+    try:
+        given.run(given)
+    except Refusal as refusal:
+        raise Refusal(printable(str(refusal))) from None
+    except (*FAILURES, TimeoutError) as error:
+        problem = f"could not {given.purpose} {given.database}: {_reason_for(error)}"
+        raise Refusal(printable(problem)) from None
+
+
 def add_command(
     commands: Any,
+    databases: Databases,
     name: str,
     about: str,
     run: Callable[[argparse.Namespace], None],
@@ -30,8 +56,8 @@ def add_command(
 ) -> argparse.ArgumentParser:
     """`purpose` completes the sentence "could not ... DATABASE"."""
     command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
-    command.add_argument("--database", type=_database, metavar=_FORM, required=needs_database)
-    command.set_defaults(run=run, purpose=purpose, usage_error=command.error)
+    databases.add_arguments(command, required=needs_database)
+    command.set_defaults(run=run, purpose=purpose, usage_error=command.error, databases=databases)
     return command
 
 
@@ -52,7 +78,7 @@ def open_database(name: str, client: Any = None) -> Any:
     return (client or open_client(name)).instance(instance_id).database(database_id)
 
 
-def reason_for(error: BaseException) -> str:
+def _reason_for(error: BaseException) -> str:
     if isinstance(error, TransactionUsageError):
         return str(error)
     if isinstance(error, CommitOutcomeUnknown):

@@ -1,6 +1,7 @@
 """`spanner-retry outbox`."""
 
 import argparse
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,21 +11,22 @@ from .._outbox.inspection import STATES, CannotChange, Outbox
 from .._outbox.store import Store
 from .._runtime.callables import printable
 from .._runtime.drivers import THREADED
-from .common import Refusal, add_command, open_database
+from .common import Databases, Refusal, add_command
 
 _PATIENCE = 15.0
 _COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_error"
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Any, databases: Databases) -> None:
     about = "look at the messages of durable hooks, and retry or discard them"
     parent = commands.add_parser("outbox", help=about, description=about)
     actions = parent.add_subparsers(dest="action", required=True)
+    add = functools.partial(add_command, actions, databases)
     to_read, to_change = "read the outbox of", "change the outbox of"
-    status = add_command(actions, "status", "count the messages by state", _status, to_read)
-    listing = add_command(actions, "list", "show each message", _list, to_read)
-    retry = add_command(actions, "retry", "make messages due now", _retry, to_change)
-    discard = add_command(actions, "discard", "delete messages for good", _discard, to_change)
+    status = add("status", "count the messages by state", _status, to_read)
+    listing = add("list", "show each message", _list, to_read)
+    retry = add("retry", "make messages due now", _retry, to_change)
+    discard = add("discard", "delete messages for good", _discard, to_change)
     for command in status, listing:
         command.add_argument("--json", action="store_true", help="print JSON")
     listing.add_argument("--dead", action="store_true", help="only the dead ones")
@@ -35,7 +37,7 @@ def add_to(commands: Any) -> None:
 
 
 def _open(given: argparse.Namespace) -> Outbox:
-    store = Store(open_database(given.database), THREADED)
+    store = Store(given.databases.open(given.database), THREADED)
     store.patience = _PATIENCE
     return Outbox(store)
 

@@ -10,20 +10,21 @@ from typing import Any
 
 from .._outbox import registry
 from ..outbox import Relay
-from .common import Refusal, add_command, open_database, stay_local_on_the_emulator
+from .common import Databases, Refusal, add_command, stay_local_on_the_emulator
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Any, databases: Databases) -> None:
     about = "deliver the messages of durable hooks, until SIGTERM or Ctrl-C"
-    command = add_command(commands, "relay", about, _run, "read the outbox of")
+    command = add_command(commands, databases, "relay", about, _run, "read the outbox of")
     command.add_argument(
         "--import",
         dest="modules",
         action="extend",
         nargs="+",
-        required=True,
+        required=not databases.hooks_are_imported,
+        default=[],
         metavar="MODULE",
         help="a module that defines durable hooks; may be repeated",
     )
@@ -35,12 +36,20 @@ def add_to(commands: Any) -> None:
 
 
 def _run(given: argparse.Namespace) -> None:
-    for number in _SIGNALS:  # Nothing is held yet.
-        signal.signal(number, lambda *_: sys.exit(0))
+    # Nothing is held yet, so a signal may end the process at once.
+    handlers = {number: signal.signal(number, lambda *_: sys.exit(0)) for number in _SIGNALS}
+    try:
+        _relay(given)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _relay(given: argparse.Namespace) -> None:
     stay_local_on_the_emulator()
     _import_hooks(" ".join(given.modules).replace(",", " ").split())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless a module has.
-    database = open_database(given.database)
+    database = given.databases.open(given.database)
     try:
         relay = Relay(database, concurrency=given.concurrency, poll_interval=given.poll_interval)
     except ValueError as error:
@@ -55,6 +64,8 @@ def _run(given: argparse.Namespace) -> None:
 
 def _import_hooks(modules: list[str]) -> None:
     sys.path.insert(0, os.getcwd())  # As under `python -m`.
+    if os.environ.get("DJANGO_SETTINGS_MODULE"):
+        _set_up_django()
     for typed in modules:
         name = os.path.normpath(typed).removesuffix(".py").replace(os.sep, ".")
         try:
@@ -66,9 +77,23 @@ def _import_hooks(modules: list[str]) -> None:
             ) from None
     if not registry.by_name:
         raise Refusal(
-            f"there is no @durable function in {', '.join(modules)}. "
+            f"there is no @durable function in {', '.join(modules) or 'the project'}. "
             "Give --import the module that defines your hooks."
         )
+
+
+def _set_up_django() -> None:
+    try:
+        import django
+        from django.apps import apps
+
+        if not apps.ready:
+            django.setup()
+    except Exception as error:
+        raise Refusal(
+            f"could not set up Django: {type(error).__name__}: {error}. Correct "
+            "DJANGO_SETTINGS_MODULE, or unset it if the hooks do not use Django."
+        ) from None
 
 
 def _stop_on_a_signal(relay: Relay) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import schema
 from .._runtime.callables import printable
-from .common import Refusal, add_command, open_client, open_database
+from .common import Databases, Refusal, add_command, open_client, open_database
 
 _DIALECT = (
     "SELECT option_value FROM information_schema.database_options "
@@ -15,10 +15,10 @@ _TIMEOUT = 30
 _SCHEMA_TIMEOUT = 1800
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Any, databases: Databases) -> None:
     about = "print, or apply, the tables for settled commits, idempotency keys and durable hooks"
     purpose = "create the tables in"
-    command = add_command(commands, "schema", about, _run, purpose, needs_database=False)
+    command = add_command(commands, databases, "schema", about, _run, purpose, needs_database=False)
     command.add_argument(
         "--dialect",
         type=lambda text: text.strip().lower(),

@@ -33,6 +33,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         for name in "timeout", "request_priority", "read_only":
             setattr(self, name, getattr(model, name, None))
         self.wrote_a_commit_timestamp = False
+        self.failure: Exception | None = None  # The latest error of a statement.
         self.attempt = attempt
         self._txn = txn
         self._fixed = fixed
@@ -143,6 +144,20 @@ def has_begun(connection: Any) -> bool:
     return bool(connection._spanner_transaction_started)
 
 
+def has_written(connection: Any) -> bool:
+    """Whether a plain connection's open transaction has a statement that is no query."""
+    statements = connection._transaction_helper._statement_result_details_list
+    return any(sql.may_write(each.sql) for each in statements if hasattr(each, "sql"))
+
+
+def open_transaction(connection: Any) -> Any:
+    """The client's transaction of a plain connection, begun. `None` in autocommit mode."""
+    txn = connection.transaction_checkout()
+    if txn is not None and txn._transaction_id is None:
+        txn.begin()
+    return txn
+
+
 def batch_failed(attempt: Attempt, cause: BaseException | None = None) -> None:
     attempt.forbid_commit(
         "An executemany() failed, which leaves its earlier statements in place, and the callback "
@@ -155,13 +170,13 @@ def batch_failed(attempt: Attempt, cause: BaseException | None = None) -> None:
 class _Cursor(Cursor):  # type: ignore[misc]
     def execute(self, sql: str, args: Any = None) -> None:
         self.connection.check_statement(sql)
-        with _showing_spanners_message():
+        with _noting_errors(self.connection):
             super().execute(sql, args)
 
     def executemany(self, operation: str, seq_of_params: Any) -> None:
         self.connection.check_statement(operation)
         try:
-            with _showing_spanners_message():
+            with _noting_errors(self.connection):
                 super().executemany(operation, seq_of_params)
         except Exception as error:
             batch_failed(self.connection.attempt, error)
@@ -169,11 +184,12 @@ class _Cursor(Cursor):  # type: ignore[misc]
 
 
 @contextmanager
-def _showing_spanners_message() -> Iterator[None]:
+def _noting_errors(connection: AttemptConnection) -> Iterator[None]:
     try:
         yield
-    except Error as error:
-        if isinstance(error.__cause__, GoogleAPICallError):
+    except Exception as error:
+        connection.failure = error
+        if isinstance(error, Error) and isinstance(error.__cause__, GoogleAPICallError):
             error.args = (error.__cause__.message,)  # In place of the details, which are `[]`.
         raise
 
@@ -202,10 +218,11 @@ class _NoReplay:
         raise  # The driver calls this while it handles an abort.
 
     def add_fetch_statement_for_retry(
-        self, _cursor: object, _rows: object, error: Exception | None, _is_fetch_all: bool
+        self, cursor: Any, _rows: object, error: Exception | None, _is_fetch_all: bool
     ) -> None:
         """Older drivers report a failed fetch only here, and return the rows so far as if whole."""
         if error is not None:
+            cursor.connection.failure = error
             raise error
 
     def __getattr__(self, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .._runtime import callables
@@ -65,10 +65,12 @@ class Callback:
             if advice and f"unexpected keyword argument '{name}'" in str(error):
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
 
-    def used_up_arguments(self) -> Iterator[tuple[str, str]]:
-        """The position or keyword, and the type, of each that a second attempt may find empty."""
+    def arguments(self) -> dict[str, Any]:
+        """By position or by keyword, as a message names them."""
         positional = enumerate((*self._before, *self.after), start=1)
-        for label, value in *positional, *(self._keywords | self.kwargs).items():
-            recording = self._recordings.get(id(value))
-            if iterators.is_one_shot(value) if recording is None else recording.may_differ():
-                yield callables.short_name(str(label)), callables.name_of(type(value))
+        return {f"{label}": value for label, value in positional} | self._keywords | self.kwargs
+
+    def is_spent(self, argument: object) -> bool:
+        """Whether a second attempt may find it empty."""
+        recording = self._recordings.get(id(argument))
+        return iterators.is_one_shot(argument) if recording is None else recording.may_differ()

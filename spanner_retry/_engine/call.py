@@ -12,7 +12,8 @@ from typing import Any
 
 from .. import _client
 from .._rules.attempt import Attempt, Stage
-from .._rules.outcome import Ending, Outcome, add_notes, outcome_of
+from .._rules.commit_state import CommitState
+from .._rules.outcome import Outcome, add_notes, outcome_of
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
@@ -24,7 +25,7 @@ from .callback import run_callback
 from .contention import QueueEntry
 from .context import AttemptContext, Transaction, nested_transaction, running_callbacks
 from .deadlines import schedule_for
-from .hooks import Hooks
+from .hooks import CommitHooks, Hooks, RollbackHooks
 from .joining import warn_of_a_stale_read
 from .learning import Turn
 from .options import Options
@@ -128,8 +129,11 @@ class Call:
             queued = 0.0 if self._turn is None else self._turn.waited
             delay = schedule.retry_delay(reason.error, schedule.now() - started - queued)
             telemetry.attempt_ended(outcome, delay)
+            await self._run_hooks()
+            if self._attempt.rollback_failures:
+                return
             with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
-                await self._driver.sleep(0 if SEAM.skip_backoff else delay)
+                await self._driver.sleep(0 if SEAM.skip_backoff else min(delay, schedule.remaining))
 
     async def _session(self) -> Any:
         self._lease = self._lease or SessionLease(self._sender)
@@ -160,10 +164,8 @@ class Call:
     async def _run_attempt(self, session: Any) -> None:
         previous = self._attempt
         attempt = self._attempt = previous.successor(session.name)
+        self._hooks = None
         self._telemetry.attempt_started()
-        if attempt.number == 2:
-            for argument, kind in self._callback.used_up_arguments():
-                self._telemetry.log_one_shot_argument(argument, kind)
         try:
             self._transaction = transaction = self._open_transaction(session)
             self._context = self._context_of(attempt, transaction)
@@ -173,7 +175,7 @@ class Call:
             transaction.callback_ended()
             if attempt.error is not None:
                 self._callback.explain(attempt.error)
-            elif not attempt.is_duplicate:
+            elif not (attempt.is_duplicate or attempt.wants_rollback):
                 await transaction.commit([attempt.result, attempt.hooks, self._callback])
         except Exception as error:
             raise_if_interruption(error)
@@ -240,10 +242,14 @@ class Call:
 
     async def _run_hooks(self) -> None:
         attempt, context = self._attempt, self._context
-        if context is None or not (attempt.hooks or context.companions):
+        if context is None or context.attempt is not attempt:
             return
-        if outcome_of(attempt).ending is Ending.COMMITTED:
-            self._hooks = self._hooks or Hooks(context, self._driver)
+        if attempt.commit_state is CommitState.COMMITTED:
+            if attempt.hooks or context.companions:
+                self._hooks = self._hooks or CommitHooks(context, self._driver)
+        elif attempt.rollback_hooks and not attempt.commit_is_open:
+            self._hooks = self._hooks or RollbackHooks(context, self._driver)
+        if self._hooks is not None:
             await self._hooks.run()
 
 

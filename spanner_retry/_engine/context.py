@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -84,6 +85,8 @@ class AttemptContext:
     keys_found: dict[str, KeyRow] = field(default_factory=dict)
     keys_held: tuple[str, ...] = ()  # By this function and those that it was called from.
     companions: dict[object, Companion] = field(default_factory=dict)  # Shared too.
+    is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
+    thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
     session_key: object = None  # That of the companion through which this function writes.
 
     @property

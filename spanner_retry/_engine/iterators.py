@@ -17,11 +17,19 @@ from .._runtime.interruptions import is_interruption
 from ..errors import TransactionUsageError
 
 _BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
+_SELF_CONTAINED = {
+    type(iter(each)) for each in ([0], (0,), {0: 0}, {0}, range(1), itertools.count())
+}
 
 
 def is_one_shot(value: object) -> bool:
     kind = type(value)
     return hasattr(kind, "__next__") or hasattr(kind, "__anext__") or _client.is_result_set(value)
+
+
+def may_read_elsewhere(value: object) -> bool:
+    """Whether it is an iterator whose items may come from something else, such as a file."""
+    return is_one_shot(value) and type(value) not in _SELF_CONTAINED
 
 
 def can_record(value: object) -> bool:

@@ -17,7 +17,8 @@ def attempt_to_join(database: Any) -> AttemptContext | None:
         return None
     for context in innermost, *innermost.enclosing:
         attempt = context.attempt
-        if attempt.database == database.name and attempt.commit_state is not CommitState.COMMITTED:
+        is_a_hook = attempt.commit_state is CommitState.COMMITTED or context.is_rolled_back
+        if attempt.database == database.name and not is_a_hook:
             if attempt.stage is not Stage.CALLBACK:
                 # A task that its attempt left behind. On its own, it would commit a part of that.
                 raise attempt.too_late()

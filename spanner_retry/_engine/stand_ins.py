@@ -19,6 +19,7 @@ from .call import Call
 from .callback import run_callback
 from .context import AttemptContext
 from .databases import Mocked
+from .hooks import RollbackHooks
 from .options import Options
 from .seam import Fake
 
@@ -85,6 +86,7 @@ class MockCall(Call):
     def __init__(self, driver: Driver, mock: Mocked, callback: Callback, options: Options) -> None:
         super().__init__(driver, mock, callback, options)
         self._mock = mock
+        self._abandoned: list[AttemptContext] = []
         self._options = options
 
     async def _transact(self) -> None:
@@ -107,9 +109,11 @@ class MockCall(Call):
         attempt = self._attempt.successor("")
         context = self._context_of(attempt, _Transaction(attempt, Fake(txn, aborts=0)))
         if self._attempt.stage is not Stage.OVER:  # A test may keep the function, to call it later.
+            self._abandoned += filter(None, [self._context])
             self._attempt, self._context = attempt, context
         if callables.is_coroutine_function(callback.given):
             return self._run_async(callback, context)
+        run_to_end(self._roll_back_abandoned(THREADED))
         returned: list[Any] = []  # It may be awaitable, and the mock will then await it.
         run_to_end(run_callback(lambda txn: returned.append(callback(txn)), context, THREADED))
         if returned and self._driver.asynchronous and inspect.isawaitable(returned[0]):
@@ -118,9 +122,19 @@ class MockCall(Call):
         return returned[0]
 
     async def _run_async(self, callback: Callable[[Any], Any], context: AttemptContext) -> Any:
+        await self._roll_back_abandoned(self._driver)
         await run_callback(callback, context, self._driver)
         self._raise_if_failed(context.attempt)
         return context.attempt.result
+
+    async def _roll_back_abandoned(self, driver: Driver) -> None:
+        """A mock that runs the callback again has given up on its earlier run."""
+        while self._abandoned:
+            context = self._abandoned.pop()
+            context.attempt.enter(Stage.OVER)
+            await RollbackHooks(context, driver).run()
+            if context.attempt.rollback_failures:
+                raise self._attempt.fail(context.attempt.rollback_failures[-1])
 
     def _raise_if_failed(self, attempt: Attempt) -> None:
         if attempt.error is not None:

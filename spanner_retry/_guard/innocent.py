@@ -32,6 +32,8 @@ _WRAPPER_FUNCTIONS = ("runcall", "runner", "wrapped", "wrapper", "_wrapped", "in
 
 # The standard library runs programs and writes files to learn about the machine.
 _PROBES = ("platform.", "uuid.", "ctypes.util.", "_aix_support.", "_osx_support.")
+# Django writes a large upload to a temporary file as it parses a request.
+_UPLOADS = ("django.core.files.uploadedfile.", "django.core.files.uploadhandler.")
 _HARMLESS_IN_TEMPFILE = ("_get_default_tempdir", "TemporaryFile")  # Neither leaves a file.
 
 
@@ -53,6 +55,6 @@ def only_wraps(module: str) -> bool:
 def is_harmless(module: str, function: str) -> bool:
     if module.startswith(_OBSERVABILITY):
         return not only_wraps(module) and function not in _WRAPPER_FUNCTIONS
-    return module.startswith(_PROBES) or (
+    return module.startswith(_PROBES + _UPLOADS) or (
         module == "tempfile." and function in _HARMLESS_IN_TEMPFILE
     )

@@ -1,5 +1,6 @@
 """Putting the wrappers in place: before a guarded callback, and never at import."""
 
+import importlib
 import inspect
 import operator
 import sys
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.mocks import is_mock_object
-from .targets import ENTRY_POINTS, TARGETS, Target
+from .targets import ENTRY_POINTS, IMPORT_WITH, TARGETS, Target
 from .wrappers import WrappedBuiltin, remember_who_starts_tasks, wrap_function
 
 _MARK = "_spanner_retry_guard"
@@ -98,11 +99,11 @@ def _apply(patches: list[_Patch]) -> _Survey:
     for name in _REPLACED_WHOLE:
         survey.note(sys.modules, name)
     for patch in patches:
-        if not _is_loaded(patch.module):
-            survey.not_imported.add(patch.module)
+        if not _is_loaded(trigger := IMPORT_WITH.get(patch.module, patch.module)):
+            survey.not_imported.add(trigger)
             continue
         with ignoring(Exception):  # A name that has moved costs only its own check.
-            owner = sys.modules[patch.module]
+            owner = importlib.import_module(patch.module)
             if patch.class_name:
                 survey.note(owner, patch.class_name)
                 owner = _original(getattr(owner, patch.class_name), patch.class_name)

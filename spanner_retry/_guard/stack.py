@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
@@ -20,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _boundaries = {asyncio.Handle._run.__code__}
 # Libraries are also where ours were installed to, whatever that folder is called.
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(api_core.__file__).parents[2]}{os.sep}")
+_DJANGO_MAIL = ("django.core.mail",)
+_DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
 
 
 class Frame(NamedTuple):
@@ -91,9 +94,16 @@ class Stack:
 
     def module_to_allow(self) -> str | None:
         """The library that the user's line called, or else the user's helper module."""
+        for inner, outer in itertools.pairwise(self._frames):
+            if outer.is_in(_DJANGO_MAIL):
+                return None
+            if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
+                return inner.module  # The storage. What the user's line called is all of the ORM.
         position = self._users_position()
         callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
         own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
+        if callee.is_in(["django.core.files.storage"]):
+            return callee.module
         if callee.package not in sys.stdlib_module_names:
             return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
         return own.module if own.module != self._frames[-1].module else None

@@ -73,6 +73,8 @@ def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **more: Any) -> Effect | N
 _NETWORK = _always("network traffic")
 _PROCESS = _always("starting a process")
 _CELERY = _always("sending a Celery task")
+_MAIL = _always("sending an email")
+_STORAGE = _always("changing a stored file")
 
 # Module, class (or none), the names in it, and what a call to one of them does.
 Target = tuple[str, str, str, Describe]
@@ -130,7 +132,16 @@ ENTRY_POINTS: list[Target] = [
     ("httpx", "MockTransport", "handle_request handle_async_request", _NETWORK),
     ("aiohttp.client", "ClientSession", "_request", _NETWORK),
     ("smtplib", "SMTP", "connect sendmail send_message", _NETWORK),
+    ("django.core.mail.backends.locmem", "EmailBackend", "send_messages", _MAIL),
+    ("django.core.mail.backends.console", "EmailBackend", "send_messages", _MAIL),
+    ("django.core.files.storage.memory", "InMemoryStorage", "_save delete", _STORAGE),
     ("celery.app.task", "Task", "apply_async", _CELERY),
     ("celery.app.base", "Celery", "send_task", _CELERY),
     *(("celery.canvas", kind, "apply_async", _CELERY) for kind in ("_chain", "_chord", "group")),
 ]
+
+# Django imports a mail backend only as it sends, which is too late to wrap it.
+IMPORT_WITH = {
+    "django.core.mail.backends.locmem": "django.core.mail",
+    "django.core.mail.backends.console": "django.core.mail",
+}

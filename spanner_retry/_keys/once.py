@@ -126,6 +126,8 @@ class Claim:
     def _keep(self, result: Any) -> Any:
         attempt = _context().attempt
         attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
+        if attempt.wants_rollback:
+            return result
         try:
             text = encoding.encode(result, "result")
         except encoding.Unfit as unfit:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .._engine.context import AttemptContext, current
+from .._engine.options import Options
 from .._engine.seam import Run
 from .._runtime.drivers import Driver
 
@@ -17,6 +18,10 @@ class _SessionMaker(Protocol):
     kw: dict[str, Any]
 
     def configure(self, **new_kw: Any) -> None: ...
+
+
+class _ScopedSession(Protocol):
+    session_factory: Any
 
 
 class _Engine(Protocol):
@@ -31,7 +36,7 @@ class _SessionOrConnection(Protocol):
     def in_nested_transaction(self) -> bool: ...
 
 
-Orm = _SessionMaker | _Engine | _DjangoConnection
+Orm = _SessionMaker | _ScopedSession | _Engine | _DjangoConnection
 Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
 
 
@@ -46,6 +51,11 @@ class Binding(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise if the ORM is in no state to start a call."""
+
+    def start_call(self, options: Options) -> tuple[Any, Options]:
+        """The database on which a new call is to run, and its options."""
+        self.check()
+        return self.database, options
 
     def around(self, run: Run, _driver: Driver) -> Run:
         """`run` gets the ORM's object in place of the client's transaction."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -10,16 +11,20 @@ from weakref import WeakKeyDictionary
 
 from .._guard import side_effect
 from .._runtime import callables, checks
-from .._telemetry import warn_of_a_plain_hook
+from .._telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
-from .current import is_in_a_plain_hook
+from .current import current_delivery, is_in_a_plain_hook
 from .rows import LONGEST_WAIT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULT_BACKOFF = FullJitter(5, 2, 3600)
 _LONGEST_NAME = 128
+_DJANGOS_CALLERS = {
+    "BaseDatabaseWrapper.on_commit",
+    "BaseDatabaseWrapper.run_and_clear_commit_hooks",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,12 +140,22 @@ def _full_name(fn: Any) -> str | None:
     return f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else None
 
 
+def _is_run_by_django() -> bool:
+    """Whether `on_commit` is calling it, for a transaction that is not one of ours."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    callers = {frame.f_code.co_qualname for frame, _ in stack}
+    return current_delivery() is None and bool(callers & _DJANGOS_CALLERS)
+
+
 def _with_warning(marked: Durable) -> Callable[..., Any]:
     name, fn = marked.name, marked.fn
+    warn_once = functools.cache(warn_of_a_plain_atomic)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_in_a_plain_hook():
             warn_of_a_plain_hook(name)
+        elif _is_run_by_django():
+            warn_once(name)
         return fn(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from .. import _orm
 from .._outbox.messages import Message, deliver
 from .._runtime.jobs import run_to_end
 from .._telemetry import OutboxTelemetry
@@ -65,4 +66,5 @@ class Workers:
             self._wake()
 
     async def _call(self, hook: Callable[[], Any]) -> object:
-        return self._loop.wait_for(result) if inspect.isawaitable(result := hook()) else result
+        result = _orm.around_delivery(hook)
+        return self._loop.wait_for(result) if inspect.isawaitable(result) else result

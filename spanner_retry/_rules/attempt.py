@@ -5,6 +5,7 @@ Other code reports events here and assigns no field. `outcome.outcome_of` reads 
 
 import enum
 from asyncio import CancelledError
+from collections.abc import Container
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -59,10 +60,12 @@ class Attempt:
         self.stage = Stage.SETUP
         self.transaction_id: bytes | None = None
         self.hooks: list[partial[Any]] = []
+        self.rollback_hooks: list[partial[Any]] = []  # Each is removed as it starts.
         self.result: Any = None
         self.key_rows: dict[str, tables.KeyRow] = {}  # To be stored with the Commit.
         self.outbox_rows: list[tables.OutboxRow] = []  # So are these.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
+        self.wants_rollback = False  # The callback has asked to return without committing.
 
         # Handed down from earlier attempts.
         self.predecessor: bytes | None = None  # Whose lock priority this attempt inherits.
@@ -71,6 +74,7 @@ class Attempt:
 
         # What went wrong, strongest first.
         self.interruption: BaseException | None = None
+        self.rollback_failures: list[Exception] = []  # Of `after_rollback`, in the order raised.
         self.fatal: BaseException | None = None  # Ends the call, whatever the callback does.
         self.retry_reason: RetryReason | None = None
         self.error: BaseException | None = None  # What the callback or the client raised.
@@ -106,7 +110,7 @@ class Attempt:
     def may_commit(self) -> bool:
         """Whether nothing has yet ruled that out."""
         obstacles = self.fatal, self.retry_reason, self.interruption, self._partial_failure
-        return obstacles == (None,) * 4 and not self.is_duplicate
+        return obstacles == (None,) * 4 and not (self.is_duplicate or self.wants_rollback)
 
     @property
     def _is_decided(self) -> bool:
@@ -133,6 +137,15 @@ class Attempt:
     def queue_hook(self, hook: partial[Any]) -> None:
         self.hooks.append(hook)
 
+    def drop_hooks(self, ids: Container[int]) -> None:
+        self.hooks[:] = [hook for hook in self.hooks if id(hook) not in ids]
+
+    def queue_rollback_hook(self, hook: partial[Any]) -> None:
+        self.rollback_hooks.append(hook)
+
+    def ask_for_rollback(self, wanted: bool) -> None:
+        self.wants_rollback = wanted
+
     def callback_ended(self, result: Any, error: BaseException | None) -> None:
         self.stage, self.result, self.error = Stage.COMMIT, result, error
         # The client cannot resume a stream that went on too long without a resume token.
@@ -141,7 +154,7 @@ class Attempt:
         if error is not None and failures.is_forced_retry(error):
             self.retry_because("forced", "callback", error)
         if error is None and self.retry_reason is None:
-            if self._partial_failure is not None:
+            if self._partial_failure is not None and not self.wants_rollback:
                 self.fail(self._partial_failure)
             for name in list(self._joined.values()):
                 self.misuse(f"{name} joined this transaction, and has not returned", "Await it")
@@ -181,6 +194,9 @@ class Attempt:
 
     def hooks_failed(self, errors: list[Exception]) -> None:
         self.hook_failures = tuple(errors)
+
+    def rollback_hook_failed(self, error: Exception) -> None:
+        self.rollback_failures.append(error)
 
     # Failures
 

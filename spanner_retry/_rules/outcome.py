@@ -18,7 +18,9 @@ class Ending(enum.StrEnum):
 
 
 class Outcome(NamedTuple):
-    """With no `error`, the attempt committed, is a duplicate, or is to be retried."""
+    """With no `error`, the attempt committed, is a duplicate, asked for a rollback, or is to be
+    retried.
+    """
 
     ending: Ending
     error: BaseException | None
@@ -52,12 +54,24 @@ def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
         error = _first(attempt.interruption, unknown)
         return Outcome(Ending.UNKNOWN, error, commit_id=unknown.commit_id)
     error = _first(attempt.interruption, attempt.fatal)
+    if attempt.rollback_failures and attempt.interruption is None:
+        error = _own_error(attempt.rollback_failures[-1])
     went_wrong = attempt.retry_reason or _first(attempt.fatal, attempt.error) is not None
     if attempt.is_duplicate and not went_wrong:
         return Outcome(Ending.DUPLICATE, error, attempt.result)
+    if attempt.wants_rollback and not went_wrong:
+        return Outcome(Ending.NOT_COMMITTED, error, attempt.result)
     if error is None and (attempt.retry_reason is None or is_last):
         error = _own_error(attempt.error)
     return Outcome(Ending.NOT_COMMITTED, error, retry_reason=attempt.retry_reason)
+
+
+def cause_of_rollback(attempt: Attempt) -> BaseException | None:
+    """Why an attempt did not commit. `None` if nothing went wrong, as for a duplicate."""
+    outcome = outcome_of(attempt)
+    return _first(
+        outcome.error, None if outcome.retry_reason is None else outcome.retry_reason.error
+    )
 
 
 def add_notes(
@@ -136,9 +150,9 @@ def _own_error(error: BaseException | None) -> BaseException:
     if not BaseExceptionGroup("", [error]).subgroup((AfterCommitError, CommitOutcomeUnknown)):
         return error
     wrapped = TransactionUsageError(
-        "This transaction was not committed. Its callback raised the ending of another call, "
-        "which did or may have, and which is the __cause__. Catch that error in the callback, "
-        "or start the other transaction from after_commit()."
+        "This transaction was not committed. Its callback, or an after_rollback hook, raised the "
+        "ending of another call, which did or may have, and which is the __cause__. Catch that "
+        "error where it is raised, or start the other transaction from after_commit()."
     )
     wrapped.__cause__ = error
     return wrapped

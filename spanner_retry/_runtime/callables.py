@@ -4,9 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from .interruptions import ignoring, raise_if_interruption
+
+T = TypeVar("T")
 
 _LONGEST_NAME = 128
 _GENERATES = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -47,6 +49,23 @@ def name_of(fn: object) -> str:
     if outer and inner == "<lambda>":
         inner = f"{outer.rpartition('.<locals>.')[2]}.<lambda>"
     return short_name(inner)
+
+
+def cached_by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
+    """The cache is bounded, because some programs make classes without end, as mocks do."""
+    return functools.lru_cache(maxsize=512)(fn)
+
+
+def class_names(kind: type) -> list[str]:
+    """`package.Class` for it and each of its bases, to know a library's class without an import."""
+    return [f"{base.__module__}".partition(".")[0] + f".{base.__name__}" for base in kind.__mro__]
+
+
+def innermost(fn: Any) -> Any:
+    """The function under any decorators and partials."""
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
+        fn = fn.func
+    return fn
 
 
 def package_of(fn: object) -> str:

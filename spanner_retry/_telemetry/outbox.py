@@ -24,6 +24,14 @@ def warn_of_a_plain_hook(name: str) -> None:
     logs.log(logging.WARNING, message, hook=name)
 
 
+def warn_of_a_plain_atomic(name: str) -> None:
+    message = (
+        "the durable function %(hook)s was passed to on_commit() outside a call of ours, so it was "
+        "not stored and a crash would lose it; use spanner_retry.django.atomic for that transaction"
+    )
+    logs.log(logging.WARNING, message, hook=name)
+
+
 class OutboxTelemetry:
     def __init__(
         self, provider: TracerProvider | None, database: str, error_messages: bool | None = None

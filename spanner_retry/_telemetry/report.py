@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanKind, TracerProvider
 from .._rules import aborts, failures
 from .._rules.outcome import Ending, Outcome
 from .._rules.schedule import Schedule
+from .._runtime.callables import short_name
 from .._runtime.interruptions import raise_if_interruption
 from ..errors import RetriesExhausted
 from . import logs, metrics
@@ -77,7 +78,7 @@ class Telemetry:
 
     def _report(self, outcome: Outcome) -> None:
         schedule, error = self._schedule, outcome.error
-        ending = {_OUTCOME: _OUTCOMES.get(outcome.ending, "failed")}
+        ending = {_OUTCOME: _label(outcome)}
         if error is not None:
             ending |= error_attributes(error)
             self._call.fail(error, with_message=self._shows_messages)
@@ -124,8 +125,7 @@ class Telemetry:
             return
         reason = outcome.retry_reason
         aborted = reason is not None and reason.cause in ("aborted", "forced")
-        label = _OUTCOMES.get(outcome.ending, "aborted" if aborted else "failed")
-        span.set({_OUTCOME: label, _DELAY: delay})
+        span.set({_OUTCOME: "aborted" if aborted else _label(outcome), _DELAY: delay})
         if reason is not None:
             span.fail(reason.error, with_message=self._shows_messages)
             span.set(
@@ -193,6 +193,16 @@ class Telemetry:
         message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
         self._log_failure(message, error)
 
+    def rollback_hook(self, name: str) -> Span:
+        return Span(self._tracer, f"after_rollback {name}", {})
+
+    def rollback_hook_failed(self, span: Span, error: BaseException) -> None:
+        span.fail(error, with_message=self._shows_messages)
+
+    def log_rollback_hook_failure(self, error: Exception) -> None:
+        message = "an after_rollback hook of transaction %(transaction)s raised %(error_type)s"
+        self._log_failure(message, error)
+
     def guard_hit(self, mode: str) -> None:
         self._measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
 
@@ -205,7 +215,7 @@ class Telemetry:
             "argument %(argument)s is a %(kind)s, which cannot be read again as it was, so this "
             "attempt may find it used up; read it before the call, or open it inside the callback"
         )
-        self._log(logging.WARNING, message, None, argument=argument, kind=kind)
+        self._log(logging.WARNING, message, None, argument=short_name(argument), kind=kind)
 
     def log_stale_read(self, function: str) -> None:
         message = (
@@ -253,6 +263,11 @@ class Telemetry:
             with_message=self._shows_messages,
             transaction=self._name,
         )
+
+
+def _label(outcome: Outcome) -> str:
+    was_asked_for = outcome.error is None and outcome.retry_reason is None
+    return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
 
 
 def _abort_of(cause: str, error: BaseException) -> aborts.Abort | None:

@@ -107,9 +107,10 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
     set_but_not_needed = {
         "_cloud_region",
         "_instance",
+        "_statement_result_details_list",  # Of a scoped_session's own connection.
         "_wait_for_transaction_begin",
         "_transaction_begin_event",
     }
     checked = {name for names in PRIVATE_NAMES.values() for name in names}
-    inherited = {"_batch_mode", "_transaction_helper"}
+    inherited = {"_batch_mode"}
     assert used - set_but_not_needed - {"_fields"} == checked - inherited

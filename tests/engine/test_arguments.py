@@ -143,6 +143,7 @@ def test_other_one_shot_arguments_are_passed_as_they_are_with_one_warning_each(
 ):
     def callback(txn, file, *, found, safe):
         load(txn, [])
+        file.write("changed")
         return file
 
     if aborts:

@@ -44,6 +44,7 @@ class Order(Base):
             sa.Column("TagId", sa.ForeignKey("Tags.Id")),
         ),
     )
+    more_tags = relationship(Tag, secondary="OrderTags", lazy="write_only", overlaps="tags")
 
 
 def engine_for(database, connect_args=None, **options):

@@ -7,13 +7,47 @@ from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
 from .bank import OrmBank
 
+APPS = "admin", "auth", "contenttypes", "messages", "sessions"
+MIDDLEWARE = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+PROCESSORS = [
+    "django.template.context_processors.request",
+    "django.contrib.auth.context_processors.auth",
+    "django.contrib.messages.context_processors.messages",
+]
 settings.configure(
     ALLOWED_HOSTS=["testserver"],
     DATABASES={
-        "default": {"ENGINE": "django_spanner", "INSTANCE": "test-instance", "NAME": "not yet"},
+        "default": {
+            "ENGINE": "django_spanner",
+            "PROJECT": "test-project",
+            "INSTANCE": "test-instance",
+            "NAME": "not yet",
+        },
         "local": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
     },
+    EMAIL_BACKEND="django.core.mail.backends.locmem.EmailBackend",
+    INSTALLED_APPS=[
+        "django_spanner",
+        *(f"django.contrib.{name}" for name in APPS),
+        "simple_history",
+        "tests.orm.shop",
+    ],
     LOGGING_CONFIG=None,
+    MIDDLEWARE=MIDDLEWARE,
+    PASSWORD_HASHERS=["tests.orm.shop.Hasher"],
+    SECRET_KEY="test",
+    STATIC_URL="/static/",
+    TEMPLATES=[
+        {
+            "BACKEND": "django.template.backends.django.DjangoTemplates",
+            "APP_DIRS": True,
+            "OPTIONS": {"context_processors": PROCESSORS},
+        }
+    ],
 )
 django.setup()
 connections["default"]  # Imports the backend, which makes timestamps compare equal too easily.

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import inspect
+import pkgutil
 import sys
 import types
 
@@ -26,7 +27,7 @@ from spanner_retry import (
 )
 from spanner_retry.django import atomic
 
-from ..docs.test_docs import CODE
+from ..docs.test_docs import BLOCKS
 from ..harness import MOVED_ONCE, UNTOUCHED
 from ..outbox.kit import Mail, stored
 from . import django_app
@@ -154,22 +155,22 @@ def test_a_new_instance_is_still_new_in_a_retry(orm):
 
 
 @pytest.mark.parametrize("reloads", [False, True])
-def test_an_instance_from_outside_is_never_debited_twice(orm, reloads):
-    alice, amounts = Account.objects.get(id="alice"), [10, 20]
+def test_an_instance_that_is_out_of_reach_is_never_debited_twice(orm, reloads):
+    service, amounts = types.SimpleNamespace(alice=Account.objects.get(id="alice")), [10, 20]
 
     @atomic
     def debit():
         if reloads:
-            alice.refresh_from_db()
-        alice.balance -= amounts.pop()
-        alice.save()
+            service.alice.refresh_from_db()
+        service.alice.balance -= amounts.pop()
+        service.alice.save()
 
     orm.faults.abort("commit")
     refusal = pytest.raises(TransactionUsageError, match=r"`balance`.*refresh_from_db")
     with contextlib.nullcontext() if reloads else refusal:
         debit()
     assert orm.balances()["alice"] == (90 if reloads else 100)
-    assert type(alice._state) is type(Account()._state)
+    assert type(service.alice._state) is type(Account()._state)
 
 
 def test_a_thread_that_never_connected_tells_the_connections_handlers(orm):
@@ -213,7 +214,8 @@ def and_clear_the_flag():
     [
         (leave_a_block_by_an_error, "rolled back"),
         (and_clear_the_flag, "rolled back"),
-        (lambda: transaction.set_rollback(True), "rolled back"),
+        (transaction.atomic(lambda: transaction.set_rollback(True)), "rolled back"),
+        (atomic(lambda: transaction.set_rollback(True)), "rolled back"),
         (lambda: Account.objects.create(id="bob", balance=1), "rolled back"),
         (lambda: connection.close(), "rolled back"),
         (transaction.commit, "Return to commit"),
@@ -262,5 +264,7 @@ def test_the_connection_is_left_as_it_was(orm, ending):
 
 def test_the_manuals_example_runs(orm, monkeypatch):
     monkeypatch.setitem(sys.modules, "myapp.models", django_app)
-    exec(compile(CODE["django.md"], "django.md", "exec"), {"__name__": "page"})
+    example, settings, _recipe_for_files = BLOCKS["django.md"]
+    exec(example + settings, page := {"__name__": "page"})
+    assert all(map(pkgutil.resolve_name, [page["INSTALLED_APPS"][1], page["MIDDLEWARE"][1]]))
     assert orm.balances() == MOVED_ONCE

@@ -1,8 +1,12 @@
 import contextlib
 import dataclasses
+import types
 
 import pytest
 import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.ddl.impl import DefaultImpl
+from alembic.migration import MigrationContext
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from spanner_retry import (
@@ -18,6 +22,7 @@ from spanner_retry import (
 from spanner_retry.idempotency import run_once
 
 from .. import harness
+from ..docs.test_docs import BLOCKS
 from ..harness import MOVED_ONCE, UNTOUCHED
 from . import alchemy
 from .alchemy import Account, Order, Tag, engine_for
@@ -124,12 +129,12 @@ def test_so_is_a_change_to_a_detached_one_and_its_deletion(orm):
     assert orm.balances() == {"alice": 5}
 
 
-def test_one_that_an_aborted_attempt_has_changed_is_refused(orm):
-    carol = Account(id="carol", balance=0)
+def test_one_that_is_out_of_reach_and_was_changed_by_an_aborted_attempt_is_refused(orm):
+    service = types.SimpleNamespace(carol=Account(id="carol", balance=0))
 
     def callback(session):
-        carol.balance += 10
-        session.add(carol)
+        service.carol.balance += 10
+        session.add(service.carol)
 
     orm.faults.abort("commit")
     with pytest.raises(TransactionUsageError, match=r"Account .* outside .* `balance`"):
@@ -250,7 +255,7 @@ def test_a_second_session_may_not_write(orm):
 def test_an_unsuitable_first_argument_names_the_fix(orm):
     for source, words in [
         (Session(orm.engine), "Pass the sessionmaker"),
-        (scoped_session(orm.database), "session_factory"),
+        (scoped_session(sessionmaker()), "configure"),
         (sessionmaker(), "configure"),
         (sa.create_engine("sqlite://").connect(), "Pass its Engine"),
         (sessionmaker(sa.create_engine("sqlite://")), "for sqlite, not for Spanner"),
@@ -292,3 +297,70 @@ def test_so_do_its_role_and_its_tags_but_not_autocommit(orm, spanner_database):
     options = orm.wire("dml")[0].request.request_options
     assert (options.transaction_tag, options.request_tag) == ("pay", "debit")
     assert (len(orm.wire("commit")), engine.pool.checkedin()) == (1, 0)
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_an_object_that_is_changed_before_it_is_added_is_put_back(orm, is_detached):
+    order = Order(id=1, note="new", extra={"lines": []}, tags=[Tag(id=1), Tag(id=2)])
+    if is_detached:
+        orm.run(lambda session: session.add(order))
+    order.log = []
+
+    def pay(session, order):
+        if order.note != "paid":
+            order.note = "paid"
+            order.extra["lines"] += ["pen"]
+            order.log.append(order.tags.pop().id)
+            order.tags.append(Tag(id=3))
+            session.add(order)
+
+    orm.faults.abort("commit", times=2)
+    orm.run(pay, order)
+    found = orm.run(lambda session: session.get(Order, 1))
+    assert (found.note, found.extra, order.log) == ("paid", {"lines": ["pen"]}, [2])
+    assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [3]]
+
+
+def test_so_is_a_collection_that_was_empty_or_is_never_loaded(orm):
+    order = Order(id=1)
+    order.more_tags.add(Tag(id=1))
+    assert order.tags == []
+
+    def callback(session):
+        order.tags.append(Tag(id=2))
+        order.more_tags.add(Tag(id=3))
+        session.add(order)
+
+    orm.faults.abort("commit", times=2)
+    orm.run(callback)
+    assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [2], [3]]
+
+
+def test_an_object_of_another_live_session_is_left_alone(orm):
+    with orm.database() as other:
+        other.add(carol := Account(id="carol", balance=0))
+
+        def callback(session):
+            carol.balance += 1
+            orm.debit(session)
+
+        orm.faults.abort("commit")
+        orm.run(callback)
+        assert (carol.balance, list(other.new)) == (2, [carol])
+
+
+def test_the_manuals_filter_keeps_alembic_from_dropping_our_tables(orm):
+    [recipe] = [block for block in BLOCKS["exactly-once.md"] if "include_name" in block]
+    exec(recipe, page := {})
+
+    class Spanner(DefaultImpl):  # As the driver's own instructions for Alembic have it.
+        __dialect__ = "spanner+spanner"
+
+    def to_drop(**options):
+        with orm.engine.connect() as connection:
+            context = MigrationContext.configure(connection, opts=options)
+            changes = compare_metadata(context, sa.MetaData())
+        return {change[1].name for change in changes if change[0] == "remove_table"}
+
+    ours = to_drop() - to_drop(include_name=page["include_name"])
+    assert ours == {f"spanner_retry_{name}" for name in ("commits", "keys", "outbox", "floors")}

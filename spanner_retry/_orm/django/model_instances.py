@@ -1,4 +1,4 @@
-"""Django's model instances that outlive an attempt, such as `request.user`."""
+"""Django's model instances that a call saves, and that outlive its attempts."""
 
 import copy
 import weakref
@@ -7,7 +7,8 @@ from typing import Any
 
 from django.db.models.base import ModelState
 
-from .._rules.attempt import Attempt
+from ..._engine.context import AttemptContext
+from ..slate import puts_back
 
 
 class _NotReloaded(ModelState):  # type: ignore[misc]
@@ -25,30 +26,34 @@ def _set_class(state: Any, kind: type) -> None:
 class SavedInstances:
     """The instances that one call has saved, each as it was just before its first save.
 
-    Django does not take a save back: a retry would find a new instance no longer `adding`. What
-    the callback did before the save is beyond our reach, so we can only notice it done twice.
+    Django does not take a save back, so after an attempt that did not commit, a new instance would
+    no longer be `adding`. For an instance that the clean slate does not reach, such as a global, we
+    cannot undo what the callback did before the save, and can only notice it done twice.
     """
 
     def __init__(self) -> None:
         self._snapshots: dict[int, _Snapshot] = {}  # By id, since an instance hashes by its key.
         self._restored: dict[int, _Snapshot] = {}
 
-    def note(self, instance: Any, attempt: Attempt) -> None:
+    def note(self, instance: Any, context: AttemptContext) -> None:
         known = self._restored.get(id(instance))
         if known is not None and known.instance() is instance and (name := known.changed_again()):
-            raise attempt.misuse(
+            raise context.attempt.misuse(
                 f"A retry saved an instance of {type(instance).__name__} from outside the callback "
                 f"again, and an aborted attempt has changed its `{name}`",
-                "Make or load it inside the callback, or call its refresh_from_db() there first",
+                "Pass it as an argument, load it inside the callback, or call its "
+                "refresh_from_db() there first",
             )
         known = self._snapshots.get(id(instance))
         if known is None or known.instance() is not instance:
-            self._snapshots[id(instance)] = _Snapshot(instance)
+            self._snapshots[id(instance)] = _Snapshot(instance, puts_back(context, instance))
 
     def restore(self) -> None:
         for snapshot in self._snapshots.values():
             snapshot.restore()
-        self._restored |= self._snapshots
+        self._restored |= {
+            key: snapshot for key, snapshot in self._snapshots.items() if not snapshot.is_put_back
+        }
         self._snapshots = {}
 
     def watch_for_reloads(self, is_watching: bool) -> None:
@@ -58,7 +63,8 @@ class SavedInstances:
 
 
 class _Snapshot:
-    def __init__(self, instance: Any) -> None:
+    def __init__(self, instance: Any, is_put_back: bool) -> None:
+        self.is_put_back = is_put_back  # By the clean slate, before each rerun.
         self.instance = weakref.ref(instance)
         names = {field.attname for field in instance._meta.concrete_fields} & vars(instance).keys()
         self._values: dict[str, Any] = {name: _copy(vars(instance)[name]) for name in sorted(names)}

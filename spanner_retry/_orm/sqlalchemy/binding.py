@@ -9,26 +9,28 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine, NullPool, Pool, inspect
-from sqlalchemy.exc import StatementError
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy.exc import StatementError, UnboundExecutionError
+from sqlalchemy.orm import scoped_session, sessionmaker
 
-from .._client.dbapi import AttemptConnection, batch_failed
-from .._engine.context import AttemptContext, Companion
-from .._engine.seam import Run
-from .._rules.attempt import Attempt
-from .._rules.commit_state import CommitState
-from .._runtime.fork import clear_after_fork
-from .._runtime.interruptions import raise_if_interruption
-from ..errors import TransactionUsageError
-from .binding import Binding
+from ..._client.dbapi import AttemptConnection, batch_failed
+from ..._engine.context import AttemptContext, Companion
+from ..._engine.seam import Run
+from ..._rules.attempt import Attempt
+from ..._rules.commit_state import CommitState
+from ..._runtime.fork import clear_after_fork
+from ..._runtime.interruptions import ignoring, raise_if_interruption
+from ...errors import TransactionUsageError
+from ..binding import Binding
 from .mapped_objects import AddedObjects, load_expired_attributes
+from .other_sessions import OtherSessions, has_unsaved_changes, is_an_attempts
 
 # `engine.dispose()` replaces the pool, and so the client too.
 _models: WeakKeyDictionary[Pool, Any] = clear_after_fork(WeakKeyDictionary())
 
 
 def bind(source: Any) -> Binding:
-    engine = source if isinstance(source, Engine) else _engine_of(source)
+    maker = source.session_factory if isinstance(source, scoped_session) else source
+    engine = source if isinstance(source, Engine) else _engine_of(maker)
     if not engine.dialect.name.startswith("spanner"):
         raise TransactionUsageError(
             f"This engine is for {engine.dialect.name}, not for Spanner. "
@@ -38,11 +40,15 @@ def bind(source: Any) -> Binding:
     model = _models.get(pool) or _models.setdefault(pool, pool._invoke_creator(None))
     if model.database is None:
         raise TransactionUsageError("The engine's URL names no database. Add /databases/NAME.")
-    return _Binding(model, engine, source)
+    return _Binding(model, engine, maker, source)
 
 
-def _engine_of(maker: sessionmaker[Any]) -> Engine:
-    binds = {maker.kw.get("bind")} - {None} or set((maker.kw.get("binds") or {}).values())
+def _engine_of(maker: Any) -> Engine:
+    settings = getattr(maker, "kw", {})
+    binds = {settings.get("bind")} - {None} or set((settings.get("binds") or {}).values())
+    if not binds:  # The class of its sessions may know, as that of Flask-SQLAlchemy does.
+        with ignoring(UnboundExecutionError), maker() as session:
+            binds = {session.get_bind()}
     if len(binds) != 1 or not isinstance(engine := binds.pop(), Engine):
         raise TransactionUsageError(
             "This sessionmaker is not bound to one Engine. Make it with sessionmaker(engine), or "
@@ -51,30 +57,52 @@ def _engine_of(maker: sessionmaker[Any]) -> Engine:
     return engine
 
 
+def _scoped_session_of(source: Any) -> scoped_session[Any] | None:
+    """A sessionmaker of Flask-SQLAlchemy leads to its `db.session`, which `Model.query` uses."""
+    if isinstance(source, scoped_session):
+        return source
+    scoped = getattr(getattr(source, "kw", {}).get("db"), "session", None)
+    return scoped if getattr(scoped, "session_factory", None) is source else None
+
+
 class _Binding(Binding):
-    def __init__(self, model: Any, engine: Engine, source: Any) -> None:
+    """`maker` makes the sessions, or is the engine. `source` is what the user passed."""
+
+    def __init__(self, model: Any, engine: Engine, maker: Any, source: Any) -> None:
         super().__init__(model)
         self._engine = engine
-        self._source = self.session_key = source
+        self._maker = self.session_key = maker
+        self._source = source
+
+    def check(self) -> None:
+        if isinstance(self._source, scoped_session) and self._source.registry.has():
+            session = self._source.registry()
+            if not is_an_attempts(session) and has_unsaved_changes(session):
+                raise TransactionUsageError(
+                    "This scoped_session has unsaved changes, which could not be part of the call. "
+                    "Nothing was sent. Make them inside the callback, or commit them or roll them "
+                    "back first."
+                )
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
-        found: Any = context.companions.get(self._source)  # Functions that join share it.
-        context.session_key = self._source
+        found: Any = context.companions.get(self._maker)  # Functions that join share it.
+        context.session_key = self._maker
         try:
             if found is None:
-                found = context.companions[self._source] = self._new_transaction(context)
+                found = context.companions[self._maker] = self._new_transaction(context)
                 found.open(self._engine)
-            return run(found.handle)
+            return found.run(run, _scoped_session_of(self._source))
         except StatementError as error:
             if error.orig is not None:  # It wraps whatever is raised while it builds a statement.
                 raise_if_interruption(error.orig)
             raise
 
     def _new_transaction(self, context: AttemptContext) -> "_CoreTransaction":
-        if self._source is self._engine:
+        if self._maker is self._engine:
             return _CoreTransaction(self._connect(context))
-        added = context.call_state.setdefault(AddedObjects, AddedObjects())
-        return _SessionTransaction(self._connect(context), self._source, added)
+        others = context.call_state.setdefault(OtherSessions, OtherSessions(self._engine))
+        context.companions[OtherSessions] = others
+        return _SessionTransaction(self._connect(context), self._maker, context, others)
 
 
 class _Connection(Connection):
@@ -109,6 +137,9 @@ class _CoreTransaction(Companion):
         vars(self.handle).update(begin=self._refuse_to_begin, commit=self._refuse_to_commit)
         self._driver.apply_settings()
         self._driver.watch_endings()
+
+    def run(self, run: Run, scoped: scoped_session[Any] | None) -> Any:
+        return run(self.handle)
 
     def callback_returned(self, result: object, attempt: Attempt) -> None:
         if (
@@ -155,19 +186,34 @@ class _CoreTransaction(Companion):
 
 class _SessionTransaction(_CoreTransaction):
     def __init__(
-        self, driver: AttemptConnection, maker: sessionmaker[Any], added: AddedObjects
+        self,
+        driver: AttemptConnection,
+        maker: sessionmaker[Any],
+        context: AttemptContext,
+        others: OtherSessions,
     ) -> None:
         super().__init__(driver)
         self._maker = maker
-        self._added = added
+        self._context = context
+        self._added = context.call_state.setdefault(AddedObjects, AddedObjects())
+        self._others = others
+        self._scoped: scoped_session[Any] | None = None
+
+    def run(self, run: Run, scoped: scoped_session[Any] | None) -> Any:
+        self._scoped = scoped or self._scoped
+        with self._others.displacing(scoped, self.handle):
+            return run(self.handle)
 
     def callback_returned(self, result: object, attempt: Attempt) -> None:
         super().callback_returned(result, attempt)
-        if attempt.may_commit:
+        if not attempt.may_commit:
+            return
+        with self._others.displacing(self._scoped, self.handle):  # For the session's listeners.
             self.handle.flush()
             if not self._driver.wrote_a_commit_timestamp:  # That makes its table unreadable.
                 load_expired_attributes(self.handle, [result, attempt.hooks])
             self._transaction._prepare_impl()  # Runs `before_commit`, and flushes again.
+        self._others.check_unchanged(attempt)
 
     def write_pending(self) -> None:
         if self._driver.attempt.may_commit:
@@ -183,7 +229,8 @@ class _SessionTransaction(_CoreTransaction):
         if options := getattr(session, "execution_options", None):
             connection.execution_options(**options)
         session.get_bind = functools.partial(self._get_bind, session.get_bind, connection)
-        self._added.watch(session, self._driver.attempt)
+        vars(session)["runs_in_an_attempt"] = True
+        self._added.watch(session, self._context)
         return session
 
     def _get_bind(self, get_bind: Any, connection: Connection, /, *args: Any, **more: Any) -> Any:

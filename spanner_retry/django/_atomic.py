@@ -7,20 +7,26 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from ._api.decorator import transactional
-from ._api.run import check_callback
-from ._runtime import callables, checks
-from ._runtime.drivers import THREADED
-from .errors import TransactionUsageError
-
-__all__ = ["atomic"]
+from .._api.decorator import transactional
+from .._api.run import check_callback
+from .._runtime import callables, checks
+from .._runtime.drivers import THREADED
+from ..errors import TransactionUsageError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# An attribute of what `@atomic` returns. Django's decorators and `as_view()` copy it outwards.
+_ALIASES = "_spanner_retry_aliases"
+
+
+def is_under_atomic(f: object, alias: str) -> bool:
+    return alias in getattr(f, _ALIASES, ())
+
 
 class _Atomic:
-    def __init__(self, decorate: Callable[[Any], Any]) -> None:
+    def __init__(self, alias: str, decorate: Callable[[Any], Any]) -> None:
+        self._alias = alias
         self._decorate = decorate
 
     def __call__(self, f: Callable[P, R], /) -> Callable[P, R]:
@@ -34,6 +40,7 @@ class _Atomic:
         check_callback(f, THREADED)
         decorated: Any = self._decorate(_taking_a_connection(f))
         decorated.__wrapped__ = f
+        vars(decorated)[_ALIASES] = {*vars(decorated).get(_ALIASES, ()), self._alias}
         return decorated  # type: ignore[no-any-return]
 
     def __enter__(self) -> NoReturn:
@@ -69,7 +76,7 @@ def atomic(
         return atomic(savepoint=savepoint, durable=durable, **options)(using)
     checks.instance("using", alias := DEFAULT_DB_ALIAS if using is None else using, str)
     options.setdefault("join", not durable)
-    return _Atomic(transactional(lambda: connections[alias], **options))
+    return _Atomic(alias, transactional(lambda: connections[alias], **options))
 
 
 def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:

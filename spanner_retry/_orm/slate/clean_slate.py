@@ -1,0 +1,85 @@
+"""One call's clean slate: noted before its first attempt, and put back before each rerun."""
+
+import io
+from typing import Any
+
+from ... import _guard
+from ..._engine import iterators
+from ..._engine.arguments import Callback
+from ..._engine.context import AttemptContext, current
+from ..._engine.seam import Run
+from ..._runtime import callables
+from ..._runtime.drivers import Driver
+from .files import FilePosition
+from .kinds import current_requests, is_stream, note_for, stream_of
+from .memory import Memory
+from .search import container_base, search
+
+
+class CleanSlate:
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+        self._memory: Memory | None = None  # It stays so if there is nothing to note.
+        self._has_run = False
+        self._warned: set[str] = set()
+
+    def around(self, run: Run, _driver: Driver) -> Run:
+        def run_on_a_clean_slate(txn: Any) -> Any:
+            context = current.get()
+            assert context is not None
+            if self._has_run:
+                self._put_back(context)
+            else:
+                self._note(context)
+                self._has_run = True
+            return run(txn)
+
+        return run_on_a_clean_slate
+
+    def _note(self, context: AttemptContext) -> None:
+        fn, arguments = self._callback.given, self._callback.arguments().values()
+        given = search([fn, *arguments, *current_requests()], _is_wanted)
+        if not any(map(_is_wanted, set(map(type, given)))):
+            return
+        shared = list(getattr(callables.innermost(fn), "__globals__", {}).values())
+        users_own = {id(each) for each in (*given, *shared) if container_base(type(each))}
+        self._memory = memory = Memory(note_for, users_own)
+        context.call_state[CleanSlate] = memory
+        memory.note(*given)
+        for each in given:
+            if is_stream(type(each)) and id(each) not in memory.files:
+                memory.files[id(each)] = FilePosition(each, is_upload=False)
+
+    def _put_back(self, context: AttemptContext) -> None:
+        arguments, files, rewound = self._callback.arguments(), list[FilePosition](), set[int]()
+        if self._memory is not None:
+            # A text wrapper moves the file that it wraps, and has to have the last word.
+            files += self._memory.files.values()
+            files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
+            with _guard.allow_side_effects():
+                self._memory.restore()
+                if not any(map(_may_read_a_file, arguments.values())):
+                    rewound = {id(file.stream) for file in files if file.rewind()}
+        for label, value in arguments.items():
+            stream = stream_of(value)
+            is_spent = (
+                self._callback.is_spent(value) if stream is None else id(stream) not in rewound
+            )
+            if is_spent and label not in self._warned:
+                self._warned.add(label)
+                context.telemetry.log_one_shot_argument(label, callables.name_of(type(value)))
+
+
+def puts_back(context: AttemptContext, value: object) -> bool:
+    """Whether each rerun of this call finds `value` as the first attempt did."""
+    memory = context.call_state.get(CleanSlate)
+    return memory is not None and id(value) in memory.objects
+
+
+def _is_wanted(kind: type) -> bool:
+    return note_for(kind) is not None or is_stream(kind)
+
+
+def _may_read_a_file(value: object) -> bool:
+    """It would go on from where it stopped, and so give some of a rewound file's lines twice."""
+    return stream_of(value) is None and iterators.may_read_elsewhere(value)

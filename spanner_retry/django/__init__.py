@@ -1,0 +1,6 @@
+"""`@atomic`, in place of Django's `@transaction.atomic`. This package is also a Django app."""
+
+from ._atomic import atomic
+from ._middleware import AtomicRequestsMiddleware
+
+__all__ = ["AtomicRequestsMiddleware", "atomic"]

@@ -1,0 +1,24 @@
+"""The app, which creates our tables whenever `migrate` runs on a Spanner database."""
+
+from django.apps import AppConfig
+from django.db import connections, router
+from django.db.models.signals import pre_migrate
+
+from .. import _orm, schema
+from .._runtime.drivers import THREADED
+
+
+class SpannerRetryConfig(AppConfig):  # type: ignore[misc]
+    name = "spanner_retry.django"
+    label = "spanner_retry"
+    verbose_name = "spanner-retry"
+
+    def ready(self) -> None:
+        pre_migrate.connect(_create_tables, sender=self)
+
+
+def _create_tables(sender: AppConfig, using: str, **_: object) -> None:
+    """Not in a migration, because a project may turn those off, as many do for their tests."""
+    if connections[using].vendor == "spanner" and router.allow_migrate(using, sender.label):
+        database, _binding = _orm.resolve(connections[using], THREADED)
+        database.update_ddl(schema.ddl()).result()

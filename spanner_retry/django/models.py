@@ -1,0 +1,47 @@
+"""Our tables, so that `flush` empties them. These models are not for queries, and show no rows."""
+
+from typing import Any
+
+from django.db import models
+
+from .._rules import tables
+
+
+class _NoRows(models.Manager):  # type: ignore[misc]
+    """Keeps `dumpdata` and serialized rollback from saving a row without its other columns."""
+
+    def get_queryset(self) -> Any:
+        return super().get_queryset().none()
+
+
+class _Table(models.Model):  # type: ignore[misc]
+    id = models.CharField(primary_key=True, max_length=64)
+    objects = _NoRows()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        default_permissions = ()
+        required_db_vendor = "spanner"
+
+
+class Commit(_Table):
+    class Meta(_Table.Meta):
+        db_table = tables.COMMITS
+
+
+class Key(_Table):
+    id = models.CharField(primary_key=True, max_length=64, db_column="key_hash")
+
+    class Meta(_Table.Meta):
+        db_table = tables.KEYS
+
+
+class Message(_Table):
+    class Meta(_Table.Meta):
+        db_table = tables.OUTBOX
+
+
+class Floor(_Table):
+    class Meta(_Table.Meta):
+        db_table = tables.FLOORS

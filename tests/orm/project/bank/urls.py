@@ -1,0 +1,3 @@
+from . import hooks  # noqa: F401  As a view would.
+
+urlpatterns = []

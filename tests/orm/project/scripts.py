@@ -1,0 +1,58 @@
+"""Steps that need a process with these settings: python -m scripts NAME"""
+
+import io
+import os
+import sys
+
+import django
+import pytest
+from django.core.management import call_command
+
+from spanner_retry import CommitOutcomeUnknown, RetryPolicy
+from spanner_retry.django import atomic
+from spanner_retry.testing import FaultProxy
+
+
+def migrate():
+    django.setup()
+    for alias in "default", "other", "local", "default":
+        call_command("migrate", database=alias)
+    call_command("makemigrations", "--check")
+    call_command("makemigrations", "spanner_retry", "--check")
+    call_command(
+        "spanner_retry", "outbox", "status", database="other", stdout=(out := io.StringIO())
+    )
+    assert "(all)" in out.getvalue()
+
+
+def cache():
+    with FaultProxy(os.environ["SPANNER_EMULATOR_HOST"]) as faults:
+        os.environ["SPANNER_EMULATOR_HOST"] = faults.host
+        django.setup()
+        from bank.models import Account
+
+        def balance():
+            return Account.objects.get(id="alice").balance
+
+        @atomic(policy=RetryPolicy(allow_modules=("cacheops",)))
+        def debit(fails=False):
+            alice = Account.objects.get(id="alice")
+            alice.balance -= 10
+            alice.save()
+            return balance() / (not fails)
+
+        assert balance() == 100
+        faults._log.clear()
+        assert (balance(), len(faults._log)) == (100, 0)  # So the cache is at work.
+        faults.abort("commit", times=2)
+        assert (debit(), balance()) == (90, 90)
+        with pytest.raises(ZeroDivisionError):
+            debit(fails=True)
+        faults.fail("UNKNOWN", "commit")
+        with pytest.raises(CommitOutcomeUnknown):
+            debit()
+        assert (balance(), debit(), balance()) == (90, 80, 80)
+        faults.assert_all_fired()
+
+
+globals()[sys.argv[1]]()

@@ -1,0 +1,24 @@
+import json
+import os
+
+from spanner_retry._client import skip_region_lookup
+
+skip_region_lookup()
+given = json.loads(os.environ["SETTINGS"])
+spanner = {"ENGINE": "django_spanner", "PROJECT": "test-project", "INSTANCE": "test-instance"}
+
+DATABASES = {
+    "default": {**spanner, "NAME": given["NAME"], "TEST": {"NAME": f"t{given['NAME']}"}},
+    "other": {**spanner, "NAME": given.get("OTHER", "none")},
+    "local": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+}
+INSTALLED_APPS = ["bank"]
+INSTALLED_APPS += ["spanner_retry.django"] if given.get("HAS_APP", True) else []
+INSTALLED_APPS += [given["CACHE"]] if "CACHE" in given else []
+MIGRATION_MODULES = given.get("MIGRATION_MODULES", {})
+ROOT_URLCONF = "bank.urls"
+SECRET_KEY = "test"
+
+CACHALOT_DATABASES = ["default"]
+CACHEOPS = {"bank.*": {"ops": "all", "timeout": 600}}
+CACHEOPS_REDIS = given.get("CACHEOPS_REDIS")
