@@ -11,7 +11,7 @@ from collections import defaultdict
 from random import Random
 from statistics import mean, quantiles
 
-from spanner_retry._rules.hot_statements import HotStatements, Place
+from spanner_retry._load.hot_statements import HotStatements, Place
 from spanner_retry.backoff import ScaledJitter
 
 from . import report

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from uuid import UUID
 
 from . import _orm
-from ._api.run import prepare, run_in_this_thread, take_options
-from ._engine.call import Call
-from ._engine.resolving import resolve_commit
-from ._engine.seam import Fake
-from ._keys import fingerprints, once
+from ._api.run import prepare, run_in_this_thread, runs_its_call, take_options
+from ._core.call import Call
+from ._core.seam import Fake
+from ._once import fingerprints, keys
+from ._once.settling import resolve_commit
 from ._runtime.drivers import ASYNCIO, THREADED, Driver
 from .errors import KeyReused, TransactionUsageError
 
@@ -59,18 +59,12 @@ async def run_once_async(
 async def run_once_async(
     database: AsyncDatabase | Fake, key: Key, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R: ...
+@runs_its_call
 async def run_once_async(
     database: AsyncDatabase | Fake, key: Key, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`run_once` for a database of `AsyncClient`."""
-    call = _prepare(ASYNCIO, database, key, fn, args, kwargs)
-    try:
-        await call.run()
-    except BaseException as interruption:  # It arrived in this frame, outside `run`.
-        await call.run(interruption)
-    if call.outcome.error is not None:
-        raise call.outcome.error
-    return call.outcome.result
+    return _prepare(ASYNCIO, database, key, fn, args, kwargs)
 
 
 def resolve(database: Database | _orm.Orm, commit_id: str) -> datetime | None:
@@ -81,7 +75,10 @@ def resolve(database: Database | _orm.Orm, commit_id: str) -> datetime | None:
         TransactionUsageError: The id is malformed, from another database, or expired.
     """
     found, _ = _orm.resolve(database, THREADED)
-    return cast(datetime | None, THREADED.expose(resolve_commit(THREADED, found, commit_id)))
+    return cast(
+        datetime | None,
+        THREADED.run_or_return_awaitable(resolve_commit(THREADED, found, commit_id)),
+    )
 
 
 async def resolve_async(database: AsyncDatabase, commit_id: str) -> datetime | None:
@@ -104,12 +101,10 @@ def _prepare(
             "idempotency_fingerprint can be a function only on @transactional. Pass the value."
         )
 
-    def fingerprint() -> str:  # By now, the options have been taken out of `kwargs`.
+    def request() -> fingerprints.Request:  # By now, the options have been taken out of `kwargs`.
         if given is not None:
             return fingerprints.of_value(given)
         return fingerprints.of_call(fn, (), args, kwargs)
 
-    retention = once.retention_of(ours.get("idempotency_retention"))
-    return prepare(
-        driver, database, fn, args, kwargs, lambda: once.claim(key, fingerprint, retention)
-    )
+    retention = keys.retention_of(ours.get("idempotency_retention"))
+    return prepare(driver, database, fn, args, kwargs, lambda: keys.Claim(key, request, retention))

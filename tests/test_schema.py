@@ -7,10 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from spanner_retry import RetryPolicy, TransactionUsageError, schema
+from spanner_retry import RetryPolicy, TransactionUsageError, after_commit, schema
 from spanner_retry.__main__ import main
+from spanner_retry._outbox.tables import OUTBOX
+from spanner_retry.idempotency import run_once
+from spanner_retry.outbox import Relay
 
 from .harness import UNTOUCHED
+from .outbox.kit import Mail, edit, stored
 
 both_dialects = pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])
 
@@ -91,3 +95,88 @@ def test_a_mistake_gets_one_clear_line(spanner_database, capsys, arguments, word
 def test_a_bad_dialect_is_refused():
     with pytest.raises(ValueError, match="dialect"):
         schema.ddl("mysql")
+
+
+def apply(database, capsys):
+    main(["schema", "--apply", "--database", database.name])
+    database.reload()
+    return capsys.readouterr().out.splitlines()[:-1]
+
+
+DROP_POLICY = {"googlesql": "DROP ROW DELETION POLICY", "postgresql": "DROP TTL"}
+LONGER_POLICY = {
+    "googlesql": "REPLACE ROW DELETION POLICY (OLDER_THAN(written_at, INTERVAL 90 DAY))",
+    "postgresql": "ALTER TTL INTERVAL '90 days' ON written_at",
+}
+
+
+@both_dialects
+@pytest.mark.with_tables
+def test_it_puts_back_the_policies_that_a_restore_drops(direct, spanner_dialect, capsys):
+    assert apply(direct, capsys) == ["Nothing was missing."]
+    whole, tables = direct.ddl_statements, ["commits", "keys", "floors"]
+    drops = [f"ALTER TABLE spanner_retry_{name} {DROP_POLICY[spanner_dialect]}" for name in tables]
+    direct.update_ddl(drops).result(30)
+    assert apply(direct, capsys) == [
+        f"Added the row deletion policy of spanner_retry_{name}." for name in tables
+    ]
+    assert direct.ddl_statements == whole
+
+
+@both_dialects
+@pytest.mark.with_tables
+def test_it_leaves_what_an_operator_changed_or_added(direct, spanner_dialect, capsys):
+    changes = [
+        f"ALTER TABLE spanner_retry_commits {LONGER_POLICY[spanner_dialect]}",
+        "CREATE INDEX by_fingerprint ON spanner_retry_keys (fingerprint)",
+    ]
+    direct.update_ddl(changes).result(30)
+    direct.reload()
+    before = direct.ddl_statements
+    assert (apply(direct, capsys), direct.ddl_statements) == (["Nothing was missing."], before)
+
+
+DAMAGE = {
+    "the table spanner_retry_floors": "DROP TABLE spanner_retry_floors",
+    "the index spanner_retry_outbox_by_time": "DROP INDEX spanner_retry_outbox_by_time",
+    "the column spanner_retry_outbox.last_error": (
+        "ALTER TABLE spanner_retry_outbox DROP COLUMN last_error"
+    ),
+    "the column spanner_retry_keys.written_at": (
+        "ALTER TABLE spanner_retry_keys DROP COLUMN written_at"
+    ),
+    "the column holder of the index spanner_retry_outbox_by_time": {
+        "googlesql": "ALTER INDEX spanner_retry_outbox_by_time DROP STORED COLUMN holder",
+        "postgresql": "ALTER INDEX spanner_retry_outbox_by_time DROP INCLUDE COLUMN holder",
+    },
+    "commit timestamps to the column spanner_retry_outbox.created_at": {
+        "googlesql": "ALTER TABLE spanner_retry_outbox ALTER COLUMN created_at "
+        "SET OPTIONS (allow_commit_timestamp = null)",
+        "postgresql": "ALTER TABLE spanner_retry_outbox ALTER COLUMN created_at TYPE timestamptz",
+    },
+}
+
+
+@both_dialects
+@pytest.mark.with_tables
+@pytest.mark.parametrize("missing", DAMAGE)
+def test_it_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, missing):
+    mail, damage = Mail(inline=False), DAMAGE[missing]
+    mail.queue(direct, "before")
+    direct.update_ddl([damage if type(damage) is str else damage[spanner_dialect]]).result(30)
+    assert apply(direct, capsys) == [f"Added {missing}."]
+    assert apply(direct, capsys) == ["Nothing was missing."]
+    run_once(direct, "k", lambda txn, to: after_commit(mail.send, to), "after")
+    assert (Relay(direct).drain(), sorted(mail.sent)) == (2, ["after", "before"])
+
+
+def test_a_new_format_of_one_table_changes_no_other(monkeypatch, threads_bank):
+    bank = threads_bank
+    bank.direct.update_ddl(schema.ddl()).result(30)
+    assert bank.once("k", lambda txn, n: n, 7) == 7
+    monkeypatch.setitem(vars(OUTBOX), "readable_formats", frozenset({1, 2}))
+    (mail := Mail(inline=False)).queue(bank.direct, "plain", "newer")
+    assert stored(bank.direct, "format_version") == [1, 1]
+    edit(bank.direct, "format_version = 2", "arguments LIKE '%newer%'")
+    assert (Relay(bank.direct).drain(), len(mail.sent)) == (2, 2)
+    assert bank.once("k", lambda txn, n: 0, 7) == 7

@@ -33,7 +33,8 @@ def test_the_public_names():
     assert set(spanner_retry.__all__) == {
         *("run_with_retry", "run_with_retry_async", "transactional"),
         *("deadline", "set_default_policy"),
-        *("after_commit", "current_attempt", "allow_side_effects", "side_effect"),
+        *("after_commit", "after_rollback", "current_attempt"),
+        *("allow_side_effects", "side_effect"),
         *("RetryPolicy", "RetryBudget", "HealthMonitor", "Health", "backoff"),
         *("SpannerRetryError", "RetriesExhausted", "CommitOutcomeUnknown", "AfterCommitError"),
         *("SideEffectError", "TransactionUsageError", "DatabaseUnhealthy"),

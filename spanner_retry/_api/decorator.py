@@ -22,19 +22,19 @@ from typing import (
 from uuid import UUID
 
 from .. import _orm
-from .._engine.arguments import Callback
-from .._engine.call import Call
-from .._engine.context import JoinedFunction
-from .._engine.databases import is_factory
-from .._engine.joining import attempt_to_join, run_joined
-from .._engine.options import DECORATOR_OPTIONS, RESERVED, contention_keys, parse, right_place_for
-from .._engine.seam import Fake
-from .._keys import fingerprints, once
+from .._core.arguments import Callback
+from .._core.call import Call
+from .._core.context import JoinedFunction
+from .._core.databases import is_factory
+from .._core.joining import attempt_to_join, run_joined
+from .._core.options import DECORATOR_OPTIONS, RESERVED, contention_keys, parse, right_place_for
+from .._core.seam import Fake
+from .._once import fingerprints, keys
 from .._orm.binding import Handle
 from .._runtime import callables, checks
 from .._runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
-from .run import check_callback, new_call, run_in_this_thread
+from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_call
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
@@ -121,7 +121,7 @@ def _keying(key: Any, fingerprint: Any, retention: object) -> _Keying | None:
             'arguments, as in `lambda order_id: f"pay:{order_id}"`. So must an '
             "idempotency_fingerprint, if there is one."
         )
-    return _Keying(key, fingerprint, once.retention_of(retention))
+    return _Keying(key, fingerprint, keys.retention_of(retention))
 
 
 class _Transactional:
@@ -154,26 +154,20 @@ class _Transactional:
             target = _orm.resolve(found, THREADED)
             if (joining := self._join(*target, args, kwargs)) is None:
                 return run_in_this_thread(self._new_call(*target, args, kwargs))
-            result, error = THREADED.expose(joining)
+            result, error = THREADED.run_or_return_awaitable(joining)
             if error is not None:
                 raise error
             return result
 
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
+        @runs_its_call
+        async def call_async(*args: Any, **kwargs: Any) -> Call | Joined:
             found = self._database
             if self._has_factory() and inspect.isawaitable(found := self._ask_factory(args)):
                 found = await found
             target = _orm.resolve(found, ASYNCIO)
             if (joining := self._join(*target, args, kwargs)) is not None:
-                return (await joining)[0]
-            call = self._new_call(*target, args, kwargs)
-            try:
-                await call.run()
-            except BaseException as interruption:  # It arrived in this frame, outside `run`.
-                await call.run(interruption)
-            if call.outcome.error is not None:
-                raise call.outcome.error
-            return call.outcome.result
+                return Joined((await joining)[0])
+            return self._new_call(*target, args, kwargs)
 
         wrapper: Any = call_async if self._driver.asynchronous else call_sync
         functools.update_wrapper(wrapper, self._f)
@@ -204,21 +198,21 @@ class _Transactional:
             return self._f(*args[: self._before], txn, *args[self._before :], **kwargs)
 
         def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
-            return self._claim(args, kwargs).around(run, self._driver)(txn)
+            return self._claim(args, kwargs).run_joined(run, self._driver, txn)
 
         whole = _orm.joining(run_once if self._keying else run, outer, binding, self._driver)
         return run_joined(outer, self._joined, whole, database, self._driver)
 
-    def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> once.Claim:
+    def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keys.Claim:
         keying, before = self._keying, self._before
         assert keying is not None
 
-        def fingerprint() -> str:
+        def request() -> fingerprints.Request:
             if keying.fingerprint is not None:
                 return fingerprints.of_value(keying.fingerprint(*args, **kwargs))
             return fingerprints.of_call(self._f, args[:before], args[before:], kwargs)
 
-        return once.claim(keying.key(*args, **kwargs), fingerprint, keying.retention)
+        return keys.Claim(keying.key(*args, **kwargs), request, keying.retention)
 
     def _new_call(
         self,
@@ -229,11 +223,11 @@ class _Transactional:
     ) -> Call:
         settings, before = parse(self._options), self._before
         if self._key_of is not None:
-            keys = contention_keys(self._key_of(*args, **kwargs))
-            settings = dataclasses.replace(settings, keys=keys)
-        layers = (self._claim(args, kwargs).around,) if self._keying else ()
-        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs, layers)
-        return new_call(self._driver, database, binding, callback, settings)
+            hot_keys = contention_keys(self._key_of(*args, **kwargs))
+            settings = dataclasses.replace(settings, keys=hot_keys)
+        claim = self._claim(args, kwargs) if self._keying else None
+        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
+        return new_call(self._driver, database, binding, callback, settings, claim)
 
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Awaitable, Callable, Set
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Set
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
-from .. import _client, _guard, _orm
-from .._engine import databases, options
-from .._engine.arguments import Callback
-from .._engine.call import Call
-from .._engine.context import current, nested_transaction, runs_on
-from .._engine.seam import Fake
-from .._engine.stand_ins import FakeCall, MockCall
+from .. import _client, _guard, _load, _orm
+from .._core import databases, options
+from .._core.arguments import Callback
+from .._core.call import Call
+from .._core.context import EachAttempt, current, nested_transaction, runs_on
+from .._core.participant import Participant
+from .._core.seam import Fake
+from .._core.stand_ins import FakeCall, MockCall, options_for_a_fake
+from .._once.keys import Claim
+from .._once.settling import Marker
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from ..errors import TransactionUsageError
@@ -21,9 +24,39 @@ if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
 
-    from .._keys.once import Claim
 
+P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Joined(NamedTuple):
+    """What a function returned that ran as a part of its caller's transaction."""
+
+    result: Any
+
+
+def runs_its_call(
+    prepare_call: Callable[P, Awaitable[Call | Joined]],
+) -> Callable[P, Coroutine[Any, Any, Any]]:
+    """Turns a function that prepares a `Call` into an async entry point, which also runs it.
+
+    It is a decorator so that no frame of ours stands between the `try` and the caller.
+    """
+
+    @functools.wraps(prepare_call)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        call = await prepare_call(*args, **kwargs)
+        if isinstance(call, Joined):
+            return call.result
+        try:
+            await call.run()
+        except BaseException as interruption:  # It arrived in this frame, outside `Call.run`.
+            await call.run(interruption)
+        if call.outcome.error is not None:
+            raise call.outcome.error
+        return call.outcome.result
+
+    return run
 
 
 def run_with_retry(
@@ -51,23 +84,17 @@ async def run_with_retry_async(
 async def run_with_retry_async(
     database: AsyncDatabase | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R: ...
+@runs_its_call
 async def run_with_retry_async(
     database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """`run_with_retry` for a database of `AsyncClient`. Hooks may be sync or async."""
-    call = prepare(ASYNCIO, database, fn, args, kwargs)
-    try:
-        await call.run()
-    except BaseException as interruption:  # It arrived in this frame, outside `run`.
-        await call.run(interruption)
-    if call.outcome.error is not None:
-        raise call.outcome.error
-    return call.outcome.result
+    return prepare(ASYNCIO, database, fn, args, kwargs)
 
 
 def run_in_this_thread(call: Call) -> Any:
     """No function is entered once the call has ended: an interruption there would get no note."""
-    THREADED.expose(call.run())
+    THREADED.run_or_return_awaitable(call.run())
     if call.outcome.error is not None:
         raise call.outcome.error
     return call.outcome.result
@@ -79,13 +106,14 @@ def new_call(
     binding: _orm.Binding | None,
     callback: Callback,
     settings: options.Options,
+    claim: Claim | None,
 ) -> Call:
     """`database` and `binding` are what `_orm.resolve` returned."""
     kind: type[Call] = Call
     if binding is not None:
         database, settings = binding.start_call(settings)
     if isinstance(database, Fake):
-        kind = FakeCall
+        kind, settings = FakeCall, options_for_a_fake(settings)
     elif isinstance(database, databases.Mocked):
         kind = MockCall
     if (current.get() and runs_on(database.name)) or (
@@ -93,10 +121,13 @@ def new_call(
     ):
         raise nested_transaction()
     _guard.check(_guard.OTHER_TRANSACTION)
-    if binding is not None:
-        callback.layers += (binding.around,)
-    callback.layers += (_orm.CleanSlate(copy.copy(callback)).around,)
-    return kind(driver, database, callback, settings)
+    participants: list[Participant] = [each for each in (claim, binding) if each is not None]
+    participants.append(_orm.CleanSlate(callback))
+    if settings.policy.settle_commits:
+        participants.append(EachAttempt(Marker))
+    if kind is not MockCall:
+        participants += _load.participants_for(settings, callback.name)
+    return kind(driver, database, callback, settings, participants)
 
 
 def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
@@ -142,6 +173,6 @@ def prepare(
 ) -> Call:
     check_callback(fn, driver)
     settings = options.parse(kwargs and take_options(kwargs, options.RESERVED, fn))
-    layers = () if claim_key is None else (claim_key().around,)
-    callback = Callback(fn, callables.name_of(fn), (), args, kwargs, layers)
-    return new_call(driver, *_orm.resolve(database, driver), callback, settings)
+    claim = None if claim_key is None else claim_key()
+    callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
+    return new_call(driver, *_orm.resolve(database, driver), callback, settings, claim)

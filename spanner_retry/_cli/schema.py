@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from .. import schema
+from .._api.ddl import DIALECTS, additions_for
 from .._runtime.callables import printable
 from .common import Databases, Refusal, add_command, open_client, open_database
 
@@ -25,7 +26,9 @@ def add_to(commands: Any, databases: Databases) -> None:
         choices=["googlesql", "postgresql"],
         help="googlesql by default; --apply uses the database's own",
     )
-    command.add_argument("--apply", action="store_true", help="create the tables in --database")
+    command.add_argument(
+        "--apply", action="store_true", help="add whatever --database lacks of them"
+    )
 
 
 def _run(given: argparse.Namespace) -> None:
@@ -41,14 +44,16 @@ def _apply(name: str, expected_dialect: str | None) -> None:
     client = open_client(name)
     admin = client.database_admin_api
     found = admin.get_database(name=name, retry=None, timeout=_TIMEOUT).database_dialect.name
+    database = open_database(name, client)
     if found == "DATABASE_DIALECT_UNSPECIFIED":  # The emulator leaves it out.
-        with open_database(name, client).snapshot() as snapshot:
+        with database.snapshot() as snapshot:
             [[found]] = snapshot.execute_sql(_DIALECT, timeout=_TIMEOUT)
     dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
     if expected_dialect not in (None, dialect):
         raise Refusal(f"this is a {dialect} database. Leave out --dialect.")
-    update = admin.update_database_ddl(
-        database=name, statements=schema.ddl(dialect), timeout=_TIMEOUT
-    )
-    update.result(_SCHEMA_TIMEOUT)
+    if additions := additions_for(database, DIALECTS[dialect]):
+        statements = [each.statement for each in additions]
+        update = admin.update_database_ddl(database=name, statements=statements, timeout=_TIMEOUT)
+        update.result(_SCHEMA_TIMEOUT)
+    print(*[f"Added {each.what}." for each in additions] or ["Nothing was missing."], sep="\n")
     print(f"The tables are in place in {printable(name)} ({dialect}).")

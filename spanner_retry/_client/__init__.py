@@ -4,8 +4,14 @@ The client is imported on first use, so that importing this package stays cheap.
 """
 
 from . import by_key, single_use
-from .classes import database_behind, is_result_set, isolation, skip_region_lookup
-from .nesting import forbid_plain_transactions, in_plain_transaction
+from .classes import (
+    database_behind,
+    forbid_plain_transactions,
+    in_plain_transaction,
+    is_result_set,
+    isolation,
+    skip_region_lookup,
+)
 from .observability import Observability, tracer_provider
 from .pool import Pool
 from .sender import Rpc, Sender

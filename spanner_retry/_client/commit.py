@@ -9,7 +9,6 @@ from .._rules import failures
 from .._rules.attempt import Attempt
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.jobs import Job
-from . import replies
 from .sender import Rpc, Sender
 
 _ROLLBACK_SENDS = 3
@@ -28,7 +27,7 @@ class Commit:
         self._reply: Any = None
 
     async def send(self, rpc: Rpc) -> Any:
-        """The reply. If this is interrupted, `see_through` takes over."""
+        """The reply. If this is interrupted, `await_interrupted_commit` takes over."""
         if self._sender.turn is not None:
             self._sender.turn.committing()
         self._job = self._sender.driver.protected_job(lambda: self._send_until_answered(rpc))
@@ -36,7 +35,7 @@ class Commit:
         self._job = None
         return self._reply
 
-    async def see_through(self) -> None:
+    async def await_interrupted_commit(self) -> None:
         """After an interruption, spend up to the grace on learning what became of the Commit."""
         if self._job is None or self._attempt.interruption is None:
             return
@@ -59,10 +58,10 @@ class Commit:
                 await self._recover(error, rpc, sent)
                 continue
             self._sender.availability.saw_answer()
-            if (fields := type(reply).pb(reply)).HasField("precommit_token"):
+            if "precommit_token" in reply:
                 attempt.commit_deferred()  # The client sends the next one.
             else:
-                attempt.commit_succeeded(replies.prefill_commit(reply, fields))
+                attempt.commit_succeeded(reply.commit_timestamp)
             return
 
     async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:

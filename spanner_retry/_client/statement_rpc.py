@@ -11,12 +11,37 @@ from .._rules.attempt import Attempt
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.jobs import Event
 from ..errors import RetriesExhausted
-from .inline_begin import PLACEHOLDER, InlineBegin
-from .precommit import PrecommitToken
 from .sender import Rpc, Sender, Turn
 
 # gRPC's clock is not ours, so its timeout can fire a little before our deadline.
 _CLOCK_SLACK = 0.05
+
+
+class PrecommitToken:
+    """On a multiplexed session, a Commit must carry the newest token that its transaction got.
+
+    The client misses those of a stream that it did not read to the end, and of a batch of DML.
+    """
+
+    def __init__(self) -> None:
+        self.was_due = False  # Whether there has been a reply of a kind that carries one.
+        self._seen: list[Any] = []
+
+    def offer(self, reply: Any, *, was_due: bool = False) -> None:
+        self.was_due |= was_due
+        if reply.HasField("precommit_token"):
+            token = type(reply.precommit_token)()
+            token.CopyFrom(reply.precommit_token)  # A part would keep the whole reply alive.
+            self._seen.append(token)
+
+    def put_on(self, commit_request: Any) -> None:
+        fields = type(commit_request).pb(commit_request)
+        for token in self._seen:
+            if (
+                not fields.HasField("precommit_token")
+                or token.seq_num > fields.precommit_token.seq_num
+            ):
+                fields.precommit_token.CopyFrom(token)
 
 
 class BeginGate:
@@ -26,7 +51,6 @@ class BeginGate:
         self.opener: object = None  # The key of a request.
         self.ended = Event()  # The opener has brought the id, or never will.
         self.has_seen_a_statement = False
-        self.inline: InlineBegin | None = None
         self._attempt = attempt
         self._driver = sender.driver
         self._lock = threading.Lock()
@@ -106,8 +130,6 @@ class StatementRpc:
         self._token.offer(transaction)
         if self._attempt.transaction_id is None and transaction.id:
             self._attempt.began(transaction.id)
-            if self._gate.inline is not None:
-                self._gate.inline.take_back(transaction.id)
             self._gate.ended.set()
 
     def got_result(self, result: Any) -> None:
@@ -162,11 +184,8 @@ class StatementRpc:
         if self._rpc.method == "begin_transaction":
             return await self._gate.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
-        if selector.id in (b"", PLACEHOLDER):
-            if not await self._gate.take_turn(self.key):
-                selector.id = self._attempt.transaction_id
-            elif selector.id and self._gate.inline is not None:
-                self._gate.inline.put_options_in(selector)
+        if not selector.id and not await self._gate.take_turn(self.key):
+            selector.id = self._attempt.transaction_id
         if self._sender.turn is not None and not self._gate.has_seen_a_statement:
             self._gate.has_seen_a_statement = True  # An explicit begin is none, and takes no locks.
             await self._wait_for(self._sender.turn)

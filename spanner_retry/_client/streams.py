@@ -15,7 +15,6 @@ from google.api_core import exceptions as api
 
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
-from .replies import prefill_chunk
 from .statement_rpc import StatementRpc
 
 
@@ -66,7 +65,7 @@ class Stream:
         return self
 
     def __next__(self) -> Any:
-        if (chunk := self._driver.expose(self._next())) is None:
+        if (chunk := self._driver.run_or_return_awaitable(self._next())) is None:
             raise StopIteration
         return chunk
 
@@ -112,7 +111,6 @@ class Stream:
         if chunk is not None:
             fields = type(chunk).pb(chunk)
             self.statement.got_result(fields)
-            prefill_chunk(chunk, fields)
             if fields.resume_token not in (b"", self._resume_token):
                 self._resume_token, self.statement.fruitless_sends = fields.resume_token, 1
         if chunk is None or fields.last:

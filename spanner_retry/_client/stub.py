@@ -10,10 +10,9 @@ from .._rules.attempt import Attempt, AttemptAborted, Stage
 from .._runtime.interruptions import is_interruption
 from .._runtime.tasks import TaskFailures
 from .commit import Commit, NotSettled, roll_back
-from .precommit import PrecommitToken
 from .routes import Metadata
 from .sender import REQUEST_ID, Rpc, Sender
-from .statement_rpc import BeginGate, StatementRpc
+from .statement_rpc import BeginGate, PrecommitToken, StatementRpc
 from .streams import Stream
 
 _ABORTED = 10  # google.rpc.Code
@@ -32,7 +31,7 @@ class TransactionStub:
         self._attempt = attempt
         self._sender = sender
         self._multiplexed = multiplexed
-        self._expose = sender.driver.expose
+        self._run_or_return_awaitable = sender.driver.run_or_return_awaitable
         self.gate = BeginGate(attempt, sender)
         self._token = PrecommitToken()
 
@@ -40,7 +39,9 @@ class TransactionStub:
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
     ) -> Any:
         self._attempt.check_may_run_statement()
-        return self._expose(self._send(self._statement(method, request, metadata, timeout)))
+        return self._run_or_return_awaitable(
+            self._send(self._statement(method, request, metadata, timeout))
+        )
 
     def _stream(
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
@@ -54,7 +55,7 @@ class TransactionStub:
             )
             fields = type(request).pb(request)
             self.opened.append(fields.table if method == "streaming_read" else fields.sql)
-        return self._expose(stream.open())
+        return self._run_or_return_awaitable(stream.open())
 
     execute_sql = functools.partialmethod(_unary, "execute_sql")
     execute_batch_dml = functools.partialmethod(_unary, "execute_batch_dml")
@@ -64,19 +65,23 @@ class TransactionStub:
     streaming_read = functools.partialmethod(_stream, "streaming_read")
 
     def begin_transaction(self, request: Any, metadata: Metadata, **_: Any) -> Any:
-        return self._expose(self._hiding_retry_reasons(self._begin, request, metadata))
+        return self._run_or_return_awaitable(
+            self._hiding_retry_reasons(self._begin, request, metadata)
+        )
 
     def commit(self, request: Any, metadata: Metadata, **_: Any) -> Any:
         if self._attempt.stage is not Stage.COMMIT:
             raise self.ended_by_hand("commit")
-        return self._expose(self._hiding_retry_reasons(self._commit, request, metadata))
+        return self._run_or_return_awaitable(
+            self._hiding_retry_reasons(self._commit, request, metadata)
+        )
 
     def rollback(self, session: str, transaction_id: bytes, metadata: Metadata, **_: Any) -> Any:
         if self.rollback_limit is None:
             raise self.ended_by_hand("rollback")
         request = {"session": session, "transaction_id": transaction_id}
         rpc = Rpc(self._sender, "rollback", request, metadata)
-        return self._expose(roll_back(rpc, self._sender, self.rollback_limit))
+        return self._run_or_return_awaitable(roll_back(rpc, self._sender, self.rollback_limit))
 
     def ended_by_hand(self, method: str) -> Exception:
         return self._attempt.misuse(

@@ -16,7 +16,6 @@ from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.references import within_reach
 from .classes import is_result_set
-from .inline_begin import InlineBegin
 from .stub import TransactionStub
 
 # Each statement method, and the parameter that names its stream if it returns one.
@@ -47,8 +46,6 @@ class StatementTracker:
         self._on_read = on_read
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
-        if attempt.predecessor is None and not attempt.begin_explicitly:
-            stub.gate.inline = InlineBegin(txn)
         shadows = vars(txn)
         for name, parameter in _STATEMENTS.items():
             shadows[name] = functools.partial(self._call, name, getattr(txn, name), parameter)
@@ -57,13 +54,10 @@ class StatementTracker:
 
     def detach(self) -> None:
         self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
-        if (inline := self._stub.gate.inline) is not None:
-            inline.take_back(self._attempt.transaction_id)
-            self._stub.gate.inline = None
         for name in *_STATEMENTS, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
-    async def check_complete(self, escape_routes: Iterable[object]) -> None:
+    async def check_complete(self, objects_outliving_callback: Iterable[object]) -> None:
         """Raise unless all that the callback asked for has been done."""
         attempt, stub = self._attempt, self._stub
         streams = list(stub.streams.values())
@@ -79,7 +73,7 @@ class StatementTracker:
                 "Await every statement, and every task that runs one",
             )
         if streams or len(self._streams) > len(stub.opened):
-            self._check_streams_were_read(escape_routes)
+            self._check_streams_were_read(objects_outliving_callback)
         for stream in streams:
             if stream.statement.writes:
                 try:
@@ -90,7 +84,7 @@ class StatementTracker:
                     attempt.left_unresolved("dml", error)
                     attempt.raise_if_cannot_commit()
 
-    def _check_streams_were_read(self, escape_routes: Iterable[object]) -> None:
+    def _check_streams_were_read(self, objects_outliving_callback: Iterable[object]) -> None:
         attempt = self._attempt
         unsent = Counter(text for text, _, _ in self._streams) - Counter(self._stub.opened)
         suspects = [stream for stream in self._streams if stream[0] in unsent]
@@ -102,7 +96,7 @@ class StatementTracker:
         # Being alive proves nothing: garbage may still refer to them.
         unread = [rows for _, _, ref in suspects if (rows := ref()) and rows.metadata is None]
         returned_part_read = self._stub.streams and is_result_set(attempt.result)
-        if returned_part_read or within_reach(escape_routes, unread):
+        if returned_part_read or within_reach(objects_outliving_callback, unread):
             raise attempt.misuse(
                 "An unread result stream outlives the callback, and would be read after the commit",
                 "Read it inside the callback, with list(rows)",
@@ -130,11 +124,6 @@ class StatementTracker:
                 self._txn._read_request_count = 0
                 if attempt.begin_explicitly and name != "begin":
                     await self._begin()
-                elif (inline := self._stub.gate.inline) is not None:
-                    if name == "begin" or attempt.transaction_id is not None:
-                        inline.take_back(attempt.transaction_id)
-                    else:
-                        inline.lend_id()
                 result = await self._driver.call(method, *args, **kwargs)
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
@@ -150,7 +139,7 @@ class StatementTracker:
             finally:
                 self._unfinished.discard(marker)
 
-        return self._driver.expose(statement())
+        return self._driver.run_or_return_awaitable(statement())
 
     async def _begin(self) -> None:
         """Not before the callback: if it only buffers mutations, Begin must carry one of them."""
@@ -164,4 +153,6 @@ class StatementTracker:
 
 
 def _is_users_read(parameter: str, text: str) -> bool:
-    return text != tables.KEYS if parameter == "table" else not sql.may_write(text)
+    return (
+        not str(text).startswith(tables.PREFIX) if parameter == "table" else not sql.may_write(text)
+    )

@@ -2,14 +2,13 @@
 
 import copy
 import functools
-import secrets
-from collections.abc import Callable, Generator, Iterable, Mapping
-from datetime import UTC, datetime
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
-from .._rules import tables
 from .._rules.attempt import Attempt
 from .._rules.commit_state import CommitState
+from .._rules.tables import Insert
 from .._runtime.interruptions import ignoring
 from .._runtime.jobs import Job
 from . import by_key
@@ -41,9 +40,7 @@ class Transaction:
         on_read: Callable[[], None],
         *,
         observability_options: object,
-        settles: bool,
     ) -> None:
-        self._settles = settles
         self._attempt = attempt
         self._sender = sender
         self._options = options
@@ -76,14 +73,18 @@ class Transaction:
         self.txn._mutations = _FinalMutations(self.txn._mutations)
         self.txn._mutations.refusal = self._attempt.too_late
 
-    async def commit(self, escape_routes: Iterable[object]) -> None:
-        """`escape_routes` are the objects that outlive the callback, as far as we know them."""
+    async def commit(
+        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
+    ) -> None:
+        """Commit what the callback did, together with `inserts`."""
         attempt, txn, database = self._attempt, self.txn, self._sender.database
-        await self._tracker.check_complete(escape_routes)
-        if attempt.transaction_id is None and not (self.buffered or attempt.outbox_rows):
+        await self._tracker.check_complete(objects_outliving_callback)
+        has_writes = self.buffered or [each for each in inserts if each.is_worth_a_commit]
+        if attempt.transaction_id is None and not has_writes:
             attempt.commit_needless()
             return
-        self._add_our_rows()
+        if inserts:
+            self._add(inserts)
         await self._sender.driver.call(
             txn.commit,
             return_commit_stats=database.log_commit_stats,
@@ -94,33 +95,21 @@ class Transaction:
         if database.log_commit_stats and (stats := txn.commit_stats):
             database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
 
-    async def read_key(self, key_hash: str) -> tables.KeyRow | None:
-        driver = self._sender.driver
-        rows = await by_key.read(driver, self.txn, tables.KEYS, tables.KEY_COLUMNS, [key_hash])
-        return tables.KeyRow(*rows[0]) if rows else None
+    async def read_row(self, table: str, columns: Sequence[str], key: str) -> Sequence[Any] | None:
+        rows = await by_key.read(self._sender.driver, self.txn, table, columns, [key])
+        return rows[0] if rows else None
 
     async def stop_committing(self) -> None:
         """Wait for a Commit that was interrupted. Like `close`, it is safe to call again."""
-        await self._stub.committing.see_through()
+        await self._stub.committing.await_interrupted_commit()
 
-    def _add_our_rows(self) -> None:
-        attempt, txn = self._attempt, self.txn
-        is_marked = self._settles or attempt.key_rows
-        if not (is_marked or attempt.outbox_rows):
-            return
-        # Built on a copy, since `txn` takes no more mutations. They are all plain inserts: an
-        # upsert would go straight through a fence, or through a rival's key.
-        ours = copy.copy(txn)
-        ours._mutations = []
-        if is_marked:
-            attempt.marked(marker := secrets.token_hex(16), datetime.now(UTC))
-            marker_row = tables.commit_row(marker, tables.MARKER)
-            ours.insert(tables.COMMITS, tables.COMMIT_COLUMNS, [marker_row])
-        if attempt.key_rows:
-            ours.insert(tables.KEYS, tables.KEY_COLUMNS, list(attempt.key_rows.values()))
-        if attempt.outbox_rows:
-            ours.insert(tables.OUTBOX, tables.OutboxRow._fields, attempt.outbox_rows)
-        txn._mutations.extend(ours._mutations)
+    def _add(self, inserts: Sequence[Insert]) -> None:
+        """They are built on a copy, since `txn` itself takes no more mutations."""
+        builder = copy.copy(self.txn)
+        builder._mutations = []
+        for each in inserts:
+            builder.insert(each.table, each.columns, each.rows)
+        self.txn._mutations.extend(builder._mutations)
 
     async def close(self) -> None:
         """Roll back, unless there is nothing to roll back."""

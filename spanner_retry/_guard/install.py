@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .._runtime.callables import is_mock_object
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import ignoring, raise_if_interruption
-from .._runtime.mocks import is_mock_object
 from .targets import ENTRY_POINTS, IMPORT_WITH, TARGETS, Target
 from .wrappers import WrappedBuiltin, remember_who_starts_tasks, wrap_function
 

@@ -1,13 +1,14 @@
-"""What the engine needs of an ORM, and how a type checker knows one without importing it."""
+"""What a call needs of an ORM, and how a type checker knows one without importing it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakKeyDictionary
 
-from .._engine.context import AttemptContext, current
-from .._engine.options import Options
-from .._engine.seam import Run
+from .._core.context import AttemptContext, this_attempt
+from .._core.options import Options
+from .._core.participant import Participant, Run
 from .._runtime.drivers import Driver
 
 if TYPE_CHECKING:
@@ -40,16 +41,32 @@ Orm = _SessionMaker | _ScopedSession | _Engine | _DjangoConnection
 Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
 
 
-class Binding(ABC):
+class Session(Participant):
+    """An ORM's object that holds back writes and remembers reads, for one attempt."""
+
+    lasts_one_attempt = True
+
+    def write_pending(self) -> None:
+        """Other code is about to use the transaction."""
+
+    def forget_reads(self) -> None:
+        """Other code has used the transaction."""
+
+
+# For a callback or a joined function, the key of the `Session` through which it writes.
+session_keys: WeakKeyDictionary[AttemptContext, object] = WeakKeyDictionary()
+
+
+class Binding(Participant, ABC):
     """An ORM's side of one call."""
 
-    session_key: object = None  # Set by an ORM that holds back writes and remembers reads.
+    session_key: object = None  # Of its `Session` among the participants, if it has one.
 
     def __init__(self, model: Any) -> None:
         self.database = model.database
         self._model = model  # A DB-API connection with the ORM's settings. It is never used.
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raise if the ORM is in no state to start a call."""
 
     def start_call(self, options: Options) -> tuple[Any, Options]:
@@ -57,13 +74,11 @@ class Binding(ABC):
         self.check()
         return self.database, options
 
-    def around(self, run: Run, _driver: Driver) -> Run:
+    def around(self, run: Run, driver: Driver) -> Run:
         """`run` gets the ORM's object in place of the client's transaction."""
 
         def run_through_the_orm(_txn: Any) -> Any:
-            context = current.get()
-            assert context is not None
-            return self._run(run, context)
+            return self._run(run, this_attempt())
 
         return run_through_the_orm
 
@@ -84,7 +99,7 @@ def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Dr
     If the two write through different objects, each must see what the other did. A late flush
     would otherwise overwrite it.
     """
-    ours, theirs = None, outer.session_key
+    ours, theirs = None, session_keys.get(outer)
     if binding is not None:
         binding.check()
         run, ours = binding.around(run, driver), binding.session_key
@@ -92,10 +107,10 @@ def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Dr
         return run
 
     def hand_over(left: object, entered: object) -> None:
-        if left in outer.companions:
-            outer.companions[left].write_pending()
-        if entered in outer.companions:
-            outer.companions[entered].forget_reads()
+        if isinstance(session := outer.participants.get(left), Session):
+            session.write_pending()
+        if isinstance(session := outer.participants.get(entered), Session):
+            session.forget_reads()
 
     def run_in_turn(txn: Any) -> Any:
         hand_over(theirs, ours)

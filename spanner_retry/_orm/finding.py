@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _guard
-from .._engine import databases
+from .._core import databases
 from .._runtime.callables import cached_by_class, class_names
 from .._runtime.drivers import Driver
 from ..errors import TransactionUsageError

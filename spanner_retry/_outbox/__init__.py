@@ -1,1 +1,1 @@
-"""Durable hooks: what the call that queues a message and the relay both need."""
+"""Durable hooks: storing a message with its commit, and delivering it at least once."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from .._engine import context
+from .._core import context
 from .._rules.attempt import Stage
 
 

@@ -10,10 +10,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from .._telemetry import OutboxTelemetry
 from . import rows
 from .messages import Message
 from .store import LONGEST_REQUEST, Edit, Store
+from .telemetry import OutboxTelemetry
 
 T = TypeVar("T")
 

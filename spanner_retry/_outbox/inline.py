@@ -7,33 +7,41 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from .. import _client
-from .._engine.context import AttemptContext, Companion
-from .._engine.databases import Mocked
-from .._engine.deadlines import leave_shared_deadline
-from .._engine.seam import SEAM, Fake
+from .._core.context import AttemptContext
+from .._core.databases import Mocked
+from .._core.deadlines import leave_shared_deadline
+from .._core.participant import Participant
+from .._core.seam import SEAM, Fake
 from .._rules.attempt import Attempt
 from .._rules.encoding import Unfit
+from .._rules.outcome import Ending, outcome_of
+from .._rules.tables import Insert
 from .._runtime import callables
 from .._runtime.interruptions import raise_if_interruption
 from .._runtime.jobs import Event, Job
-from .._telemetry import OutboxTelemetry
 from . import rows
 from .holder import Holder
-from .messages import Message, deliver, encode_arguments
-from .registry import DurableCall
+from .messages import Durable, Message, deliver, encode_arguments
 from .store import Store
+from .tables import OUTBOX
+from .telemetry import OutboxTelemetry
 
 # How long a call waits for its rows to be removed. The removal goes on without it.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
 _PAUSE = 0.25  # After a renewal that failed.
 
 
-def queue_durable(context: AttemptContext, hook: functools.partial[Any], call: DurableCall) -> None:
-    attempt, durable = context.attempt, call.durable
-    arguments = _checked_arguments(context, call)
+def queue_durable(
+    durable: Durable,
+    context: AttemptContext,
+    hook: functools.partial[Any],
+    call: functools.partial[Any],
+) -> None:
+    attempt = context.attempt
+    arguments = _checked_arguments(durable, context, call)
     if SEAM.collect_hooks is not None:
         attempt.queue_hook(hook)
         return
@@ -41,22 +49,24 @@ def queue_durable(context: AttemptContext, hook: functools.partial[Any], call: D
     holder = None
     is_real = not isinstance(context.sender.database, Fake | Mocked)
     if durable.inline or not is_real:
-        deliveries = _deliveries_of(context, _LeasedDeliveries if is_real else _Deliveries)
+        deliveries = context.participant(_LeasedDeliveries if is_real else _Deliveries, context)
         holder = deliveries.add(message)
         attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
     row = rows.new(message.id, durable.name, arguments, message.traceparent, holder, durable.lease)
-    attempt.store_message(row)
+    context.participant(_NewRows, context).rows.append(row)
 
 
-def _checked_arguments(context: AttemptContext, call: DurableCall) -> str:
-    attempt, durable = context.attempt, call.durable
+def _checked_arguments(
+    durable: Durable, context: AttemptContext, call: functools.partial[Any]
+) -> str:
+    attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
         raise attempt.misuse(
             f"run_with_retry cannot await the durable hook {durable.name!r}",
             "Use run_with_retry_async, or leave it to a relay with inline=False",
         )
     try:
-        durable.signature.bind(*call.args, **call.kwargs)
+        durable.signature.bind(*call.args, **call.keywords)
     except TypeError as error:
         raise_if_interruption(error)
         problem = f"The arguments do not fit the durable hook {durable.name!r}"
@@ -70,9 +80,23 @@ def _checked_arguments(context: AttemptContext, call: DurableCall) -> str:
         raise attempt.misuse(problem, unfit.fix) from None
 
 
-def _deliveries_of(context: AttemptContext, kind: type["_Deliveries"]) -> "_Deliveries":
-    found = context.companions.get(kind) or context.companions.setdefault(kind, kind(context))
-    return cast(_Deliveries, found)
+class _NewRows(Participant):
+    """The messages that one attempt's Commit is to store."""
+
+    lasts_one_attempt = True
+
+    def __init__(self, context: AttemptContext) -> None:
+        self.rows: list[rows.OutboxRow] = []
+        self._telemetry = context.telemetry
+
+    def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
+        return [Insert(OUTBOX.name, rows.OutboxRow._fields, self.rows)]
+
+    async def attempts_ended(self, attempt: Attempt) -> None:
+        may_be_stored = outcome_of(attempt).ending in (Ending.COMMITTED, Ending.UNKNOWN)
+        stored, self.rows = self.rows, []
+        if stored and may_be_stored:
+            self._telemetry.messages_stored(len(stored))
 
 
 class _Hook:
@@ -82,11 +106,15 @@ class _Hook:
         self._message = message
 
     def __call__(self) -> Any:
-        return self._deliveries.driver.expose(self._deliveries.deliver(self._message))
+        return self._deliveries.driver.run_or_return_awaitable(
+            self._deliveries.deliver(self._message)
+        )
 
 
-class _Deliveries(Companion):
+class _Deliveries(Participant):
     """Those of one attempt. By itself, this serves a database that stores nothing."""
+
+    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         self.driver, database = context.sender.driver, context.sender.database

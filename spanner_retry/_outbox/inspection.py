@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from .._rules.tables import FORMAT_VERSION
 from .._runtime.jobs import run_to_end
 from . import rows
 from .rows import Entry, Lane
 from .scan import PAGE, Scan
 from .store import Edit, Store
+from .tables import OUTBOX
 
 State = Literal["due", "running", "waiting", "dead"]
 STATES: tuple[State, ...] = "due", "running", "waiting", "dead"
@@ -61,7 +61,7 @@ class Outbox:
         async def work(edit: Edit) -> None:
             found = await _existing(edit, ids)
             for entry, _ in found.values():
-                if entry.format_version != FORMAT_VERSION:
+                if not OUTBOX.can_read(entry.format_version):
                     raise CannotChange(f"message {entry.id} needs a newer spanner-retry")
                 if self.state_of(entry) == "running":
                     raise CannotChange(f"message {entry.id} is being delivered right now")
@@ -104,7 +104,7 @@ async def _revive(ids: Iterable[str], edit: Edit) -> int:
     changes = [
         _due_again(entry, more)
         for entry, more in (await edit.read(ids, "last_error")).values()
-        if entry.lane == Lane.DEAD and entry.format_version == FORMAT_VERSION
+        if entry.lane == Lane.DEAD and OUTBOX.can_read(entry.format_version)
     ]
     edit.update(changes)
     return len(changes)

@@ -1,5 +1,6 @@
 """A message that this process holds, and running its hook."""
 
+import inspect
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,12 +12,25 @@ from typing import Any, NamedTuple
 from .._rules import encoding
 from .._runtime import checks
 from .._runtime.interruptions import ignoring, is_interruption
-from .._telemetry import OutboxTelemetry, logs
+from .._telemetry import logs
+from ..backoff import Backoff
 from ..errors import TransactionUsageError
 from .current import Delivery, delivering
-from .registry import Durable, DurableCall
+from .telemetry import OutboxTelemetry
 
 _RNG = SystemRandom()
+
+
+@dataclass(frozen=True, eq=False)
+class Durable:
+    name: str
+    fn: Callable[..., Any]
+    signature: inspect.Signature
+    inline: bool
+    lease: float
+    max_deliveries: int
+    backoff: Backoff
+    import_: object  # Stands for the import, or the reload, of the module that defined it.
 
 
 class Release(NamedTuple):
@@ -64,8 +78,8 @@ class Message:
             self.release = started if self.has_started else Release(0, self.number - 1)
 
 
-def encode_arguments(call: DurableCall) -> str:
-    return encoding.encode({"args": list(call.args), "kwargs": call.kwargs}, "the message")
+def encode_arguments(call: partial[Any]) -> str:
+    return encoding.encode({"args": list(call.args), "kwargs": call.keywords}, "the message")
 
 
 async def deliver(
@@ -86,7 +100,7 @@ async def deliver(
                 if isinstance(await call(hook), GeneratorType | AsyncGeneratorType):
                     raise TransactionUsageError("A hook returned a generator, which never ran.")
         except BaseException as error:
-            if can_be_interrupted and is_interruption(error):
+            if can_be_interrupted and is_interruption(error, called=message.durable.fn):
                 span.fail(error)
                 raise
             delay = _delay(message, time.monotonic() - started)

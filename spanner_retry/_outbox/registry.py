@@ -4,18 +4,19 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeVar, cast
-from weakref import WeakKeyDictionary
+from types import FunctionType
+from typing import Any, TypeVar, cast
 
+from .._core.hooks import stored_functions
 from .._guard import side_effect
 from .._runtime import callables, checks
-from .._telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
 from .current import current_delivery, is_in_a_plain_hook
+from .inline import queue_durable
+from .messages import Durable
 from .rows import LONGEST_WAIT
+from .telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,26 +28,7 @@ _DJANGOS_CALLERS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Durable:
-    name: str
-    fn: Callable[..., Any]
-    signature: inspect.Signature
-    inline: bool
-    lease: float
-    max_deliveries: int
-    backoff: Backoff
-    import_: object  # Stands for the import, or the reload, of the module that defined it.
-
-
-class DurableCall(NamedTuple):
-    durable: Durable
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 by_name: dict[str, Durable] = {}
-_by_wrapper: WeakKeyDictionary[Callable[..., Any], Durable] = WeakKeyDictionary()
 
 
 def durable(
@@ -89,23 +71,11 @@ def durable(
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
         wrapper = side_effect(_with_warning(new))
-        by_name[name] = _by_wrapper[wrapper] = new
+        stored_functions[wrapper] = functools.partial(queue_durable, new)
+        by_name[name] = new
         return cast(F, wrapper)
 
     return decorate
-
-
-def durable_call(hook: Any) -> DurableCall | None:
-    """What `hook` comes down to, if that is a call to a durable function."""
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}
-    while isinstance(hook, functools.partial | MethodType):
-        if isinstance(hook, MethodType):
-            hook, args = hook.__func__, (hook.__self__, *args)
-        else:
-            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
-    found = _by_wrapper.get(hook) if type(hook) is FunctionType else None
-    return None if found is None else DurableCall(found, args, kwargs)
 
 
 def _checked_name(name: object) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from .._rules.tables import COMMIT_TIMESTAMP, OutboxRow
+from .._rules.tables import COMMIT_TIMESTAMP
+from .tables import OUTBOX
 
 SHARDS = 16
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -66,6 +67,24 @@ class Entry(NamedTuple):
         return self.due_at or self.written_at + DELAY * (self.lane == Lane.DELAYED)
 
 
+class OutboxRow(NamedTuple):
+    """A new message."""
+
+    id: str
+    name: str
+    arguments: str
+    arguments_size: int
+    traceparent: str | None
+    shard: int
+    lane: int
+    wait_ms: int
+    deliveries: int
+    holder: str | None
+    format_version: int = OUTBOX.plain_format
+    created_at: str = COMMIT_TIMESTAMP
+    written_at: str = COMMIT_TIMESTAMP
+
+
 class Change(NamedTuple):
     """A new state for a row."""
 
@@ -79,7 +98,7 @@ class Change(NamedTuple):
     written_at: str = COMMIT_TIMESTAMP
 
 
-class Filing(NamedTuple):
+class Reindex(NamedTuple):
     """Moves a row to where the cursors will be when it is due. Its state stays as it is.
 
     No cursor passes a row that is not due until this has committed, so it needs no new timestamp.

@@ -15,8 +15,7 @@ from google.api_core.exceptions import Aborted
 
 from .._runtime.interruptions import is_interruption, related
 from ..errors import TransactionUsageError
-from . import commit_ids, commit_state, failures, tables
-from .commit_ids import CommitId
+from . import commit_state, failures, tables
 from .commit_state import CommitEvent, CommitState
 from .schedule import Schedule
 
@@ -62,8 +61,7 @@ class Attempt:
         self.hooks: list[partial[Any]] = []
         self.rollback_hooks: list[partial[Any]] = []  # Each is removed as it starts.
         self.result: Any = None
-        self.key_rows: dict[str, tables.KeyRow] = {}  # To be stored with the Commit.
-        self.outbox_rows: list[tables.OutboxRow] = []  # So are these.
+        self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
 
@@ -84,7 +82,7 @@ class Attempt:
         self._partial_failure: TransactionUsageError | None = None
 
         self.commit_state = CommitState.NOT_SENT
-        self.commit_id: CommitId | None = None  # If the Commit carries a marker.
+        self.commit_id: str | None = None  # Set if a Commit with no answer can be settled later.
         self.commit_limit = schedule.limit  # When to stop asking what became of it.
         self.commit_sent_at: datetime | None = None
         self.commit_began = schedule.started  # The same, by the schedule's clock.
@@ -183,11 +181,8 @@ class Attempt:
             )
             self._partial_failure.__cause__ = cause
 
-    def store_key(self, row: tables.KeyRow) -> None:
-        self.key_rows[row.key_hash] = row
-
-    def store_message(self, row: tables.OutboxRow) -> None:
-        self.outbox_rows.append(row)
+    def queued_for(self, seconds: float) -> None:
+        self.seconds_queued = seconds
 
     def found_to_be_a_duplicate(self) -> None:
         self.is_duplicate = True
@@ -295,11 +290,11 @@ class Attempt:
 
     @property
     def resend_limit(self) -> float:
-        """With a marker, half of the grace is kept for settling."""
+        """If it can be settled, half of the grace is kept for that."""
         return self.commit_limit - (0 if self.commit_id is None else self.schedule.grace / 2)
 
-    def marked(self, marker: str, now: datetime) -> None:
-        self.commit_id = CommitId(self.database, marker, now + commit_ids.LIFETIME)
+    def can_be_settled_by(self, commit_id: str) -> None:
+        self.commit_id = commit_id
 
     def commit_fenced(self) -> None:
         if self.commit_is_open:
@@ -335,7 +330,7 @@ class Attempt:
 
     def commit_failed(self, error: BaseException) -> None:
         if self.commit_id is not None and self.commit_state is CommitState.IN_DOUBT:
-            return  # With a marker to ask, not even ABORTED need be taken on trust.
+            return  # Settling will tell, so not even ABORTED need be taken on trust.
         self._move(commit_state.event_of(error))
         if self.commit_state is CommitState.REJECTED and not failures.is_transient(error):
             self.refused("commit", error)

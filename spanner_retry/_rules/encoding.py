@@ -24,6 +24,7 @@ MOST_BYTES = 1 << 20
 DEEPEST = 100
 _LONGEST_INT = 10_000  # Bits. Python refuses to read much longer ones from text.
 
+_A_KEY = object()  # In a path, stands for the key of a dict itself.
 _TYPES = "None, bool, int, float, str, bytes, Decimal, datetime, date, UUID, list, tuple and dict"
 
 
@@ -35,7 +36,7 @@ class Unfit(Exception):
 
 
 def encode(value: object, where: str) -> str:
-    text = json.dumps(_Encoder().plain(value, where, 0), ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(_Encoder(where).plain(value), ensure_ascii=False, separators=(",", ":"))
     data = text.encode(errors="backslashreplace")  # A lone surrogate becomes a JSON escape.
     if len(data) > MOST_BYTES:
         raise _too_big(where)
@@ -46,46 +47,83 @@ def decode(text: str) -> Any:
     return json.loads(text, object_hook=_untag)
 
 
-def place(where: str, key: object) -> str:
-    return f"{where}[{short_name(repr(key)) if type(key) in (str, int) else '...'}]"
+class Path:
+    """Where in a value a walk has got to, for an error. It stops a walk that goes too deep."""
+
+    def __init__(self, root: str, fix_for_depth: str) -> None:
+        self.root = root
+        self._fix = fix_for_depth
+        self._keys: list[object] = []
+
+    def enter(self, key: object) -> None:
+        self._keys.append(key)
+        if len(self._keys) > DEEPEST:
+            problem = f"{str(self)[:60]}... contains itself, or is over {DEEPEST} deep"
+            raise Unfit(problem, self._fix)
+
+    def leave(self) -> None:
+        self._keys.pop()
+
+    def __str__(self) -> str:
+        text = self.root
+        for key in self._keys:
+            shown = short_name(repr(key)) if type(key) in (str, int) else "..."
+            text = f"a key of {text}" if key is _A_KEY else f"{text}[{shown}]"
+        return text
 
 
 class _Encoder:
-    def __init__(self) -> None:
-        self._size = 0  # At least. It lets us refuse a huge value without reading all of it.
+    def __init__(self, where: str) -> None:
+        self._path = Path(where, "Flatten it")
+        self._size = 0  # Of the JSON, at least. A huge value is refused before all of it is read.
 
-    def plain(self, value: Any, where: str, depth: int) -> object:
+    def plain(self, value: Any) -> object:
         kind = type(value)
-        self._size += 1 + (len(value) if kind in (str, bytes) else 0)
-        if self._size > MOST_BYTES:
-            raise _too_big(where.partition("[")[0])
-        if depth > DEEPEST:
-            raise Unfit(f"{where[:60]}... contains itself, or is over {DEEPEST} deep", "Flatten it")
-        if kind in (list, tuple):
-            items = [self.plain(v, place(where, i), depth + 1) for i, v in enumerate(value)]
+        if kind is str:
+            self._count(len(value) + 2)
+            if _is_whole(value):
+                return value
+        elif kind is int and value.bit_length() <= _LONGEST_INT:
+            self._count(1 + value.bit_length() // 4)
+            return value
+        elif value is None or kind is bool or (kind is float and math.isfinite(value)):
+            self._count(len(repr(value)))
+            return value
+        elif kind in (list, tuple):
+            self._count(len(value) + (1 if kind is list else len('{"$tuple":}')))
+            items = [self._part(item, index) for index, item in enumerate(value)]
             return items if kind is list else {"$tuple": items}
-        if kind is dict:
-            return self._plain_dict(value, where, depth + 1)
-        if kind in (type(None), bool) or (kind is int and value.bit_length() <= _LONGEST_INT):
-            return value
-        if (kind is str and _is_whole(value)) or (kind is float and math.isfinite(value)):
-            return value
+        elif kind is dict:
+            self._count(2 * len(value) + 1)
+            pairs = [(self._part(k, _A_KEY), self._part(v, k)) for k, v in value.items()]
+            needs_tag = [key for key in value if type(key) is not str or key.startswith("$")]
+            return {"$dict": pairs} if needs_tag else dict(pairs)
+        return self._tagged(value)
+
+    def _tagged(self, value: Any) -> object:
+        kind = type(value)
+        if kind is bytes and len(value) > MOST_BYTES:
+            raise _too_big(self._path.root)
         # The names are looked up again because freezegun replaces these two classes.
         if tag := _TAGS.get(kind) or {datetime: "$datetime", date: "$date"}.get(kind):
             write, read = _CODECS[tag]
+            self._count(len(tag) + len(text := write(value)) + len('{"":""}'))
             with ignoring(ArithmeticError):  # A signalling NaN cannot even be compared.
-                if read(text := write(value)) == value:
+                if read(text) == value:
                     return {tag: text}
-        raise Unfit(f"{where} is a {name_of(kind)} that would not come back equal", _fix(value))
+        problem = f"{self._path} is a {name_of(kind)} that would not come back equal"
+        raise Unfit(problem, _fix(value))
 
-    def _plain_dict(self, value: dict[Any, Any], where: str, depth: int) -> object:
-        pairs = [
-            (self.plain(k, f"a key of {where}", depth), self.plain(v, place(where, k), depth))
-            for k, v in value.items()
-        ]
-        if [key for key in value if type(key) is not str or key.startswith("$")]:
-            return {"$dict": pairs}
-        return dict(pairs)
+    def _part(self, value: object, key: object) -> object:
+        self._path.enter(key)
+        plain = self.plain(value)
+        self._path.leave()
+        return plain
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > MOST_BYTES:
+            raise _too_big(self._path.root)
 
 
 def _is_whole(text: str) -> bool:

@@ -137,7 +137,7 @@ def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
         attempt.transaction_id,
         attempt.tag,
         attempt.commit_sent_at,
-        None if attempt.commit_id is None else str(attempt.commit_id),
+        attempt.commit_id,
     )
     error.__cause__ = _first(attempt.schedule.last_error, attempt.error)
     return error

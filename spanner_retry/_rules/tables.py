@@ -1,62 +1,70 @@
-"""The rows that we keep in users' databases. This is a stored format: see docs/tables.md."""
+"""How a feature describes a table that it keeps in users' databases. See docs/tables.md."""
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from google.api_core.exceptions import InvalidArgument, NotFound
 
 from ..errors import TransactionUsageError
 
-FORMAT_VERSION = 1
 COMMIT_TIMESTAMP = "spanner.commit_timestamp()"
+PREFIX = "spanner_retry_"  # Of the name of every table of ours.
 
-COMMITS = "spanner_retry_commits"
-COMMIT_COLUMNS = ("id", "format_version", "kind", "written_at")
-MARKER, FENCE = "marker", "fence"
-MARKER_DAYS = 7
-
-KEYS = "spanner_retry_keys"
-KEY_COLUMNS = ("key_hash", "format_version", "fingerprint", "result", "expires_at", "written_at")
-
-OUTBOX = "spanner_retry_outbox"
-OUTBOX_INDEX = "spanner_retry_outbox_by_time"
-
-FLOORS = "spanner_retry_floors"
-FLOOR_COLUMNS = ("id", "format_version", "empty_until")
-
-_MISSING = re.compile(r"(?:Table not found: |relation \")(spanner_retry_\w+)", re.IGNORECASE)
+_MISSING = re.compile(rf"(?:Table not found: |relation \")({PREFIX}\w+)", re.IGNORECASE)
 
 
-class KeyRow(NamedTuple):
-    key_hash: str
-    format_version: int
-    fingerprint: str
-    result: str
-    expires_at: Any
-    written_at: Any = COMMIT_TIMESTAMP
-
-
-class OutboxRow(NamedTuple):
-    """A new message."""
-
-    id: str
+class Column(NamedTuple):
     name: str
-    arguments: str
-    arguments_size: int
-    traceparent: str | None
-    shard: int
-    lane: int
-    wait_ms: int
-    deliveries: int
-    holder: str | None
-    format_version: int = FORMAT_VERSION
-    created_at: str = COMMIT_TIMESTAMP
-    written_at: str = COMMIT_TIMESTAMP
+    type: Literal["text", "integer", "timestamp", "commit timestamp"]
+    length: int | None = None  # The most characters of a text, if it is limited.
+    is_nullable: bool = False
 
 
-def commit_row(marker: str, kind: str) -> Sequence[object]:
-    return marker, FORMAT_VERSION, kind, COMMIT_TIMESTAMP
+class Index(NamedTuple):
+    name: str
+    key: tuple[str, ...]
+    stored: tuple[str, ...]
+
+
+class Expiry(NamedTuple):
+    """A row deletion policy."""
+
+    column: str
+    days: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """Its first column is its key, and each row names its format in `format_version`.
+
+    Old and new releases run side by side, so a row is written in the oldest format that can hold
+    it. That is `plain_format`, unless the row uses something that a later format brought.
+    """
+
+    name: str
+    columns: tuple[Column, ...]
+    plain_format: int
+    readable_formats: frozenset[int]
+    expiry: Expiry | None = None
+    indexes: tuple[Index, ...] = ()
+
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def can_read(self, format_version: int | str) -> bool:
+        return int(format_version) in self.readable_formats
+
+
+class Insert(NamedTuple):
+    """Rows for a Commit. If one of their keys is taken, the Commit fails."""
+
+    table: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    is_worth_a_commit: bool = True  # Even if the callback did nothing else.
 
 
 def missing_table(error: BaseException, database: str) -> TransactionUsageError | None:

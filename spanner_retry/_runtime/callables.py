@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from .interruptions import ignoring, raise_if_interruption
@@ -108,3 +108,17 @@ def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn if type(fn) is FunctionType or inspect.isroutine(fn) else type(fn).__call__
+
+
+def is_mock_object(value: object) -> bool:
+    """Of `unittest.mock`. It looks only at the type, so a proxy need not find its target."""
+    return "NonCallableMock" in [kind.__name__ for kind in type(value).__mro__]
+
+
+def is_mock(value: object) -> bool:
+    """Also true of the function that `autospec` builds around a mock, but of no other wrapper."""
+    if type(value) is MethodType:
+        value = value.__func__
+    if type(value) is FunctionType:
+        return "mock" in vars(value) and is_mock_object(vars(value)["mock"])
+    return is_mock_object(value)

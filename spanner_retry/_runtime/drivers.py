@@ -19,7 +19,7 @@ class Driver(ABC):
     asynchronous: bool
 
     @abstractmethod
-    def expose(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Hand a coroutine to code outside this package: as its result, or to be awaited."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Driver(ABC):
 class Threaded(Driver):
     asynchronous = False
 
-    def expose(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return run_to_end(coroutine)
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ class Threaded(Driver):
 class Asyncio(Driver):
     asynchronous = True
 
-    def expose(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return coroutine
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:

@@ -5,6 +5,7 @@ time limits of RQ and Celery are. The second kind can be of any class and can ar
 so no `except` clause in this package acts on an error before it has asked here.
 """
 
+import dis
 import functools
 import inspect
 import signal
@@ -15,7 +16,8 @@ from types import CodeType, FrameType
 _SIGNALS = tuple(signal.valid_signals())
 
 
-def is_interruption(error: BaseException) -> bool:
+def is_interruption(error: BaseException, *, called: object = None) -> bool:
+    """`called` is the function that the catching code called, which may be a handler as well."""
     if not isinstance(error, Exception):
         return True
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
@@ -25,9 +27,12 @@ def is_interruption(error: BaseException) -> bool:
         if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
             values += rest
         kinds = set(map(type, values))
-        # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
-        is_shared = code.co_freevars or code.co_name == "__call__"
-        if code in handlers and (FrameType in kinds or not is_shared):
+        # A signal passes its handler a number and a frame. Without a frame, this was an ordinary
+        # call of the same function, unless the function has let go of its arguments.
+        if code in handlers and (
+            FrameType in kinds
+            or (code is not _code_of(called) and _may_hide_a_signal(arguments, code))
+        ):
             return True
         # A handler may be uninstalled by now. It was passed a number, and the frame that it broke.
         has_number = int in kinds or signal.Signals in kinds
@@ -74,3 +79,12 @@ def _code_of(handler: object) -> CodeType | None:
         handler = handler.func
     function = handler if inspect.isroutine(handler) else type(handler).__call__
     return getattr(function, "__code__", None)
+
+
+def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:
+    # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
+    if code.co_freevars or code.co_name == "__call__":
+        return False
+    names = {*arguments.args, *filter(None, [arguments.varargs])}
+    assigned = [each.argval for each in dis.get_instructions(code) if "STORE" in each.opname]
+    return not names <= arguments.locals.keys() or bool(names.intersection(assigned))

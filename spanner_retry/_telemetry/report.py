@@ -67,12 +67,9 @@ class Telemetry:
         """Names the call's span, for a link from another process."""
         return self._call.traceparent
 
-    def call_ended(self, outcome: Outcome, messages: int) -> None:
-        """`messages` are those of durable hooks that its last Commit carried."""
+    def call_ended(self, outcome: Outcome) -> None:
         if not self._reported:
             self._reported = True
-            if messages and outcome.ending in (Ending.COMMITTED, Ending.UNKNOWN):
-                self._measure(lambda m: m.messages.add, messages)
             self._report(outcome)
         self._call.__exit__()
 
@@ -174,13 +171,15 @@ class Telemetry:
         self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
 
     def duplicate_found(self) -> None:
-        if (
-            not self._found_duplicate
-        ):  # Once for a call, whatever its attempts and joined functions.
+        """It counts once for a call, however many attempts and joined functions find one."""
+        if not self._found_duplicate:
             self._found_duplicate = True
             self._call.set({"spanner_retry.duplicate": True})
             self._measure(lambda m: m.duplicates.add, 1)
             self._log(logging.INFO, "a duplicate was given the stored result", None)
+
+    def messages_stored(self, count: int) -> None:
+        self._measure(lambda m: m.messages.add, count)
 
     def hook(self, name: str) -> Span:
         return Span(self._tracer, f"after_commit {name}", {})

@@ -4,7 +4,8 @@ from typing import Any
 
 from django.db import models
 
-from .._rules import tables
+from .._once.tables import COMMITS, KEYS
+from .._outbox.tables import FLOORS, OUTBOX
 
 
 class _NoRows(models.Manager):  # type: ignore[misc]
@@ -27,21 +28,21 @@ class _Table(models.Model):  # type: ignore[misc]
 
 class Commit(_Table):
     class Meta(_Table.Meta):
-        db_table = tables.COMMITS
+        db_table = COMMITS.name
 
 
 class Key(_Table):
     id = models.CharField(primary_key=True, max_length=64, db_column="key_hash")
 
     class Meta(_Table.Meta):
-        db_table = tables.KEYS
+        db_table = KEYS.name
 
 
 class Message(_Table):
     class Meta(_Table.Meta):
-        db_table = tables.OUTBOX
+        db_table = OUTBOX.name
 
 
 class Floor(_Table):
     class Meta(_Table.Meta):
-        db_table = tables.FLOORS
+        db_table = FLOORS.name

@@ -105,7 +105,11 @@ class Emulator:
             self._admin.instance_admin_api.create_instance(
                 parent=project,
                 instance_id=_INSTANCE,
-                instance={"config": f"{project}/instanceConfigs/emulator-config", "node_count": 1},
+                instance={
+                    "config": f"{project}/instanceConfigs/emulator-config",
+                    "display_name": _INSTANCE,
+                    "node_count": 1,
+                },
                 retry=Retry(initial=0.1, timeout=10),  # A container's port opens before it serves.
                 timeout=10,
             ).result(_TIMEOUT)

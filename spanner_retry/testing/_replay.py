@@ -9,8 +9,9 @@ from typing import Any
 import pytest
 from google.api_core.exceptions import Aborted
 
-from .._engine.options import Options
-from .._engine.seam import SEAM, Run
+from .._core.options import Options
+from .._core.participant import Run
+from .._core.seam import SEAM
 
 
 def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from .._engine.seam import SEAM
+from .._core.seam import SEAM
 from ._emulator import Emulator
 from ._faults import FaultProxy
 from ._launch import HOST_VARIABLE

@@ -26,7 +26,7 @@ from spanner_retry.outbox import Relay
 
 from .. import chaos
 from .. import wire_faults as wire
-from ..engine.test_fault_table import CASES, ROOMY
+from ..core.test_fault_table import CASES, ROOMY
 from ..harness import CREDIT, DEBIT, DUPLICATE, MOVED_ONCE, SLACK, UNTOUCHED, time_limit
 from ..outbox.kit import Mail
 from ..sweep import Sweep, TimeLimit

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spanner_retry._outbox.relay.choosing import Room, is_suspect, plan
 from spanner_retry._outbox.rows import Entry
-from spanner_retry._relay.choosing import Room, is_suspect, plan
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 KNOWN = {"a": SimpleNamespace(max_deliveries=4), "once": SimpleNamespace(max_deliveries=1)}
@@ -37,10 +37,10 @@ def test_a_plan_keeps_every_limit(polled, messages, workers, suspect):
     for turn, each in enumerate(claimed):
         assert each.format_version == 1 and each.wait_ms <= 1000 and each.id not in held
         assert turn < workers or each.deliveries + 1 < KNOWN[each.name].max_deliveries
-    for each in chosen.to_bury.values():
+    for each in chosen.to_mark_dead.values():
         assert each.holder == "relay-1" and each.deliveries >= KNOWN[each.name].max_deliveries
     for each in polled:
-        assert (each.id in chosen.to_file) == (each.format_version == 1 and each.wait_ms > 1000)
+        assert (each.id in chosen.to_reindex) == (each.format_version == 1 and each.wait_ms > 1000)
 
 
 @given(entries)

@@ -16,7 +16,7 @@ from spanner_retry import (
 from spanner_retry.outbox import Relay, current_delivery, durable
 
 from .. import wire_faults as wire
-from ..harness import MOVED_ONCE, SLACK, UNTOUCHED, Fixed, decorated, eventually, said
+from ..harness import MOVED_ONCE, SLACK, UNTOUCHED, Fixed, decorated, eventually, said, time_limit
 from .kit import Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -239,3 +239,31 @@ def test_a_cancelled_call_keeps_the_lease_of_a_hook_that_is_still_running(asynci
 def test_a_hook_that_returns_a_generator_has_not_been_delivered(bank):
     bank.run(paying(bank, Mail(then=lambda to: (each for each in to))))
     assert stored(bank.direct, "last_error") == ["spanner_retry.errors.TransactionUsageError"]
+
+
+def test_a_lease_counts_from_when_the_commit_was_sent(bank, caplog):
+    """The Commit is applied at once, and its reply comes after a relay has taken the message."""
+    mail = Mail(lease=0.3)
+
+    def reply_late(rpc):
+        reply = list(rpc.forward())
+        eventually(Relay(bank.direct).drain)
+        return reply
+
+    bank.faults._inject("commit", reply_late)
+    bank.run(paying(bank, mail))
+    assert mail.numbers == [2]
+
+
+def test_a_hooks_own_alarm_is_an_interruption_and_a_relay_tries_again(threads_bank):
+    def time_out(to):
+        if len(mail.sent) == 1:
+            with time_limit(TimeoutError()) as expire:
+                expire()
+
+    bank, mail = threads_bank, Mail(then=time_out, lease=0.5)
+    with pytest.raises(TimeoutError) as caught:
+        bank.run(paying(bank, mail))
+    assert (said(caught.value), bank.balances()) == (["committed"], MOVED_ONCE)
+    eventually(Relay(bank.direct).drain)
+    assert mail.numbers == [1, 2]

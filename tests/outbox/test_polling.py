@@ -9,8 +9,8 @@ from google.cloud.spanner_v1 import ResultSet
 
 from spanner_retry import CommitOutcomeUnknown, after_commit
 from spanner_retry._outbox import rows, scan
+from spanner_retry._outbox.relay import run as shift
 from spanner_retry._outbox.store import Store
-from spanner_retry._relay import shift
 from spanner_retry._runtime.drivers import THREADED
 from spanner_retry._runtime.jobs import run_to_end
 from spanner_retry.outbox import Relay

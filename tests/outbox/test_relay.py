@@ -11,7 +11,7 @@ import pytest
 from google.api_core.exceptions import GoogleAPIError
 
 from spanner_retry import after_commit, run_with_retry
-from spanner_retry._relay import shift
+from spanner_retry._outbox.relay import run as shift
 from spanner_retry.outbox import Relay, current_delivery, durable
 
 from .. import wire_faults as wire
@@ -32,12 +32,17 @@ def test_a_drain_delivers_each_once_in_few_rpcs(threads_bank, sessions):
 
 
 def test_relays_share_the_work(direct, spanner_emulator):
-    mail = Mail(inline=False, then=lambda to: time.sleep(0.002))
-    with relaying(spanner_emulator.connect(direct)), relaying(spanner_emulator.connect(direct)):
+    gate = Gate()
+    mail = Mail(inline=False, then=gate)
+    one, other = (relaying(spanner_emulator.connect(direct), concurrency=4) for _ in range(2))
+    with one, other:
         for first in range(0, 300, 30):
             mail.queue(direct, *range(first, first + 30))
+        eventually(lambda: len(mail.sent) == 8, 30)
+        holders = {holder for _, holder in stored(direct, "id, holder")} - {None}
+        gate.open()
         eventually(lambda: not stored(direct), 30)
-    assert Counter(mail.sent) == Counter(range(300))
+    assert (len(holders), Counter(mail.sent)) == (2, Counter(range(300)))
 
 
 def test_async_hooks_share_one_loop_and_know_their_delivery(direct):
@@ -88,7 +93,7 @@ def fill_the_queue(direct, slow):
 
 @pytest.fixture
 def claims_ahead(monkeypatch):
-    monkeypatch.setattr("spanner_retry._relay.workers._SECONDS_AHEAD", 30)
+    monkeypatch.setattr("spanner_retry._outbox.relay.workers._SECONDS_AHEAD", 30)
 
 
 @pytest.mark.usefixtures("claims_ahead")
@@ -110,7 +115,7 @@ def test_one_that_waits_too_long_goes_to_another_relay(direct, monkeypatch):
     with relaying(direct, concurrency=1):
         fill_the_queue(direct, slow)
         monkeypatch.setattr(shift, "_LONGEST_TURN_WAIT", 0.2)
-        monkeypatch.setattr("spanner_retry._relay.workers._SECONDS_AHEAD", 0.1)
+        monkeypatch.setattr("spanner_retry._outbox.relay.workers._SECONDS_AHEAD", 0.1)
         with relaying(direct):
             eventually(lambda: len(slow.sent) == 3)
             gate.open()
@@ -299,3 +304,34 @@ def test_rows_that_a_rival_took_are_dropped_without_locks(threads_bank):
     mail.queue(bank.direct, *range(100))
     bank.faults._inject("begin", lambda rpc: Relay(bank.direct).drain() and rpc.forward())
     assert (Relay(bank.database).drain(), len(bank.wire("begin"))) == (0, 1)
+
+
+@pytest.mark.parametrize("state", ["wait_ms = 60000", "holder = 'relay-gone', deliveries = 20"])
+def test_a_row_that_changed_since_the_poll_is_neither_reindexed_nor_marked_dead(
+    threads_bank, state
+):
+    bank = threads_bank
+    Mail(inline=False).queue(bank.direct, "bob")
+    edit(bank.direct, state)
+
+    def let_a_rival_in(rpc):
+        claim = "holder = 'relay-other', wait_ms = 70000, written_at = PENDING_COMMIT_TIMESTAMP()"
+        edit(bank.direct, claim)
+        return rpc.forward()
+
+    bank.faults._inject("begin", let_a_rival_in)
+    Relay(bank.database).drain()
+    assert stored(bank.direct, "lane, holder") == [[0, "relay-other"]]
+
+
+def test_a_message_whose_claim_was_answered_too_late_is_not_started(threads_bank):
+    bank, mail = threads_bank, Mail(inline=False, lease=0.3)
+    mail.queue(bank.direct, "bob")
+
+    def reply_late(rpc):
+        reply = list(rpc.forward())
+        eventually(Relay(bank.direct).drain)
+        return reply
+
+    bank.faults._inject("commit", reply_late)
+    assert (Relay(bank.database).drain(), mail.numbers) == (0, [2])

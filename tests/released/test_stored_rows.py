@@ -14,7 +14,7 @@ import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
 from spanner_retry import schema
-from spanner_retry._rules import commit_ids
+from spanner_retry._once import commit_ids
 from spanner_retry.idempotency import resolve, run_once
 from spanner_retry.outbox import Relay, current_delivery, durable
 

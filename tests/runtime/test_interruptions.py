@@ -46,8 +46,15 @@ def test_what_a_signal_handler_raised_is_an_interruption(handler, keep_installed
     assert raised_by(handler, keep_installed=keep_installed)
 
 
-def test_even_if_it_dropped_its_arguments():
-    assert raised_by(functools.partial(forgetful), keep_installed=True)
+def walks_the_stack(number, frame):
+    while frame:
+        frame = frame.f_back
+    raise ValueError
+
+
+@pytest.mark.parametrize("handler", [functools.partial(forgetful), walks_the_stack])
+def test_even_if_it_dropped_its_arguments(handler):
+    assert raised_by(handler, keep_installed=True)
 
 
 def test_other_errors_are_not_even_inside_a_handler():

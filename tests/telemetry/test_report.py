@@ -16,10 +16,11 @@ from spanner_retry import (
     RetryPolicy,
     SpannerRetryError,
     after_commit,
+    after_rollback,
     side_effect,
 )
-from spanner_retry._engine.learning import _shared
-from spanner_retry._rules.hot_statements import Place
+from spanner_retry._load.hot_statements import Place
+from spanner_retry._load.learning import _shared
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, done, rows
@@ -358,3 +359,18 @@ def test_a_learned_wait_is_a_queue_span_that_names_no_statement(bank, backend):
     assert queue in backend.below(backend.spans("attempt")[-1]) and wait.sum > 0
     said = "".join(span.to_json() for span in backend.spans())
     assert not [text for text in (str(fingerprint), "card-4242", "SELECT") if text in said]
+
+
+def test_a_rollback_hook_has_a_span_below_the_call(unit, backend):
+    def release():
+        raise LookupError
+
+    def decline(txn):
+        after_rollback(release)
+        raise ValueError
+
+    with pytest.raises(LookupError):
+        unit.run(decline)
+    call, _, hook = backend.spans()
+    assert (hook.name, hook.parent.span_id) == ("after_rollback release", call.context.span_id)
+    assert hook.attributes["error.type"] == "LookupError"

@@ -123,3 +123,9 @@ def test_testcontainers_says_where_the_container_is(monkeypatch, host, published
     with _launch._container(()) as address:
         assert (address, container.ports) == (f"{host}:4321", {"9010": published_on})
     container.stop.assert_called_once()
+
+
+def test_its_instance_can_be_reloaded(spanner_emulator):
+    instance = spanner_emulator.create_database()._instance
+    instance.reload()
+    assert instance.display_name == instance.instance_id

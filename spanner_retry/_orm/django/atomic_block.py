@@ -20,7 +20,8 @@ from django.db.models.signals import pre_save
 
 from ... import _guard
 from ..._client.dbapi import AttemptConnection
-from ..._engine.context import AttemptContext, Companion, current
+from ..._core.context import AttemptContext, current
+from ..._core.participant import Participant
 from ..._rules import sql
 from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
@@ -31,13 +32,15 @@ from .model_instances import SavedInstances
 from .on_commit import OnCommit
 
 
-class AtomicBlock(Companion):
+class AtomicBlock(Participant):
+    lasts_one_attempt = True
+
     def __init__(self, wrapper: Any, driver: AttemptConnection, context: AttemptContext) -> None:
         self.is_open = False  # Whether the `Atomic` has been entered, and not yet exited.
         self._wrapper = wrapper
         self._driver = driver
         self._context = context
-        self._saved = context.call_state.setdefault(SavedInstances, SavedInstances())
+        self._saved = context.participant(SavedInstances)
         self._atomic = transaction.atomic(wrapper.alias)
         self._on_commit = OnCommit(context.attempt)
         self._on_exit: list[Any] = []  # What a package passed to `on_commit` as the block began.

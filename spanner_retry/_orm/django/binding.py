@@ -5,9 +5,9 @@ from typing import Any
 from django.db import connections
 
 from ..._client.dbapi import AttemptConnection, has_begun
-from ..._engine.context import AttemptContext
-from ..._engine.options import Options
-from ..._engine.seam import Run
+from ..._core.context import AttemptContext
+from ..._core.options import Options
+from ..._core.participant import Run
 from ..._runtime.fork import clear_after_fork
 from ...errors import TransactionUsageError
 from ..binding import Binding
@@ -61,10 +61,10 @@ class _Binding(Binding):
         wrapper = self._wrapper
         if isinstance(wrapper.connection, AttemptConnection):  # A function that joins.
             return run(wrapper)
-        block: Any = context.companions.get(wrapper)
+        block: Any = context.participants.get(wrapper)
         if block is None or not block.is_open:
             block = self._block_class(wrapper, self._connect(context), context)
-            context.companions[wrapper] = block
+            context.participants[wrapper] = block
         try:
             block.enter()
             result = run(wrapper)

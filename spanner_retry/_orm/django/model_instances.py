@@ -7,7 +7,8 @@ from typing import Any
 
 from django.db.models.base import ModelState
 
-from ..._engine.context import AttemptContext
+from ..._core.context import AttemptContext
+from ..._core.participant import Participant
 from ..slate import puts_back
 
 
@@ -23,7 +24,7 @@ def _set_class(state: Any, kind: type) -> None:
     object.__setattr__(state, "__class__", kind)
 
 
-class SavedInstances:
+class SavedInstances(Participant):
     """The instances that one call has saved, each as it was just before its first save.
 
     Django does not take a save back, so after an attempt that did not commit, a new instance would

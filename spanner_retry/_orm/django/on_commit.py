@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..._inside import after_commit
-from ..._outbox.registry import durable_call
+from ..._core.hooks import stored_hook
+from ..._core.inside import after_commit
 from ..._rules.attempt import Attempt
 from ..._runtime.callables import name_of
 from ..._runtime.interruptions import raise_if_interruption
@@ -23,7 +23,7 @@ class OnCommit(list[Any]):
 
     def append(self, entry: Any) -> None:
         _, fn, robust = entry
-        is_durable = durable_call(fn) is not None
+        is_durable = stored_hook(fn) is not None
         after_commit(_robust(fn) if robust and not is_durable else fn)
         self.hooks.append((entry, None if is_durable else self._attempt.hooks[-1]))
         super().append(entry)

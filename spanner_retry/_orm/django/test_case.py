@@ -8,8 +8,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..._client.dbapi import open_transaction
-from ..._engine.options import Options
-from ..._engine.seam import SEAM, Fake
+from ..._core.options import Options
+from ..._core.seam import SEAM, Fake
 from ..._rules.attempt import Attempt
 from ..._rules.outcome import Ending, outcome_of
 from .atomic_block import AtomicBlock

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine.context import current
+from ..._core.context import current
 from ..._rules.attempt import Stage
 
 MOST_BYTES = 100 << 20

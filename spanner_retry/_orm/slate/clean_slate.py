@@ -4,10 +4,10 @@ import io
 from typing import Any
 
 from ... import _guard
-from ..._engine import iterators
-from ..._engine.arguments import Callback
-from ..._engine.context import AttemptContext, current
-from ..._engine.seam import Run
+from ..._core import iterators
+from ..._core.arguments import Callback
+from ..._core.context import AttemptContext, this_attempt
+from ..._core.participant import Participant, Run
 from ..._runtime import callables
 from ..._runtime.drivers import Driver
 from .files import FilePosition
@@ -16,27 +16,25 @@ from .memory import Memory
 from .search import container_base, search
 
 
-class CleanSlate:
+class CleanSlate(Participant):
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
         self._memory: Memory | None = None  # It stays so if there is nothing to note.
         self._has_run = False
         self._warned: set[str] = set()
 
-    def around(self, run: Run, _driver: Driver) -> Run:
+    def around(self, run: Run, driver: Driver) -> Run:
         def run_on_a_clean_slate(txn: Any) -> Any:
-            context = current.get()
-            assert context is not None
             if self._has_run:
-                self._put_back(context)
+                self._put_back(this_attempt())
             else:
-                self._note(context)
+                self._note()
                 self._has_run = True
             return run(txn)
 
         return run_on_a_clean_slate
 
-    def _note(self, context: AttemptContext) -> None:
+    def _note(self) -> None:
         fn, arguments = self._callback.given, self._callback.arguments().values()
         given = search([fn, *arguments, *current_requests()], _is_wanted)
         if not any(map(_is_wanted, set(map(type, given)))):
@@ -44,7 +42,6 @@ class CleanSlate:
         shared = list(getattr(callables.innermost(fn), "__globals__", {}).values())
         users_own = {id(each) for each in (*given, *shared) if container_base(type(each))}
         self._memory = memory = Memory(note_for, users_own)
-        context.call_state[CleanSlate] = memory
         memory.note(*given)
         for each in given:
             if is_stream(type(each)) and id(each) not in memory.files:
@@ -72,8 +69,8 @@ class CleanSlate:
 
 def puts_back(context: AttemptContext, value: object) -> bool:
     """Whether each rerun of this call finds `value` as the first attempt did."""
-    memory = context.call_state.get(CleanSlate)
-    return memory is not None and id(value) in memory.objects
+    slates = [each for each in list(context.participants.values()) if isinstance(each, CleanSlate)]
+    return any(each._memory is not None and id(value) in each._memory.objects for each in slates)
 
 
 def _is_wanted(kind: type) -> bool:

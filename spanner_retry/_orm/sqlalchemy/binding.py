@@ -13,14 +13,14 @@ from sqlalchemy.exc import StatementError, UnboundExecutionError
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from ..._client.dbapi import AttemptConnection, batch_failed
-from ..._engine.context import AttemptContext, Companion
-from ..._engine.seam import Run
+from ..._core.context import AttemptContext
+from ..._core.participant import Run
 from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
 from ..._runtime.fork import clear_after_fork
 from ..._runtime.interruptions import ignoring, raise_if_interruption
 from ...errors import TransactionUsageError
-from ..binding import Binding
+from ..binding import Binding, Session, session_keys
 from .mapped_objects import AddedObjects, load_expired_attributes
 from .other_sessions import OtherSessions, has_unsaved_changes, is_an_attempts
 
@@ -85,11 +85,11 @@ class _Binding(Binding):
                 )
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
-        found: Any = context.companions.get(self._maker)  # Functions that join share it.
-        context.session_key = self._maker
+        found: Any = context.participants.get(self._maker)  # Functions that join share it.
+        session_keys[context] = self._maker
         try:
             if found is None:
-                found = context.companions[self._maker] = self._new_transaction(context)
+                found = context.participants[self._maker] = self._new_transaction(context)
                 found.open(self._engine)
             return found.run(run, _scoped_session_of(self._source))
         except StatementError as error:
@@ -100,8 +100,7 @@ class _Binding(Binding):
     def _new_transaction(self, context: AttemptContext) -> "_CoreTransaction":
         if self._maker is self._engine:
             return _CoreTransaction(self._connect(context))
-        others = context.call_state.setdefault(OtherSessions, OtherSessions(self._engine))
-        context.companions[OtherSessions] = others
+        others = context.participant(OtherSessions, self._engine)
         return _SessionTransaction(self._connect(context), self._maker, context, others)
 
 
@@ -118,7 +117,7 @@ class _Connection(Connection):
             raise
 
 
-class _CoreTransaction(Companion):
+class _CoreTransaction(Session):
     handle: Any = None
 
     def __init__(self, driver: AttemptConnection) -> None:
@@ -195,7 +194,7 @@ class _SessionTransaction(_CoreTransaction):
         super().__init__(driver)
         self._maker = maker
         self._context = context
-        self._added = context.call_state.setdefault(AddedObjects, AddedObjects())
+        self._added = context.participant(AddedObjects)
         self._others = others
         self._scoped: scoped_session[Any] | None = None
 

@@ -7,13 +7,14 @@ from typing import Any
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session
 
-from ..._engine.context import AttemptContext
+from ..._core.context import AttemptContext
+from ..._core.participant import Participant
 from ..._runtime.references import within_reach
 from ..slate import puts_back
 from ..slate.mapped import Snapshot
 
 
-class AddedObjects:
+class AddedObjects(Participant):
     """The objects that one call has added to its sessions, each as it was when first added.
 
     A flush forgets which changes were pending, and a rollback does not bring them back. Added

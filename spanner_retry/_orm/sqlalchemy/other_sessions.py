@@ -11,7 +11,8 @@ from sqlalchemy import Engine, event, inspect
 from sqlalchemy.orm import ORMExecuteState, Session, scoped_session
 
 from ..._client.dbapi import has_written
-from ..._engine.context import Companion, running_callbacks
+from ..._core.context import running_callbacks
+from ..._core.participant import Participant
 from ..._rules.attempt import Attempt
 
 
@@ -34,7 +35,7 @@ def _unflushed(session: Session) -> list[object]:
     return [*session.new, *session.deleted, *filter(session.is_modified, session.dirty)]
 
 
-class OtherSessions(Companion):
+class OtherSessions(Participant):
     """Those that one call has used, and that had no changes until then."""
 
     def __init__(self, engine: Engine) -> None:
@@ -83,7 +84,7 @@ class OtherSessions(Companion):
 @event.listens_for(Session, "before_attach")
 def _watch(session: Session, *_: object) -> None:
     for context in running_callbacks():
-        if isinstance(others := context.companions.get(OtherSessions), OtherSessions):
+        if isinstance(others := context.participants.get(OtherSessions), OtherSessions):
             others.watch(session)
 
 

@@ -1,0 +1,160 @@
+"""Our tables in each dialect, and the statements that add whatever a database lacks of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .._once.tables import COMMITS, KEYS
+from .._outbox.tables import FLOORS, OUTBOX
+from .._rules.tables import PREFIX, Column, Index, Table
+
+Dialect = Literal["googlesql", "postgresql"]
+TABLES = COMMITS, KEYS, OUTBOX, FLOORS
+
+_TIMEOUT = 30
+
+
+@dataclass(frozen=True)
+class Syntax:
+    types: dict[str, str]
+    limited_text: str
+    commit_timestamp_option: str
+    key_in_column: bool  # Whether PRIMARY KEY follows the column, or else the table.
+    expiry: str
+    stored: str
+    add_stored: str
+    default_schema: str
+    commit_timestamps: str  # The query for the columns that can take one.
+
+
+DIALECTS = {
+    "googlesql": Syntax(
+        types={
+            "text": "STRING(MAX)",
+            "integer": "INT64",
+            "timestamp": "TIMESTAMP",
+            "commit timestamp": "TIMESTAMP",
+        },
+        limited_text="STRING({})",
+        commit_timestamp_option=" OPTIONS (allow_commit_timestamp = true)",
+        key_in_column=False,
+        expiry="ROW DELETION POLICY (OLDER_THAN({}, INTERVAL {} DAY))",
+        stored="STORING",
+        add_stored="ADD STORED COLUMN",
+        default_schema="",
+        commit_timestamps="column_options WHERE option_name = 'allow_commit_timestamp'",
+    ),
+    "postgresql": Syntax(
+        types={
+            "text": "text",
+            "integer": "bigint",
+            "timestamp": "timestamptz",
+            "commit timestamp": "spanner.commit_timestamp",
+        },
+        limited_text="varchar({})",
+        commit_timestamp_option="",
+        key_in_column=True,
+        expiry="TTL INTERVAL '{1} days' ON {0}",
+        stored="INCLUDE",
+        add_stored="ADD INCLUDE COLUMN",
+        default_schema="public",
+        commit_timestamps="columns WHERE spanner_type = 'spanner.commit_timestamp'",
+    ),
+}
+
+
+class Addition(NamedTuple):
+    what: str
+    statement: str
+
+
+class _Found(NamedTuple):
+    """What a database has of our tables. A column is the name of its table or index and its own."""
+
+    has_expiry: dict[str, bool]  # By table.
+    columns: set[tuple[str, str]]
+    commit_timestamps: set[tuple[str, str]]
+    index_columns: set[tuple[str, str]]
+
+
+def statements_to_create(syntax: Syntax) -> list[str]:
+    nothing = _Found({}, set(), set(), set())
+    return [each.statement for table in TABLES for each in _additions(table, nothing, syntax)]
+
+
+def additions_for(database: Any, syntax: Syntax) -> list[Addition]:
+    """Nothing is dropped, and a row deletion policy that differs from ours is left as it is."""
+    with database.snapshot(multi_use=True) as snapshot:
+
+        def ask(columns: str, source: str) -> set[Any]:
+            sql = (
+                f"SELECT {columns} FROM information_schema.{source} "
+                f"AND table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
+            )
+            return set(map(tuple, snapshot.execute_sql(sql, timeout=_TIMEOUT)))
+
+        expiries = ask("table_name, row_deletion_policy_expression", "tables WHERE TRUE")
+        found = _Found(
+            {table: bool(expiry) for table, expiry in expiries},
+            ask("table_name, column_name", "columns WHERE TRUE"),
+            ask("table_name, column_name", syntax.commit_timestamps),
+            ask("index_name, column_name", "index_columns WHERE TRUE"),
+        )
+    return [each for table in TABLES for each in _additions(table, found, syntax)]
+
+
+def _additions(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition]:
+    if table.name in found.has_expiry:
+        yield from _repairs(table, found, syntax)
+    else:
+        yield Addition(f"the table {table.name}", _create_table(table, syntax))
+    for index in table.indexes:
+        if (index.name, index.key[0]) not in found.index_columns:
+            yield Addition(f"the index {index.name}", _create_index(table, index, syntax))
+            continue
+        for name in index.stored:
+            if (index.name, name) not in found.index_columns:
+                statement = f"ALTER INDEX {index.name} {syntax.add_stored} {name}"
+                yield Addition(f"the column {name} of the index {index.name}", statement)
+
+
+def _repairs(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition]:
+    alter = f"ALTER TABLE {table.name}"
+    for column in table.columns:
+        place, name = (table.name, column.name), f"{table.name}.{column.name}"
+        if place not in found.columns:  # Spanner adds no NOT NULL column to a table that exists.
+            definition = _definition(column._replace(is_nullable=True), syntax)
+            yield Addition(f"the column {name}", f"{alter} ADD COLUMN {definition}")
+        elif column.type == "commit timestamp" and place not in found.commit_timestamps:
+            change = syntax.commit_timestamp_option
+            change = f"SET{change}" if change else f"TYPE {syntax.types[column.type]}"
+            statement = f"{alter} ALTER COLUMN {column.name} {change}"
+            yield Addition(f"commit timestamps to the column {name}", statement)
+    if table.expiry is not None and not found.has_expiry[table.name]:
+        statement = f"{alter} ADD {syntax.expiry.format(*table.expiry)}"
+        yield Addition(f"the row deletion policy of {table.name}", statement)
+
+
+def _create_table(table: Table, syntax: Syntax) -> str:
+    columns = [f"  {_definition(column, syntax)}" for column in table.columns]
+    clauses = [] if table.expiry is None else [syntax.expiry.format(*table.expiry)]
+    if syntax.key_in_column:
+        columns[0] += " PRIMARY KEY"
+    else:
+        clauses.insert(0, f"PRIMARY KEY ({table.columns[0].name})")
+    body, tail = ",\n".join(columns), ",\n  ".join(clauses)
+    return f"CREATE TABLE IF NOT EXISTS {table.name} (\n{body}\n) {tail}".rstrip()
+
+
+def _create_index(table: Table, index: Index, syntax: Syntax) -> str:
+    return (
+        f"CREATE INDEX IF NOT EXISTS {index.name}\n"
+        f"  ON {table.name} ({', '.join(index.key)})\n"
+        f"  {syntax.stored} ({', '.join(index.stored)})"
+    )
+
+
+def _definition(column: Column, syntax: Syntax) -> str:
+    kind = syntax.limited_text.format(column.length) if column.length else syntax.types[column.type]
+    option = syntax.commit_timestamp_option if column.type == "commit timestamp" else ""
+    return f"{column.name} {kind}{'' if column.is_nullable else ' NOT NULL'}{option}"

@@ -1,0 +1,1 @@
+"""One call: its deadline, its session, its attempts and its hooks. Features join it from above."""

@@ -1,0 +1,258 @@
+"""One call from end to end: its session, its attempts and its hooks.
+
+The host program can raise into a call at any line, so no cleanup hangs on a `finally` block.
+What the call holds is kept on it, and `_wind_up` lets go of whatever it finds there. Each step of
+that is safe to repeat, so after an interruption it is simply started again.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _client
+from .._rules.attempt import Attempt, Stage
+from .._rules.commit_state import CommitState
+from .._rules.outcome import Outcome, add_notes, outcome_of
+from .._rules.tables import Insert
+from .._runtime import callables
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption, raise_if_interruption
+from .._telemetry import Telemetry
+from .arguments import Callback
+from .callback import run_callback
+from .context import AttemptContext, Transaction, nested_transaction
+from .deadlines import schedule_for
+from .hooks import CommitHooks, Hooks, RollbackHooks
+from .joining import warn_of_a_stale_read
+from .options import Options
+from .participant import Participant, Run
+from .seam import SEAM
+from .sessions import SessionLease
+
+_MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
+
+
+class Call:
+    """After `run`, the caller gets `outcome.error` if there is one, or else `outcome.result`."""
+
+    outcome: Outcome
+
+    def __init__(
+        self,
+        driver: Driver,
+        database: Any,
+        callback: Callback,
+        options: Options,
+        participants: Sequence[Participant] = (),
+        telemetry_class: type[Telemetry] = Telemetry,
+    ) -> None:
+        self._callback = callback
+        self._run_callback: Run = callback
+        self._participants: dict[object, Participant] = {each: each for each in participants}
+        for participant in participants:
+            self._run_callback = participant.around(self._run_callback, driver)
+        if SEAM.rewrite_call is not None:
+            self._run_callback, options = SEAM.rewrite_call(
+                self._run_callback, options, driver.asynchronous
+            )
+        self._driver = driver
+        self._options = options
+        self._schedule = schedule = schedule_for(options)
+        tag = options.for_the_client.get("transaction_tag")
+        name = callables.short_name(tag) if tag else callback.name
+        self._attempt = Attempt(schedule, database.name, tag)
+        self._observability = _client.Observability(database)
+        self._telemetry = telemetry_class(
+            self._observability,
+            self._attempt.database,
+            name,
+            schedule,
+            error_messages=options.policy.error_messages,
+        )
+        self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
+        self._started = False
+        self._handled_before = sys.exception()
+
+        # What the call holds.
+        self._lease: SessionLease | None = None
+        self._transaction: Transaction | None = None
+        self._context: AttemptContext | None = None
+        self._hooks: Hooks | None = None
+
+    async def run(self, error: BaseException | None = None) -> None:
+        """Raises nothing of its own accord. What does get out can be passed to it, to go on."""
+        errors = 0
+        while True:
+            if isinstance(error, GeneratorExit) and self._driver.asynchronous:
+                raise error  # The task was abandoned, and can wait for nothing.
+            try:
+                if error is not None and is_interruption(error):
+                    self._attempt.interrupt(error)
+                elif error is not None:
+                    self._attempt.give_up(error)
+                if not self._started:
+                    self._started = True
+                    if error is None:
+                        await self._transact()
+                await self._wind_up()
+                return
+            except BaseException as caught:
+                error, errors = caught, errors + isinstance(caught, Exception)
+                if errors > _MOST_ERRORS:
+                    raise
+
+    async def _transact(self) -> None:
+        schedule, telemetry = self._schedule, self._telemetry
+        await self._start()
+        while True:
+            session = await self._session()
+            schedule.check_deadline()
+            for participant in self._participants.values():
+                participant.attempt_starting()
+            started = schedule.now()
+            await self._run_attempt(session)
+            if self._attempt.retry_reason is None:
+                return
+            outcome = outcome_of(self._attempt)
+            if (reason := outcome.retry_reason) is None or outcome.error is not None:
+                return
+            duration = schedule.now() - started - self._attempt.seconds_queued
+            delay = schedule.retry_delay(reason.error, duration)
+            telemetry.attempt_ended(outcome, delay)
+            await self._run_hooks()
+            if self._attempt.rollback_failures:
+                return
+            with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
+                await self._driver.sleep(0 if SEAM.skip_backoff else min(delay, schedule.remaining))
+
+    async def _start(self) -> None:
+        self._telemetry.call_started()
+        self._schedule.check_deadline()
+        for participant in self._participants.values():
+            await participant.call_starting(self._sender, self._telemetry)
+
+    async def _session(self) -> Any:
+        self._lease = self._lease or SessionLease(self._sender)
+        return await self._lease.session()
+
+    def _open_transaction(self, session: Any) -> Transaction:
+        attempt, options = self._attempt, self._options.for_the_client
+        _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
+        return _client.Transaction(
+            attempt,
+            self._sender,
+            session,
+            options,
+            warn_of_a_stale_read,
+            observability_options=self._observability.options,
+        )
+
+    def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
+        self._participants = {
+            key: each for key, each in self._participants.items() if not each.lasts_one_attempt
+        }
+        return AttemptContext(
+            attempt,
+            transaction,
+            self._options,
+            self._telemetry,
+            self._sender,
+            self._lease,
+            self._callback.package,
+            self._participants,
+        )
+
+    async def _run_attempt(self, session: Any) -> None:
+        previous = self._attempt
+        attempt = self._attempt = previous.successor(session.name)
+        self._hooks = None
+        self._telemetry.attempt_started()
+        try:
+            transaction = self._open_transaction(session)
+            self._context = self._context_of(attempt, transaction)
+            self._transaction = transaction
+            if previous.number:
+                previous.forget_tracebacks(keep=self._handled_before)
+            await run_callback(self._run_callback, self._context, self._driver)
+            transaction.callback_ended()
+            if attempt.error is not None:
+                self._callback.explain(attempt.error)
+            elif not (attempt.is_duplicate or attempt.wants_rollback):
+                await transaction.commit(
+                    self._rows_to_commit(), [attempt.result, attempt.hooks, self._callback]
+                )
+        except Exception as error:
+            raise_if_interruption(error)
+            attempt.raised(error)
+        await self._close_attempt()
+        is_decided = attempt.retry_reason is not None or attempt.fatal is not None
+        if attempt.commit_state is CommitState.REJECTED and not is_decided:
+            for participant in self._participants.values():
+                await participant.commit_refused(attempt)
+
+    def _rows_to_commit(self) -> list[Insert]:
+        participants = self._participants.values()
+        return [rows for each in participants for rows in each.rows_to_commit(self._attempt)]
+
+    async def _close_attempt(self) -> None:
+        if self._transaction is None:
+            return
+        attempt, participants = self._attempt, list(self._participants.values())
+        attempt.enter(Stage.OVER)
+        await self._transaction.stop_committing()
+        for participant in participants:
+            if attempt.commit_is_open:
+                await participant.commit_left_open(attempt)
+        await self._transaction.close()
+        if attempt.lost_its_session and self._lease is not None:
+            self._lease.discard()
+        for participant in participants:
+            try:
+                participant.attempt_closed(attempt)
+            except Exception as error:
+                raise_if_interruption(error)
+                self._telemetry.log_cleanup_failure(error)
+        self._transaction = None
+
+    async def _wind_up(self) -> None:
+        for step in self._close_attempt, self._release, self._run_hooks, self._callback.close:
+            try:
+                await step()
+            except Exception as error:
+                raise_if_interruption(error)
+                self._telemetry.log_cleanup_failure(error)
+        self.outcome = outcome = outcome_of(self._attempt, is_last=True)
+        self._telemetry.call_ended(outcome)
+        # Last, so that it is done once.
+        add_notes(self._attempt, outcome, self._handled_before, sys.exception())
+
+    async def _release(self) -> None:
+        if self._telemetry.in_attempt:
+            self._telemetry.attempt_ended(outcome_of(self._attempt))
+        if self._lease is not None:
+            await self._lease.release()
+        for participant in reversed(list(self._participants.values())):
+            await participant.attempts_ended(self._attempt)
+
+    async def _run_hooks(self) -> None:
+        attempt, context = self._attempt, self._context
+        if context is None or context.attempt is not attempt:
+            return
+        if attempt.commit_state is CommitState.COMMITTED:
+            if attempt.hooks or context.participants_of_this_attempt():
+                self._hooks = self._hooks or CommitHooks(context, self._driver)
+        elif attempt.rollback_hooks and not attempt.commit_is_open:
+            self._hooks = self._hooks or RollbackHooks(context, self._driver)
+        if self._hooks is not None:
+            await self._hooks.run()
+
+
+def _nesting_check(attempt: Attempt) -> Callable[[], None]:
+    reference = weakref.ref(attempt)  # The client keeps the check after the call has ended.
+
+    def check() -> None:
+        if (alive := reference()) is not None and alive.stage is Stage.CALLBACK:
+            raise nested_transaction()
+
+    return check

@@ -1,0 +1,124 @@
+"""Which attempt the running code belongs to."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar, cast
+
+from .._client import Sender
+from .._rules.attempt import Attempt, Stage
+from .._rules.tables import Insert
+from .._runtime.drivers import Driver
+from .._telemetry import Telemetry
+from ..errors import TransactionUsageError
+from .options import Options
+from .participant import Participant, Run
+from .sessions import SessionLease
+
+P = TypeVar("P", bound=Participant)
+
+
+class Transaction(Protocol):
+    """`_client.Transaction`, or what stands in for it in a unit test."""
+
+    txn: Any
+
+    @property
+    def buffered(self) -> int: ...
+    def callback_ended(self) -> None: ...
+    async def commit(
+        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
+    ) -> None: ...
+    async def read_row(
+        self, table: str, columns: Sequence[str], key: str
+    ) -> Sequence[Any] | None: ...
+    async def stop_committing(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+@dataclass
+class JoinedFunction:
+    name: str
+    isolation_level: object
+    was_warned: bool = False
+
+
+def running_callbacks() -> list[AttemptContext]:
+    """Those that this code is inside of, innermost first."""
+    if (innermost := current.get()) is None:
+        return []
+    contexts = innermost, *innermost.enclosing
+    return [context for context in contexts if context.attempt.stage is Stage.CALLBACK]
+
+
+@dataclass(eq=False)
+class AttemptContext:
+    attempt: Attempt
+    transaction: Transaction
+    options: Options
+    telemetry: Telemetry
+    sender: Sender
+    lease: SessionLease | None  # A stand-in for a database has no sessions.
+    package: str  # The one that the callback is defined in.
+    participants: dict[object, Participant]  # Shared with the functions that join.
+    enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
+    function: JoinedFunction | None = None
+    follows_mutations: bool = False  # Whether code other than `function` has buffered any.
+    is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
+    thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.sender.driver.asynchronous
+
+    def participant(self, kind: Callable[..., P], *arguments: object) -> P:
+        """The participant of that class. If there is none, `kind(*arguments)` joins now."""
+        found = self.participants.get(kind) or self.participants.setdefault(kind, kind(*arguments))
+        return cast(P, found)
+
+    def participants_of_this_attempt(self) -> list[Participant]:
+        return [each for each in self.participants.values() if each.lasts_one_attempt]
+
+    def joined_by(self, function: JoinedFunction) -> AttemptContext:
+        return replace(self, function=function, enclosing=running_callbacks())
+
+
+current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)
+
+
+def this_attempt() -> AttemptContext:
+    """For code that only ever runs as a part of a callback."""
+    context = current.get()
+    assert context is not None
+    return context
+
+
+class EachAttempt(Participant):
+    """Has a new `kind(context, *arguments)` join each attempt of a call."""
+
+    def __init__(self, kind: Callable[..., Participant], *arguments: object) -> None:
+        self._kind = kind
+        self._arguments = arguments
+
+    def around(self, run: Run, driver: Driver) -> Run:
+        def join_and_run(txn: Any) -> Any:
+            context = this_attempt()
+            context.participant(self._kind, context, *self._arguments)
+            return run(txn)
+
+        return join_and_run
+
+
+def runs_on(database_name: str) -> bool:
+    return database_name in [context.attempt.database for context in running_callbacks()]
+
+
+def nested_transaction() -> TransactionUsageError:
+    return TransactionUsageError(
+        "A nested transaction was started on the same database, and nothing was sent. Pass `txn` "
+        "to the inner function, decorate it with @transactional(database, join=True), or start "
+        "the second transaction from after_commit()."
+    )

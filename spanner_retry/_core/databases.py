@@ -1,0 +1,53 @@
+"""What was passed as a database: a real one, a stand-in for tests, or a proxy for either."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _client
+from .._runtime import callables
+from .._runtime.drivers import Driver
+from ..errors import TransactionUsageError
+from .seam import Fake
+
+
+@dataclass(frozen=True)
+class Mocked:
+    """A database whose `run_in_transaction` is a mock."""
+
+    name: str
+    run_in_transaction: Any
+    observability_options = None
+
+
+def resolve(value: Any, driver: Driver) -> Any:
+    """A database of the client that suits `driver`, a `Fake`, or a `Mocked`."""
+    run = getattr(value, "run_in_transaction", None)
+    if callables.is_mock(run):
+        name = getattr(value, "name", None)
+        return Mocked(name if isinstance(name, str) else f"mock-{id(run):x}", run)
+    if run is None and isinstance(fake := getattr(value, "_fake_database", None), Fake):
+        return fake
+    if (database := _client.database_behind(value, asynchronous=driver.asynchronous)) is not None:
+        return database
+    if _client.database_behind(value, asynchronous=not driver.asynchronous) is None:
+        raise TransactionUsageError(
+            f"Expected a Spanner Database, not {type(value).__name__}. Pass the result of "
+            "instance.database(...), which must be awaited on an AsyncClient, or a SQLAlchemy "
+            "sessionmaker or Engine, or a Django connection. In a unit test, pass "
+            "spanner_retry.testing.FakeDatabase() or a mock."
+        )
+    raise TransactionUsageError(
+        "This database is of the synchronous Client, and would block the event loop. "
+        "Use a database of AsyncClient, or run_with_retry with a plain function."
+        if driver.asynchronous
+        else "This database is of AsyncClient. Use run_with_retry_async, with an async def."
+    )
+
+
+def is_factory(value: Any) -> bool:
+    """Whether `value` is to be called for a database. Mocks and proxies are callable too."""
+    if not callable(value):
+        return False
+    if callables.is_mock_object(value):
+        return value.side_effect is not None or not callables.is_mock_object(value.return_value)
+    return not (hasattr(value, "run_in_transaction") or hasattr(value, "_fake_database"))

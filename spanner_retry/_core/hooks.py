@@ -1,0 +1,162 @@
+"""Running an attempt's hooks: those of `after_commit`, or else those of `after_rollback`."""
+
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .._rules.attempt import Stage
+from .._rules.outcome import cause_of_rollback
+from .._runtime import callables
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption, raise_if_interruption, related
+from ..errors import TransactionUsageError
+from .context import AttemptContext, current
+from .seam import SEAM
+
+USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
+
+
+# Takes the attempt, the hook as it was given, and the same as a direct call of the function.
+Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
+
+# The functions that a feature stores with the commit, each with its own way to be queued.
+stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
+
+
+def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
+    """If `hook` comes down to a call of one of `stored_functions`: its queue, and that call."""
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    while isinstance(hook, partial | MethodType):
+        if isinstance(hook, MethodType):
+            hook, args = hook.__func__, (hook.__self__, *args)
+        else:
+            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
+    queue = stored_functions.get(hook) if type(hook) is FunctionType else None
+    return None if queue is None else (queue, partial(hook, *args, **kwargs))
+
+
+class Hooks(ABC):
+    """Runs each hook once, whatever the others do."""
+
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        self._context = context
+        self._attempt = context.attempt
+        self._driver = driver
+        self._telemetry = context.telemetry
+        self._job = driver.protected_job(self._run_in_context)
+
+    async def run(self) -> None:
+        """Called again after an interruption, it runs those that are left."""
+        if self._driver.asynchronous and self._attempt.interruption is not None:
+            # Some frameworks cancel again at every await, which would end each hook in turn.
+            await self._job.finish()
+        else:
+            await self._run_in_context()
+
+    async def _run_in_context(self) -> None:
+        token = current.set(self._context)
+        try:
+            await self._run_all()
+        finally:
+            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+                current.reset(token)
+
+    @abstractmethod
+    async def _run_all(self) -> None: ...
+
+    async def _call(
+        self, take_hook: Callable[[], Callable[[], object]], report: Callable[[BaseException], None]
+    ) -> Exception | None:
+        """Returns the hook's error. It is taken off its queue only as it starts."""
+        hook = None
+        try:
+            result = (hook := take_hook())()
+            if self._driver.asynchronous and inspect.isawaitable(result):
+                await result
+            elif inspect.iscoroutine(result):
+                result.close()
+                raise TransactionUsageError(
+                    f"A hook returned a coroutine, which never ran. {USE_ASYNC}."
+                )
+        except BaseException as error:
+            report(error)
+            if isinstance(error, Exception) and not is_interruption(error, called=hook):
+                return error
+            if not isinstance(error, CancelledError) or self._attempt.interruption is None:
+                raise
+        return None
+
+
+class CommitHooks(Hooks):
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        super().__init__(context, driver)
+        self._pending = deque(context.attempt.hooks)
+        self._failures: list[Exception] = []
+
+    async def _run_all(self) -> None:
+        attempt, telemetry = self._attempt, self._telemetry
+        if SEAM.collect_hooks is not None and self._pending:
+            hooks, self._pending = list(self._pending), deque()
+            SEAM.collect_hooks(hooks)
+        attempt.enter(Stage.HOOKS)
+        participants = self._context.participants_of_this_attempt()
+        for participant in participants:
+            try:
+                participant.hooks_starting(attempt)
+            except Exception as error:
+                raise_if_interruption(error)
+                self._failures.append(error)
+                telemetry.hook_failed(None, error)
+        while self._pending:
+            with telemetry.hook(callables.name_of(self._pending[0])) as span:
+                failure = await self._call(
+                    self._pending.popleft, partial(telemetry.hook_failed, span)
+                )
+                if failure is not None:
+                    self._failures.append(failure)
+        attempt.enter(Stage.OVER)
+        if self._context.options.policy.hook_errors == "log" or attempt.interruption is not None:
+            while self._failures:
+                telemetry.log_hook_failure(self._failures.pop(0))
+        attempt.hooks_failed(self._failures)
+        for participant in participants:
+            await participant.hooks_ended()
+
+
+class RollbackHooks(Hooks):
+    """Last in, first out. As with nested `finally` blocks, errors form one chain."""
+
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        super().__init__(replace(context, is_rolled_back=True), driver)
+
+    async def _run_all(self) -> None:
+        attempt, telemetry = self._attempt, self._telemetry
+        while pending := attempt.rollback_hooks:
+            with telemetry.rollback_hook(callables.name_of(pending[-1])) as span:
+                failure = await self._call(
+                    pending.pop, partial(telemetry.rollback_hook_failed, span)
+                )
+            if failure is not None:
+                if attempt.interruption is None:
+                    _chain(failure, cause_of_rollback(attempt))
+                attempt.rollback_hook_failed(failure)
+        while attempt.interruption is not None and attempt.rollback_failures:
+            telemetry.log_rollback_hook_failure(attempt.rollback_failures.pop(0))
+
+
+def _chain(error: BaseException, earlier: BaseException | None) -> None:
+    """As if `error` had been raised while `earlier` was being handled."""
+    in_earlier = set(map(id, related(earlier)))
+    own = [each for each in related(error, stop_at=sys.exception()) if id(each) not in in_earlier]
+    if earlier is not None and own:
+        own[-1].__cause__ = own[-1].__context__ = earlier

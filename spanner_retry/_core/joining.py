@@ -1,0 +1,93 @@
+"""Running a `@transactional(join=True)` function in the attempt that its caller is in."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .. import _client
+from .._rules.attempt import Stage
+from .._rules.commit_state import CommitState
+from .._runtime.drivers import Driver
+from .context import AttemptContext, JoinedFunction, current
+
+
+def attempt_to_join(database: Any) -> AttemptContext | None:
+    if (innermost := current.get()) is None:
+        return None
+    for context in innermost, *innermost.enclosing:
+        attempt = context.attempt
+        is_a_hook = attempt.commit_state is CommitState.COMMITTED or context.is_rolled_back
+        if attempt.database == database.name and not is_a_hook:
+            if attempt.stage is not Stage.CALLBACK:
+                # A task that its attempt left behind. On its own, it would commit a part of that.
+                raise attempt.too_late()
+            return context
+    return None
+
+
+async def run_joined(
+    outer: AttemptContext,
+    function: JoinedFunction,
+    run: Callable[[Any], Any],
+    database: Any,
+    driver: Driver,
+) -> tuple[Any, Exception | None]:
+    """The result or the error, which is not raised: a StopIteration cannot leave a coroutine."""
+    attempt, transaction = outer.attempt, outer.transaction
+    _check_compatible(outer, function, database, driver)
+    context = outer.joined_by(function)
+    buffered = transaction.buffered
+    context.follows_mutations = buffered > 0
+    attempt.join_started(context, function.name)
+    token = current.set(context)
+    try:
+        result = run(transaction.txn)
+        if driver.asynchronous and inspect.isawaitable(result):
+            result = await result
+    except BaseException as error:
+        attempt.join_ended(context, error)
+        if isinstance(error, StopIteration):
+            return None, error
+        raise
+    finally:
+        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            current.reset(token)
+    attempt.join_ended(context, None)
+    outer.follows_mutations |= transaction.buffered > buffered
+    return result, None
+
+
+def warn_of_a_stale_read() -> None:
+    """Called at each read. Reads do not see buffered mutations, which layers easily forget."""
+    context = current.get()
+    if context is None or context.function is None or not context.follows_mutations:
+        return
+    if not context.function.was_warned:
+        context.function.was_warned = True
+        context.telemetry.log_stale_read(context.function.name)
+
+
+def _check_compatible(
+    outer: AttemptContext, function: JoinedFunction, database: Any, driver: Driver
+) -> None:
+    if driver.asynchronous != outer.asynchronous:
+        raise outer.attempt.misuse(
+            f"{function.name} cannot join a transaction of the "
+            f"{'async' if outer.asynchronous else 'synchronous'} API",
+            "Make both functions async, or neither",
+        )
+    if function.isolation_level is None:
+        return
+    outer_level = outer.options.for_the_client.get("isolation_level")
+    if outer_level is None:  # An ORM may have set it. A mock would make one up for `getattr`.
+        outer_level = getattr(outer.transaction.txn, "__dict__", {}).get("isolation_level")
+    levels = [
+        _client.isolation(level, database) for level in (function.isolation_level, outer_level)
+    ]
+    if levels[0] != levels[1]:
+        raise outer.attempt.misuse(
+            f"{function.name} has isolation_level {levels[0]}, and cannot join a transaction "
+            f"that is {levels[1]}",
+            "Give both the same isolation_level",
+        )

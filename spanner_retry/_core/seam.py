@@ -1,0 +1,42 @@
+"""The one place where the test kit reaches into the core."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .options import Options
+from .participant import Run
+
+
+@dataclass
+class Seam:
+    clock: Callable[[], float] = time.monotonic
+    skip_backoff: bool = False
+    # Given the hooks of a committed attempt, which then do not run.
+    collect_hooks: Callable[[list[partial[Any]]], None] | None = None
+    # Given each call's callback and options, and whether it is async. Returns those to use.
+    rewrite_call: Callable[[Run, Options, bool], tuple[Run, Options]] | None = None
+
+
+SEAM = Seam()
+
+
+class Fake:
+    """All that the core knows of `testing.FakeDatabase`."""
+
+    observability_options = None
+
+    def __init__(self, txn: Any, aborts: int) -> None:
+        self.txn = txn
+        self.aborts = aborts
+        self._tables: dict[str, dict[str, Sequence[Any]]] = {}  # Rows of ours, by table and key.
+        self._lock = threading.Lock()
+        self.name = f"fake-{id(self):x}"
+
+    @property
+    def _fake_database(self) -> "Fake":
+        """Lets us find it behind a proxy."""
+        return self

@@ -1,1 +1,0 @@
-"""One call: admission, queue, session, attempts and hooks."""

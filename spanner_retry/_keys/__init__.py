@@ -1,1 +1,0 @@
-"""Idempotency keys: running a function at most once for each, and keeping its result."""

@@ -1,0 +1,1 @@
+"""Committing exactly once: idempotency keys, and settling a Commit that got no answer."""

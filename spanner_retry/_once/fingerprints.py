@@ -1,0 +1,210 @@
+"""A digest of what a call asks for, which is the same in any process and in any later release.
+
+Fingerprints are stored, so the canonical form below is a format: see docs/tables.md.
+"""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import json
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from .._rules.encoding import Path, Unfit
+from .._runtime.callables import name_of
+from .._runtime.interruptions import ignoring
+
+_FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
+_TRANSACTION = object()
+MOST_BYTES = 256 << 20  # Well over the 100 MiB that one commit can carry.
+_BYTES_BETWEEN_CHECKS = 1 << 14  # Of the deadline.
+
+
+class Request(NamedTuple):
+    """A function's name with its arguments, or no name and one value."""
+
+    function: str | None
+    arguments: dict[str, object]
+
+
+def digest_of(request: Request, check_deadline: Callable[[], None]) -> str:
+    writer, arguments = _Writer(check_deadline), request.arguments.items()
+    if request.function is None:
+        text = _list('"value"', *[writer.whole(value, name) for name, value in arguments])
+    else:
+        texts = {name: writer.whole(value, f"`{name}`") for name, value in arguments}
+        text = _list('"call"', _json(request.function), _object(texts))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def of_value(value: object) -> Request:
+    return Request(None, {"idempotency_fingerprint": value})
+
+
+def of_call(
+    fn: Callable[..., Any], before: tuple[Any, ...], after: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Request:
+    """Of `fn(*before, txn, *after, **kwargs)`."""
+    while isinstance(fn, functools.partial):
+        before, kwargs = (*fn.args, *before), fn.keywords | kwargs
+        fn = fn.func
+    passed = _by_name(fn, (*before, _TRANSACTION, *after), kwargs)
+    has_self = bool(before) and next(iter(passed), None) in ("self", "cls")
+    if has_self:
+        del passed[next(iter(passed))]
+    if not passed and (has_self or _has_hidden_inputs(fn)):
+        raise Unfit(
+            f"{name_of(fn)} is a closure or a method and was given no arguments, so nothing tells "
+            "one request from another",
+            "Pass its inputs as arguments, or pass idempotency_fingerprint=",
+        )
+    return Request(getattr(fn, "__name__", type(fn).__name__), passed)
+
+
+def _by_name(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, object]:
+    """What was passed. A positional argument that has no name is known by its position."""
+    names: list[str] = []
+    with ignoring(TypeError, ValueError):
+        parameters = inspect.signature(fn).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names += [f"*{index}" for index in range(len(args))]
+    # A keyword can repeat the name of a positional-only parameter.
+    named = {n: value for n, value in zip(names, args, strict=False) if value is not _TRANSACTION}
+    return named | {f"**{name}" if name in named else name: v for name, v in kwargs.items()}
+
+
+def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
+    if inspect.ismethod(fn) or not inspect.isfunction(fn := inspect.unwrap(fn)):
+        return True
+    is_made_at_run_time = "<" in fn.__qualname__  # A lambda, or among another function's locals.
+    captures_by_default = is_made_at_run_time and (fn.__defaults__ or fn.__kwdefaults__)
+    return bool(fn.__closure__ or captures_by_default)
+
+
+class _Writer:
+    """Writes values as compact JSON: `None`, a `bool` or a `str` as it is, or `[kind, ...]`."""
+
+    def __init__(self, check_deadline: Callable[[], None]) -> None:
+        self._check_deadline = check_deadline
+        self._size = self._checked_at_size = 0
+
+    def whole(self, value: object, name: str) -> str:
+        self._path = Path(name, _FIX)
+        return self._text(value)
+
+    def _part(self, value: object, key: object = None) -> str:
+        self._path.enter(key)
+        text = self._text(value)
+        self._path.leave()
+        return text
+
+    def _text(self, value: Any) -> str:
+        kind = type(value)
+        self._count(len(value) if isinstance(value, str | bytes) else 1)
+        if isinstance(value, enum.Enum):  # By name, since `auto()` renumbers. Flags have none.
+            which = self._part(value.value) if isinstance(value, enum.Flag) else _json(value.name)
+            return _list('"enum"', _json(kind.__name__), which)
+        if value is None or isinstance(value, bool | str):
+            return _json(value)
+        # Other subclasses of the containers can hold more than they show.
+        if kind in (list, tuple):
+            items = [self._part(item, index) for index, item in enumerate(value)]
+            return _list(_json(kind.__name__), _list(*items))
+        if kind in (set, frozenset):
+            return _unordered("set", [self._part(item) for item in value])
+        if kind in (dict, OrderedDict, defaultdict):
+            pairs = [_list(self._part(k), self._part(v, k)) for k, v in value.items()]
+            return _unordered("dict", pairs)
+        if (fields := _fields(value)) is not None:
+            texts = {name: self._part(item, name) for name, item in fields.items()}
+            return _list('"object"', _json(kind.__name__), _object(texts))
+        if (scalar := _scalar(value)) is None:
+            raise Unfit(f"{self._path} is a {name_of(kind)}, which cannot be fingerprinted", _FIX)
+        if isinstance(value, int | Decimal):  # These have no fixed size either.
+            self._count(len(str(scalar[1])) // 2)
+        return _json(scalar)
+
+    def _count(self, size: int) -> None:
+        self._size += size or 1
+        if self._size > MOST_BYTES:
+            raise Unfit(f"{self._path.root} takes the request over 256 MiB", _FIX)
+        if self._size - self._checked_at_size > _BYTES_BETWEEN_CHECKS:
+            self._checked_at_size = self._size
+            self._check_deadline()
+
+
+_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _list(*texts: str) -> str:
+    return f"[{','.join(texts)}]"
+
+
+def _unordered(kind: str, texts: Iterable[str]) -> str:
+    return _list(_json(kind), _list(*sorted(texts)))
+
+
+def _object(texts: dict[str, str]) -> str:
+    return "{" + ",".join([f"{_json(name)}:{texts[name]}" for name in sorted(texts)]) + "}"
+
+
+def _fields(value: Any) -> dict[str, object] | None:
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return dict(zip(kind._fields, value, strict=True))
+    if not hasattr(kind, "model_fields"):
+        return None
+    # As with parameters, a field that was left to its default was not passed.
+    fields = {name: getattr(value, name) for name in kind.model_fields}
+    for name in fields.keys() - value.model_fields_set:
+        field = kind.model_fields[name]
+        is_empty = field.default_factory in (list, dict, set) and not fields[name]
+        if is_empty or fields[name] == field.default:  # Else, it was generated or changed in place.
+            del fields[name]
+    return fields | (value.model_extra or {})
+
+
+def _scalar(value: object) -> list[object] | None:
+    match value:
+        case int():
+            return ["int", f"{value:x}"]
+        case float():
+            return ["float", (value + 0.0).hex()]
+        case bytes():
+            return ["bytes", value.hex()]
+        case Decimal():
+            return ["decimal", _without_trailing_zeros(value)]
+        case UUID():
+            return ["uuid", value.hex]
+        case datetime():
+            nanoseconds = getattr(value, "nanosecond", 0) % 1000
+            zone = None if value.utcoffset() is None else UTC
+            microseconds = (value - datetime(1970, 1, 1, tzinfo=zone)) // timedelta(microseconds=1)
+            return ["moment" if zone else "datetime", microseconds * 1000 + nanoseconds]
+        case date() | time():
+            return ["date" if isinstance(value, date) else "time", value.isoformat()]
+        case timedelta():
+            return ["timedelta", value // timedelta(microseconds=1)]
+    # What the fields of a model are often parsed into.
+    if type(value).__module__.startswith(("pydantic.networks", "ipaddress", "pathlib")):
+        return ["text", str(value)]
+    return None
+
+
+def _without_trailing_zeros(value: Decimal) -> str:
+    """Not `normalize`, which rounds to the precision of the thread's context."""
+    sign, digits, exponent = value.as_tuple()
+    if not isinstance(exponent, int):
+        return str(value)
+    kept = "".join(map(str, digits)).rstrip("0")
+    return f"{'-' * sign}{kept}e{exponent + len(digits) - len(kept)}" if kept else "0"

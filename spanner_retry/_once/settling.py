@@ -1,0 +1,172 @@
+"""Finding out what became of a Commit that carried a marker row.
+
+If the marker is there, it committed. If not, it may still be on its way, so we insert a fence under
+the same id. Both are plain inserts of one key, so Spanner lets exactly one of them through, and
+from then on the kind of that row is the answer, for everyone.
+"""
+
+import secrets
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from google.api_core import exceptions as api
+from google.api_core.datetime_helpers import DatetimeWithNanoseconds
+
+from .._client import Observability, Rpc, Sender, single_use
+from .._core import options
+from .._core.context import AttemptContext
+from .._core.deadlines import schedule_for
+from .._core.own_requests import resend_until_answered, send_outside_a_call
+from .._core.participant import Participant
+from .._core.sessions import SessionLease
+from .._rules import failures
+from .._rules.attempt import Attempt
+from .._rules.tables import Insert
+from .._runtime.drivers import Driver
+from .._runtime.interruptions import ignoring, raise_if_interruption
+from .._runtime.jobs import Job
+from .._telemetry import Telemetry
+from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
+from . import commit_ids
+from .commit_ids import CommitId
+from .tables import COMMITS, FENCE, MARKER, commit_row
+
+_LONGEST_ROLLBACK = 1.0
+
+
+class Marker(Participant):
+    """Adds a marker to one attempt's Commit, and looks for it if the Commit gets no answer."""
+
+    lasts_one_attempt = True
+
+    def __init__(self, context: AttemptContext) -> None:
+        self._sender, self._lease = context.sender, context.lease
+        self._telemetry = context.telemetry
+        self._settling: Job | None = None
+
+    def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
+        expires = datetime.now(UTC) + commit_ids.LIFETIME
+        self._commit_id = CommitId(attempt.database, secrets.token_hex(16), expires)
+        attempt.can_be_settled_by(str(self._commit_id))
+        row = commit_row(self._commit_id.marker, MARKER)
+        return [Insert(COMMITS.name, COMMITS.column_names, [row], is_worth_a_commit=False)]
+
+    async def commit_left_open(self, attempt: Attempt) -> None:
+        if (lease := self._lease) is not None:
+            self._settling = self._settling or self._sender.driver.protected_job(
+                lambda: self._settle(attempt, lease)
+            )
+            # Its RPCs end in time by themselves, unless an interruption has shortened that time.
+            time_left = attempt.commit_limit - attempt.schedule.now()
+            if not await self._settling.finish(time_left, insist=True):
+                self._settling.cancel()
+        self._settling = None
+
+    async def _settle(self, attempt: Attempt, lease: SessionLease) -> None:
+        """Tells the attempt what became of its Commit, if that can be learned in time."""
+        if not attempt.commit_is_open or attempt.schedule.now() >= attempt.commit_limit:
+            return
+        sender, telemetry = self._sender, self._telemetry
+        settler = _Settler(sender, self._commit_id, lambda: attempt.commit_limit, attempt)
+        with telemetry.settling() as span:
+            try:
+                timestamp = await resend_until_answered(
+                    settler.read_or_fence, sender, lease, settler.limit, "settle"
+                )
+            except Exception as error:
+                raise_if_interruption(error)
+                telemetry.settling_failed(span, error)
+                return
+            if timestamp is None:
+                attempt.commit_fenced()
+            else:
+                attempt.commit_succeeded(timestamp)
+            telemetry.commit_settled(committed=timestamp is not None)
+
+
+async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
+    """Settle a commit after its call has ended, from its `commit_id` alone."""
+    commit_id = commit_ids.parse(text, database.name)
+    commit_id.check_fresh(datetime.now(UTC))
+    schedule = schedule_for(defaults := options.parse({}))
+    telemetry = Telemetry(
+        Observability(database),
+        database.name,
+        "resolve",
+        schedule,
+        error_messages=defaults.policy.error_messages,
+    )
+    sender = Sender(database, driver, schedule, telemetry.backoff)
+    settler = _Settler(sender, commit_id, lambda: schedule.deadline)
+    try:
+        schedule.check_deadline()
+        timestamp = await send_outside_a_call(settler.read_or_fence, sender, "settle")
+    except (api.GoogleAPIError, RetriesExhausted) as error:
+        raise_if_interruption(error)
+        if failures.is_permanent(error):
+            raise
+        sent_at = commit_id.expires - commit_ids.LIFETIME
+        raise CommitOutcomeUnknown(database.name, "", b"", None, sent_at, str(commit_id)) from error
+    telemetry.commit_settled(committed=timestamp is not None)
+    return timestamp
+
+
+class _Settler:
+    """`attempt` is the one that sent the Commit, if its call is still under way."""
+
+    def __init__(
+        self,
+        sender: Sender,
+        commit_id: CommitId,
+        limit: Callable[[], float],
+        attempt: Attempt | None = None,
+    ) -> None:
+        self.limit = limit
+        self._sender = sender
+        self._commit_id = commit_id
+        self._attempt = attempt
+        self._has_rolled_back = False
+        self._now = sender.schedule.now
+
+    async def read_or_fence(self, session: str) -> datetime | None:
+        """The commit timestamp, or `None` once there can never be one.
+
+        After an error, call it again: the row may then be the marker, or our own fence.
+        """
+        sender, marker = self._sender, self._commit_id.marker
+        table, columns = COMMITS.name, COMMITS.column_names
+        rows, server_time = await single_use.read_strongly(
+            sender, session, table, columns, [marker], self._part_of_the_time(1 / 2)
+        )
+        if rows:
+            return _timestamp_of(*rows[0][1:])
+        if self._attempt is None:
+            self._commit_id.check_fresh(server_time)
+        elif not self._has_rolled_back:
+            self._has_rolled_back = True
+            await self._roll_back(self._attempt)
+        fence, until = commit_row(marker, FENCE), self._part_of_the_time(1 / 2)
+        await single_use.insert(sender, session, table, columns, fence, until)
+        return None
+
+    async def _roll_back(self, attempt: Attempt) -> None:
+        """Frees the locks that could hold up the fence. Its answer proves nothing."""
+        request = {"session": attempt.session, "transaction_id": attempt.transaction_id}
+        until = min(self._part_of_the_time(1 / 4), self._now() + _LONGEST_ROLLBACK)
+        with ignoring(api.GoogleAPICallError):
+            await Rpc(self._sender, "rollback", request).send(until)
+
+    def _part_of_the_time(self, share: float) -> float:
+        """When to give up on one RPC, so that one that hangs leaves time for the next."""
+        return self._now() + (self.limit() - self._now()) * share
+
+
+def _timestamp_of(format_version: str, kind: str, written_at: str) -> datetime | None:
+    if not COMMITS.can_read(format_version) or kind not in (MARKER, FENCE):
+        raise TransactionUsageError(
+            "The row of this commit is in a format that this release does not know, so its outcome "
+            "is still unknown. Upgrade spanner-retry."
+        )
+    timestamp: datetime = DatetimeWithNanoseconds.from_rfc3339(written_at)
+    return timestamp if kind == MARKER else None

@@ -1,0 +1,135 @@
+"""What durable hooks report, in a call and in a relay."""
+
+import logging
+
+from opentelemetry.trace import SpanKind, TracerProvider
+
+from .._runtime.callables import short_name
+from .._runtime.interruptions import ignoring
+from .._telemetry import logs, metrics
+from .._telemetry.spans import Span, tracer_for
+
+_NAME = "spanner_retry.outbox.name"
+_OUTCOME = "spanner_retry.outcome"
+_MESSAGE = "message %(message_id)s (%(hook)s)"
+_DEAD = "is dead, and is kept for `spanner-retry outbox retry`"
+_MOST_WARNINGS = 100
+
+
+def warn_of_a_plain_hook(name: str) -> None:
+    message = (
+        "the durable function %(hook)s was called from a plain hook, so it was not stored and a "
+        "crash would lose it; pass it to after_commit() itself, with no lambda or outer decorator"
+    )
+    logs.log(logging.WARNING, message, hook=name)
+
+
+def warn_of_a_plain_atomic(name: str) -> None:
+    message = (
+        "the durable function %(hook)s was passed to on_commit() outside a call of ours, so it was "
+        "not stored and a crash would lose it; use spanner_retry.django.atomic for that transaction"
+    )
+    logs.log(logging.WARNING, message, hook=name)
+
+
+class OutboxTelemetry:
+    def __init__(
+        self, provider: TracerProvider | None, database: str, error_messages: bool | None = None
+    ) -> None:
+        self._error_messages = error_messages  # A relay follows the default policy.
+        self._provider = provider
+        self._database = database
+        self._common = {"db.system.name": "gcp.spanner", "db.namespace": database}
+        self._warned: set[str] = set()
+
+    def delivery(self, name: str, message_id: str, number: int, traceparent: str | None) -> Span:
+        attributes = {
+            **self._common,
+            _NAME: name,
+            "messaging.message.id": message_id,
+            "spanner_retry.outbox.delivery": number,
+        }
+        tracer = tracer_for(self._provider)
+        return Span(tracer, f"deliver {name}", attributes, SpanKind.CONSUMER, traceparent)
+
+    def delivered(self, span: Span, name: str) -> None:
+        span.set({_OUTCOME: "delivered"})
+        self._count(name, "delivered")
+
+    def failed(
+        self,
+        span: Span,
+        name: str,
+        message_id: str,
+        number: int,
+        error: BaseException,
+        delay: float | None,
+    ) -> None:
+        """With no `delay`, the message is dead."""
+        outcome = "dead" if delay is None else "failed"
+        span.fail(error, with_message=self._shows_messages)
+        span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
+        self._count(name, outcome)
+        sequel = f"it {_DEAD}" if delay is None else "a relay tries again in %(delay).1f s"
+        logs.log(
+            logging.ERROR if delay is None else logging.WARNING,
+            f"{_MESSAGE}: delivery %(delivery)d raised %(error_type)s; {sequel}",
+            error,
+            with_traceback=True,
+            with_message=self._shows_messages,
+            hook=name,
+            message_id=short_name(message_id),
+            delivery=number,
+            delay=delay,
+        )
+
+    def buried(self, name: str, message_id: str) -> None:
+        self._count(name, "dead")
+        message = f"{_MESSAGE}: its last delivery never reported back; it {_DEAD}"
+        logs.log(logging.ERROR, message, hook=name, message_id=short_name(message_id))
+
+    def skipped(self, name: str, format_version: int) -> None:
+        self._count(name := short_name(name), "unknown")
+        if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(name)
+            message = (
+                "this relay does not know messages named %(hook)s in format %(format_version)d, "
+                "and leaves them for one that does"
+            )
+            logs.log(logging.WARNING, message, hook=name, format_version=format_version)
+
+    def lease_lost(self, name: str, message_id: str) -> None:
+        message = f"{_MESSAGE} is no longer leased to this process, and may run twice"
+        logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
+
+    def lease_ran_short(self, name: str, message_id: str) -> None:
+        message = f"{_MESSAGE} was not started, because too little of its lease was left"
+        logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
+
+    def unreachable(self, error: BaseException | None) -> None:
+        message = (
+            "the outbox could not be read or updated (%(error_type)s); no message is lost, but "
+            "one that was delivered may be delivered again"
+        )
+        logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
+
+    @property
+    def has_gauges(self) -> bool:
+        return metrics.instruments() is not None
+
+    def backlog(self, oldest_due: float, dead: int) -> None:
+        metrics.backlogs[self] = metrics.Backlog(self._database, oldest_due, dead)
+
+    def forget_backlog(self) -> None:
+        """No figure is better than a stale one: an alert can tell that it is missing."""
+        metrics.backlogs.pop(self, None)
+
+    @property
+    def _shows_messages(self) -> bool:
+        return logs.messages_by_default if self._error_messages is None else self._error_messages
+
+    def _count(self, name: str, outcome: str) -> None:
+        if (instruments := metrics.instruments()) is not None:
+            with ignoring(Exception):  # A broken provider must not change an outcome.
+                attributes = {**self._common, _NAME: metrics.bounded(name), _OUTCOME: outcome}
+                instruments.deliveries.add(1, attributes)

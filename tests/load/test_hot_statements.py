@@ -1,0 +1,79 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import locks
+from spanner_retry._load.hot_statements import HotStatements, Place
+
+
+def started(hot, now, fingerprint="hot"):
+    hot.join(place := Place(fingerprint, now))
+    return place, not hot.try_to_start(place, now)
+
+
+def make_hot(hot, fingerprint="hot"):
+    """Attempts that never commit side by side, and then abort each other."""
+    hot.aborted(Place(fingerprint, 0), 0)
+    for _ in range(4):
+        place, _ = started(hot, 0, fingerprint)
+        hot.committing(place, 0), hot.committed(place, 0.01), hot.leave(place)
+    for _ in range(3):
+        hot.aborted(Place(fingerprint, 0), 0)
+
+
+@pytest.fixture
+def hot():
+    make_hot(hot := HotStatements())
+    return hot
+
+
+def test_a_hot_statement_goes_one_at_a_time_and_the_oldest_call_first(hot):
+    (first, a), (young, b), (_, other) = started(hot, 5), started(hot, 5), started(hot, 5, "cold")
+    hot.join(retry := Place("hot", call_started=1))
+    hot.leave(first)
+    assert (a, b, other, hot.to_wake(first)) == (True, False, True, [retry])
+    assert hot.try_to_start(young, 5) > 0 and hot.try_to_start(retry, 5) == 0
+
+
+def test_the_queue_goes_once_the_aborts_have_stopped(hot):
+    for _ in range(60):
+        place, _ = started(hot, 0)
+        hot.committing(place, 0), hot.committed(place, 0.01), hot.leave(place)
+    assert [started(hot, 0)[1] for _ in range(20)] == [True] * 20
+
+
+def test_neither_a_slow_attempt_nor_an_abandoned_one_holds_it_up_for_long(hot):
+    started(hot, 0), started(hot, 0)
+    place, has_started = started(hot, 0.9)
+    assert not has_started and hot.try_to_start(place, 1.1) == 0
+
+
+def test_memory_is_bounded_and_what_is_in_use_is_kept(hot):
+    for number in range(20_000):
+        hot.leave(started(hot, 0)[0])
+        hot.aborted(started(hot, 0, number)[0], 0)
+        started(hot, 0, -number - 1)
+    assert len(hot.lines) == 1024 and hot.lines["hot"].width == 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9), st.floats(0, 0.3)), max_size=80))
+def test_whatever_happened_a_line_that_all_have_left_is_open(steps):
+    make_hot(hot := HotStatements())
+    now, places = 0, [started(hot, 0)[0]]
+    for step, which, seconds in steps:
+        now += seconds
+        places.append(started(hot, now)[0])
+        place = places[which % len(places)]
+        (hot.try_to_start, hot.committing, hot.committed, hot.aborted, lambda p, _: hot.leave(p))[
+            step
+        ](place, now)
+    for place in places:
+        hot.leave(place)
+    assert started(hot, now)[1]
+
+
+@pytest.mark.parametrize("name", locks.WORKLOADS)
+def test_in_simulated_time_learning_does_no_harm(name):
+    off, on = (locks.measure(locks.WORKLOADS[name], learns, 2, 5) for learns in (False, True))
+    assert on[0] >= 0.95 * off[0] and on[1] <= 1.1 * off[1]
+    assert name != "One hot row" or on[2] < 1.15 < 3 < off[2]
