@@ -149,11 +149,6 @@ DAMAGE = {
         "googlesql": "ALTER INDEX spanner_retry_outbox_by_time DROP STORED COLUMN holder",
         "postgresql": "ALTER INDEX spanner_retry_outbox_by_time DROP INCLUDE COLUMN holder",
     },
-    "commit timestamps to the column spanner_retry_outbox.created_at": {
-        "googlesql": "ALTER TABLE spanner_retry_outbox ALTER COLUMN created_at "
-        "SET OPTIONS (allow_commit_timestamp = null)",
-        "postgresql": "ALTER TABLE spanner_retry_outbox ALTER COLUMN created_at TYPE timestamptz",
-    },
 }
 
 
@@ -168,6 +163,16 @@ def test_it_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, m
     assert apply(direct, capsys) == ["Nothing was missing."]
     run_once(direct, "k", lambda txn, to: after_commit(mail.send, to), "after")
     assert (Relay(direct).drain(), sorted(mail.sent)) == (2, ["after", "before"])
+
+
+@pytest.mark.with_tables
+def test_it_allows_commit_timestamps_again(direct, capsys):
+    """In PostgreSQL, the emulator never takes them away."""
+    change = "ALTER COLUMN created_at SET OPTIONS (allow_commit_timestamp = null)"
+    direct.update_ddl([f"ALTER TABLE spanner_retry_outbox {change}"]).result(30)
+    [line] = apply(direct, capsys)
+    assert line == "Added commit timestamps to the column spanner_retry_outbox.created_at."
+    Mail(inline=False).queue(direct, "bob")
 
 
 def test_a_new_format_of_one_table_changes_no_other(monkeypatch, threads_bank):

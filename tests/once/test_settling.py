@@ -239,7 +239,7 @@ class TestResolve:
     def test_the_servers_clock_counts_too(self, bank, monkeypatch):
         stale = commit_ids.CommitId(bank.database.name, "a" * 32, datetime.now(UTC))
         slow_clock = type("Slow", (), {"now": lambda zone: stale.expires - timedelta(days=1)})
-        monkeypatch.setattr("spanner_retry._core.resolving.datetime", slow_clock)
+        monkeypatch.setattr("spanner_retry._once.settling.datetime", slow_clock)
         with pytest.raises(TransactionUsageError, match="expired"):
             bank.resolve(str(stale))
         assert markers(bank) == []

@@ -35,6 +35,9 @@ def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list
     """The roots, what the functions among them carry, and what is in the containers among those."""
     found: list[object] = []
     for value in _with_what_functions_carry(roots):
+        if (base := container_base(type(value))) is None or not base.__len__(value):
+            found.append(value)
+            continue
         values = _with_contents(value, FIRST_LOOK)
         if len(values) > FIRST_LOOK and any(map(is_wanted, set(map(type, values)))):
             values = _with_contents(value, None)
