@@ -137,16 +137,20 @@ groups:
           summary: Messages in {{ $labels.db_namespace }} have used up their deliveries.
           runbook: docs/runbook.md#spannerdeadmessages
 
-      # Every relay reports spanner_retry_outbox_dead for as long as it can read the outbox.
+      # A relay of release 0.2 has no gauge for its health, so its count of the dead stands in.
       - alert: SpannerNoRelay
         expr: >
           count by (db_namespace) (
             last_over_time(spanner_retry_outbox_messages_total[60m])
+            or last_over_time(spanner_retry_outbox_relay_healthy[60m])
             or last_over_time(spanner_retry_outbox_dead[60m])
           )
-          unless on (db_namespace) spanner_retry_outbox_dead
+          unless on (db_namespace) (
+            spanner_retry_outbox_relay_healthy == 1
+            or spanner_retry_outbox_dead unless spanner_retry_outbox_relay_healthy
+          )
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: Durable hooks are in use on {{ $labels.db_namespace }}, and no relay is running.
+          summary: Durable hooks are in use on {{ $labels.db_namespace }}, and no healthy relay is running.
           runbook: docs/runbook.md#spannernorelay

@@ -4,9 +4,10 @@ None of these is a Google API error, so a retry layer above never mistakes one f
 failure. No message quotes the server, whose own messages can hold row keys.
 """
 
+import math
 import pickle
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from ._health_states import Health
@@ -129,6 +130,34 @@ class TransactionUsageError(SpannerRetryError):
 
 class KeyReused(SpannerRetryError):
     """An idempotency key was already used for another request. This call committed nothing."""
+
+
+class GiveUp(SpannerRetryError):
+    """Raised by a durable hook, makes its message dead at once. `reason` is stored with it."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(reason := str(reason))
+        self.reason = reason
+
+
+class RetryLater(SpannerRetryError):
+    """Raised by a durable hook, makes its message due again then, and uses up no delivery.
+
+    `seconds` may be the text of a number, as in a Retry-After header. It is kept between a second
+    and a year.
+    """
+
+    def __init__(self, seconds: float | timedelta | str) -> None:
+        try:
+            given = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+        except (TypeError, ValueError):
+            given = math.nan
+        if math.isnan(given):
+            raise ValueError(
+                f"RetryLater needs a number of seconds or a timedelta, not {seconds!r}"
+            )
+        self.seconds = min(max(given, 1.0), 365 * 86_400.0)
+        super().__init__(f"The hook asked to be delivered again in {self.seconds:g} s.")
 
 
 class DatabaseUnhealthy(SpannerRetryError):

@@ -1,4 +1,4 @@
-"""What both processes set up: telemetry first, and then the database."""
+"""What the service sets up: telemetry first, and then the database."""
 
 import logging
 import os

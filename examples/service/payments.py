@@ -31,7 +31,7 @@ def pay(txn, payer, payee, amount):
     return {"id": payment_id, "balance": balances[payer]}
 
 
-@durable("send-receipt", lease=5)
+@durable("send-receipt", inline=False, lease=5)
 def send_receipt(payment_id, amount):
     """It can run twice, so a real one gives its mail provider the id to drop duplicates by."""
     print(f"receipt for {payment_id}: {amount} (message {current_delivery().id})", flush=True)

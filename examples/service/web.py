@@ -1,5 +1,6 @@
-"""The web worker: `uvicorn examples.service.web:app`."""
+"""The web worker, with its relay: `uvicorn examples.service.web:app`."""
 
+import asyncio
 import os
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, deadline
 from spanner_retry.idempotency import KeyReused, run_once
+from spanner_retry.outbox import Relay
 
 from . import environment, payments
 
@@ -28,7 +30,11 @@ ERRORS = {
 async def lifespan(app):
     environment.set_up_telemetry("payments")
     with environment.open_database() as app.state.database:
+        app.state.relay = relay = Relay(app.state.database, shutdown_timeout=5)
+        relaying = asyncio.create_task(relay.run_async())
         yield
+        relay.stop()
+        await relaying
 
 
 def explain(request, error):
@@ -59,6 +65,11 @@ def create_payment(
             transaction_tag="pay",
             contention_key={payment.payer, payment.payee},
         )
+
+
+@app.get("/health")
+async def health():
+    return Response(status_code=200 if app.state.relay.is_healthy else 503)
 
 
 @app.get("/metrics")

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
+import dataclasses
+import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .. import _client, _orm
 from .._core import databases
 from .._core.context import running_callbacks
 from .._core.seam import Fake
-from .._outbox.relay.loop import HookLoop
+from .._outbox import registry
+from .._outbox.calling import HookCaller
 from .._outbox.relay.run import RelayRun
+from .._outbox.relay.state import Settings
+from .._outbox.relay.survey import Surveyor
 from .._outbox.store import Store
 from .._outbox.telemetry import OutboxTelemetry
 from .._runtime import checks
-from .._runtime.drivers import THREADED
+from .._runtime.drivers import ASYNCIO, THREADED, Driver
+from .._runtime.jobs import TaskJob, run_to_end
 from ..errors import TransactionUsageError
 
 if TYPE_CHECKING:
+    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
 
 _LONGEST_INTERVAL = 86_400.0
@@ -27,33 +36,42 @@ class Relay:
     """Delivers the messages of durable hooks, in no particular order. Start as many as you like.
 
     Args:
-        database: What `run_with_retry` takes. It serves async hooks too.
+        database: What `run_with_retry` takes. For `run_async`, also a database of `AsyncClient`.
         concurrency: How many hooks may run at once.
         poll_interval: The longest pause between two looks for new messages.
+        names: The durable names to deliver. By default, all that are registered.
+        shutdown_timeout: How long a stop waits for running hooks. By default, until they end.
     """
 
     def __init__(
         self,
-        database: Database | _orm.Orm,
+        database: Database | AsyncDatabase | _orm.Orm,
         *,
         concurrency: int = 8,
         poll_interval: checks.Duration = 1.0,
+        names: Iterable[str] | None = None,
+        shutdown_timeout: checks.Duration | None = None,
     ) -> None:
-        self._concurrency = checks.count("concurrency", concurrency, minimum=1)
-        self._poll_interval = min(checks.seconds("poll_interval", poll_interval), _LONGEST_INTERVAL)
-        if _client.database_behind(database, asynchronous=True) is not None:
-            raise TransactionUsageError(
-                "A Relay needs a database of the synchronous Client, even for async hooks."
-            )
-        self._database = found = _orm.resolve(database, THREADED)[0]
+        self._settings = Settings(
+            checks.count("concurrency", concurrency, minimum=1),
+            min(checks.seconds("poll_interval", poll_interval), _LONGEST_INTERVAL),
+            math.inf
+            if shutdown_timeout is None
+            else checks.seconds("shutdown_timeout", shutdown_timeout, allow_zero=True),
+            None if names is None else _checked_names(names),
+        )
+        is_async = _client.database_behind(database, asynchronous=True) is not None
+        self._database_driver: Driver = ASYNCIO if is_async else THREADED
+        self._database = found = _orm.resolve(database, self._database_driver)[0]
         if isinstance(found, Fake | databases.Mocked):
             raise TransactionUsageError(
                 "A Relay needs a real database. A FakeDatabase or a mock stores no message, and "
                 "runs each durable hook in the call that queues it."
             )
         self._telemetry = OutboxTelemetry(_client.tracer_provider(found), found.name)
-        self._loop = HookLoop()
-        self._shifts: list[RelayRun] = []
+        self._caller = HookCaller(_orm.around_delivery)
+        self._runs: list[RelayRun] = []
+        self._last_survey: Surveyor | None = None  # A drain's gauges last while it is kept.
         self._was_stopped = False  # Before `run` could begin.
 
     def run(self) -> None:
@@ -61,45 +79,91 @@ class Relay:
 
         Raises at its start if it cannot read the outbox, as when the table is missing.
         """
+        self._run_in_this_thread(drains=False)
+
+    async def run_async(self) -> None:
+        """`run`, with async hooks on the caller's event loop. Cancelling it is a `stop()`."""
+        run = self._new_run(ASYNCIO, drains=False)
+        job, cancelled = TaskJob(run.work), None
         try:
-            self._work(drains=False)
+            contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
+            while job.is_running:
+                try:
+                    await job.join(None)
+                except asyncio.CancelledError as error:
+                    cancelled = error
+                    run.stop()
+            if cancelled is not None:
+                raise cancelled
+            job.raise_error()
         finally:
-            self._was_stopped = False
-            self._telemetry.forget_backlog()
+            run.stop()
+            self._forget(run)
 
     def drain(self) -> int:
         """Deliver what is due now, once, and return how many deliveries succeeded."""
-        return self._work(drains=True)
+        return self._run_in_this_thread(drains=True)
 
     def stop(self) -> None:
-        """Make `run` or `drain` return, once its running hooks have finished.
+        """Make `run`, `run_async` or `drain` return, once its running hooks have finished.
 
         This returns at once, and is safe in a signal handler, a hook, or another thread.
         """
-        self._was_stopped = not self._shifts
-        for shift in self._shifts.copy():
-            shift.stop()
+        self._was_stopped = not self._runs
+        for run in self._runs.copy():
+            run.stop()
 
-    def _work(self, *, drains: bool) -> int:
+    @property
+    def is_healthy(self) -> bool:
+        """Whether it is running, has reached the database lately, and can take work."""
+        return any(run.is_healthy() for run in self._runs.copy())
+
+    def _run_in_this_thread(self, *, drains: bool) -> int:
+        if self._database_driver.asynchronous:
+            raise TransactionUsageError(
+                "This Relay has a database of AsyncClient. Await its run_async(), or give it a "
+                "database of the synchronous Client, which serves async hooks too."
+            )
+        run = self._new_run(THREADED, drains=drains)
+        try:
+            # The caller's deadline and span are not ours.
+            contextvars.Context().run(run_to_end, run.work())
+        finally:
+            self._forget(run)
+        return run.state.delivered
+
+    def _new_run(self, driver: Driver, *, drains: bool) -> RelayRun:
         if running_callbacks():
             raise TransactionUsageError(
                 "A Relay cannot run inside a transaction callback. Run it after the call."
             )
-        store = Store(self._database, THREADED)
-        shift = RelayRun(
-            store,
-            self._loop,
-            self._telemetry,
-            self._concurrency,
-            self._poll_interval,
-            _orm.around_delivery,
-            drains=drains,
-        )
-        self._shifts.append(shift)
-        try:
-            if self._was_stopped and not drains:
-                shift.stop()
-            contextvars.Context().run(shift.work)  # The caller's deadline and span are not ours.
-        finally:
-            self._shifts.remove(shift)
-        return shift.delivered
+        if unknown := (self._settings.names or frozenset()) - registry.by_name.keys():
+            raise TransactionUsageError(
+                f"No @durable function is named {min(unknown)!r}. Correct the name, or import the "
+                f"module that defines it. The names here are {sorted(registry.by_name)}."
+            )
+        settings = dataclasses.replace(self._settings, drains=drains)
+        store = Store(self._database, self._database_driver)
+        run = RelayRun(settings, store, driver, self._caller, self._telemetry)
+        self._runs.append(run)
+        if self._was_stopped and not drains:
+            run.stop()
+        return run
+
+    def _forget(self, run: RelayRun) -> None:
+        self._runs.remove(run)
+        if self._last_survey is not None:
+            self._last_survey.close()
+        self._last_survey = run.surveyor
+        self._was_stopped &= run.state.settings.drains
+
+
+def _checked_names(names: Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, Iterable):
+        raise TypeError(f"names must be a list of durable names, not {names!r}")
+    given = [names] if isinstance(names, str) else list(names)
+    for name in given:
+        checks.instance("Each of names", name, str)
+    if not given:
+        raise ValueError("names must have at least one name. Pass None to deliver all of them.")
+    return frozenset(map(str.strip, given))

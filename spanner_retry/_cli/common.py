@@ -21,16 +21,27 @@ class Refusal(Exception):
     """Ends the command with its text, as one line."""
 
 
+class OnlyOnce(argparse.Action):
+    """Stores the value of an option. argparse would let a second one replace the first."""
+
+    def __call__(self, parser: Any, given: Any, value: Any, option: str | None = None) -> None:
+        if vars(given).setdefault(f"{self.dest}_was_given", False):
+            parser.error(f"{option} can be given only once. Run one command for each.")
+        vars(given).update({self.dest: value, f"{self.dest}_was_given": True})
+
+
 class Databases:
     """How a command line names a database. Django's `manage.py` has a way of its own."""
 
     hooks_are_imported = False  # Whether a relay can do without `--import`.
 
     def add_arguments(self, command: argparse.ArgumentParser, *, required: bool) -> None:
-        command.add_argument("--database", type=_database, metavar=_FORM, required=required)
+        command.add_argument(
+            "--database", action=OnlyOnce, type=_database, metavar=_FORM, required=required
+        )
 
-    def open(self, name: str) -> Any:
-        return open_database(name)
+    def open(self, name: str, role: str | None) -> Any:
+        return open_database(name, role)
 
 
 def run_command(given: argparse.Namespace) -> None:
@@ -57,8 +68,25 @@ def add_command(
     """`purpose` completes the sentence "could not ... DATABASE"."""
     command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
     databases.add_arguments(command, required=needs_database)
+    command.add_argument(
+        "--database-role",
+        action=OnlyOnce,
+        type=str.strip,
+        metavar="ROLE",
+        help="the role to act as, under fine-grained access control",
+    )
     command.set_defaults(run=run, purpose=purpose, usage_error=command.error, databases=databases)
     return command
+
+
+def add_names(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--name",
+        dest="names",
+        action="append",
+        type=str.strip,
+        help="only the messages with this durable name; may be repeated",
+    )
 
 
 def stay_local_on_the_emulator() -> None:
@@ -73,9 +101,13 @@ def open_client(name: str) -> Any:
     return Client(name.split("/")[1], disable_builtin_metrics=True)
 
 
-def open_database(name: str, client: Any = None) -> Any:
+def open_database(name: str, role: str | None = None, client: Any = None) -> Any:
     _, instance_id, database_id = name.split("/")[1::2]
-    return (client or open_client(name)).instance(instance_id).database(database_id)
+    return (
+        (client or open_client(name))
+        .instance(instance_id)
+        .database(database_id, database_role=role or None)
+    )
 
 
 def _reason_for(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from .._outbox.inspection import STATES, CannotChange, Outbox
 from .._outbox.store import Store
 from .._runtime.callables import printable
 from .._runtime.drivers import THREADED
-from .common import Databases, Refusal, add_command
+from .common import Databases, Refusal, add_command, add_names
 
 _PATIENCE = 15.0
 _COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_error"
@@ -31,13 +31,15 @@ def add_to(commands: Any, databases: Databases) -> None:
         command.add_argument("--json", action="store_true", help="print JSON")
     listing.add_argument("--dead", action="store_true", help="only the dead ones")
     listing.add_argument("--arguments", action="store_true", help="also show the arguments")
-    retry.add_argument("ids", nargs="*", metavar="ID")
-    retry.add_argument("--dead", action="store_true", help="all the dead ones")
-    discard.add_argument("ids", nargs="+", metavar="ID")
+    for command in retry, discard:
+        command.add_argument("ids", nargs="*", metavar="ID")
+        command.add_argument("--dead", action="store_true", help="all the dead ones")
+    for command in listing, retry, discard:
+        add_names(command)
 
 
 def _open(given: argparse.Namespace) -> Outbox:
-    store = Store(given.databases.open(given.database), THREADED)
+    store = Store(given.databases.open(given.database, given.database_role), THREADED)
     store.patience = _PATIENCE
     return Outbox(store)
 
@@ -62,7 +64,9 @@ def _status(given: argparse.Namespace) -> None:
 
 def _list(given: argparse.Namespace) -> None:
     outbox = _open(given)
-    entries = sorted(outbox.entries(only_dead=given.dead), key=lambda entry: entry.due)
+    entries = sorted(
+        outbox.entries(only_dead=given.dead, names=given.names), key=lambda entry: entry.due
+    )
     messages = list(outbox.describe(entries, arguments=given.arguments))
     columns = [*_COLUMNS, *["arguments"] * given.arguments]
     if given.json:
@@ -72,14 +76,27 @@ def _list(given: argparse.Namespace) -> None:
 
 
 def _retry(given: argparse.Namespace) -> None:
-    if given.dead == bool(given.ids):
-        given.usage_error("give either message ids or --dead")
-    count = _open(given).retry_the_dead() if given.dead else _change(given, Outbox.retry)
+    _check_selection(given)
+    count = _open(given).retry_the_dead(given.names) if given.dead else _change(given, Outbox.retry)
     print(f"{count} message(s) are due again.")
 
 
 def _discard(given: argparse.Namespace) -> None:
-    print(f"{_change(given, Outbox.discard)} message(s) were discarded.")
+    _check_selection(given)
+    if not given.dead:
+        count = _change(given, Outbox.discard)
+    elif given.names:
+        count = _open(given).discard_the_dead(given.names)
+    else:
+        given.usage_error("--dead needs a --name, since discarding cannot be undone")
+    print(f"{count} message(s) were discarded.")
+
+
+def _check_selection(given: argparse.Namespace) -> None:
+    if given.dead == bool(given.ids):
+        given.usage_error("give either message ids or --dead")
+    if given.names and not given.dead:
+        given.usage_error("--name goes with --dead, not with message ids")
 
 
 def _change(given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], None]) -> int:

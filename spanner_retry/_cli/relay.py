@@ -6,13 +6,17 @@ import logging
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 from .._outbox import registry
 from ..outbox import Relay
-from .common import Databases, Refusal, add_command, stay_local_on_the_emulator
+from . import health
+from .common import Databases, Refusal, add_command, add_names, stay_local_on_the_emulator
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
+_replaced: dict[signal.Signals, Any] = {}  # The handlers that ours have taken the place of.
+_before_fork = threading.local()
 
 
 def add_to(commands: Any, databases: Databases) -> None:
@@ -33,33 +37,79 @@ def add_to(commands: Any, databases: Databases) -> None:
     command.add_argument(
         "--poll-interval", type=float, default=1.0, metavar="SECONDS", help="1 by default"
     )
+    add_names(command)
+    command.add_argument(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long to wait for running hooks after SIGTERM; by default, until they end",
+    )
+    command.add_argument(
+        "--health-address",
+        type=health.address,
+        metavar="HOST:PORT",
+        help="answer HTTP requests there with 200 while the relay is healthy, or else 503",
+    )
 
 
 def _run(given: argparse.Namespace) -> None:
     # Nothing is held yet, so a signal may end the process at once.
-    handlers = {number: signal.signal(number, lambda *_: sys.exit(0)) for number in _SIGNALS}
+    _replaced.update({each: signal.signal(each, lambda *_: sys.exit(0)) for each in _SIGNALS})
     try:
         _relay(given)
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _hold_signals() -> None:
+    _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _replaced)
+
+
+def _release_signals(*, in_child: bool) -> None:
+    if in_child:
+        _restore_handlers()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _before_fork.mask)
+
+
+# A hook's child process must die of SIGTERM, as `multiprocessing.Pool` expects. One that arrives
+# before the child has its handlers back is held until then.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_signals,
+        after_in_parent=lambda: _release_signals(in_child=False),
+        after_in_child=lambda: _release_signals(in_child=True),
+    )
 
 
 def _relay(given: argparse.Namespace) -> None:
     stay_local_on_the_emulator()
     _import_hooks(" ".join(given.modules).replace(",", " ").split())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless a module has.
-    database = given.databases.open(given.database)
+    database = given.databases.open(given.database, given.database_role)
     try:
-        relay = Relay(database, concurrency=given.concurrency, poll_interval=given.poll_interval)
+        relay = Relay(
+            database,
+            concurrency=given.concurrency,
+            poll_interval=given.poll_interval,
+            names=given.names,
+            shutdown_timeout=given.shutdown_timeout,
+        )
     except ValueError as error:
         raise Refusal(f"{error}.") from None
     _stop_on_a_signal(relay)
-    if given.drain:
-        print(f"Delivered {relay.drain()} message(s).")
-    else:
-        print(f"Relaying {', '.join(sorted(registry.by_name))}.", file=sys.stderr, flush=True)
-        relay.run()
+    with health.serving(given.health_address, lambda: relay.is_healthy):
+        if given.drain:
+            print(f"Delivered {relay.drain()} message(s).")
+        else:
+            names = ", ".join(sorted(registry.by_name.keys() & (given.names or registry.by_name)))
+            if names:
+                print(f"Relaying {names}.", file=sys.stderr, flush=True)
+            relay.run()
 
 
 def _import_hooks(modules: list[str]) -> None:

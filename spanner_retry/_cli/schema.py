@@ -5,13 +5,10 @@ from typing import Any
 
 from .. import schema
 from .._api.ddl import DIALECTS, additions_for
+from .._client.single_use import DIALECT_QUERY
 from .._runtime.callables import printable
 from .common import Databases, Refusal, add_command, open_client, open_database
 
-_DIALECT = (
-    "SELECT option_value FROM information_schema.database_options "
-    "WHERE option_name = 'database_dialect'"
-)
 _TIMEOUT = 30
 _SCHEMA_TIMEOUT = 1800
 
@@ -35,19 +32,19 @@ def _run(given: argparse.Namespace) -> None:
     if given.apply != (given.database is not None):
         given.usage_error("--apply and --database go together")
     if given.apply:
-        _apply(given.database, given.dialect)
+        _apply(given.database, given.database_role, given.dialect)
     else:
         print(*(f"{each};" for each in schema.ddl(given.dialect or "googlesql")), sep="\n\n")
 
 
-def _apply(name: str, expected_dialect: str | None) -> None:
+def _apply(name: str, role: str | None, expected_dialect: str | None) -> None:
     client = open_client(name)
     admin = client.database_admin_api
     found = admin.get_database(name=name, retry=None, timeout=_TIMEOUT).database_dialect.name
-    database = open_database(name, client)
+    database = open_database(name, role, client)
     if found == "DATABASE_DIALECT_UNSPECIFIED":  # The emulator leaves it out.
         with database.snapshot() as snapshot:
-            [[found]] = snapshot.execute_sql(_DIALECT, timeout=_TIMEOUT)
+            [[found]] = snapshot.execute_sql(DIALECT_QUERY, timeout=_TIMEOUT)
     dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
     if expected_dialect not in (None, dialect):
         raise Refusal(f"this is a {dialect} database. Leave out --dialect.")

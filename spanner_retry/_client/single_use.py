@@ -14,6 +14,10 @@ from .sender import Rpc, Sender
 Key = Sequence[str | None]
 KeyRange = tuple[Key, Key]  # From just after the first, up to and including the second.
 
+DIALECT_QUERY = (
+    "SELECT option_value FROM information_schema.database_options "
+    "WHERE option_name = 'database_dialect'"
+)
 _STRONG = {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}}
 
 
@@ -49,6 +53,11 @@ async def query_strongly(sender: Sender, session: str, sql: str, until: float) -
 
     request = ExecuteSqlRequest(session=session, transaction=_STRONG, sql=sql)
     return _rows(await Rpc(sender, "execute_sql", request).send(until))
+
+
+async def dialect(sender: Sender, session: str, until: float) -> str:
+    [[name]] = await query_strongly(sender, session, DIALECT_QUERY, until)
+    return "postgresql" if name == "POSTGRESQL" else "googlesql"
 
 
 async def insert(

@@ -6,10 +6,10 @@ exception, and is deleted unread: whoever holds it now, it needs no further deli
 
 import math
 import secrets
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from .._core.seam import SEAM
 from . import rows
 from .messages import Message
 from .store import LONGEST_REQUEST, Edit, Store
@@ -18,6 +18,11 @@ from .telemetry import OutboxTelemetry
 T = TypeVar("T")
 
 _SHORTEST_REQUEST = 1.0
+_MOST_DELETIONS_IN_A_TRANSACTION = 25  # More get a commit of their own, which keeps both short.
+
+
+def next_renewal(held: Iterable[Message]) -> float:
+    return min([message.renew_at for message in held if not message.is_lost], default=math.inf)
 
 
 class Holder:
@@ -29,22 +34,19 @@ class Holder:
         self._store = store
         self._telemetry = telemetry
 
-    @property
-    def renew_at(self) -> float:
-        return min([m.renew_at for m in self.held.values() if not m.is_lost], default=math.inf)
-
-    def limit_requests(self) -> None:
-        """A request that hangs must leave time for another before a lease runs out."""
+    def limit_requests(self, until: float = math.inf) -> None:
+        """A request that hangs must end by `until`, and leave time for another within a lease."""
         shortest = min([m.durable.lease for m in self.held.values()], default=math.inf)
-        self._store.patience = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, shortest / 4))
+        time_left = min(shortest / 4, until - SEAM.clock())
+        self._store.patience = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
 
     async def write(self, also: Callable[[Edit], Awaitable[T]] | None = None) -> T | None:
         """Record the messages that have ended, and renew the rest if any is due for it.
 
         `also` runs in the same transaction. After a failure, it is safe to call this again.
         """
-        began = time.monotonic()
-        renews = began >= self.renew_at
+        began = SEAM.clock()
+        renews = began >= next_renewal(self.held.values())
         ended = {message for message in self.held.values() if message.has_ended}
         delivered = [message.id for message in ended if message.is_delivered]
         changing = {
@@ -63,13 +65,15 @@ class Holder:
             result = None if also is None else await also(edit)
             edit.update(changes)
             edit.delete(delivered)
-            return {change.id for change in changes}, result
+            return {change["id"] for change in changes}, result
 
         kept, result = set[str](), None
-        if changing or also is not None:
-            kept, result = await self._store.transact(work)
-        elif delivered:
+        must_read = changing or also is not None
+        if len(delivered) > (_MOST_DELETIONS_IN_A_TRANSACTION if must_read else 0):
             await self._store.delete(delivered)
+            delivered = []
+        if must_read:
+            kept, result = await self._store.transact(work)
         for message in ended:
             del self.held[message.id]
         for message in changing.values():
@@ -80,9 +84,9 @@ class Holder:
                 self._telemetry.lease_lost(message.durable.name, message.id)
         return result
 
-    def _change(self, message: Message, has_ended: bool, last_error: str | None) -> rows.Change:
+    def _change(self, message: Message, has_ended: bool, last_error: str | None) -> rows.Row:
         if has_ended and message.release is not None:
-            wait, deliveries, error_type = message.release
-            return rows.changed(message.id, wait, deliveries, None, error_type or last_error)
+            wait, deliveries, error = message.release
+            return rows.changed(message.id, wait, deliveries, None, error or last_error)
         lease = message.durable.lease
         return rows.changed(message.id, lease, message.number, self.name, last_error)

@@ -1,11 +1,8 @@
 """A durable hook in the call that queues it: storing its message, and delivering it at once."""
 
-import asyncio
 import functools
-import inspect
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +17,14 @@ from .._rules.encoding import Unfit
 from .._rules.outcome import Ending, outcome_of
 from .._rules.tables import Insert
 from .._runtime import callables
+from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import raise_if_interruption
 from .._runtime.jobs import Event, Job
 from . import rows
-from .holder import Holder
-from .messages import Durable, Message, deliver, encode_arguments
+from .calling import MOST_OVERDUE_THREADS, HookCaller
+from .holder import Holder, next_renewal
+from .messages import Durable, Message, deliver, delivery_depth, encode_arguments
+from .running import wake_relays_of
 from .store import Store
 from .tables import OUTBOX
 from .telemetry import OutboxTelemetry
@@ -32,6 +32,18 @@ from .telemetry import OutboxTelemetry
 # How long a call waits for its rows to be removed. The removal goes on without it.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
 _PAUSE = 0.25  # After a renewal that failed.
+_DEEPEST = 10  # A hook that this many deliveries have led to, one inside the next, is a relay's.
+
+
+class _Shared:
+    def __init__(self) -> None:
+        reset_now_and_after_fork(self, _Shared._renew)
+
+    def _renew(self) -> None:
+        self.caller = HookCaller()
+
+
+_shared = _Shared()
 
 
 def queue_durable(
@@ -48,12 +60,17 @@ def queue_durable(
     message = Message(secrets.token_hex(16), durable, arguments, context.telemetry.traceparent)
     holder = None
     is_real = not isinstance(context.sender.database, Fake | Mocked)
-    if durable.inline or not is_real:
+    if not is_real or _may_run_inline(durable):
         deliveries = context.participant(_LeasedDeliveries if is_real else _Deliveries, context)
         holder = deliveries.add(message)
         attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
     row = rows.new(message.id, durable.name, arguments, message.traceparent, holder, durable.lease)
     context.participant(_NewRows, context).rows.append(row)
+
+
+def _may_run_inline(durable: Durable) -> bool:
+    lacks_threads = durable.timeout and _shared.caller.overdue_threads() >= MOST_OVERDUE_THREADS
+    return durable.inline and delivery_depth() < _DEEPEST and not lacks_threads
 
 
 def _checked_arguments(
@@ -86,17 +103,19 @@ class _NewRows(Participant):
     lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
-        self.rows: list[rows.OutboxRow] = []
+        self.rows: list[rows.Row] = []
         self._telemetry = context.telemetry
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        return [Insert(OUTBOX.name, rows.OutboxRow._fields, self.rows)]
+        return [Insert(OUTBOX.name, list(self.rows[0]), [[*row.values()] for row in self.rows])]
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         may_be_stored = outcome_of(attempt).ending in (Ending.COMMITTED, Ending.UNKNOWN)
         stored, self.rows = self.rows, []
         if stored and may_be_stored:
             self._telemetry.messages_stored(len(stored))
+            if [row for row in stored if row["holder"] is None]:
+                wake_relays_of(attempt.database)
 
 
 class _Hook:
@@ -117,6 +136,7 @@ class _Deliveries(Participant):
     lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
+        self._has_timed_out = False
         self.driver, database = context.sender.driver, context.sender.database
         self._telemetry = OutboxTelemetry(
             _client.tracer_provider(database), database.name, context.options.policy.error_messages
@@ -127,16 +147,16 @@ class _Deliveries(Participant):
         return None
 
     async def deliver(self, message: Message) -> None:
-        call = self._call if message.durable.inline else self._call_as_a_relay_would
-        await deliver(message, call, self._telemetry, can_be_interrupted=True)
+        await deliver(message, self._call, self._telemetry, can_be_interrupted=True)
 
-    async def _call(self, hook: Callable[[], Any]) -> object:
-        return await self.driver.call_blocking(hook)  # A blocked event loop could renew no lease.
-
-    async def _call_as_a_relay_would(self, hook: Callable[[], Any]) -> object:
-        if self.driver.asynchronous:
-            return await self._call(hook)
-        return asyncio.run(result) if inspect.iscoroutine(result := hook()) else result
+    async def _call(self, hook: Callable[[], Any], durable: Durable) -> object:
+        if durable.timeout is None and (durable.inline or self.driver.asynchronous):
+            return await self.driver.call_blocking(hook)  # A blocked loop could renew no lease.
+        try:
+            return await _shared.caller.call(self.driver, hook, durable)
+        except TimeoutError:
+            self._has_timed_out = True
+            raise
 
 
 class _LeasedDeliveries(_Deliveries):
@@ -159,11 +179,10 @@ class _LeasedDeliveries(_Deliveries):
 
     def hooks_starting(self, attempt: Attempt) -> None:
         if self._keeper is None:
-            now = attempt.schedule.now()
             for message in self._messages:
-                message.leased_at = time.monotonic() - (now - attempt.commit_began)
+                message.leased_at = attempt.commit_began
                 self._holder.held[message.id] = message
-            time_left = attempt.schedule.limit - now
+            time_left = attempt.schedule.limit - SEAM.clock()
             self._longest_wait = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, time_left))
             caller = None if self.driver.asynchronous else threading.current_thread()
             self._keeper = self.driver.background_job(lambda: self._keep(caller))
@@ -171,8 +190,10 @@ class _LeasedDeliveries(_Deliveries):
 
     async def deliver(self, message: Message) -> None:
         """Unless its lease is in doubt, and stays so: a relay may be running it by now."""
-        until = time.monotonic() + self._longest_wait
-        while not message.may_start(now := time.monotonic()):
+        if message.has_ended:
+            return
+        until = SEAM.clock() + self._longest_wait
+        while not message.may_start(now := SEAM.clock()):
             if message.is_lost or now >= until:
                 self._telemetry.lease_ran_short(message.durable.name, message.id)
                 self._longest_wait = max(0.0, until - now)
@@ -185,6 +206,11 @@ class _LeasedDeliveries(_Deliveries):
             await job.wait(None)
         else:
             await run()
+        if self._has_timed_out:  # What hung once may hang again, and each time the caller waits.
+            for each in self._messages:
+                if each.started_at is None:
+                    each.hand_back(SEAM.clock())
+            self._hooks_are_over.set()
 
     async def hooks_ended(self) -> None:
         assert self._keeper is not None
@@ -197,7 +223,7 @@ class _LeasedDeliveries(_Deliveries):
             return  # No thread was to be had, as during interpreter shutdown.
         leave_shared_deadline()
         while self._holder.held:
-            wait = min(self._holder.renew_at - time.monotonic(), _LONGEST_WAIT)
+            wait = min(next_renewal(self._holder.held.values()) - SEAM.clock(), _LONGEST_WAIT)
             running = [job for job in self._in_threads if job.is_running]
             if running and self._hooks_are_over.is_set:
                 await running[0].join(wait)
@@ -205,14 +231,16 @@ class _LeasedDeliveries(_Deliveries):
                 await self._let_go()
             elif await self.driver.wait(self._hooks_are_over, wait):
                 continue
-            if time.monotonic() >= self._holder.renew_at and not await self._write():
+            if SEAM.clock() >= next_renewal(self._holder.held.values()) and not await self._write():
                 await self.driver.sleep(_PAUSE)
 
     async def _let_go(self) -> None:
         for message in self._messages:
-            message.hand_back()
+            message.hand_back(SEAM.clock())
         await self._write()
         self._holder.held.clear()
+        if [each for each in self._messages if each.release and each.release.wait == 0]:
+            wake_relays_of(self._telemetry.database)
 
     async def _write(self) -> bool:
         try:

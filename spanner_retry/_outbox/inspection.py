@@ -1,6 +1,6 @@
 """What an operator can see of the outbox, and do to it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from .store import Edit, Store
 from .tables import OUTBOX
 
 State = Literal["due", "running", "waiting", "dead"]
+Names = Container[str] | None  # `None` stands for all.
 STATES: tuple[State, ...] = "due", "running", "waiting", "dead"
 
 _LONGEST_READ = 300.0
@@ -36,7 +37,7 @@ class Outbox:
             return "due"
         return "waiting" if entry.holder is None else "running"
 
-    def entries(self, *, only_dead: bool = False) -> Iterator[Entry]:
+    def entries(self, *, only_dead: bool = False, names: Names = None) -> Iterator[Entry]:
         scans = [Scan(rows.EPOCH, self.now, (Lane.DEAD,))]
         if not only_dead:
             scans.append(Scan(self._floor, self.now + timedelta(seconds=2 * rows.LONGEST_WAIT)))
@@ -44,7 +45,7 @@ class Outbox:
         for scan in scans:
             while not scan.is_done:
                 for entry in run_to_end(scan.page(self._store)):
-                    if entry.id not in seen:
+                    if entry.id not in seen and (names is None or entry.name in names):
                         seen.add(entry.id)
                         yield entry
 
@@ -69,17 +70,24 @@ class Outbox:
 
         run_to_end(self._store.transact(work))
 
-    def retry_the_dead(self) -> int:
-        count = 0
-        for ids in _parts([entry.id for entry in self.entries(only_dead=True)], PAGE):
-            count += run_to_end(self._store.transact(partial(_revive, ids)))
-        return count
+    def retry_the_dead(self, names: Names) -> int:
+        return self._change_the_dead(names, _revive)
+
+    def discard_the_dead(self, names: Names) -> int:
+        return self._change_the_dead(names, _delete_if_dead)
 
     def discard(self, ids: Sequence[str]) -> None:
         async def work(edit: Edit) -> None:
             edit.delete(list(await _existing(edit, ids)))
 
         run_to_end(self._store.transact(work))
+
+    def _change_the_dead(
+        self, names: Names, change: Callable[[Iterable[str], Edit], Coroutine[Any, Any, int]]
+    ) -> int:
+        ids = [entry.id for entry in self.entries(only_dead=True, names=names)]
+        parts = _parts(ids, PAGE)
+        return sum(run_to_end(self._store.transact(partial(change, part))) for part in parts)
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
         due: datetime | None = None if entry.lane == Lane.DEAD else entry.due
@@ -110,7 +118,14 @@ async def _revive(ids: Iterable[str], edit: Edit) -> int:
     return len(changes)
 
 
-def _due_again(entry: Entry, more: list[Any]) -> rows.Change:
+async def _delete_if_dead(ids: Iterable[str], edit: Edit) -> int:
+    """Someone may have retried one since it was listed."""
+    dead = [entry.id for entry, _ in (await edit.read(ids)).values() if entry.lane == Lane.DEAD]
+    edit.delete(dead)
+    return len(dead)
+
+
+def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
     """A dead message gets all of its deliveries again."""
     deliveries = 0 if entry.lane == Lane.DEAD else entry.deliveries
     return rows.changed(entry.id, 0, deliveries, None, last_error=more[0])

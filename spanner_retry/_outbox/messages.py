@@ -1,28 +1,35 @@
-"""A message that this process holds, and running its hook."""
+"""A message that this process holds, and one delivery of it."""
 
 import inspect
-import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from random import SystemRandom
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
+from .._core import context
+from .._core.seam import SEAM
 from .._rules import encoding
+from .._rules.attempt import Stage
 from .._runtime import checks
+from .._runtime.callables import printable
 from .._runtime.interruptions import ignoring, is_interruption
 from .._telemetry import logs
 from ..backoff import Backoff
-from ..errors import TransactionUsageError
-from .current import Delivery, delivering
+from ..errors import GiveUp, RetryLater, TransactionUsageError
 from .telemetry import OutboxTelemetry
 
+_LONGEST_REASON = 500
 _RNG = SystemRandom()
 
 
 @dataclass(frozen=True, eq=False)
 class Durable:
+    """A function that `@durable` has marked, with its options."""
+
     name: str
     fn: Callable[..., Any]
     signature: inspect.Signature
@@ -30,6 +37,7 @@ class Durable:
     lease: float
     max_deliveries: int
     backoff: Backoff
+    timeout: float | None
     import_: object  # Stands for the import, or the reload, of the module that defined it.
 
 
@@ -38,44 +46,87 @@ class Release(NamedTuple):
 
     wait: float | None  # Until it is due again. `None` if it is dead.
     deliveries: int
-    error_type: str | None = None
+    error: str | None = None
 
 
 @dataclass(eq=False)
 class Message:
+    """Its times are by this host's clock."""
+
     id: str
     durable: Durable
     arguments: str
     traceparent: str | None
     number: int = 1
     previous_delay: float = 0.0
-    leased_at: float = 0.0  # By this host's clock, and never after the server's lease began.
+    is_suspect: bool = False  # See `choosing.is_suspect`.
+    claimed_at: float = 0.0
+    leased_at: float = 0.0  # Never after the server's lease began.
     is_lost: bool = False  # To another holder, or to an operator.
-    has_started: bool = False
-    is_delivered: bool = False
-    release: Release | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    release: Release | None = None  # If it has ended without one, it was delivered.
 
     @property
     def has_ended(self) -> bool:
-        return self.is_delivered or self.release is not None
+        return self.ended_at is not None
+
+    @property
+    def is_delivered(self) -> bool:
+        return self.ended_at is not None and self.release is None
 
     @property
     def renew_at(self) -> float:
         return self.leased_at + self.durable.lease / 3
 
-    @property
-    def expires_at(self) -> float:
-        return self.leased_at + self.durable.lease
-
     def may_start(self, now: float) -> bool:
         """Whether the lease is ours, with time left to renew it."""
-        return not self.is_lost and now < self.expires_at - self.durable.lease / 3
+        return not self.is_lost and now < self.leased_at + self.durable.lease * 2 / 3
 
-    def hand_back(self) -> None:
+    def end(self, now: float, release: Release | None = None) -> None:
+        self.release = release  # First, since another thread reads it once it sees `ended_at`.
+        self.ended_at = now
+
+    def hand_back(self, now: float) -> None:
         """Unless it has ended. A hook that was interrupted may have left work under way."""
-        if not self.has_ended:
-            started = Release(self.durable.lease, self.number)
-            self.release = started if self.has_started else Release(0, self.number - 1)
+        if self.started_at is None and not self.has_ended:
+            self.end(now, Release(0, self.number - 1))
+        elif not self.has_ended:
+            self.end(now, Release(self.durable.lease, self.number))
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What `current_delivery()` returns."""
+
+    id: str  # The same at every delivery of a message.
+    number: int  # Counts from 1.
+    database: str  # Its full name.
+
+
+class _Running(NamedTuple):
+    delivery: Delivery | None
+    among_hooks_of: context.AttemptContext | None
+    depth: int  # How many deliveries this code is inside of.
+
+
+_NOTHING = _Running(None, None, 0)
+_running: ContextVar[_Running] = ContextVar("spanner_retry.delivery", default=_NOTHING)
+
+
+def current_delivery() -> Delivery | None:
+    """The delivery whose durable hook is running, or `None` elsewhere."""
+    return _running.get().delivery
+
+
+def delivery_depth() -> int:
+    return _running.get().depth
+
+
+def is_in_a_plain_hook() -> bool:
+    found = context.current.get()
+    is_a_hook = found is not None and found.attempt.stage is Stage.HOOKS
+    return is_a_hook and _running.get().among_hooks_of is not found
 
 
 def encode_arguments(call: partial[Any]) -> str:
@@ -84,43 +135,75 @@ def encode_arguments(call: partial[Any]) -> str:
 
 async def deliver(
     message: Message,
-    call: Callable[[Callable[[], Any]], Awaitable[object]],
+    call: Callable[[Callable[[], Any], Durable], Awaitable[object]],
     telemetry: OutboxTelemetry,
     *,
     can_be_interrupted: bool,
 ) -> None:
     """Run the hook through `call`, and note on the message how that ended."""
-    name, started = message.durable.name, time.monotonic()
-    message.has_started = True
-    with telemetry.delivery(name, message.id, message.number, message.traceparent) as span:
+    durable, started = message.durable, SEAM.clock()
+    message.started_at = started
+    with telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span:
         try:
-            stored = encoding.decode(message.arguments)
-            with delivering(Delivery(message.id, message.number)):
-                hook = partial(message.durable.fn, *stored["args"], **stored["kwargs"])
-                if isinstance(await call(hook), GeneratorType | AsyncGeneratorType):
-                    raise TransactionUsageError("A hook returned a generator, which never ran.")
-        except BaseException as error:
-            if can_be_interrupted and is_interruption(error, called=message.durable.fn):
-                span.fail(error)
+            await _call_hook(message, call, telemetry.database)
+        except BaseException as raised:
+            if can_be_interrupted and is_interruption(raised, called=durable.fn):
+                span.fail(raised)
                 raise
-            delay = _delay(message, time.monotonic() - started)
-            message.release = Release(delay, message.number, logs.error_type(error))
-            telemetry.failed(span, name, message.id, message.number, error, delay)
+            error = _only_error_in(raised)
+            release = _release_after(error, message, SEAM.clock() - started)
+            if SEAM.skip_backoff and release.wait is not None:
+                release = release._replace(wait=0.0)
+            message.end(SEAM.clock(), release)
+            if isinstance(error, RetryLater):
+                telemetry.postponed(span, durable.name, error.seconds)
+            else:
+                telemetry.failed(
+                    span, durable.name, message.id, message.number, error, release.wait
+                )
         else:
-            message.is_delivered = True
-            telemetry.delivered(span, name)
+            message.end(SEAM.clock())
+            telemetry.delivered(span, durable.name)
 
 
-def _delay(message: Message, duration: float) -> float | None:
-    durable = message.durable
-    if message.number >= durable.max_deliveries:
-        return None
+async def _call_hook(
+    message: Message, call: Callable[[Callable[[], Any], Durable], Awaitable[object]], database: str
+) -> None:
+    stored = encoding.decode(message.arguments)
+    hook = partial(message.durable.fn, *stored["args"], **stored["kwargs"])
+    delivery = Delivery(message.id, message.number, database)
+    token = _running.set(_Running(delivery, context.current.get(), delivery_depth() + 1))
+    try:
+        if isinstance(await call(hook, message.durable), GeneratorType | AsyncGeneratorType):
+            raise TransactionUsageError("A hook returned a generator, which never ran.")
+    finally:
+        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            _running.reset(token)
+
+
+def _only_error_in(error: BaseException) -> BaseException:
+    """A verdict counts even if a `TaskGroup` has wrapped it."""
+    inner = error
+    while isinstance(inner, BaseExceptionGroup) and len(inner.exceptions) == 1:
+        inner = inner.exceptions[0]
+    return inner if isinstance(inner, GiveUp | RetryLater) else error
+
+
+def _release_after(error: BaseException, message: Message, duration: float) -> Release:
+    durable, number = message.durable, message.number
+    if isinstance(error, RetryLater):
+        return Release(error.seconds, number - 1)
+    if isinstance(error, GiveUp):
+        return Release(None, number, f"GiveUp: {printable(error.reason[:_LONGEST_REASON])}")
+    if number >= durable.max_deliveries:
+        return Release(None, number, logs.error_type(error))
+    delay = durable.lease
     with ignoring(Exception):  # A broken backoff must not keep a failure from being recorded.
-        delay = durable.backoff.delay(
-            attempt=message.number,
+        drawn = durable.backoff.delay(
+            attempt=number,
             attempt_duration=duration,
             previous_delay=message.previous_delay,
             rng=_RNG,
         )
-        return checks.number("delay", delay)
-    return durable.lease
+        delay = checks.number("delay", drawn)
+    return Release(delay, number, logs.error_type(error))

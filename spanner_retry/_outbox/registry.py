@@ -12,9 +12,8 @@ from .._guard import side_effect
 from .._runtime import callables, checks
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
-from .current import current_delivery, is_in_a_plain_hook
 from .inline import queue_durable
-from .messages import Durable
+from .messages import Durable, current_delivery, is_in_a_plain_hook
 from .rows import LONGEST_WAIT
 from .telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 
@@ -38,6 +37,7 @@ def durable(
     lease: checks.Duration = 60.0,
     max_deliveries: int = 20,
     backoff: Backoff = _DEFAULT_BACKOFF,
+    timeout: checks.Duration | None = None,
 ) -> Callable[[F], F]:
     """Mark a hook that runs at least once if its transaction commits, whatever crashes.
 
@@ -47,6 +47,8 @@ def durable(
         lease: How long a message is left alone after the process that held it went silent.
         max_deliveries: After this many failures the message is dead, and waits for an operator.
         backoff: The wait between deliveries.
+        timeout: A delivery that takes longer has failed. An async hook is cancelled, and a sync
+            one is left running on its thread.
     """
     name = _checked_name(name)
     checks.instance("inline", inline, bool)
@@ -54,6 +56,8 @@ def durable(
     checks.instance("backoff", backoff, Backoff)
     if (seconds := checks.seconds("lease", lease)) > LONGEST_WAIT:
         raise ValueError(f"lease must be at most a year, not {lease!r}")
+
+    limit = None if timeout is None else min(checks.seconds("timeout", timeout), LONGEST_WAIT)
 
     def decorate(fn: F) -> F:
         if not callable(fn) or isinstance(fn, type | staticmethod):
@@ -64,7 +68,7 @@ def durable(
         signature = inspect.signature(fn, follow_wrapped=False)
         if _takes_anything(signature):  # A decorator that passes its arguments on.
             signature = inspect.signature(fn)
-        new = Durable(name, fn, signature, inline, seconds, max_deliveries, backoff, import_)
+        new = Durable(name, fn, signature, inline, seconds, max_deliveries, backoff, limit, import_)
         if (old := by_name.get(name)) is not None and not _is_same_function(old, new):
             raise TransactionUsageError(
                 f"The durable name {name!r} is taken by {old.fn.__module__}."

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from .._rules.tables import COMMIT_TIMESTAMP
 from .tables import OUTBOX
 
+Row = dict[str, Any]  # What to write, by column.
+
 SHARDS = 16
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LONGEST_WAIT = 365 * 86_400.0
@@ -24,7 +26,7 @@ class Lane(enum.IntEnum):
 
     PROMPT = 0  # Polled as soon as it is written.
     DELAYED = 1  # Polled `DELAY` later, by when most leased rows have been deleted.
-    FILED = 2  # It was polled before it was due, and is now ordered by `due_at`.
+    BY_DUE_TIME = 2  # It was polled before it was due, and is now ordered by `due_at`.
     DEAD = 3  # Never polled.
 
 
@@ -67,65 +69,36 @@ class Entry(NamedTuple):
         return self.due_at or self.written_at + DELAY * (self.lane == Lane.DELAYED)
 
 
-class OutboxRow(NamedTuple):
-    """A new message."""
-
-    id: str
-    name: str
-    arguments: str
-    arguments_size: int
-    traceparent: str | None
-    shard: int
-    lane: int
-    wait_ms: int
-    deliveries: int
-    holder: str | None
-    format_version: int = OUTBOX.plain_format
-    created_at: str = COMMIT_TIMESTAMP
-    written_at: str = COMMIT_TIMESTAMP
-
-
-class Change(NamedTuple):
-    """A new state for a row."""
-
-    id: str
-    lane: int
-    wait_ms: int
-    deliveries: int
-    holder: str | None
-    last_error: str | None
-    due_at: None = None
-    written_at: str = COMMIT_TIMESTAMP
-
-
-class Reindex(NamedTuple):
-    """Moves a row to where the cursors will be when it is due. Its state stays as it is.
-
-    No cursor passes a row that is not due until this has committed, so it needs no new timestamp.
-    """
-
-    id: str
-    due_at: datetime
-    lane: int = Lane.FILED.value
-
-
 def new(
     id_: str, name: str, arguments: str, traceparent: str | None, holder: str | None, lease: float
-) -> OutboxRow:
+) -> Row:
     """With a `holder`, its first delivery is under way."""
-    lane, wait_ms = _place(lease if holder else 0)
-    size, shard, deliveries = len(arguments), int(id_, 16) % SHARDS, int(holder is not None)
-    return OutboxRow(
-        id_, name, arguments, size, traceparent, shard, lane, wait_ms, deliveries, holder
-    )
+    return {
+        "id": id_,
+        "format_version": OUTBOX.plain_format,
+        "name": name,
+        "arguments": arguments,
+        "arguments_size": len(arguments),
+        "traceparent": traceparent,
+        "created_at": COMMIT_TIMESTAMP,
+        "shard": int(id_, 16) % SHARDS,
+        **_state(lease if holder else 0, int(holder is not None), holder),
+    }
 
 
 def changed(
     id_: str, wait: float | None, deliveries: int, holder: str | None, last_error: str | None
-) -> Change:
+) -> Row:
     """With no `wait`, the message is dead."""
-    lane, wait_ms = (Lane.DEAD.value, 0) if wait is None else _place(wait)
-    return Change(id_, lane, wait_ms, deliveries, holder, last_error)
+    return {"id": id_, "due_at": None, "last_error": last_error, **_state(wait, deliveries, holder)}
+
+
+def reindexed(entry: Entry) -> Row:
+    """Moves a row to where the cursors will be when it is due. Its state stays as it is.
+
+    No cursor passes a row that is not due until this has committed, so it needs no new timestamp.
+    """
+    return {"id": entry.id, "due_at": entry.due, "lane": Lane.BY_DUE_TIME.value}
 
 
 def moment(value: str | datetime) -> datetime:
@@ -136,9 +109,15 @@ def on_the_wire(value: datetime) -> str:
     return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
 
 
-def _place(wait: float) -> tuple[int, int]:
-    lane = Lane.DELAYED if wait >= DELAY.total_seconds() else Lane.PROMPT
-    return lane.value, round(_bounded(wait) * 1000)
+def _state(wait: float | None, deliveries: int, holder: str | None) -> Row:
+    lane = Lane.DELAYED if wait and wait >= DELAY.total_seconds() else Lane.PROMPT
+    return {
+        "lane": (Lane.DEAD if wait is None else lane).value,
+        "written_at": COMMIT_TIMESTAMP,
+        "wait_ms": round(_bounded(wait or 0) * 1000),
+        "deliveries": deliveries,
+        "holder": holder,
+    }
 
 
 def _bounded(wait: float) -> float:

@@ -8,9 +8,9 @@ from . import rows
 from .rows import Entry, Lane
 from .store import Store
 
-PAGE = 100
+PAGE = 200
 TICK = timedelta(microseconds=1)
-_POLLED = Lane.PROMPT, Lane.DELAYED, Lane.FILED
+_POLLED = Lane.PROMPT, Lane.DELAYED, Lane.BY_DUE_TIME
 _RNG = SystemRandom()
 
 
@@ -18,7 +18,7 @@ class Scan:
     """The rows whose `polled_at` is past `after`, up to and including `until`, page by page.
 
     The pages are read at different times. Meanwhile a row can only move past `until`, or to the
-    FILED lane of its shard. That is read after the shard's other lanes, so no row is missed.
+    BY_DUE_TIME lane of its shard. That is read after the shard's other lanes, so no row is missed.
     """
 
     def __init__(self, after: datetime, until: datetime, lanes: tuple[Lane, ...] = _POLLED) -> None:
@@ -30,14 +30,14 @@ class Scan:
     def is_done(self) -> bool:
         return not self._unread
 
-    async def page(self, store: Store) -> list[Entry]:
+    async def page(self, store: Store, size: int = PAGE) -> list[Entry]:
         wanted = list(self._unread)
         if self._is_backlog:  # Relays that work through it in the same order would keep colliding.
             _, shard = _RNG.choice(wanted)
             wanted = [each for each in wanted if each[1] == shard]
         ranges = [self._unread[each] for each in wanted]
-        entries = await store.read_index(ranges, PAGE) if ranges else []
-        if len(entries) == PAGE:
+        entries = await store.read_index(ranges, size) if ranges else []
+        if len(entries) == size:
             last = entries[-1]
             wanted = wanted[: wanted.index(place := (last.lane, last.shard))]
             self._unread[place] = _key_of(last), self._unread[place][1]
@@ -76,7 +76,7 @@ def _ranges(
 
 
 def _key_tail(lane: Lane, polled_at: datetime) -> Key:
-    if lane is Lane.FILED:
+    if lane is Lane.BY_DUE_TIME:
         return [rows.on_the_wire(polled_at)]
     return [None, rows.on_the_wire(polled_at - rows.DELAY * (lane is Lane.DELAYED))]
 

@@ -34,11 +34,19 @@ _FLOOR = "outbox"
 class Store:
     def __init__(self, database: Any, driver: Driver) -> None:
         self.patience = LONGEST_REQUEST  # The seconds that a request may take, with its resends.
-        self._database = database
-        self._driver = driver
+        self.database = database
+        self.driver = driver
+        self._dialect = ""
 
     async def read(self, columns: Sequence[str], ids: Iterable[str]) -> list[Any]:
         return (await self._read(OUTBOX.name, columns, list(ids)))[0]
+
+    async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
+        """Those of the rows that still exist, and the server's time."""
+        if not (wanted := list(ids)):
+            return [], (await self.floor_and_time())[1]
+        found, now = await self._read(OUTBOX.name, Entry._fields, wanted)
+        return list(map(Entry.of, found)), rows.moment(now)
 
     async def read_index(self, ranges: Sequence[single_use.KeyRange], limit: int) -> list[Entry]:
         where = {"index": BY_TIME.name, "ranges": ranges, "limit": limit}
@@ -57,7 +65,11 @@ class Store:
         await self._send(single_use.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
     async def count_dead(self) -> int:
-        sql = f"SELECT COUNT(*) FROM {OUTBOX.name} WHERE lane = {Lane.DEAD.value}"
+        """Through the index. Spanner might otherwise scan the table, with every message in it."""
+        self._dialect = self._dialect or await self._send(single_use.dialect)
+        force = f"FORCE_INDEX={BY_TIME.name}"
+        hint = f"/*@ {force} */" if self._dialect == "postgresql" else f"@{{{force}}}"
+        sql = f"SELECT COUNT(*) FROM {OUTBOX.name} {hint} WHERE lane = {Lane.DEAD.value}"
         [[count]] = await self._send(single_use.query_strongly, sql)
         return int(count)
 
@@ -66,10 +78,10 @@ class Store:
 
     async def transact(self, work: Callable[["Edit"], Coroutine[Any, Any, T]]) -> T:
         def callback(txn: Any) -> Any:
-            return self._driver.run_or_return_awaitable(work(Edit(txn, self._driver)))
+            return self.driver.run_or_return_awaitable(work(Edit(txn, self.driver)))
 
         bound = Callback(callback, _TAG, (), (), {})
-        call = Call(self._driver, self._database, bound, self._options(), (), SilentTelemetry)
+        call = Call(self.driver, self.database, bound, self._options(), (), SilentTelemetry)
         await call.run()
         if call.outcome.error is not None:
             raise call.outcome.error
@@ -80,7 +92,7 @@ class Store:
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         schedule = schedule_for(self._options())
-        sender = Sender(self._database, self._driver, schedule, lambda *_: nullcontext())
+        sender = Sender(self.database, self.driver, schedule, lambda *_: nullcontext())
 
         def step(session: str) -> Awaitable[T]:
             return request(sender, session, *args, schedule.deadline, **kwargs)
@@ -107,9 +119,10 @@ class Edit:
         found = await by_key.read(self.driver, self.txn, OUTBOX.name, columns, ids)
         return {(entry := Entry.of(row)).id: (entry, row[count:]) for row in found}
 
-    def update(self, changes: Sequence[rows.Change] | Sequence[rows.Reindex]) -> None:
+    def update(self, changes: Sequence[rows.Row]) -> None:
+        """They must all have the same columns."""
         if changes:
-            self.txn.update(OUTBOX.name, changes[0]._fields, changes)
+            self.txn.update(OUTBOX.name, list(changes[0]), [[*row.values()] for row in changes])
 
     def delete(self, ids: Sequence[str]) -> None:
         by_key.delete(self.txn, OUTBOX.name, ids)

@@ -38,7 +38,7 @@ class OutboxTelemetry:
     ) -> None:
         self._error_messages = error_messages  # A relay follows the default policy.
         self._provider = provider
-        self._database = database
+        self.database = database
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database}
         self._warned: set[str] = set()
 
@@ -55,6 +55,10 @@ class OutboxTelemetry:
     def delivered(self, span: Span, name: str) -> None:
         span.set({_OUTCOME: "delivered"})
         self._count(name, "delivered")
+
+    def postponed(self, span: Span, name: str, delay: float) -> None:
+        span.set({_OUTCOME: "postponed", "spanner_retry.delay": delay})
+        self._count(name, "postponed")
 
     def failed(
         self,
@@ -83,7 +87,7 @@ class OutboxTelemetry:
             delay=delay,
         )
 
-    def buried(self, name: str, message_id: str) -> None:
+    def marked_dead(self, name: str, message_id: str) -> None:
         self._count(name, "dead")
         message = f"{_MESSAGE}: its last delivery never reported back; it {_DEAD}"
         logs.log(logging.ERROR, message, hook=name, message_id=short_name(message_id))
@@ -112,17 +116,6 @@ class OutboxTelemetry:
             "one that was delivered may be delivered again"
         )
         logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
-
-    @property
-    def has_gauges(self) -> bool:
-        return metrics.instruments() is not None
-
-    def backlog(self, oldest_due: float, dead: int) -> None:
-        metrics.backlogs[self] = metrics.Backlog(self._database, oldest_due, dead)
-
-    def forget_backlog(self) -> None:
-        """No figure is better than a stale one: an alert can tell that it is missing."""
-        metrics.backlogs.pop(self, None)
 
     @property
     def _shows_messages(self) -> bool:

@@ -95,7 +95,7 @@ class Job(ABC):
     async def wait(self, timeout: float | None) -> bool:
         """`join`, for the job's owner, who gets its error."""
         ended = await self.join(timeout)
-        self._raise_error()
+        self.raise_error()
         return ended
 
     async def finish(self, timeout: float | None = None, *, insist: bool = False) -> bool:
@@ -113,7 +113,7 @@ class Job(ABC):
     def cancel(self) -> None:  # noqa: B027
         """Stop it, where that is possible."""
 
-    def _raise_error(self) -> None:
+    def raise_error(self) -> None:
         if (error := self._error) is not None:
             self._error = None
             raise error
@@ -202,7 +202,7 @@ class TaskJob(Job):
             try:
                 (run := self._run()).send(None)
             except StopIteration:  # It was interrupted on the way in.
-                self._raise_error()
+                self.raise_error()
             self._task = task = asyncio.Task(run)
             _tasks.add(task)
             task.add_done_callback(_tasks.discard)

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from opentelemetry import metrics
 
@@ -22,13 +22,14 @@ class _Monitor(Protocol):
     def state(self) -> Health: ...
 
 
-class Backlog(NamedTuple):
-    database: str
-    oldest_due: float
-    dead: int
+class _Relay(Protocol):
+    @property
+    def database(self) -> str: ...
+
+    def gauge(self, name: str) -> float | None: ...
 
 
-backlogs: weakref.WeakKeyDictionary[object, Backlog] = weakref.WeakKeyDictionary()  # By relay.
+relays: weakref.WeakKeyDictionary[_Relay, None] = weakref.WeakKeyDictionary()
 _names: set[str] = set()
 _monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
 
@@ -59,12 +60,16 @@ class Instruments:
         self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
         self.messages = counter("outbox.messages", "Messages that commits stored", "{message}")
         self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
-        for name, observe, unit, what in (
-            ("health.state", _observe_health, "{state}", str(_HEALTH_LEVELS)),
-            ("outbox.oldest_due.age", _observe_age, "s", "How long a due message has waited"),
-            ("outbox.dead", _observe_dead, "{message}", "Messages that are out of deliveries"),
+        meter.create_observable_gauge(
+            "spanner_retry.health.state", [_observe_health], "{state}", str(_HEALTH_LEVELS)
+        )
+        for name, unit, what in (
+            ("oldest_due.age", "s", "How long a due message has waited"),
+            ("dead", "{message}", "Messages that are out of deliveries"),
+            ("relay.healthy", "{state}", "1 if a relay is healthy, and 0 if all are not"),
         ):
-            meter.create_observable_gauge(f"spanner_retry.{name}", [observe], unit, what)
+            observe = functools.partial(_observe_relays, name)
+            meter.create_observable_gauge(f"spanner_retry.outbox.{name}", [observe], unit, what)
 
 
 _instruments_of = functools.lru_cache(maxsize=1)(Instruments)
@@ -93,7 +98,7 @@ def watch_health(monitor: _Monitor, database_name: str) -> None:
 
 
 def _observe_health(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    return _worst(
+    return _highest(
         (database, _HEALTH_LEVELS[monitor.state.name])
         for reference in _monitors.keyrefs()
         if (monitor := reference()) is not None
@@ -101,20 +106,15 @@ def _observe_health(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]
     )
 
 
-def _observe_age(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    return _worst((backlog.database, backlog.oldest_due) for backlog in _backlogs())
+def _observe_relays(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    return _highest(
+        (relay.database, value)
+        for reference in relays.keyrefs()
+        if (relay := reference()) is not None and (value := relay.gauge(name)) is not None
+    )
 
 
-def _observe_dead(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    return _worst((backlog.database, backlog.dead) for backlog in _backlogs())
-
-
-def _backlogs() -> Iterable[Backlog]:
-    relays = [reference() for reference in backlogs.keyrefs()]
-    return filter(None, [backlogs.get(relay) for relay in relays if relay is not None])
-
-
-def _worst(values: Iterable[tuple[str, float]]) -> Iterable[metrics.Observation]:
+def _highest(values: Iterable[tuple[str, float]]) -> Iterable[metrics.Observation]:
     return [
         metrics.Observation(value, {"db.system.name": "gcp.spanner", "db.namespace": database})
         for database, value in dict(sorted(values)).items()

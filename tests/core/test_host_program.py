@@ -305,7 +305,7 @@ def test_a_child_works_whatever_another_thread_held_at_the_fork():
     script = """
 import os, signal, threading
 from spanner_retry import HealthMonitor, RetryBudget
-from spanner_retry._engine.contention import _queue
+from spanner_retry._load.contention import _queue
 from spanner_retry._guard.install import _effects, install
 from tests.rules.test_health import DOWN, Admission
 

@@ -14,6 +14,7 @@ from spanner_retry import schema
 
 from .. import servers
 from ..harness import ROOT, UNTOUCHED, eventually
+from ..outbox.kit import stored
 
 
 @pytest.fixture
@@ -30,10 +31,9 @@ def free_port():
 
 class Service:
     def __init__(self, stack, folder, **variables):
-        self.port, self.relay_port = free_port(), free_port()
+        self.port = free_port()
         self._stack, self._output = stack, folder / "output"
-        ports = {"PORT": str(self.port), "METRICS_PORT": str(self.relay_port)}
-        self._variables = os.environ | variables | ports
+        self._variables = os.environ | variables | {"PORT": str(self.port)}
 
     def start(self, *command):
         with self._output.open("a") as output:
@@ -49,9 +49,12 @@ class Service:
         eventually(self.metrics, seconds=60)
         return worker
 
-    def metrics(self, port=None):
+    def health(self):
+        return requests.get(f"http://127.0.0.1:{self.port}/health", timeout=10).status_code
+
+    def metrics(self):
         with contextlib.suppress(requests.ConnectionError):
-            return requests.get(f"http://127.0.0.1:{port or self.port}/metrics", timeout=10).text
+            return requests.get(f"http://127.0.0.1:{self.port}/metrics", timeout=10).text
         return ""
 
     def pay(self, key, amount=10, payee="bob"):
@@ -100,6 +103,8 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         assert (second.status_code, second.json()["balance"]) == (201, 80)
         assert 'spanner_retry_cause="aborted"' in service.metrics()
 
+        eventually(lambda: len(service.receipts()) == 2 and not stored(bank.direct))
+
         def kill_the_worker(rpc):
             replies = list(rpc.forward())
             worker.kill()
@@ -113,7 +118,6 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         with pytest.raises(requests.ConnectionError):
             service.pay("killed")
         assert len(service.receipts()) == 2
-        service.start("examples.service.relay")
         service.start_a_worker()
         third = service.pay("killed")
         assert (third.status_code, third.json()["balance"]) == (201, 70)
@@ -121,7 +125,7 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         eventually(lambda: len(service.receipts()) == 3, seconds=30)
         assert service.receipts() == [each.json()["id"] for each in (first, second, third)]
         assert bank.balances() == {"alice": 70, "bob": 30}
-        eventually(lambda: "spanner_retry_outbox_dead" in service.metrics(service.relay_port))
+        eventually(lambda: "spanner_retry_outbox_dead" in service.metrics())
 
     names = {
         span.name
@@ -137,6 +141,7 @@ def test_make_service_runs_all_of_it_and_stops_cleanly(spanner_emulator, tmp_pat
     with contextlib.ExitStack() as stack:
         service = Service(stack, tmp_path)
         launcher = service.start("examples.service")
-        eventually(lambda: service.metrics() and service.metrics(service.relay_port), seconds=60)
+        eventually(lambda: service.metrics() and service.health() == 200, seconds=60)
         assert [service.pay("order-1").json()["balance"] for _ in range(2)] == [90, 90]
+        eventually(service.receipts)
     assert (launcher.returncode, service.metrics(), len(service.receipts())) == (0, "", 1)

@@ -1,3 +1,4 @@
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -26,17 +27,29 @@ entries = st.builds(
 )
 
 
-@given(st.lists(entries, max_size=30), st.integers(0, 9), st.integers(-2, 4), st.booleans())
-def test_a_plan_keeps_every_limit(polled, messages, workers, suspect):
+@given(
+    st.lists(entries, max_size=30),
+    st.integers(0, 9),
+    st.integers(-2, 4),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_plan_keeps_every_limit(polled, ahead, workers, suspect, alone):
     held = [entry.id for entry in polled[::5]]
-    chosen = plan(polled, NOW, KNOWN, held, Room(messages, workers, 100, suspect))
+    chosen = plan(polled, NOW, KNOWN, held, Room(workers, Counter(a=ahead), 100, suspect, alone))
     claimed = list(chosen.to_claim.values())
 
-    assert len(claimed) <= messages and sum(each.arguments_size for each in claimed[:-1]) < 100
+    assert (
+        len(claimed) <= max(0, workers) + ahead
+        and sum(each.arguments_size for each in claimed[:-1]) < 100
+    )
     assert sum(is_suspect(each, KNOWN[each.name]) for each in claimed) <= suspect
     for turn, each in enumerate(claimed):
         assert each.format_version == 1 and each.wait_ms <= 1000 and each.id not in held
         assert turn < workers or each.deliveries + 1 < KNOWN[each.name].max_deliveries
+        if is_suspect(each, KNOWN[each.name]):
+            assert turn < workers
+            assert alone or each.deliveries + 1 < KNOWN[each.name].max_deliveries
     for each in chosen.to_mark_dead.values():
         assert each.holder == "relay-1" and each.deliveries >= KNOWN[each.name].max_deliveries
     for each in polled:
@@ -45,5 +58,5 @@ def test_a_plan_keeps_every_limit(polled, messages, workers, suspect):
 
 @given(entries)
 def test_an_idle_relay_leaves_nothing_waiting(entry):
-    chosen = plan([entry], NOW, KNOWN, [], Room(1, 1, 1, suspect=True))
+    chosen = plan([entry], NOW, KNOWN, [], Room(1, Counter(), 1, suspect=True, suspect_alone=True))
     assert list(chosen.to_write | chosen.to_skip) == [entry.id]

@@ -1,13 +1,16 @@
 """`spanner-retry relay` and `spanner-retry outbox`."""
 
+import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+import requests
 
 from spanner_retry.__main__ import main
 from spanner_retry.outbox import Relay
@@ -18,7 +21,7 @@ from .kit import Gate, Mail, both_dialects, edit, refuse, relaying, stored
 pytestmark = pytest.mark.with_tables
 
 HOOKS = """
-import os, time
+import multiprocessing, os, time
 from spanner_retry.outbox import current_delivery, durable
 
 @durable("mail", lease=0.3, max_deliveries=2)
@@ -27,7 +30,15 @@ def send(to):
     os.write(1, f"{to} {current_delivery().number}\\n".encode())
     if to == "poison":
         os._exit(9)
-    time.sleep(1 if to == "slow" else 0)
+    time.sleep({"slow": 1, "hung": 600}.get(to, 0))
+
+@durable("pool")
+def use_a_pool(to):
+    for _ in range(5):
+        with multiprocessing.Pool(2) as pool:  # Leaving the block sends them SIGTERM.
+            pool.apply_async(time.sleep, [600])
+            pool.apply(abs, [1])
+    os.write(1, b"done\\n")
 """
 
 
@@ -139,6 +150,12 @@ def test_retry_and_discard(direct, outbox):
         ("outbox discard {id} 0123 --database {name}", "there is no message 0123"),
         ("outbox retry \x1b --database {name}", "32 hexadecimal digits"),
         ("outbox retry --database {name}", "either message ids or --dead"),
+        ("outbox discard --dead --database {name}", "--dead needs a --name"),
+        ("outbox discard {id} --name mail --database {name}", "--name goes with --dead"),
+        ("outbox list --database {name} --database {name}x", "only once"),
+        ("relay --database {name} --import json --name mial", "function is named 'mial'"),
+        ("relay --database {name} --import json --shutdown-timeout -1", "shutdown_timeout must"),
+        ("relay --database {name} --import json --health-address here", "HOST:PORT"),
         ("relay --database {name} --import no.such", "could not import no.such"),
         ("relay --database {name}x --import json", "could not read the outbox"),
         ("relay --database {name} --import json --concurrency 0", "concurrency must be"),
@@ -159,3 +176,48 @@ def test_a_mistake_gets_one_clear_line(direct, capsys, monkeypatch, arguments, w
 def test_a_module_with_no_hooks_is_a_mistake(start):
     relay = start("json")
     assert relay.wait(30) == 1 and relay.stderr.read().count("\n") == 1
+
+
+def test_a_hooks_child_process_can_be_terminated(direct, start):
+    Mail("pool", inline=False).queue(direct, 1)
+    relay = start("myapp.hooks", "--drain")
+    assert relay.communicate(timeout=30)[0] == "done\nDelivered 1 message(s).\n"
+
+
+def test_it_serves_its_health_and_stops_within_its_shutdown_timeout(direct, start):
+    def health():
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"http://{address}/health", timeout=10).status_code
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        refused = start("myapp.hooks", "--health-address", address)
+        assert "could not listen" in refused.communicate(timeout=30)[1]
+    Mail("pool", inline=False).queue(direct, 1)
+    Mail(inline=False).queue(direct, "hung")
+    relay = start("myapp.hooks", "--health-address", address, "--shutdown-timeout=1", "--name=mail")
+    assert (relay.stdout.readline(), health()) == ("hung 1\n", 200)
+    relay.send_signal(signal.SIGTERM)
+    eventually(lambda: health() == 503)
+    assert (relay.wait(20), stored(direct, "name, deliveries")) == (0, [["mail", 1], ["pool", 0]])
+
+
+def test_a_name_selects_what_is_listed_retried_and_discarded(direct, outbox):
+    for name in "abc":
+        Mail(name, refuse, max_deliveries=1).queue(direct, 1, 2)
+    listed = outbox("list", "--name", "a", "--name", " c ", "--json")
+    assert sorted(each["name"] for each in listed) == list("aacc")
+    assert outbox("retry", "--dead", "--name", "a").startswith("2 message")
+    assert outbox("discard", "--dead", "--name", "a", "--name", "b").startswith("2 message")
+    assert stored(direct, "name, lane") == [["a", 0], ["a", 0], ["c", 3], ["c", 3]]
+
+
+@pytest.mark.parametrize(
+    "command", ["outbox status", "schema --apply", "relay --import json --drain"]
+)
+def test_every_command_can_act_as_a_role(direct, spanner_faults, monkeypatch, command):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Mail()
+    main([*command.split(), "--database", direct.name, "--database-role", "relay"])
+    sessions = [rpc.request for rpc in spanner_faults._log if rpc.method == "CreateSession"]
+    assert {request.session.creator_role for request in sessions} == {"relay"}

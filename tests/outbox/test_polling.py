@@ -9,7 +9,7 @@ from google.cloud.spanner_v1 import ResultSet
 
 from spanner_retry import CommitOutcomeUnknown, after_commit
 from spanner_retry._outbox import rows, scan
-from spanner_retry._outbox.relay import run as shift
+from spanner_retry._outbox.relay import deciding, run
 from spanner_retry._outbox.store import Store
 from spanner_retry._runtime.drivers import THREADED
 from spanner_retry._runtime.jobs import run_to_end
@@ -85,7 +85,7 @@ def test_a_commit_that_stalls_while_the_cursor_moves_on_is_not_skipped(threads_b
         eventually(lambda: not stored(bank.direct))
 
 
-def test_a_long_lease_is_polled_late_and_then_filed_until_it_ends(threads_bank, monkeypatch):
+def test_a_long_lease_is_polled_late_and_then_reindexed_until_it_ends(threads_bank, monkeypatch):
     monkeypatch.setattr(rows, "DELAY", timedelta(seconds=0.5))
     bank, mail = threads_bank, Mail(lease=1.5)
     wire.fail_after_effect(bank.faults, "commit", "UNKNOWN")
@@ -100,7 +100,7 @@ def test_a_long_lease_is_polled_late_and_then_filed_until_it_ends(threads_bank, 
 
 
 def test_the_next_relay_starts_at_the_oldest_message_that_is_left(threads_bank, monkeypatch):
-    monkeypatch.setattr(shift, "_SAVE_FLOOR_OF_A_DRAIN_AFTER", 0)
+    monkeypatch.setattr(run, "_SAVE_FLOOR_OF_A_DRAIN_AFTER", 0)
     bank, mail = threads_bank, Mail(inline=False)
     mail.queue(bank.direct, "first")
     Mail("unknown", inline=False).queue(bank.direct, "left")
@@ -152,14 +152,13 @@ def test_so_is_the_span_above_an_old_floor(threads_bank):
 
     bank.faults._inject("read", lambda r: r.fail("DEADLINE_EXCEEDED"), times=None, when=is_too_long)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shift, "_SAVE_FLOOR_EVERY", 0)
+        patch.setattr(deciding, "_SAVE_FLOOR_EVERY", 0.05)
         with relaying(bank.database, poll_interval=0.01):
             eventually(lambda: floor() > began, 30)
 
 
 @both_dialects
 def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
-    monkeypatch.setattr(scan, "PAGE", 7)
     rng, store, start = Random(5), Store(direct, THREADED), datetime(2020, 1, 1, tzinfo=UTC)
 
     def moment():
@@ -179,7 +178,7 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
         wanted = [each for each in entries if each.lane != 3 and after < each.polled_at <= until]
         reading, found = scan.Scan(after, until), []
         while not reading.is_done:
-            found += run_to_end(reading.page(store))
+            found += run_to_end(reading.page(store, 7))
         assert sorted(found, key=lambda each: each.id) == wanted
         oldest = run_to_end(scan.oldest(store, after, until))
         assert (oldest and oldest.polled_at) == min([e.polled_at for e in wanted], default=None)

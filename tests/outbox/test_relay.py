@@ -10,8 +10,8 @@ from collections import Counter
 import pytest
 from google.api_core.exceptions import GoogleAPIError
 
-from spanner_retry import after_commit, run_with_retry
-from spanner_retry._outbox.relay import run as shift
+from spanner_retry import TransactionUsageError, after_commit, run_with_retry
+from spanner_retry._outbox.relay import deciding, run
 from spanner_retry.outbox import Relay, current_delivery, durable
 
 from .. import wire_faults as wire
@@ -75,62 +75,49 @@ def test_hooks_run_together_up_to_the_limit_and_a_slow_one_holds_up_no_other(dir
         eventually(lambda: stored(direct) == ["slow"] * 2)
         slow.queue(direct, 3, 4)
         eventually(lambda: len(slow.sent) == 3)
-        time.sleep(0.3)
+        assert stored(direct, "deliveries") in ([0, 1, 1, 1], [1, 1, 1, 1])
         assert len(slow.sent) == 3
         gate.open()
         eventually(lambda: not stored(direct))
     assert sorted(slow.sent) == [1, 2, 3, 4]
 
 
-def fill_the_queue(direct, slow):
-    """With one worker. Quick hooks make the relay claim ahead, and then a slow one blocks it."""
-    quick = Mail("quick", inline=False)
-    quick.queue(direct, *range(30))
-    eventually(lambda: len(quick.sent) == 30)
-    slow.queue(direct, 1, 2, 3)
-    eventually(lambda: stored(direct, "name, deliveries") == [["slow", 1]] * 3)
-
-
-@pytest.fixture
-def claims_ahead(monkeypatch):
-    monkeypatch.setattr("spanner_retry._outbox.relay.workers._SECONDS_AHEAD", 30)
-
-
-@pytest.mark.usefixtures("claims_ahead")
-def test_running_and_waiting_messages_keep_their_leases(direct):
-    slow = Mail("slow", gate := Gate(), inline=False, lease=1.2)
-    with relaying(direct, concurrency=1):
-        fill_the_queue(direct, slow)
-        with relaying(direct):
-            time.sleep(2)
-        assert len(slow.sent) == 1
-        gate.open()
-        eventually(lambda: not stored(direct))
-    assert slow.numbers == [1, 1, 1]
-
-
-@pytest.mark.usefixtures("claims_ahead")
-def test_one_that_waits_too_long_goes_to_another_relay(direct, monkeypatch):
-    slow = Mail("slow", gate := Gate(), inline=False)
-    with relaying(direct, concurrency=1):
-        fill_the_queue(direct, slow)
-        monkeypatch.setattr(shift, "_LONGEST_TURN_WAIT", 0.2)
-        monkeypatch.setattr("spanner_retry._outbox.relay.workers._SECONDS_AHEAD", 0.1)
-        with relaying(direct):
-            eventually(lambda: len(slow.sent) == 3)
-            gate.open()
-    assert slow.numbers == [1, 1, 1]
-
-
-@pytest.mark.usefixtures("claims_ahead")
-def test_stopping_finishes_the_running_hook_and_hands_back_the_rest(direct):
-    slow = Mail("slow", gate := Gate(), inline=False)
+def test_stopping_finishes_the_running_hook_and_hands_back_the_rest(direct, monkeypatch):
+    monkeypatch.setattr(deciding, "_SECONDS_AHEAD", 30)
+    gate = Gate()
+    mail = Mail(then=lambda to: to == "slow" and gate(), inline=False)
     with relaying(direct, concurrency=1) as relay:
-        fill_the_queue(direct, slow)
+        mail.queue(direct, *range(10))  # Quick ones make it claim ahead.
+        eventually(lambda: not stored(direct))
+        mail.queue(direct, *["slow"] * 3)
+        eventually(lambda: stored(direct, "deliveries") == [1, 1, 1])
         relay.stop()
         eventually(lambda: stored(direct, "deliveries") == [0, 0, 1])
         gate.open()
-    assert (len(slow.sent), Relay(direct).drain(), slow.numbers) == (1, 2, [1, 1, 1])
+    assert (len(mail.sent), Relay(direct).drain(), mail.numbers) == (11, 2, [1] * 13)
+
+
+def test_a_drain_takes_up_again_what_it_had_to_hand_back(direct, monkeypatch):
+    monkeypatch.setattr(deciding, "_LONGEST_WAIT_FOR_A_WORKER", 0.1)
+
+    def be_slow_once(to):
+        if len(mail.sent) == 6:
+            eventually(lambda: stored(direct, "deliveries") == [0] * 6 + [1])
+
+    mail = Mail(then=be_slow_once, inline=False)
+    mail.queue(direct, *range(12))
+    assert (Relay(direct, concurrency=1).drain(), mail.numbers) == (12, [1] * 12)
+
+
+def test_a_running_hook_keeps_its_lease(direct):
+    mail = Mail(then=(gate := Gate()), inline=False, lease=0.9)
+    with relaying(direct):
+        mail.queue(direct, "bob")
+        eventually(lambda: mail.sent)
+        [claimed_at] = stored(direct, "written_at")
+        eventually(lambda: stored(direct, "written_at") > [claimed_at])
+        assert stored(direct, "deliveries, wait_ms") == [[1, 900]]
+        gate.open()
 
 
 def test_a_stop_that_comes_first_ends_the_next_run_only(direct):
@@ -246,7 +233,7 @@ def test_it_rides_out_an_outage_without_spinning(threads_bank):
         bank.faults.outage(seconds=1.5)
         mail.queue(bank.direct, "bob")
         time.sleep(1.4)
-        assert len(bank.wire()) < 15
+        assert len(bank.wire()) < 30  # Its loop and its survey each back off.
         eventually(lambda: mail.sent)
 
 
@@ -260,7 +247,7 @@ def test_it_stops_during_an_outage_too(threads_bank):
 
 
 def test_a_drain_gives_up_on_a_long_outage(threads_bank, monkeypatch):
-    monkeypatch.setattr(shift, "_LONGEST_OUTAGE_OF_A_DRAIN", 0.1)
+    monkeypatch.setattr(run, "_LONGEST_OUTAGE_OF_A_DRAIN", 0.1)
     threads_bank.faults.fail("PERMISSION_DENIED", "begin", times=None)
     Mail(inline=False).queue(threads_bank.direct, "bob")
     with pytest.raises(GoogleAPIError):
@@ -284,19 +271,6 @@ def test_ctrl_c_lets_the_running_hook_finish(direct):
     with pytest.raises(KeyboardInterrupt):
         Relay(direct, poll_interval=10).run()
     assert stored(direct) == []
-
-
-def test_slow_messages_that_were_abandoned_hold_up_no_other(direct, monkeypatch):
-    monkeypatch.setattr(shift, "_SUSPECT_ALONE", 0.5)
-    suspects, fresh = Mail("suspect", gate := Gate(), inline=False), Mail(inline=False)
-    suspects.queue(direct, *range(110))
-    edit(direct, "holder = 'relay-gone', deliveries = 2")
-    with relaying(direct, concurrency=50):
-        eventually(lambda: suspects.sent)
-        fresh.queue(direct, "bob")
-        eventually(lambda: fresh.sent and len(suspects.sent) > 1)
-        assert len(suspects.sent) < 20
-        gate.open()
 
 
 def test_rows_that_a_rival_took_are_dropped_without_locks(threads_bank):
@@ -335,3 +309,73 @@ def test_a_message_whose_claim_was_answered_too_late_is_not_started(threads_bank
 
     bank.faults._inject("commit", reply_late)
     assert (Relay(bank.database).drain(), mail.numbers) == (0, [2])
+
+
+def test_a_name_is_not_held_up_by_the_backlog_of_another(direct):
+    """The failing hook is slow for as long as the healthy message waits."""
+    healthy = Mail("healthy", inline=False)
+    failing = Mail("failing", lambda to: refuse(healthy.sent or time.sleep(0.2)), inline=False)
+    failing.queue(direct, *range(1200))
+    with relaying(direct, concurrency=2):
+        eventually(lambda: failing.sent)
+        healthy.queue(direct, "bob")
+        eventually(lambda: healthy.sent, 30)
+        assert len(failing.sent) < 400
+
+
+def test_a_commit_in_this_process_wakes_it(bank):
+    mail = Mail(inline=False)
+    with relaying(bank.direct, poll_interval=3600) as relay:
+        for count in 1, 2:
+            eventually(lambda: relay.is_healthy)
+            bank.run(lambda txn: after_commit(mail.send, "bob"))
+            eventually(lambda count=count: len(mail.sent) == count)
+
+
+def test_it_delivers_only_its_names_and_says_nothing_of_the_others(direct, caplog):
+    mine, other = Mail("mine", inline=False), Mail("other", inline=False)
+    mine.queue(direct, 1, 2), other.queue(direct, 3)
+    assert [Relay(direct, names=names).drain() for names in (" mine ", ["mine"])] == [2, 0]
+    assert (stored(direct, "name, deliveries"), caplog.text) == ([["other", 0]], "")
+    with pytest.raises(TransactionUsageError, match="No @durable function is named 'mien'"):
+        Relay(direct, names=["mien"]).drain()
+    for names, error in ([], ValueError), ([mine.send], TypeError), (7, TypeError):
+        with pytest.raises(error, match="names"):
+            Relay(direct, names=names)
+
+
+@pytest.mark.parametrize("inline", [True, False])
+def test_a_delivery_knows_its_database(direct, inline):
+    (mail := Mail(inline=inline)).queue(direct, "bob")
+    Relay(direct).drain()
+    assert [each.database for each in mail.deliveries] == [direct.name]
+
+
+def test_past_its_shutdown_timeout_it_leaves_a_running_hook_its_lease(direct):
+    gate = Gate()
+    mail = Mail(then=lambda to: to == "slow" and gate(), inline=False)
+    mail.queue(direct, "slow", "quick")
+    with relaying(direct, shutdown_timeout=0.1):
+        eventually(lambda: len(mail.sent) == 2)
+    [[holder, deliveries, wait_ms]] = stored(direct, "holder, deliveries, wait_ms")
+    assert (holder[:6], deliveries, wait_ms) == ("relay-", 1, 60_000)
+    gate.open()
+
+
+def test_without_a_thread_it_hands_the_message_back_and_raises(direct, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "spanner_retry.relay":
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        start(thread)
+
+    Mail(inline=False).queue(direct, "bob")
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(RuntimeError, match="new thread"):
+        Relay(direct).run()
+    assert stored(direct, "holder, deliveries") == [[None, 0]]
+
+
+def test_with_no_backoff_a_failed_message_can_be_drained_at_once(direct, spanner_no_backoff):
+    mail = Mail(then=lambda to: len(mail.sent) < 3 and refuse(to), backoff=Fixed(600))
+    mail.queue(direct, "bob")
+    assert ([Relay(direct).drain() for _ in range(2)], mail.numbers) == ([0, 1], [1, 2, 3])

@@ -3,10 +3,10 @@ import time
 import pytest
 from opentelemetry.trace import SpanKind, StatusCode
 
-from spanner_retry.outbox import Relay
+from spanner_retry.outbox import Relay, RetryLater
 
 from ..harness import Fixed, eventually
-from ..outbox.kit import Gate, Mail, edit, refuse, relaying
+from ..outbox.kit import Gate, Mail, both_dialects, edit, refuse, relaying
 
 pytestmark = pytest.mark.with_tables
 
@@ -69,3 +69,36 @@ def test_a_relay_that_is_stuck_still_reports_the_age(direct, backend):
     with relaying(direct, concurrency=1):
         eventually(lambda: gauge(backend, "outbox.oldest_due.age", direct) > [0.5])
         gate.open()
+
+
+def test_a_postponed_delivery_has_an_outcome_of_its_own(direct, backend):
+    def be_busy(to):
+        raise RetryLater(30)
+
+    Mail(then=be_busy).queue(direct, 1)
+    [point], [span] = backend.points("outbox.deliveries"), backend.spans("deliver mail")
+    assert point.attributes["spanner_retry.outcome"] == "postponed"
+    assert (span.status.status_code, span.attributes["spanner_retry.delay"]) == (
+        StatusCode.UNSET,
+        30,
+    )
+
+
+@both_dialects
+def test_a_slow_count_of_the_dead_holds_up_no_delivery_and_no_other_gauge(threads_bank, backend):
+    def is_a_count(rpc):
+        return "COUNT" in getattr(rpc.request, "sql", "")
+
+    bank, mail, gate = threads_bank, Mail(inline=False), Gate()
+    Mail("bad", refuse, max_deliveries=1).queue(bank.direct, 1, 2)
+    bank.faults._inject("any", lambda rpc: gate() or rpc.forward(), when=is_a_count)
+    with relaying(bank.database):
+        eventually(lambda: list(filter(is_a_count, bank.wire())))
+        mail.queue(bank.direct, "bob")
+        eventually(lambda: mail.sent and gauge(backend, "outbox.oldest_due.age", bank.direct), 4)
+        assert gauge(backend, "outbox.relay.healthy", bank.direct) == [1]
+        assert gauge(backend, "outbox.dead", bank.direct) == []
+        gate.open()
+        eventually(lambda: gauge(backend, "outbox.dead", bank.direct) == [2])
+    assert all("FORCE_INDEX" in rpc.request.sql for rpc in filter(is_a_count, bank.wire()))
+    assert gauge(backend, "outbox.relay.healthy", bank.direct) == []

@@ -1,5 +1,6 @@
-"""What a relay does next with the rows that it has polled. There is no I/O here."""
+"""What a relay does with the rows that it has polled. There is no I/O here."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,10 +15,14 @@ from ..tables import OUTBOX
 class Room:
     """How much more the relay can take on."""
 
-    messages: int  # To run now, or to wait their turn.
-    workers: int
+    workers: int  # That are free.
+    ahead: Counter[str]  # By name, how many messages may wait for a worker.
     characters: int  # Of arguments. The last message may go over.
-    suspect: bool
+    suspect: bool  # Whether one may start.
+    suspect_alone: bool  # Whether it would then be the only one.
+    # Which names go first: those with the fewest messages held, and then those served longest ago.
+    held: Counter[str] = field(default_factory=Counter)
+    served_at: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -40,29 +45,44 @@ def plan(
     room: Room,
 ) -> Plan:
     """An entry that is in no part of the plan has to wait."""
-    chosen = Plan()
+    chosen, due = Plan(), list[Entry]()
     for entry in entries:
-        durable = known.get(entry.name)
-        if OUTBOX.can_read(entry.format_version) and entry.due > now:
+        durable, is_readable = known.get(entry.name), OUTBOX.can_read(entry.format_version)
+        if is_readable and entry.due > now:
             chosen.to_reindex[entry.id] = entry
-        elif not OUTBOX.can_read(entry.format_version) or durable is None:
+        elif not is_readable or durable is None:
             chosen.to_skip[entry.id] = entry
         elif entry.id in held:
             pass  # Our own hook is still running, although its lease is not.
         elif _is_out_of_deliveries(entry, durable):
             chosen.to_mark_dead[entry.id] = entry
-        elif _take_room(entry, durable, room):
-            chosen.to_claim[entry.id] = entry
+        else:
+            due.append(entry)
+    if room.workers > 0 or room.ahead:
+        for entry in _in_turns(due, room):
+            if _take_room(entry, known[entry.name], room):
+                chosen.to_claim[entry.id] = entry
     return chosen
 
 
 def is_suspect(entry: Entry, durable: Durable) -> bool:
     """Whether it may be what kills its relays, and could take other messages down with it.
 
-    A crash costs each message that the relay held one delivery. A relay runs one suspect at a
-    time, so that only the culprit goes on paying.
+    A crash costs each message that the relay held one delivery. So suspects start one at a time,
+    and a suspect's last delivery runs beside no other suspect. Only the culprit then dies.
     """
     return entry.holder is not None and (entry.deliveries >= 2 or _is_last(entry, durable))
+
+
+def _in_turns(entries: list[Entry], room: Room) -> list[Entry]:
+    """The names take turns. Within a name, the order stays."""
+    turns = room.held.copy()
+
+    def turn_of(entry: Entry) -> tuple[int, float]:
+        turns[entry.name] += 1
+        return turns[entry.name], room.served_at.get(entry.name, -1.0)
+
+    return sorted(entries, key=turn_of)
 
 
 def _is_out_of_deliveries(entry: Entry, durable: Durable) -> bool:
@@ -76,16 +96,22 @@ def _is_last(entry: Entry, durable: Durable) -> bool:
 
 
 def _take_room(entry: Entry, durable: Durable, room: Room) -> bool:
-    suspect = is_suspect(entry, durable)
-    if room.messages <= 0 or room.characters <= 0 or (suspect and not room.suspect):
+    suspect, is_last = is_suspect(entry, durable), _is_last(entry, durable)
+    if suspect and is_last and not room.suspect_alone:
+        room.suspect = False  # If other suspects passed it, it might never be alone.
+    if room.characters <= 0 or (suspect and not room.suspect):
         return False
-    if _is_last(entry, durable) and room.workers <= 0:
-        # A crash must not use up a last delivery that never began. Nothing may pass it, either,
-        # or no worker would ever be free.
-        room.messages = 0
+    if room.workers > 0:
+        room.workers -= 1
+    elif suspect or is_last:
+        # A crash must not use up such a delivery before it began, so it needs a free worker.
+        # Nothing may pass it, either, or no worker would ever be free.
+        room.ahead.clear()
         return False
-    room.messages -= 1
-    room.workers -= 1
+    elif room.ahead[entry.name] > 0:
+        room.ahead[entry.name] -= 1
+    else:
+        return False
     room.characters -= entry.arguments_size
     room.suspect &= not suspect
     return True

@@ -1,20 +1,20 @@
-"""A relay's place in time: how far it has read, and below which time there is nothing to read."""
+"""Reading the index forwards in time, page by page."""
 
 from collections.abc import Awaitable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 from google.api_core.exceptions import DeadlineExceeded
 
 from .. import rows
 from ..rows import Entry
-from ..scan import TICK, Scan, oldest
+from ..scan import Scan
 from ..store import Store
 
 T = TypeVar("T")
 
-_SHORTEST_REACH = timedelta(seconds=1)
-_LONGEST_REACH = timedelta(days=365_000)
+_NARROWEST = timedelta(seconds=1)
+_WIDEST = timedelta(days=365_000)
 
 
 class ScanWindow:
@@ -24,65 +24,57 @@ class ScanWindow:
     """
 
     def __init__(self) -> None:
-        self.span = _LONGEST_REACH
+        self.span = _WIDEST
 
     async def resize_after(self, read: Awaitable[T], span: timedelta) -> T:
         try:
             result = await read
         except DeadlineExceeded:
-            self.span = max(span / 2, _SHORTEST_REACH)
+            self.span = max(span / 2, _NARROWEST)
             raise
         if span >= self.span:
-            self.span = min(self.span * 2, _LONGEST_REACH)
+            self.span = min(self.span * 2, _WIDEST)
         return result
 
 
 class Poller:
-    """Spanner keeps deleted rows for days, so no span of the index is polled twice."""
+    """Spanner keeps deleted rows for days, so it reads no span of the index twice."""
 
-    def __init__(self, store: Store) -> None:
-        self.now = rows.EPOCH  # The server's, when we last asked.
+    def __init__(
+        self,
+        store: Store,
+        page_size: int,
+        cursor: datetime = rows.EPOCH,
+        latest: datetime | None = None,
+    ) -> None:
+        self.cursor = cursor  # Every row up to this time has been read.
+        self.latest = latest  # If set, nothing after it is read.
+        self.now = rows.EPOCH  # The server's, when it last asked.
         self.is_caught_up = False
         self._store = store
-        self._cursor = self._floor = self._saved_floor = rows.EPOCH
+        self._page_size = page_size
         self._scan: Scan | None = None
-        self._scan_began = rows.EPOCH
-        self._cursor_reach, self._floor_reach = ScanWindow(), ScanWindow()
+        self._window = ScanWindow()
+
+    @property
+    def starts_a_scan(self) -> bool:
+        """Whether its next page will look up to the present."""
+        return self._scan is None or self._scan.until > self.cursor + self._window.span
 
     async def page(self) -> list[Entry]:
         """The next rows. Once it `is_caught_up`, this starts on those that have come since."""
-        reach = self._cursor_reach
-        if self._scan is None or self._scan.until > self._cursor + reach.span:
-            await self._ask_the_time()
-            self._cursor = max(self._cursor, self._floor)
-            self._scan = Scan(self._cursor, min(self.now, self._cursor + reach.span))
-            self._scan_began, self.is_caught_up = self.now, False
+        if self.starts_a_scan or self._scan is None:
+            floor, self.now = await self._store.floor_and_time()
+            self.cursor, self.is_caught_up = max(self.cursor, floor), False
+            self._scan = Scan(self.cursor, min(self._end, self.cursor + self._window.span))
         scan = self._scan
-        entries = await reach.resize_after(scan.page(self._store), scan.until - self._cursor)
+        reading = scan.page(self._store, self._page_size)
+        entries = await self._window.resize_after(reading, scan.until - self.cursor)
         if scan.is_done:
-            self._cursor, self._scan = max(self._cursor, scan.until), None
-            self.is_caught_up = scan.until == self._scan_began
+            self.cursor, self._scan = max(self.cursor, scan.until), None
+            self.is_caught_up = scan.until == self._end
         return entries
 
-    def rewind(self) -> None:
-        self._cursor, self._scan, self.is_caught_up = rows.EPOCH, None, False
-
-    async def raise_the_floor(self) -> float:
-        """Returns for how many seconds the oldest message has been due."""
-        await self._ask_the_time()
-        floor, reach = self._floor, self._floor_reach
-        until = min(self.now, floor + reach.span)
-        # A message that no relay knows keeps the floor where it is, under more and more deletions.
-        found = await oldest(self._store, floor, floor + TICK)
-        found = found or await reach.resize_after(oldest(self._store, floor, until), until - floor)
-        self._floor = max(floor, until if found is None else found.polled_at - TICK)
-        return 0.0 if found is None else max(0.0, (self.now - found.due).total_seconds())
-
-    async def save_the_floor(self) -> None:
-        """For the next relay that starts, and for the operators' commands."""
-        if self._floor > self._saved_floor:
-            await self._store.save_floor(self._floor)
-
-    async def _ask_the_time(self) -> None:
-        self._saved_floor, self.now = await self._store.floor_and_time()
-        self._floor = max(self._floor, self._saved_floor)
+    @property
+    def _end(self) -> datetime:
+        return min(self.now, self.latest or self.now)

@@ -1,238 +1,250 @@
-"""One `run()` or `drain()`. A single thread talks to the database, and the workers never do."""
+"""One `run()`, `run_async()` or `drain()`: a loop that decides on a step, and takes it."""
 
+import asyncio
 import functools
 import math
-import queue
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from random import SystemRandom
+from collections.abc import Callable, Coroutine
+from random import Random, SystemRandom
 from typing import Any
 
+from ..._core.seam import SEAM
 from ..._rules import failures
+from ..._runtime.drivers import Driver
 from ..._runtime.interruptions import raise_if_interruption
-from ..._runtime.jobs import run_to_end
-from ...backoff import EqualJitter
+from ..._runtime.jobs import Event, run_to_end
+from ..._telemetry import metrics
 from ...errors import TransactionUsageError
-from .. import registry, rows
+from .. import registry, rows, running
+from ..calling import HookCaller, InAThread
 from ..holder import Holder
-from ..messages import Message
-from ..rows import Entry
+from ..scan import PAGE
 from ..store import FAILURES, Store
 from ..telemetry import OutboxTelemetry
-from . import choosing
-from .backlog import Backlog
+from . import deciding
+from .choosing import Plan
 from .claiming import carry_out
-from .loop import HookLoop
+from .deciding import Finish, HandBack, LookAhead, Poll, Refresh, SaveFloor, Sleep, Survey, Write
 from .poller import Poller
+from .state import Settings, State
+from .survey import Surveyor
 from .workers import Workers
 
-_MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
-_LINGER = 0.25  # For which an ending waits, to be recorded together with others.
-_LONGEST_TURN_WAIT = 5.0  # After which a message is better off with another relay.
-_SUSPECT_ALONE = 2.0  # One that has run for this long holds up the next no further.
+_PAGE_AHEAD = 1000
 _LONGEST_OUTAGE_OF_A_DRAIN = 30.0
-_POLLS_PER_SURVEY = 5
-_SAVE_FLOOR_EVERY, _SAVE_FLOOR_OF_A_DRAIN_AFTER = 60.0, 1.0
-_OUTAGE_BACKOFF = EqualJitter(initial=0.2, max_delay=5.0)
+_SAVE_FLOOR_OF_A_DRAIN_AFTER = 1.0
 _RNG = SystemRandom()
 
 
 class RelayRun:
+    """`driver` is how it waits and runs hooks. The store has its own, which suits its database."""
+
     def __init__(
         self,
+        settings: Settings,
         store: Store,
-        loop: HookLoop,
+        driver: Driver,
+        caller: HookCaller,
         telemetry: OutboxTelemetry,
-        concurrency: int,
-        poll_interval: float,
-        around: Callable[[Callable[[], Any]], Any],
-        *,
-        drains: bool,
+        rng: Random = _RNG,
     ) -> None:
-        self.delivered = 0
         self._store = store
-        self._drains = drains
-        self._poll_interval = poll_interval
+        self._driver = driver
         self._telemetry = telemetry
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in a signal handler.
+        self._rng = rng
         self._holder = Holder(rows.RELAY, store, telemetry)
-        self._poller = Poller(store)
-        self._workers = Workers(
-            concurrency, loop, telemetry, lambda: self._wakeups.put(None), around
-        )
+        self._began = SEAM.clock()
+        self.state = State(settings, {}, self._holder.held, last_taken={SaveFloor: self._began})
+        self.surveyor = Surveyor(store.database, store.driver, telemetry)
+        self._poller = self._poller_ahead = Poller(store, PAGE)
+        self._workers = Workers(self.state, driver, caller, telemetry, self._wake_loop)
+        self._loop = asyncio.get_running_loop() if driver.asynchronous else None
+        self._woken, self._ended = Event(), Event()
 
-        self._backlog = Backlog()
-        self._is_planned = True  # Whether all of that has been looked at.
-        self._has_polled = False
-        self._names_known = len(registry.by_name)
-        self._suspect: Message | None = None
-        self._suspect_is_cleared_at = 0.0
-        self._failures = 0
+    # Other threads and signal handlers may call these.
 
-        # When each thing is next to be done.
-        self._began = self._last_success = self._poll_at = self._resume_at = time.monotonic()
-        self._record_at = math.inf
-        self._survey_at = math.inf if drains else self._began
-        self._save_at = self._began + _SAVE_FLOOR_EVERY
+    def is_healthy(self) -> bool:
+        return not self._ended.is_set and deciding.is_healthy(self.state, SEAM.clock())
 
     def stop(self) -> None:
-        self._workers.is_stopping = True
-        self._wakeups.put(None)
+        self.state.stop(SEAM.clock())
+        self._wake_loop()
 
-    def work(self) -> None:
+    def wake(self) -> None:
+        """A commit has stored a message."""
+        self.state.was_woken = True
+        self._wake_loop()
+
+    def wait_at_exit(self) -> None:
+        while (self._loop is None or self._loop.is_running()) and not self._ended.block(0.1):
+            pass
+
+    # The loop
+
+    async def work(self) -> None:
         try:
-            self._loop()
-        except BaseException:  # Ctrl-C, too, lets the running hooks finish. A second one does not.
-            self.stop()
-            self._loop()
-            raise
-        finally:
-            self._workers.close()
-
-    def _loop(self) -> None:
-        while not self._is_over():
+            running.relays[self] = self._telemetry.database
+            if not self.state.settings.drains:
+                self.surveyor.is_healthy = self.is_healthy
             try:
-                if time.monotonic() >= self._resume_at:
-                    run_to_end(self._turn())
-                    self._failures, self._last_success = 0, time.monotonic()
-            except FAILURES as error:
-                raise_if_interruption(error)
-                self._back_off(error)
-            self._sleep()
+                await self._take_steps()
+            except GeneratorExit:  # Its task was abandoned, and can wait for nothing.
+                raise
+            except BaseException:  # Ctrl-C, too, lets running hooks finish. A second one does not.
+                self.stop()
+                await self._take_steps()
+                raise
+            if self._workers.failure is not None:
+                raise self._workers.failure
+            if self.state.settings.drains and self.state.stop_by is None:
+                await self._without_blocking(self._survey_after_a_drain)
+        finally:
+            self._close()
 
-    def _is_over(self) -> bool:
-        return self._workers.is_stopping and not self._holder.held
+    async def _take_steps(self) -> None:
+        state = self.state
+        while True:
+            self._woken = Event()  # Before the state is read, so that no change to it is missed.
+            self._learn_names()
+            self._workers.start_more()
+            match step := deciding.next_step(state, now := SEAM.clock()):
+                case Finish():
+                    return
+                case Sleep(until):
+                    state.went_idle(now)
+                    await self._driver.wait(self._woken, until - now)
+                case HandBack(messages):
+                    state.handed_back(self._workers.hand_back(messages))
+                case Survey():
+                    state.last_taken[Survey] = now
+                    self._start_survey()
+                case _:
+                    state.last_taken[type(step)] = now
+                    await self._without_blocking(functools.partial(self._request, step, now))
 
-    async def _turn(self) -> None:
-        self._holder.limit_requests()
-        await self._write()
-        if self._workers.is_stopping:
-            return
-        self._holder.limit_requests()
-        if self._backlog.is_stale:
-            await self._backlog.refresh(self._store)
-        if time.monotonic() >= self._next_poll():
-            await self._poll()
-        is_idle = not (self._backlog.entries or self._holder.held)
-        if self._drains and self._poller.is_caught_up and is_idle:
-            self.stop()
-            is_long = time.monotonic() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER
-            await self._survey(saves=is_long)
-        elif (now := time.monotonic()) >= self._survey_at and self._is_planned:
-            self._survey_at = now + _POLLS_PER_SURVEY * self._poll_interval
-            await self._survey(saves=now >= self._save_at)
-
-    async def _write(self) -> None:
-        holder, workers = self._holder, self._workers
-        longest_wait = math.inf if self._drains else _LONGEST_TURN_WAIT
-        workers.hand_back(waiting_for=0 if workers.is_stopping else longest_wait)
-        before, now = list(holder.held.values()), time.monotonic()
-        unfinished = [message for message in before if not message.has_ended]
-        if len(unfinished) < len(before):
-            self._record_at = min(self._record_at, now + _LINGER if unfinished else now)
-        plan = self._plan(unfinished)
-        if plan.to_write or now >= min(self._record_at, holder.renew_at):
-            also = functools.partial(carry_out, plan, holder.name) if plan.to_write else None
-            done = await holder.write(also)
-            self._record_at = math.inf
-            claimed, buried = done or ([], [])
-            for entry in buried:
-                self._telemetry.buried(entry.name, entry.id)
-            for message in claimed:
-                self._start(message, plan.to_claim[message.id], now)
-            self._backlog.is_stale |= len(claimed) < len(plan.to_claim)
-        for entry in plan.to_skip.values():
-            self._telemetry.skipped(entry.name, entry.format_version)
-        self._backlog.remove(dealt_with := [*plan.to_write, *plan.to_skip])
-        # What a rival took first has left room for others, and so have the messages that ended.
-        gone = [message for message in before if message.id not in holder.held]
-        self.delivered += sum(message.is_delivered for message in gone)
-        self._is_planned = not (self._backlog.entries and (dealt_with or gone))
-
-    def _plan(self, unfinished: list[Message]) -> choosing.Plan:
-        workers = self._workers
-        most = workers.count + workers.ahead
-        is_running_low = len(unfinished) < max(workers.count, most / 2)
-        if workers.is_stopping or (self._is_planned and not is_running_low):
-            return choosing.Plan()
-        room = choosing.Room(
-            messages=most - len(unfinished) if is_running_low else 0,
-            workers=workers.count - len(unfinished),
-            characters=_MOST_CHARACTERS - sum(len(message.arguments) for message in unfinished),
-            suspect=self._suspect not in unfinished
-            or time.monotonic() > self._suspect_is_cleared_at,
-        )
-        known, held = registry.by_name, self._holder.held
-        return choosing.plan(self._backlog.entries.values(), self._poller.now, known, held, room)
-
-    def _start(self, message: Message, entry: Entry, leased_at: float) -> None:
-        message.leased_at = leased_at
-        self._holder.held[message.id] = message
-        if choosing.is_suspect(entry, message.durable):
-            self._suspect, self._suspect_is_cleared_at = message, leased_at + _SUSPECT_ALONE
-        self._workers.submit(message)
-
-    def _next_poll(self) -> float:
-        if self._backlog.is_full:
-            return math.inf
-        if not self._poller.is_caught_up:
-            return 0.0
-        return math.inf if self._drains else self._poll_at
-
-    async def _poll(self) -> None:
-        if len(registry.by_name) != self._names_known:  # It may know what it has skipped.
-            self._names_known = len(registry.by_name)
-            self._poller.rewind()
-        # Jittered, so that relays that were started together do not poll together.
-        self._poll_at = time.monotonic() + self._poll_interval * _RNG.uniform(0.8, 1)
-        entries = await self._poller.page()
-        self._backlog.add(entries)
-        self._has_polled = True
-        self._is_planned &= not entries
-
-    async def _survey(self, *, saves: bool) -> None:
-        """Nothing that a delivery needs depends on it, so a failure holds nothing up."""
+    async def _request(self, step: deciding.Request, began: float) -> None:
+        state = self.state
+        self._holder.limit_requests(math.inf if state.stop_by is None else state.stop_by)
         try:
-            if saves or not self._drains or self._telemetry.has_gauges:
-                age = await self._poller.raise_the_floor()
-                age = max(age, self._backlog.longest_due(self._poller.now))
-                if self._telemetry.has_gauges:
-                    self._telemetry.backlog(age, await self._store.count_dead())
-            if saves:
-                self._save_at = time.monotonic() + _SAVE_FLOOR_EVERY
-                await self._poller.save_the_floor()
+            match step:
+                case Write(plan):
+                    await self._write(plan, began)
+                case Poll():
+                    entries = await self._page(self._poller)
+                    state.polled(entries, self._poller.is_caught_up, began, SEAM.clock(), self._rng)
+                case LookAhead(from_the_cursor):
+                    await self._look_ahead(from_the_cursor)
+                case Refresh():
+                    await self._refresh()
+                case SaveFloor():
+                    await self._save_floor()
+                    return
         except FAILURES as error:
             raise_if_interruption(error)
-            self._telemetry.forget_backlog()
+            self._back_off(type(step), error)
+        else:
+            state.succeeded(type(step), SEAM.clock())
+
+    async def _write(self, plan: Plan, began: float) -> None:
+        state, holder = self.state, self._holder
+        before = list(state.held.values())
+        also = functools.partial(carry_out, plan, state.known, holder.name)
+        claimed, marked_dead = await holder.write(also if plan.to_write else None) or ([], [])
+        recorded = [message for message in before if message.id not in state.held]
+        state.wrote(plan, claimed, recorded, began)
+        self._workers.add(claimed)
+        for entry in marked_dead:
+            self._telemetry.marked_dead(entry.name, entry.id)
+        for entry in plan.to_skip.values():
+            if state.settings.names is None or entry.name in state.settings.names:
+                self._telemetry.skipped(entry.name, entry.format_version)
+
+    async def _page(self, poller: Poller) -> list[rows.Entry]:
+        state = self.state
+        if poller.starts_a_scan and (poller is self._poller or state.backlog.is_full(state.known)):
+            state.was_woken = False  # That scan will see whatever has committed by now.
+        try:
+            return await poller.page()
+        finally:
+            state.server_time = max(state.server_time, poller.now)
+            if state.settings.drains and poller.latest is None and poller.now > rows.EPOCH:
+                poller.latest = poller.now  # It delivers what is due now, and only once.
+
+    async def _look_ahead(self, from_the_cursor: bool) -> None:
+        if from_the_cursor:
+            cursor, latest = self._poller.cursor, self._poller.latest
+            self._poller_ahead = Poller(self._store, _PAGE_AHEAD, cursor, latest)
+            self.state.backlog.passed_over.clear()
+        entries = await self._page(self._poller_ahead)
+        self.state.looked_ahead(entries, self._poller_ahead.is_caught_up)
+
+    async def _refresh(self) -> None:
+        state, backlog = self.state, self.state.backlog
+        ids = {*backlog.polled, *backlog.found_ahead, *(backlog.to_read_again - state.held.keys())}
+        entries, server_time = await self._store.entries_and_time(ids)
+        state.server_time = max(state.server_time, server_time)
+        state.refreshed(ids, entries)
+
+    def _back_off(self, kind: type, error: Exception) -> None:
+        state, now = self.state, SEAM.clock()
+        outage = state.failed(kind, now, self._store.patience, self._rng)
+        is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
+        has_lasted = state.settings.drains and now - outage.since > _LONGEST_OUTAGE_OF_A_DRAIN
+        if state.stop_by is None and (has_lasted or (is_permanent and state.reached_at is None)):
+            raise error
+        self._telemetry.unreachable(error)
+
+    # Around it
+
+    def _wake_loop(self) -> None:
+        self._woken.set()
+
+    def _learn_names(self) -> None:
+        state, names = self.state, self.state.settings.names
+        known = {n: each for n, each in registry.by_name.copy().items() if not names or n in names}
+        if known.keys() - state.known.keys():  # It may have skipped messages that it now knows.
+            self._poller = Poller(self._store, PAGE, latest=self._poller.latest)
+            state.is_caught_up, state.poll_at = False, -math.inf
+        state.known = known
+
+    async def _without_blocking(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """A synchronous database must not block an event loop, so its requests go to a thread."""
+        if self._driver is self._store.driver:
+            await work()
+            return
+        request = InAThread(lambda: run_to_end(work()))
+        while not request.ended.is_set:
+            try:
+                await request.wait(self._driver)
+            except asyncio.CancelledError:  # No other step may be taken until it has ended.
+                self.stop()
+        request.result()
+
+    def _start_survey(self) -> None:
+        polled = self.state.backlog.entries()
+        self.surveyor.start(min([entry.due for entry in polled], default=None))
+
+    async def _survey_after_a_drain(self) -> None:
+        is_long = SEAM.clock() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER
+        if is_long or metrics.instruments() is not None:
+            self._start_survey()
+            await self.surveyor.wait(None)
+        if is_long:
+            await self._save_floor()
+
+    async def _save_floor(self) -> None:
+        """For the next relay that starts, and for the operators' commands. No delivery needs it."""
+        try:
+            if self.surveyor.floor > self.surveyor.saved_floor:
+                await self._store.save_floor(self.surveyor.floor)
+        except FAILURES as error:
+            raise_if_interruption(error)
             self._telemetry.unreachable(error)
 
-    def _back_off(self, error: Exception) -> None:
-        now, held = time.monotonic(), self._holder.held
-        is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
-        has_lasted = self._drains and now - self._last_success > _LONGEST_OUTAGE_OF_A_DRAIN
-        if not self._workers.is_stopping:
-            if has_lasted or (is_permanent and not self._has_polled):
-                raise error
-        elif self._failures and all(message.has_ended for message in held.values()):
-            self.delivered += sum(message.is_delivered for message in held.values())
-            held.clear()  # Their leases will run out.
-        self._telemetry.forget_backlog()
-        self._telemetry.unreachable(error)
-        self._failures += 1
-        delay = _OUTAGE_BACKOFF.delay(
-            attempt=self._failures, attempt_duration=0, previous_delay=0, rng=_RNG
-        )
-        self._resume_at = now + min(delay, self._store.patience)
-
-    def _sleep(self) -> None:
-        """Until something is to be done, or a hook ends."""
-        times = [self._record_at, self._holder.renew_at, time.monotonic() + self._poll_interval]
-        if not self._workers.is_stopping:
-            times += self._next_poll(), self._survey_at, math.inf if self._is_planned else 0.0
-        wake_at = self._resume_at if self._failures else min(times)
-        with suppress(queue.Empty):
-            if not self._is_over():
-                self._wakeups.get(timeout=max(0.0, wake_at - time.monotonic()))
-            while True:
-                self._wakeups.get_nowait()
+    def _close(self) -> None:
+        self.stop()
+        self.state.delivered += sum(each.is_delivered for each in self.state.held.values())
+        self._workers.close()
+        if not self.state.settings.drains:
+            self.surveyor.close()
+        running.relays.pop(self, None)
+        self._ended.set()

@@ -1,75 +1,122 @@
-"""The threads on which a relay runs its hooks."""
+"""Running the messages that a relay holds, a limited number at a time, on threads or in tasks."""
 
+import asyncio
 import contextvars
-import inspect
-import time
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+import functools
+import queue
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 
+from ..._core.seam import SEAM
+from ..._runtime.drivers import Driver
 from ..._runtime.jobs import run_to_end
+from ..calling import MOST_OVERDUE_THREADS, HookCaller
 from ..messages import Message, deliver
 from ..telemetry import OutboxTelemetry
-from .loop import HookLoop
-
-_MOST_AHEAD = 50
-_SECONDS_AHEAD = 0.5
+from .state import State
 
 
 class Workers:
+    """A worker that is done starts the next message itself, whatever the relay's loop is doing."""
+
     def __init__(
         self,
-        count: int,
-        loop: HookLoop,
+        state: State,
+        driver: Driver,
+        caller: HookCaller,
         telemetry: OutboxTelemetry,
         wake: Callable[[], None],
-        around: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        self.count = count
-        self.is_stopping = False
+        self.failure: RuntimeError | None = None  # Why no worker could be started.
+        self._state = state
+        self._driver = driver
+        self._caller = caller
         self._telemetry = telemetry
         self._wake = wake
-        self._around = around
-        self._threads = ThreadPoolExecutor(count, "spanner_retry.relay")
-        self._waiting: deque[tuple[float, Message, Future[None]]] = deque()
-        self._finished_at: deque[float] = deque(maxlen=_MOST_AHEAD)
-        self._loop = loop
+        self._lock = threading.Lock()
+        self._waiting: dict[str, deque[Message]] = {}  # By name, the last served last.
+        self._running: Counter[str] = Counter()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._for_threads: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._threads = 0
 
-    @property
-    def ahead(self) -> int:
-        """How many messages are worth holding beyond those that run: half a second's work."""
-        since = time.monotonic() - _SECONDS_AHEAD
-        return sum(at > since for at in self._finished_at.copy())
+    def add(self, messages: Iterable[Message]) -> None:
+        """They wait for `start_more`."""
+        with self._lock:
+            for message in messages:
+                self._waiting.setdefault(message.durable.name, deque()).append(message)
 
-    def submit(self, message: Message) -> None:
-        future = self._threads.submit(contextvars.Context().run, self._deliver, message)
-        self._waiting.append((time.monotonic(), message, future))
+    def hand_back(self, messages: Iterable[Message]) -> list[Message]:
+        """Those that have still not started."""
+        with self._lock:
+            unstarted = [each for each in messages if each.started_at is None]
+            for message in unstarted:
+                message.hand_back(SEAM.clock())
+        return unstarted
 
-    def hand_back(self, *, waiting_for: float) -> None:
-        """Those that have not started in that many seconds."""
-        while self._waiting:
-            since, message, future = self._waiting[0]
-            if not (message.has_started or since + waiting_for <= time.monotonic()):
-                return
-            self._waiting.popleft()
-            if future.cancel():
-                message.hand_back()
+    def start_more(self) -> None:
+        state = self._state
+        with self._lock:
+            state.excess_threads = max(0, self._caller.overdue_threads() - MOST_OVERDUE_THREADS)
+            most = state.settings.concurrency - state.excess_threads
+            while self._waiting and self._running.total() < most and state.stop_by is None:
+                name = min(self._waiting, key=self._running.__getitem__)
+                message = (line := self._waiting.pop(name)).popleft()
+                if line:
+                    self._waiting[name] = line
+                if not message.has_ended:
+                    self._start(message)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        """A hook that is still running is cancelled if it can be, and otherwise left alone."""
+        for task in self._tasks:
+            task.cancel()
+        for _ in range(self._threads):
+            self._for_threads.put(None)
 
-    def _deliver(self, message: Message) -> None:
-        try:
-            if not message.may_start(time.monotonic()):
-                self._telemetry.lease_ran_short(message.durable.name, message.id)
-            elif not self.is_stopping:
-                run_to_end(deliver(message, self._call, self._telemetry, can_be_interrupted=False))
-                self._finished_at.append(time.monotonic())
-        finally:
-            message.hand_back()
-            self._wake()
+    def _start(self, message: Message) -> None:
+        if not self._driver.asynchronous and self._threads <= self._running.total():
+            try:
+                threading.Thread(target=self._work, name="spanner_retry.relay", daemon=True).start()
+                self._threads += 1
+            except RuntimeError as error:  # As at the interpreter's shutdown, in some versions.
+                self.failure = error
+                self._state.stop(SEAM.clock())
+                return
+        self._running[message.durable.name] += 1
+        if self._driver.asynchronous:
+            task = asyncio.Task(self._deliver(message), context=contextvars.Context())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            task.add_done_callback(lambda _: self._finished(message))
+        else:
+            self._for_threads.put(message)
 
-    async def _call(self, hook: Callable[[], Any]) -> object:
-        result = self._around(hook)
-        return self._loop.wait_for(result) if inspect.isawaitable(result) else result
+    def _work(self) -> None:
+        while (message := self._for_threads.get()) is not None:
+            try:
+                contextvars.Context().run(run_to_end, self._deliver(message))
+            finally:
+                self._finished(message)
+
+    async def _deliver(self, message: Message) -> None:
+        with self._lock:
+            if message.has_ended or self._state.stop_by is not None:
+                return
+            if may_start := message.may_start(now := SEAM.clock()):
+                message.started_at = now
+        if may_start:
+            call = functools.partial(self._caller.call, self._driver)
+            await deliver(message, call, self._telemetry, can_be_interrupted=False)
+        else:
+            self._telemetry.lease_ran_short(message.durable.name, message.id)
+
+    def _finished(self, message: Message) -> None:
+        with self._lock:
+            message.hand_back(now := SEAM.clock())  # Unless it has ended.
+            self._running[message.durable.name] -= 1
+            if message.started_at is not None:
+                self._state.finishes.append((now, message.durable.name))
+        self.start_more()
+        self._wake()

@@ -12,7 +12,7 @@ from django.urls import get_resolver
 
 from .... import _orm
 from ...._cli import outbox, relay
-from ...._cli.common import Databases, Refusal, run_command
+from ...._cli.common import Databases, OnlyOnce, Refusal, run_command
 from ...._runtime.drivers import THREADED
 
 
@@ -23,6 +23,7 @@ class _Aliases(Databases):
         about = f'the alias of a Spanner database; "{DEFAULT_DB_ALIAS}" by default'
         command.add_argument(
             "--database",
+            action=OnlyOnce,
             type=str.strip,
             choices=[*connections],
             default=DEFAULT_DB_ALIAS,
@@ -31,8 +32,11 @@ class _Aliases(Databases):
         for name in "--settings", "--pythonpath":  # Django has seen to these, wherever they stand.
             command.add_argument(name, help=argparse.SUPPRESS)
 
-    def open(self, name: str) -> Any:
-        return _orm.resolve(connections[name], THREADED)[0]
+    def open(self, name: str, role: str | None) -> Any:
+        database = _orm.resolve(connection := connections[name], THREADED)[0]
+        if role:
+            return connection.instance.database(database.database_id, database_role=role)
+        return database
 
 
 class Command(BaseCommand):  # type: ignore[misc]

@@ -1,0 +1,226 @@
+"""A relay's next step, as a pure function of its state and the time.
+
+Each kind of step has a time at which it is due, and the one that is most overdue goes first. So
+renewing, claiming and polling take turns, and none can keep another waiting.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from ..holder import next_renewal
+from ..messages import Message
+from . import choosing
+from .state import State
+
+_SECONDS_AHEAD = 0.5  # Of work, that is claimed before a worker is free for it.
+_MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
+_LONGEST_WAIT_FOR_A_WORKER = 5.0  # After that, a message is better off with another relay.
+_RECORD_WITHIN = 0.25  # An ending waits so long, to be recorded together with others.
+_SUSPECT_ALONE = 5.0  # Then the next may start. It doubles with each delivery.
+_LOOK_AHEAD_AFTER = 1.0  # For which the cursor has to be behind.
+_LOOK_AHEAD_PAUSE = 0.25  # Between pages, while reading them would slow quick hooks down.
+_QUICK = 50  # Hooks that finish within `_SECONDS_AHEAD`.
+_POLLS_PER_SURVEY = 5
+_SAVE_FLOOR_EVERY = 60.0
+_SHORTEST_HEARTBEAT = 2.0
+_LONGEST_SILENCE = 10.0  # Beyond a heartbeat, after which a relay is not healthy.
+_LONGEST_SLEEP = 1.0
+
+
+@dataclass(frozen=True)
+class HandBack:
+    messages: list[Message]
+
+
+@dataclass(frozen=True)
+class Write:
+    """Record what has ended, renew what runs, and carry out the plan, in one transaction."""
+
+    plan: choosing.Plan
+
+
+@dataclass(frozen=True)
+class Poll:
+    pass
+
+
+@dataclass(frozen=True)
+class LookAhead:
+    from_the_cursor: bool  # Otherwise, from where it stopped.
+
+
+@dataclass(frozen=True)
+class Refresh:
+    """Read the backlog again, without locks. It also shows that the database is there."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Start measuring the gauges, in the background."""
+
+
+@dataclass(frozen=True)
+class SaveFloor:
+    pass
+
+
+@dataclass(frozen=True)
+class Sleep:
+    until: float  # Or until a hook ends, or a commit or `stop` wakes it.
+
+
+@dataclass(frozen=True)
+class Finish:
+    pass
+
+
+Request = Write | Poll | LookAhead | Refresh | SaveFloor
+Step = Request | HandBack | Survey | Sleep | Finish
+
+
+def next_step(state: State, now: float) -> Step:
+    unfinished = [message for message in state.held.values() if message.ended_at is None]
+    waiting = [message for message in unfinished if message.started_at is None]
+    longest_wait = _LONGEST_WAIT_FOR_A_WORKER if state.stop_by is None else -math.inf
+    if overdue := [message for message in waiting if message.claimed_at + longest_wait <= now]:
+        return HandBack(overdue)
+    if _is_over(state, unfinished, now):
+        return Finish()
+
+    timers = [now + _LONGEST_SLEEP, *[each.claimed_at + longest_wait for each in waiting[:1]]]
+    if state.stop_by is not None and now < state.stop_by:
+        timers.append(state.stop_by)
+    if state.outage is not None and now < state.outage.resume_at:
+        return Sleep(min(*timers, state.outage.resume_at))
+
+    candidates = [_write(state, unfinished, now)]
+    if state.stop_by is None:
+        candidates += _poll(state), _look_ahead(state, now), _refresh(state), *_upkeep(state)
+    due_at, step = min(candidates, key=lambda candidate: candidate[0])
+    return step if due_at <= now else Sleep(min(*timers, due_at))
+
+
+def is_healthy(state: State, now: float) -> bool:
+    """Whether the relay has reached its database lately, and can take work."""
+    if state.stop_by is not None or state.reached_at is None:
+        return False
+    heard_at = state.reached_at if state.outage is None else state.outage.since
+    if now - min(heard_at, state.reached_at) > _heartbeat(state) + _LONGEST_SILENCE:
+        return False
+    stuck = [message for message in list(state.held.values()) if _is_stuck(message, now)]
+    return len(stuck) + state.excess_threads < state.settings.concurrency
+
+
+def _is_stuck(message: Message, now: float) -> bool:
+    if message.started_at is None or message.has_ended:
+        return False
+    return now - message.started_at > (message.durable.timeout or message.durable.lease)
+
+
+def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
+    if state.stop_by is None:
+        backlog = state.backlog
+        has_work = state.held or backlog.polled or backlog.found_ahead or backlog.to_read_again
+        return state.settings.drains and state.is_caught_up and not has_work
+    if unfinished and now < state.stop_by:
+        return False
+    has_given_up = state.outage is not None and state.outage.failures >= 2  # The leases run out.
+    return len(unfinished) == len(state.held) or has_given_up
+
+
+def _write(state: State, unfinished: list[Message], now: float) -> tuple[float, Step]:
+    plan = choosing.Plan()
+    if state.stop_by is None and state.refresh_at > now and (entries := state.backlog.entries()):
+        room = _room(state, unfinished, now)
+        plan = choosing.plan(entries, state.server_time, state.known, state.held, room)
+    may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
+    endings = [each.ended_at for each in state.held.values() if each.ended_at is not None]
+    record_at = min(endings, default=math.inf) + (_RECORD_WITHIN if may_linger else 0)
+    due_at = min(record_at, next_renewal(state.held.values()))
+    if plan.to_write or plan.to_skip:
+        due_at = -math.inf
+    return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan)
+
+
+def _room(state: State, unfinished: list[Message], now: float) -> choosing.Room:
+    suspects = [message for message in unfinished if message.is_suspect]
+    return choosing.Room(
+        workers=state.settings.concurrency - state.excess_threads - len(unfinished),
+        ahead=_room_ahead(state, unfinished, now),
+        characters=_MOST_CHARACTERS - sum([len(message.arguments) for message in unfinished]),
+        suspect=all(now >= _alone_until(message) for message in suspects),
+        suspect_alone=not suspects,
+        held=Counter([message.durable.name for message in unfinished]),
+        served_at=state.served_at,
+    )
+
+
+def _room_ahead(state: State, unfinished: list[Message], now: float) -> Counter[str]:
+    """A name may have as many messages waiting as it has lately finished, and so at least one.
+
+    It is topped up only once half of them have started, so that claims come in batches.
+    """
+    if not (finished := _lately_finished(state, now)):
+        return Counter()
+    waiting = Counter([each.durable.name for each in unfinished if each.started_at is None])
+    wanted = {name: max(1, finished[name]) for name in state.known}
+    return Counter({n: most - waiting[n] for n, most in wanted.items() if waiting[n] <= most // 2})
+
+
+def _lately_finished(state: State, now: float) -> Counter[str]:
+    return Counter([name for at, name in state.finishes.copy() if at > now - _SECONDS_AHEAD])
+
+
+def _alone_until(suspect: Message) -> float:
+    if suspect.number >= suspect.durable.max_deliveries:
+        return math.inf
+    return suspect.claimed_at + _SUSPECT_ALONE * 2.0 ** min(max(suspect.number - 3, 0), 20)
+
+
+def _poll(state: State) -> tuple[float, Step]:
+    if state.backlog.is_full(state.known) or (state.settings.drains and state.is_caught_up):
+        return math.inf, Poll()
+    due_at = state.poll_at
+    if state.was_woken:
+        due_at = min(due_at, state.earliest_after_a_wake(Poll))
+    return max(due_at, state.last_taken.get(Poll, -math.inf)), Poll()
+
+
+def _look_ahead(state: State, now: float) -> tuple[float, Step]:
+    if state.behind_since is None or len(state.known) == 1:
+        return math.inf, LookAhead(False)
+    if not (lacking := state.known.keys() - state.backlog.count_by_name()):
+        return math.inf, LookAhead(False)
+    last = state.last_taken.get(LookAhead, -math.inf)
+    has_missed_some = state.has_looked_to_the_end and bool(lacking & state.backlog.passed_over)
+    starts_anew = has_missed_some or last < state.behind_since
+    has_more = starts_anew or not state.has_looked_to_the_end
+    due_at = last if has_more else last + state.settings.poll_interval
+    if state.was_woken:
+        due_at = min(due_at, state.earliest_after_a_wake(LookAhead))
+    is_quick = _lately_finished(state, now).total() >= _QUICK
+    earliest = max(state.behind_since + _LOOK_AHEAD_AFTER, last + _LOOK_AHEAD_PAUSE * is_quick)
+    return max(due_at, earliest), LookAhead(starts_anew)
+
+
+def _refresh(state: State) -> tuple[float, Step]:
+    if state.reached_at is None:
+        return math.inf, Refresh()
+    due_at = min(state.refresh_at, state.reached_at + _heartbeat(state))
+    return max(due_at, state.last_taken.get(Refresh, -math.inf)), Refresh()
+
+
+def _heartbeat(state: State) -> float:
+    return max(_SHORTEST_HEARTBEAT, 2 * state.settings.poll_interval)
+
+
+def _upkeep(state: State) -> list[tuple[float, Step]]:
+    """A drain does this once, at its end."""
+    if state.settings.drains or state.reached_at is None:
+        return []
+    surveyed_at = state.last_taken.get(Survey, -math.inf)
+    return [
+        (surveyed_at + _POLLS_PER_SURVEY * state.settings.poll_interval, Survey()),
+        (state.last_taken.get(SaveFloor, -math.inf) + _SAVE_FLOOR_EVERY, SaveFloor()),
+    ]

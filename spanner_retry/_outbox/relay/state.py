@@ -1,0 +1,181 @@
+"""All that a running relay knows, and how each event changes that. There is no I/O here.
+
+Times are by the host's clock, and passed in. Only `server_time` says which messages are due.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from random import Random
+
+from ...backoff import EqualJitter
+from .. import rows
+from ..messages import Durable, Message
+from ..rows import Entry
+from ..scan import PAGE
+from .choosing import Plan, is_suspect
+
+MOST_AHEAD = 100  # Messages that are held while they wait for a worker.
+_MOST_FOUND_AHEAD = 300  # Of one name.
+_SHORTEST_POLL_PAUSE = 0.02  # However many commits wake the relay.
+_OUTAGE_BACKOFF = EqualJitter(initial=0.2, max_delay=5.0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    concurrency: int
+    poll_interval: float
+    shutdown_timeout: float = math.inf
+    names: frozenset[str] | None = None
+    drains: bool = False
+
+
+@dataclass
+class Backlog:
+    """The rows that have been read from the index, and not yet dealt with.
+
+    The *cursor* reads every row, and stops while too many wait here. So that one name cannot
+    hold up the rest, a second reader then *looks ahead* of it, and takes a few rows of each name.
+    Nothing depends on that one: the cursor will get to whatever it passes over.
+    """
+
+    polled: dict[str, Entry] = field(default_factory=dict)
+    found_ahead: dict[str, Entry] = field(default_factory=dict)
+    passed_over: set[str] = field(default_factory=set)  # Names.
+    to_read_again: set[str] = field(default_factory=set)  # Ids that a drain has handed back.
+
+    def entries(self) -> list[Entry]:
+        return [*self.polled.values(), *self.found_ahead.values()]
+
+    def count_by_name(self) -> Counter[str]:
+        return Counter([entry.name for entry in self.entries()])
+
+    def is_full(self, known: Mapping[str, Durable]) -> bool:
+        """Suspects go through slowly, and must not keep other messages from being polled."""
+        abandoned = [e for e in self.polled.values() if e.holder is not None and e.name in known]
+        return len(self.polled) - sum(is_suspect(e, known[e.name]) for e in abandoned) >= PAGE
+
+    def remove(self, ids: Iterable[str]) -> None:
+        for id_ in ids:
+            self.polled.pop(id_, None)
+            self.found_ahead.pop(id_, None)
+
+
+@dataclass
+class Outage:
+    """Requests that have failed since one of that kind last succeeded."""
+
+    kind: type
+    since: float
+    failures: int = 0
+    resume_at: float = 0.0
+
+
+@dataclass
+class State:
+    settings: Settings
+    known: Mapping[str, Durable]  # The hooks that this relay serves.
+    held: dict[str, Message]  # Those that are leased to it. Workers start and end them.
+    backlog: Backlog = field(default_factory=Backlog)
+    server_time: datetime = rows.EPOCH
+    delivered: int = 0
+
+    finishes: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))
+    served_at: dict[str, float] = field(default_factory=dict)  # By name.
+    excess_threads: int = 0  # Of timed-out hooks, past the limit. Each takes a worker's place.
+
+    is_caught_up: bool = False  # Whether the cursor has finished its latest scan.
+    behind_since: float | None = None
+    has_looked_to_the_end: bool = False
+    was_woken: bool = False
+    last_taken: dict[type, float] = field(default_factory=dict)  # By the kind of step.
+    poll_at: float = -math.inf
+    refresh_at: float = math.inf
+
+    reached_at: float | None = None  # When the database last answered.
+    outage: Outage | None = None
+    stop_by: float | None = None  # Set once it is stopping.
+
+    def stop(self, now: float) -> None:
+        if self.stop_by is None:
+            self.stop_by = now + self.settings.shutdown_timeout
+            if (outage := self.outage) is not None:  # What has finished gets one more try, now.
+                outage.failures, outage.resume_at = 1, now
+
+    def handed_back(self, messages: Iterable[Message]) -> None:
+        if self.settings.drains and self.stop_by is None:  # Its cursor will not come by again.
+            self.backlog.to_read_again.update(message.id for message in messages)
+
+    def wrote(
+        self, plan: Plan, claimed: list[Message], recorded: list[Message], began: float
+    ) -> None:
+        for message in claimed:
+            message.claimed_at = message.leased_at = self.served_at[message.durable.name] = began
+            self.held[message.id] = message
+        self.delivered += sum(message.is_delivered for message in recorded)
+        self.backlog.remove([*plan.to_write, *plan.to_skip])
+        lost_to_a_rival = len(claimed) < len(plan.to_claim)
+        if lost_to_a_rival or self.backlog.to_read_again.difference(self.held):
+            self.refresh_at = -math.inf
+
+    def polled(
+        self, entries: list[Entry], is_caught_up: bool, began: float, now: float, rng: Random
+    ) -> None:
+        self.backlog.remove(entry.id for entry in entries)
+        self.backlog.polled |= {entry.id: entry for entry in entries}
+        self.is_caught_up = is_caught_up
+        # Jittered, so that relays that were started together do not poll together.
+        pause = self.settings.poll_interval * rng.uniform(0.8, 1)
+        self.poll_at = began + pause if is_caught_up else now
+        if is_caught_up and not self.backlog.is_full(self.known):
+            self.behind_since = None
+        elif self.behind_since is None:
+            self.behind_since = now
+
+    def looked_ahead(self, entries: list[Entry], is_caught_up: bool) -> None:
+        backlog, counts = self.backlog, self.backlog.count_by_name()
+        for entry in entries:
+            if entry.name not in self.known or entry.id in backlog.polled or entry.id in self.held:
+                continue
+            if counts[entry.name] < _MOST_FOUND_AHEAD:
+                counts[entry.name] += 1
+                backlog.found_ahead[entry.id] = entry
+            else:
+                backlog.passed_over.add(entry.name)
+        self.has_looked_to_the_end = is_caught_up
+
+    def refreshed(self, ids: set[str], entries: list[Entry]) -> None:
+        """`entries` are the rows with those ids, as they are now. Rivals have taken the others."""
+        backlog, before = self.backlog, {entry.id: entry for entry in self.backlog.entries()}
+        same = {e.id for e in entries if e.id in before and e.written_at == before[e.id].written_at}
+        backlog.remove(ids - same)
+        for entry in entries:
+            is_free = entry.holder is None and entry.lane != rows.Lane.DEAD
+            if entry.id in backlog.to_read_again and is_free:
+                backlog.polled[entry.id] = entry
+        backlog.to_read_again -= ids
+        self.refresh_at = math.inf
+
+    def earliest_after_a_wake(self, kind: type) -> float:
+        return self.last_taken.get(kind, -math.inf) + _SHORTEST_POLL_PAUSE
+
+    def succeeded(self, kind: type, now: float) -> None:
+        self.reached_at = now
+        if self.outage is not None and self.outage.kind is kind:
+            self.outage = None
+
+    def failed(self, kind: type, now: float, longest_pause: float, rng: Random) -> Outage:
+        outage = self.outage = self.outage or Outage(kind, now)
+        outage.kind, outage.failures = kind, outage.failures + 1
+        pause = _OUTAGE_BACKOFF.delay(
+            attempt=outage.failures, attempt_duration=0, previous_delay=0, rng=rng
+        )
+        outage.resume_at = now + min(pause, longest_pause)
+        return outage
+
+    def went_idle(self, now: float) -> None:
+        """Nothing is left to try again, as when a rival has taken what we failed to claim."""
+        if self.outage is not None and now >= self.outage.resume_at:
+            self.outage = None
