@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from google.cloud.spanner_v1 import KeySet
 
 from spanner_retry import (
@@ -223,3 +224,10 @@ class Bank:
 
     def wire(self, place="any"):
         return [rpc for rpc in list(self.faults._log) if place in rpc.places]
+
+
+def mostly_long(cases, every):
+    """`make test` runs only every so many of a large table's cases. CI runs them all."""
+    marks = [[] if number % every == 0 else [pytest.mark.long] for number in range(len(cases))]
+    values = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*each, marks=mark) for each, mark in zip(values, marks, strict=True)]

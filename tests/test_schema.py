@@ -155,6 +155,7 @@ DAMAGE = {
 @both_dialects
 @pytest.mark.with_tables
 @pytest.mark.parametrize("missing", DAMAGE)
+@pytest.mark.long
 def test_it_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, missing):
     mail, damage = Mail(inline=False), DAMAGE[missing]
     mail.queue(direct, "before")

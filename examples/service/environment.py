@@ -24,6 +24,7 @@ def set_up_telemetry(service_name):
     trace.set_tracer_provider(tracing := TracerProvider(resource=resource))
     if os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT"):
         tracing.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    return tracing
 
 
 @contextmanager

@@ -28,13 +28,14 @@ ERRORS = {
 
 @asynccontextmanager
 async def lifespan(app):
-    environment.set_up_telemetry("payments")
+    tracing = environment.set_up_telemetry("payments")
     with environment.open_database() as app.state.database:
         app.state.relay = relay = Relay(app.state.database, shutdown_timeout=5)
         relaying = asyncio.create_task(relay.run_async())
         yield
         relay.stop()
         await relaying
+    tracing.shutdown()  # Sends the last spans. After a SIGTERM, uvicorn skips `atexit`.
 
 
 def explain(request, error):

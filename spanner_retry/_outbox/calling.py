@@ -34,12 +34,15 @@ class InAThread(Generic[T]):
         run = functools.partial(contextvars.copy_context().run, self._run, fn)
         threading.Thread(target=run, name="spanner_retry.hook", daemon=True).start()
 
-    async def wait(self, driver: Driver, until: float = math.inf) -> bool:
-        """Whether it ended in time."""
-        while not await driver.wait(self.ended, min(until - SEAM.clock(), _LONGEST_WAIT)):
-            if SEAM.clock() >= until:
-                return False
-        return True
+    async def wait(self, driver: Driver, until: float, insists: Callable[[], bool]) -> bool:
+        """Whether it ended in time. After a cancellation, it goes on waiting if it `insists`."""
+        while not self.ended.is_set and SEAM.clock() < until:
+            try:
+                await driver.wait(self.ended, min(until - SEAM.clock(), _LONGEST_WAIT))
+            except asyncio.CancelledError:
+                if not insists():
+                    raise
+        return self.ended.is_set
 
     def result(self) -> T:
         return self._outcome.result()
@@ -64,7 +67,13 @@ class HookCaller:
         )
         return len(self._overdue)
 
-    async def call(self, driver: Driver, hook: Callable[[], Any], durable: Durable) -> object:
+    async def call(
+        self,
+        driver: Driver,
+        hook: Callable[[], Any],
+        durable: Durable,
+        insists: Callable[[], bool] = lambda: False,
+    ) -> object:
         """Raises `TimeoutError` once the hook has had its time."""
         until = SEAM.clock() + (durable.timeout or math.inf)
         may_block_here = not driver.asynchronous and durable.timeout is None
@@ -72,7 +81,7 @@ class HookCaller:
             result = self._around(hook)
         else:
             running = InAThread(functools.partial(self._around, hook))
-            if not await running.wait(driver, until):
+            if not await running.wait(driver, until, insists):
                 self._overdue.add(running)
                 raise _timed_out(durable)
             result = running.result()

@@ -83,6 +83,7 @@ def test_mistakes_show_at_decoration():
         transactional(None)(lambda txn: (yield))
 
 
+@pytest.mark.long
 def test_mypy_keeps_argument_and_return_types():
     root = Path(__file__).parents[2]
     command = [sys.executable, "-m", "mypy", "tests/api/typing_cases.py"]

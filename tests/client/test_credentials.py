@@ -74,6 +74,7 @@ class Revoked(servers.Http):
 
 
 @pytest.mark.parametrize("endpoint", ["refuses", "is down"])
+@pytest.mark.long
 def test_the_texts_are_those_of_the_real_libraries(threads_bank, endpoint):
     """gRPC asks for credentials only on a secure channel, which the emulator cannot serve."""
     reply = json.dumps({"error": "invalid_grant", "error_description": "Bad Request"}).encode()

@@ -175,6 +175,7 @@ def test_no_commit_is_first_sent_after_the_deadline(bank):
 
 
 @pytest.mark.parametrize("at", ["query", "dml", "commit"])
+@pytest.mark.long
 def test_an_outage_is_never_a_spin(bank, at):
     bank.faults.outage(at, seconds=1)
     bank.run(bank.transfer, policy=RetryPolicy(backoff=Fixed(0)))

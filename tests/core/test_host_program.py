@@ -307,7 +307,7 @@ import os, signal, threading
 from spanner_retry import HealthMonitor, RetryBudget
 from spanner_retry._load.contention import _queue
 from spanner_retry._guard.install import _effects, install
-from tests.rules.test_health import DOWN, Admission
+from tests.load.test_health_states import DOWN, Admission
 
 budget, monitor = RetryBudget(), HealthMonitor(window=1, halt_after=1e-9, on_change=print)
 locks = budget._lock, monitor._lock, monitor._announcer._one_at_a_time, _queue.lock

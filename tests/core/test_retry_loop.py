@@ -282,10 +282,12 @@ def hammer(bank, workers, each):
     assert len(bank.attempts) > workers * each
 
 
+@pytest.mark.long
 def test_16_workers_on_one_row_lose_no_update_and_repeat_no_hook(bank):
     hammer(bank, 16, 10)
 
 
+@pytest.mark.long
 def test_nor_do_they_under_the_emulators_own_fault_injection():
     with Emulator("--enable_fault_injection") as emulator:
         database = emulator.create_database(DDL)

@@ -48,6 +48,7 @@ def test_the_pubsub_hook_publishes_with_the_real_client(direct, monkeypatch):
 
 
 @pytest.mark.parametrize("sessions", ["pooled", "multiplexed"], indirect=True)
+@pytest.mark.long
 def test_calls_work_in_greenlets_after_the_gevent_recipe(threads_bank, sessions):
     bank = threads_bank
     bank.faults.hang("commit")

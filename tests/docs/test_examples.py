@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from examples import traces
 
 from .. import servers
-from ..harness import eventually
+from ..harness import eventually, mostly_long
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = {
@@ -50,7 +50,7 @@ def run(name, **environment):
     return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", mostly_long(EXPECTED, every=4))
 def test_an_example_prints_what_it_promises(name):
     if name == "with_django":
         pytest.importorskip("django")
@@ -64,6 +64,7 @@ def test_a_durable_hook_reaches_a_celery_worker_through_redis():
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+@pytest.mark.long
 def test_the_demo_exports_traces_and_metrics_over_otlp(protocol):
     with servers.Grpc() if protocol == "grpc" else servers.serve(servers.Http) as receiver:
         endpoint = f"http://{receiver.host}" if protocol == "grpc" else receiver.url
@@ -81,6 +82,7 @@ def test_the_demo_exports_traces_and_metrics_over_otlp(protocol):
     assert {"spanner_retry.transaction.duration", "spanner_retry.retries"} <= names
 
 
+@pytest.mark.long
 def test_a_retried_transaction_can_be_read_back_from_jaeger():
     if not (binary := traces.find_jaeger()):
         (pytest.fail if os.getenv("CI") else pytest.skip)(traces.HOW_TO_GET_JAEGER)

@@ -137,6 +137,7 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
     assert "deliver send-receipt" in names
 
 
+@pytest.mark.long
 def test_make_service_runs_all_of_it_and_stops_cleanly(spanner_emulator, tmp_path):
     with contextlib.ExitStack() as stack:
         service = Service(stack, tmp_path)

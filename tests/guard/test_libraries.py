@@ -127,6 +127,7 @@ def test_prometheus_in_a_cold_worker(tmp_path):
     assert [path.name.split("_")[0] for path in tmp_path.iterdir()] == ["counter"]
 
 
+@pytest.mark.long
 def test_sentry_reports_but_its_instrumentation_hides_nothing(web, tmp_path):
     in_a_fresh_process(
         """
@@ -209,6 +210,7 @@ def myapp(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.mark.long
 def test_a_library_is_suggested_and_can_be_allowed(unit, cache):
     error = stopped(unit, lambda: cache.get("rate"))
     assert 'allow_modules=("redis",)' in str(error)

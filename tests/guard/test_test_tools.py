@@ -80,6 +80,7 @@ def test_afterwards():
 
 @pytest.mark.parametrize("tool", ["pyfakefs", "pytest_socket", "freezegun"])
 @pytest.mark.parametrize("guard_first", [False, True])
+@pytest.mark.long
 def test_a_tool_and_the_guard_both_work(pytester, tool, guard_first):
     pytester.makepyfile(SUITE.format(tool=tool, guard_first=guard_first))
     pytester.runpytest_subprocess().assert_outcomes(passed=2)

@@ -76,6 +76,7 @@ def test_an_outage_degrades_and_good_probes_recover(bank):
 
 
 @pytest.mark.parametrize("at", ["session", "query", "commit"])
+@pytest.mark.long
 def test_a_hung_server_degrades(bank, at):
     service = Service(bank)
     bank.faults.hang(at, times=None)
@@ -107,6 +108,7 @@ def test_application_errors_and_slow_callbacks_never_count(bank):
     assert service.events == []
 
 
+@pytest.mark.long
 def test_a_request_that_was_left_little_time_does_not_count(bank):
     service = Service(bank)
     service.call()
@@ -120,6 +122,7 @@ def test_a_request_that_was_left_little_time_does_not_count(bank):
     assert service.events == []
 
 
+@pytest.mark.long
 def test_a_hot_row_never_halts(bank):
     service = Service(bank)
     bank.faults.abort(times=None)

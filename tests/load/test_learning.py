@@ -106,6 +106,7 @@ def test_a_queue_goes_away_when_calls_only_roll_back(bank, block):
     assert line.width == float("inf")
 
 
+@pytest.mark.long
 def test_a_hot_row_gets_a_queue_that_works_beside_explicit_keys(bank):
     async def increment(txn):
         bank.note()

@@ -50,6 +50,7 @@ def tables_of(database):
         return len(list(snapshot.execute_sql(OUR_TABLES)))
 
 
+@pytest.mark.long
 def test_migrate_creates_the_tables_on_each_alias(run, direct, spanner_emulator):
     other = spanner_emulator.create_database([*DDL, schema.ddl()[0]])
     run("scripts", "migrate", OTHER=other.database_id)
@@ -63,6 +64,7 @@ def test_and_with_migrations_turned_off(run, direct):
 
 
 @pytest.mark.with_tables
+@pytest.mark.long
 def test_the_commands(run, direct):
     mail = Mail(inline=False)
     mail.queue(direct, "alice", "bob")
@@ -79,6 +81,7 @@ def test_the_commands(run, direct):
 
 
 @pytest.mark.parametrize("has_app", [True, False])
+@pytest.mark.long
 def test_a_projects_own_tests(run, has_app):
     selection = [] if has_app else ["-k", "not flush"]
     output = run("pytest", "-q", "-p", "no:cacheprovider", "checks.py", *selection, HAS_APP=has_app)
@@ -89,6 +92,7 @@ def test_django_cachalot(run):
     run("scripts", "cache", CACHE="cachalot")
 
 
+@pytest.mark.long
 def test_django_cacheops(run):
     with servers.real_redis() as url:
         run("scripts", "cache", CACHE="cacheops", CACHEOPS_REDIS=url)

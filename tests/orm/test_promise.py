@@ -27,7 +27,16 @@ from spanner_retry.outbox import Relay
 from .. import chaos
 from .. import wire_faults as wire
 from ..core.test_fault_table import CASES, ROOMY
-from ..harness import CREDIT, DEBIT, DUPLICATE, MOVED_ONCE, SLACK, UNTOUCHED, time_limit
+from ..harness import (
+    CREDIT,
+    DEBIT,
+    DUPLICATE,
+    MOVED_ONCE,
+    SLACK,
+    UNTOUCHED,
+    mostly_long,
+    time_limit,
+)
 from ..outbox.kit import Mail
 from ..sweep import Sweep, TimeLimit
 from .bank import AsTheClient
@@ -43,7 +52,7 @@ FAULTS = [
 
 @each_orm
 @pytest.mark.parametrize("sessions", ["multiplexed"], indirect=True)
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", mostly_long(FAULTS, every=6))
 def test_a_call_ends_as_promised(name, orm, sessions):
     case = CASES[name]
     policy = case.policy or ROOMY

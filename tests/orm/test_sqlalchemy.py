@@ -349,6 +349,7 @@ def test_an_object_of_another_live_session_is_left_alone(orm):
         assert (carol.balance, list(other.new)) == (2, [carol])
 
 
+@pytest.mark.long
 def test_the_manuals_filter_keeps_alembic_from_dropping_our_tables(orm):
     [recipe] = [block for block in BLOCKS["exactly-once.md"] if "include_name" in block]
     exec(recipe, page := {})

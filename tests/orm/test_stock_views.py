@@ -7,6 +7,8 @@ from datetime import datetime
 
 import pytest
 
+from ..harness import mostly_long
+
 pytest.importorskip("django")
 
 from . import django_app  # noqa: F401  # isort: skip
@@ -185,8 +187,11 @@ def observe(scenario, before_the_request=lambda: None):
 
 @pytest.mark.parametrize(
     ("name", "by"),
-    [(name, "middleware") for name in CONVERTED | UNCHANGED]
-    + [(name, "decorator") for name in CONVERTED],
+    mostly_long(
+        [(name, "middleware") for name in CONVERTED | UNCHANGED]
+        + [(name, "decorator") for name in CONVERTED],
+        every=13,
+    ),
 )
 @override_settings(ROOT_URLCONF=urls, FILE_UPLOAD_MAX_MEMORY_SIZE=1000)
 def test_two_aborts_change_nothing(orm, name, by, caplog, monkeypatch, spanner_no_backoff):

@@ -81,11 +81,12 @@ class Run:
                     continue
                 each.end(self.now)
                 state.finishes.append((self.now, each.durable.name))
-        for each in state.held.values():
-            has_room = len(running) < state.settings.concurrency and state.stop_by is None
-            if has_room and each.started_at is None and not each.has_ended:
-                each.started_at = self.now
-                running.append(each), self.started.append(each)
+        waiting = [m for m in state.held.values() if m.started_at is None and not m.has_ended]
+        while waiting and len(running) < state.settings.concurrency and state.stop_by is None:
+            busy = Counter(each.durable.name for each in running)  # As `Workers` chooses.
+            waiting.remove(each := min(waiting, key=lambda m: busy[m.durable.name]))
+            each.started_at = self.now
+            running.append(each), self.started.append(each)
         return min([each.started_at + self.seconds[each.id] for each in running], default=math.inf)
 
     def _page(self, cursor, size):

@@ -178,7 +178,7 @@ def test_the_sync_api_cannot_run_an_async_hook_inline():
 def test_a_relay_refuses_what_it_cannot_work_with(spanner_database, spanner_async_database):
     for database, words in (FakeDatabase(), "real"), (spanner_async_database, "synchronous"):
         with pytest.raises(TransactionUsageError, match=words):
-            Relay(database)
+            Relay(database).drain()
     for option in "concurrency", "poll_interval":
         with pytest.raises(ValueError, match=option):
             Relay(spanner_database, **{option: 0})

@@ -109,7 +109,7 @@ relay, sent = Relay(open_database(sys.argv[1])), []
 
 @durable("mail")
 def send(to):
-    threading.main_thread().join(0.1 if sys.argv[2] != "thread" else None)
+    threading.main_thread().join(0.1 + to / 100 if sys.argv[2] != "thread" else None)
     os.write(1, b"%d\\n" % to)
     sent.append(to)
     if len(sent) == 20:

@@ -118,7 +118,8 @@ def test_the_next_relay_starts_at_the_oldest_message_that_is_left(threads_bank, 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("spanner_retry._outbox.holder.LONGEST_REQUEST", 0.3)
+    for module in "holder", "store":
+        monkeypatch.setattr(f"spanner_retry._outbox.{module}.LONGEST_REQUEST", 0.3)
 
 
 @pytest.mark.usefixtures("impatient")

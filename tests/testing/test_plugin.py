@@ -31,6 +31,7 @@ def test_it_is_inert_until_used(pytester, monkeypatch):
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
+@pytest.mark.long
 def test_a_users_suite(pytester, spanner_emulator):
     pytester.makepyfile("""
         import pytest
@@ -138,6 +139,7 @@ def test_a_bad_fault_is_refused(spanner_faults, field, ask):
         ask(spanner_faults)
 
 
+@pytest.mark.long
 def test_a_separate_project_needs_only_the_wheel(tmp_path, spanner_emulator):
     def run(*command):
         subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"PYTHONPATH": ""})

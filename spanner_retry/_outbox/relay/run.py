@@ -211,12 +211,13 @@ class RelayRun:
         if self._driver is self._store.driver:
             await work()
             return
+
+        def stop_after_it() -> bool:  # No other step may be taken until it has ended.
+            self.stop()
+            return True
+
         request = InAThread(lambda: run_to_end(work()))
-        while not request.ended.is_set:
-            try:
-                await request.wait(self._driver)
-            except asyncio.CancelledError:  # No other step may be taken until it has ended.
-                self.stop()
+        await request.wait(self._driver, math.inf, stop_after_it)
         request.result()
 
     def _start_survey(self) -> None:

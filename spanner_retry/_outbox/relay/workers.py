@@ -37,9 +37,10 @@ class Workers:
         self._lock = threading.Lock()
         self._waiting: dict[str, deque[Message]] = {}  # By name, the last served last.
         self._running: Counter[str] = Counter()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], None] = {}
         self._for_threads: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._threads = 0
+        self._is_open = True
 
     def add(self, messages: Iterable[Message]) -> None:
         """They wait for `start_more`."""
@@ -70,6 +71,7 @@ class Workers:
 
     def close(self) -> None:
         """A hook that is still running is cancelled if it can be, and otherwise left alone."""
+        self._is_open = False
         for task in self._tasks:
             task.cancel()
         for _ in range(self._threads):
@@ -87,8 +89,8 @@ class Workers:
         self._running[message.durable.name] += 1
         if self._driver.asynchronous:
             task = asyncio.Task(self._deliver(message), context=contextvars.Context())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks[task] = None
+            task.add_done_callback(self._tasks.pop)
             task.add_done_callback(lambda _: self._finished(message))
         else:
             self._for_threads.put(message)
@@ -107,7 +109,8 @@ class Workers:
             if may_start := message.may_start(now := SEAM.clock()):
                 message.started_at = now
         if may_start:
-            call = functools.partial(self._caller.call, self._driver)
+            # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
+            call = functools.partial(self._caller.call, self._driver, insists=lambda: self._is_open)
             await deliver(message, call, self._telemetry, can_be_interrupted=False)
         else:
             self._telemetry.lease_ran_short(message.durable.name, message.id)
