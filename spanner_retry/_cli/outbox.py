@@ -1,18 +1,19 @@
 """`spanner-retry outbox`."""
 
 import argparse
-import functools
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from .._outbox.inspection import STATES, CannotChange, Outbox
 from .._outbox.store import Store
 from .._runtime.callables import printable
 from .._runtime.drivers import THREADED
+from .._runtime.jobs import run_to_end
 from .common import Databases, Refusal, add_command, add_names
 
+_Action = Callable[[argparse.Namespace], Coroutine[Any, Any, None]]
 _PATIENCE = 15.0
 _COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_error"
 
@@ -21,7 +22,12 @@ def add_to(commands: Any, databases: Databases) -> None:
     about = "look at the messages of durable hooks, and retry or discard them"
     parent = commands.add_parser("outbox", help=about, description=about)
     actions = parent.add_subparsers(dest="action", required=True)
-    add = functools.partial(add_command, actions, databases)
+
+    def add(name: str, about: str, run: _Action, purpose: str) -> Any:
+        return add_command(
+            actions, databases, name, about, lambda given: run_to_end(run(given)), purpose
+        )
+
     to_read, to_change = "read the outbox of", "change the outbox of"
     status = add("status", "count the messages by state", _status, to_read)
     listing = add("list", "show each message", _list, to_read)
@@ -38,16 +44,16 @@ def add_to(commands: Any, databases: Databases) -> None:
         add_names(command)
 
 
-def _open(given: argparse.Namespace) -> Outbox:
+async def _open(given: argparse.Namespace) -> Outbox:
     store = Store(given.databases.open(given.database, given.database_role), THREADED)
     store.patience = _PATIENCE
-    return Outbox(store)
+    return await Outbox.open(store)
 
 
-def _status(given: argparse.Namespace) -> None:
-    outbox, oldest = _open(given), 0.0
+async def _status(given: argparse.Namespace) -> None:
+    outbox, oldest = await _open(given), 0.0
     by_name: dict[str, Counter[str]] = {}
-    for entry in outbox.entries():
+    for entry in await outbox.entries():
         by_name.setdefault(entry.name, Counter())[state := outbox.state_of(entry)] += 1
         if state == "due":
             oldest = max(oldest, (outbox.now - entry.due).total_seconds())
@@ -62,12 +68,12 @@ def _status(given: argparse.Namespace) -> None:
         print(f"The oldest due message has waited {oldest:.0f} s.")
 
 
-def _list(given: argparse.Namespace) -> None:
-    outbox = _open(given)
+async def _list(given: argparse.Namespace) -> None:
+    outbox = await _open(given)
     entries = sorted(
-        outbox.entries(only_dead=given.dead, names=given.names), key=lambda entry: entry.due
+        await outbox.entries(only_dead=given.dead, names=given.names), key=lambda entry: entry.due
     )
-    messages = list(outbox.describe(entries, arguments=given.arguments))
+    messages = await outbox.describe(entries, arguments=given.arguments)
     columns = [*_COLUMNS, *["arguments"] * given.arguments]
     if given.json:
         print(json.dumps(messages).replace("\x7f", "\\u007f"))  # The one that JSON leaves as it is.
@@ -75,18 +81,21 @@ def _list(given: argparse.Namespace) -> None:
         _print_table(columns, [[message[name] for name in columns] for message in messages])
 
 
-def _retry(given: argparse.Namespace) -> None:
+async def _retry(given: argparse.Namespace) -> None:
     _check_selection(given)
-    count = _open(given).retry_the_dead(given.names) if given.dead else _change(given, Outbox.retry)
+    if given.dead:
+        count = await (await _open(given)).retry_the_dead(given.names)
+    else:
+        count = await _change(given, Outbox.retry)
     print(f"{count} message(s) are due again.")
 
 
-def _discard(given: argparse.Namespace) -> None:
+async def _discard(given: argparse.Namespace) -> None:
     _check_selection(given)
     if not given.dead:
-        count = _change(given, Outbox.discard)
+        count = await _change(given, Outbox.discard)
     elif given.names:
-        count = _open(given).discard_the_dead(given.names)
+        count = await (await _open(given)).discard_the_dead(given.names)
     else:
         given.usage_error("--dead needs a --name, since discarding cannot be undone")
     print(f"{count} message(s) were discarded.")
@@ -99,13 +108,15 @@ def _check_selection(given: argparse.Namespace) -> None:
         given.usage_error("--name goes with --dead, not with message ids")
 
 
-def _change(given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], None]) -> int:
+async def _change(
+    given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], Awaitable[None]]
+) -> int:
     typed = " ".join(given.ids).lower().replace(",", " ").split()
     ids = list(dict.fromkeys(text.strip("'\"").replace("-", "") for text in typed))
     try:
         if not ids or not printable("".join(ids)).isalnum():
             raise CannotChange("a message id is 32 hexadecimal digits")
-        action(_open(given), ids)
+        await action(await _open(given), ids)
     except CannotChange as why:
         raise Refusal(f"{why}. Nothing was changed. See `spanner-retry outbox list`.") from None
     return len(ids)

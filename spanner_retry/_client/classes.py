@@ -16,7 +16,7 @@ _PACKAGE = "google.cloud.spanner_v1"
 # Every private name that we need. Each is looked for before the callback runs. `Transaction` also
 # disarms a wait that only some releases have, under one of two names.
 PRIVATE_NAMES = {
-    "Database": ("_local",),
+    "Database": ("_local", "_next_nth_request", "_route_to_leader_enabled"),
     "DatabaseSessionsManager": (
         "_build_multiplexed_session",
         "_database",

@@ -7,10 +7,8 @@ from typing import Any, Protocol
 from .._rules.availability import Availability
 from .._rules.schedule import Schedule
 from .._runtime.drivers import Driver
-from . import routes
+from . import headers, routes
 from .routes import Metadata
-
-REQUEST_ID = "x-goog-spanner-request-id"
 
 # Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
@@ -60,22 +58,16 @@ class Rpc:
         self.message = message
         self.sends = 0
         self._sender = sender
-        self._metadata = metadata or [("google-cloud-resource-prefix", sender.database.name)]
+        self._metadata = metadata or headers.for_own_request(
+            sender.database, writes=method in ("commit", "rollback")
+        )
 
     def send(self, until: float) -> Awaitable[Any]:
         sender = self._sender
         if self.sends:
-            self._metadata = [
-                (key, _next_attempt(value) if key == REQUEST_ID else value)
-                for key, value in self._metadata
-            ]
+            self._metadata = headers.for_resend(self._metadata)
         self.sends += 1
         api, timeout = sender.database.spanner_api, until - sender.schedule.now()
         return sender.driver.call(
             routes.send, api, self.method, self.message, self._metadata, timeout
         )
-
-
-def _next_attempt(request_id: str) -> str:
-    request, _, attempt = request_id.rpartition(".")
-    return f"{request}.{int(attempt) + 1}"

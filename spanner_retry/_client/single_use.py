@@ -3,11 +3,13 @@
 Values are as they are on the wire, where integers and timestamps travel as text.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
 from google.api_core.exceptions import Aborted
+from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Value
 
 from .sender import Rpc, Sender
 
@@ -18,7 +20,11 @@ DIALECT_QUERY = (
     "SELECT option_value FROM information_schema.database_options "
     "WHERE option_name = 'database_dialect'"
 )
-_STRONG = {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}}
+_TAG = "spanner_retry"
+_STRONG = {
+    "transaction": {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}},
+    "request_options": {"request_tag": _TAG},
+}
 
 
 async def read_strongly(
@@ -36,22 +42,20 @@ async def read_strongly(
     """The rows, and the server's time. It takes no locks."""
     from google.cloud.spanner_v1 import ReadRequest
 
-    request = ReadRequest(
-        session=session, transaction=_STRONG, table=table, columns=columns, index=index, limit=limit
+    request = ReadRequest.pb()(
+        session=session, table=table, columns=columns, index=index, limit=limit, **_STRONG
     )
-    key_set = ReadRequest.pb(request).key_set
-    _add_keys(key_set, keys)
+    _add_keys(request.key_set, keys)
     for after, last in ranges:
-        (added := key_set.ranges.add()).start_open.extend(after)
-        added.end_closed.extend(last)
-    reply = await Rpc(sender, "read", request).send(until)
+        request.key_set.ranges.add(start_open=_encoded(after), end_closed=_encoded(last))
+    reply = await Rpc(sender, "read", ReadRequest.wrap(request)).send(until)
     return _rows(reply), reply.metadata.transaction.read_timestamp
 
 
 async def query_strongly(sender: Sender, session: str, sql: str, until: float) -> list[Any]:
     from google.cloud.spanner_v1 import ExecuteSqlRequest
 
-    request = ExecuteSqlRequest(session=session, transaction=_STRONG, sql=sql)
+    request = ExecuteSqlRequest(session=session, sql=sql, **_STRONG)
     return _rows(await Rpc(sender, "execute_sql", request).send(until))
 
 
@@ -92,6 +96,15 @@ def _add_keys(key_set: Any, keys: Iterable[str]) -> None:
         key_set.keys.add().append(key)
 
 
+def _encoded(key: Key) -> ListValue:
+    return ListValue(values=list(map(_encoded_part, key)))
+
+
+@functools.lru_cache(maxsize=256)  # A poll has hundreds, and few that differ.
+def _encoded_part(part: str | None) -> Value:
+    return Value(null_value=NULL_VALUE) if part is None else Value(string_value=part)
+
+
 def _rows(reply: Any) -> list[Any]:
     return [list(row) for row in type(reply).pb(reply).rows]
 
@@ -100,7 +113,11 @@ def _commit_request(session: str) -> tuple[Any, Any]:
     """The request, and its one mutation."""
     from google.cloud.spanner_v1 import CommitRequest
 
-    request = CommitRequest(session=session, single_use_transaction={"read_write": {}})
+    request = CommitRequest(
+        session=session,
+        single_use_transaction={"read_write": {}},
+        request_options={"transaction_tag": _TAG},
+    )
     return request, CommitRequest.pb(request).mutations.add()
 
 

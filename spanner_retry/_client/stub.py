@@ -10,12 +10,18 @@ from .._rules.attempt import Attempt, AttemptAborted, Stage
 from .._runtime.interruptions import is_interruption
 from .._runtime.tasks import TaskFailures
 from .commit import Commit, NotSettled, roll_back
+from .headers import with_new_request_id
 from .routes import Metadata
-from .sender import REQUEST_ID, Rpc, Sender
+from .sender import Rpc, Sender
 from .statement_rpc import BeginGate, PrecommitToken, StatementRpc
 from .streams import Stream
 
 _ABORTED = 10  # google.rpc.Code
+_LAST = {
+    "execute_sql": "last_statement",
+    "execute_streaming_sql": "last_statement",
+    "execute_batch_dml": "last_statements",
+}
 _Send = Callable[[Any, Metadata], Awaitable[Any]]
 
 
@@ -98,6 +104,8 @@ class TransactionStub:
     ) -> StatementRpc:
         if self.task_failures is not None:
             self.task_failures.note_worker()
+        if (flag := _LAST.get(method)) and getattr(fields := type(request).pb(request), flag):
+            setattr(fields, flag, self._attempt.may_send_last_statement())
         rpc = Rpc(self._sender, method, request, metadata)
         return StatementRpc(rpc, timeout, self._attempt, self._sender, self.gate, self._token)
 
@@ -147,7 +155,7 @@ class TransactionStub:
             sql="SELECT 1",
             request_options=commit.request_options,
         )
-        headers = [(key, value) for key, value in metadata if key != REQUEST_ID]
+        headers = with_new_request_id(self._sender.database, metadata)
         await self._send(self._statement("execute_sql", query, headers))
 
     async def _hiding_retry_reasons(self, send: _Send, request: Any, metadata: Metadata) -> Any:

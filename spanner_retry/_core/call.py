@@ -23,7 +23,7 @@ from .arguments import Callback
 from .callback import run_callback
 from .context import AttemptContext, Transaction, nested_transaction
 from .deadlines import schedule_for
-from .hooks import CommitHooks, Hooks, RollbackHooks
+from .hooks import CommitHooks, Hooks, RollbackHooks, stored_functions
 from .joining import warn_of_a_stale_read
 from .options import Options
 from .participant import Participant, Run
@@ -167,6 +167,8 @@ class Call:
         previous = self._attempt
         attempt = self._attempt = previous.successor(session.name)
         self._hooks = None
+        if stored_functions:  # The callback may queue one after its last statement.
+            attempt.expect_own_rows()
         self._telemetry.attempt_started()
         try:
             transaction = self._open_transaction(session)
@@ -186,10 +188,9 @@ class Call:
             raise_if_interruption(error)
             attempt.raised(error)
         await self._close_attempt()
-        is_decided = attempt.retry_reason is not None or attempt.fatal is not None
-        if attempt.commit_state is CommitState.REJECTED and not is_decided:
+        if attempt.was_declined:
             for participant in self._participants.values():
-                await participant.commit_refused(attempt)
+                await participant.attempt_declined(attempt)
 
     def _rows_to_commit(self) -> list[Insert]:
         participants = self._participants.values()

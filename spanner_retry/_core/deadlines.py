@@ -82,6 +82,7 @@ def schedule_for(options: Options) -> Schedule:
         budget=policy.budget,
         default_retry_delay=options.default_retry_delay,
         clock=SEAM.clock,
+        rng=SEAM.rng,
     )
 
 

@@ -44,8 +44,8 @@ class Participant:
     def attempt_closed(self, attempt: Attempt) -> None:
         """The transaction is over, however it ended."""
 
-    async def commit_refused(self, attempt: Attempt) -> None:
-        """The refusal will end the call, unless it gives the attempt a reason to retry."""
+    async def attempt_declined(self, attempt: Attempt) -> None:
+        """The callback or Spanner said no, which will end the call unless this finds otherwise."""
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         """The call has ended but for its hooks. It may never have started."""

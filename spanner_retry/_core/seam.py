@@ -1,10 +1,12 @@
-"""The one place where the test kit reaches into the core."""
+"""The one place where the test kit, and our own simulation, reach into the core."""
 
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
+from random import Random, SystemRandom
 from typing import Any
 
 from .options import Options
@@ -14,11 +16,16 @@ from .participant import Run
 @dataclass
 class Seam:
     clock: Callable[[], float] = time.monotonic
+    utc_now: Callable[[], datetime] = lambda: datetime.now(UTC)
+    rng: Random = field(default_factory=SystemRandom)  # Has no state for forked workers to share.
     skip_backoff: bool = False
     # Given the hooks of a committed attempt, which then do not run.
     collect_hooks: Callable[[list[partial[Any]]], None] | None = None
     # Given each call's callback and options, and whether it is async. Returns those to use.
     rewrite_call: Callable[[Run, Options, bool], tuple[Run, Options]] | None = None
+
+    def new_id(self) -> str:
+        return f"{self.rng.getrandbits(128):032x}"
 
 
 SEAM = Seam()

@@ -6,8 +6,8 @@ The key is read and written in the user's own transaction, so it is stored exact
 import hashlib
 import inspect
 import weakref
-from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
@@ -17,6 +17,8 @@ from .._client import Sender, single_use
 from .._core.context import AttemptContext, current, this_attempt
 from .._core.own_requests import resend_until_answered
 from .._core.participant import Participant, Run
+from .._core.seam import SEAM
+from .._core.sessions import SessionLease
 from .._rules import encoding
 from .._rules.attempt import Attempt
 from .._rules.schedule import Schedule
@@ -66,37 +68,68 @@ class _Keys(Participant):
 
     def __init__(self, context: AttemptContext) -> None:
         self.found: dict[str, KeyRow] = {}
+        self.absent: dict[str, Claim] = {}
         self.new: dict[str, KeyRow] = {}
+        self.of_the_call = ""  # The others are those of joined functions.
         # The first function that used each key, and an event that is set once it has ended.
         self.first_uses: dict[str, tuple[weakref.ref[AttemptContext], Event]] = {}
         self._sender, self._lease = context.sender, context.lease
+        self._telemetry = context.telemetry
+        context.attempt.expect_own_rows()
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
         return [Insert(KEYS.name, KeyRow._fields, list(self.new.values()))] if self.new else []
 
-    async def commit_refused(self, attempt: Attempt) -> None:
-        """Any refusal may come from a duplicate, which can fail on the user's own rows first."""
-        if not self.new or self._lease is None or (error := attempt.error) is None:
-            return
-        collided = isinstance(error, api.AlreadyExists)  # If we cannot look, the next attempt will.
-        with ignoring(api.GoogleAPICallError):
-            collided = await resend_until_answered(
-                self._any_is_taken,
-                self._sender,
-                self._lease,
-                lambda: attempt.schedule.deadline,
-                "settle",
-            )
-        if collided:
-            attempt.retry_because("key_collision", "commit", error)
+    async def attempt_declined(self, attempt: Attempt) -> None:
+        """A twin may have committed one of its keys meanwhile, and be the cause.
 
-    async def _any_is_taken(self, session: str) -> bool:
-        schedule = self._sender.schedule
-        until = schedule.now() + schedule.remaining / 2  # One that hangs leaves time for another.
-        rows, _ = await single_use.read_strongly(
-            self._sender, session, KEYS.name, ["key_hash"], self.new, until
-        )
-        return bool(rows)
+        An attempt can lose its locks without notice, and then read the twin's writes. Its Commit
+        can also fail on the user's own rows, before it gets to ours.
+        """
+        if not self.absent or self._lease is None:
+            return
+        was_refused = attempt.commit_sent_at is not None
+        try:
+            taken = [key for [key] in await self._read(self._lease, ["key_hash"], self.absent)]
+            if not was_refused and self.of_the_call in taken:
+                await self._take_twins_result(self._lease, attempt, self.of_the_call)
+        except Exception as error:
+            raise_if_interruption(error)
+            if attempt.fatal is not None:
+                return
+            if not (was_refused and isinstance(attempt.error, api.AlreadyExists)):
+                self._could_not_look(attempt, error)
+                return
+            taken = list(self.absent)  # The next attempt will look.
+        if taken and not attempt.is_duplicate:
+            cause = api.AlreadyExists("A key was taken") if attempt.error is None else attempt.error
+            attempt.retry_because("key_collision", "commit" if was_refused else "callback", cause)
+
+    async def _take_twins_result(self, lease: SessionLease, attempt: Attempt, key: str) -> None:
+        for row in await self._read(lease, KeyRow._fields, [key]):
+            result = self.absent[key].result_in(KeyRow(*row), attempt.give_up, _REUSED)
+            attempt.lost_to_its_twin(result)
+            self._telemetry.duplicate_found()
+
+    def _could_not_look(self, attempt: Attempt, error: Exception) -> None:
+        if attempt.error is None:
+            self._telemetry.log_cleanup_failure(error)
+            return
+        with ignoring(AttributeError):  # A frozen exception takes no note.
+            attempt.error.add_note(_COULD_NOT_LOOK)
+
+    async def _read(
+        self, lease: SessionLease, columns: Sequence[str], keys: Iterable[str]
+    ) -> list[Any]:
+        sender, now, limit = self._sender, self._sender.schedule.now, self._sender.schedule.limit
+
+        async def read(session: str) -> list[Any]:
+            until = (now() + limit) / 2  # One that hangs leaves time for another.
+            return (
+                await single_use.read_strongly(sender, session, KEYS.name, columns, keys, until)
+            )[0]
+
+        return await resend_until_answered(read, sender, lease, lambda: limit, "settle")
 
 
 class Claim(Participant):
@@ -143,6 +176,17 @@ class Claim(Participant):
 
         return once_async if driver.asynchronous else once
 
+    def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
+        if not KEYS.can_read(row.format_version):
+            raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
+        if row.fingerprint != self._fingerprint:
+            raise fail(KeyReused(if_reused))
+        try:
+            return encoding.decode(row.result)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            raise_if_interruption(error)
+            raise fail(_unreadable("cannot be decoded. Repair its row")) from error
+
     def _take_fingerprint(self, schedule: Schedule) -> None:
         try:
             self._fingerprint = digest_of(self._request, schedule.check_deadline)
@@ -158,6 +202,9 @@ class Claim(Participant):
             try:
                 row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self._key_hash)
                 if row is None:
+                    keys.absent[self._key_hash] = self
+                    if context.function is None:
+                        keys.of_the_call = self._key_hash
                     return _NEW
                 keys.found[self._key_hash] = KeyRow(*row)
             except BaseException:
@@ -182,15 +229,7 @@ class Claim(Participant):
                 "An earlier function with this idempotency key failed in this transaction",
                 "Let its error end the transaction",
             )
-        if not KEYS.can_read(row.format_version):
-            raise attempt.fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
-        if row.fingerprint != self._fingerprint:
-            raise attempt.fail(KeyReused(_REUSED if stored else _REUSED_AT_ONCE))
-        try:
-            result = encoding.decode(row.result)
-        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            raise_if_interruption(error)
-            raise attempt.fail(_unreadable("cannot be decoded. Repair its row")) from error
+        result = self.result_in(row, attempt.fail, _REUSED if stored else _REUSED_AT_ONCE)
         if context.function is None:
             attempt.found_to_be_a_duplicate()
         context.telemetry.duplicate_found()
@@ -208,7 +247,7 @@ class Claim(Participant):
             discard(result)
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
-        expires = datetime.now(UTC) + self._retention
+        expires = SEAM.utc_now() + self._retention
         row = KeyRow(self._key_hash, KEYS.plain_format, self._fingerprint, text, expires)
         context.participant(Marker, context)
         context.participant(_Keys, context).new[self._key_hash] = row
@@ -228,6 +267,10 @@ _REUSED = (
 _REUSED_AT_ONCE = (
     "This transaction used one idempotency key twice, with other arguments or another function. "
     "Nothing was committed. Give each request its own key."
+)
+_COULD_NOT_LOOK = (
+    "spanner_retry: this call committed nothing, but could not find out whether another with its "
+    "idempotency key had, which would explain this error. Call again with the same key to be sure."
 )
 
 

@@ -5,9 +5,8 @@ the same id. Both are plain inserts of one key, so Spanner lets exactly one of t
 from then on the kind of that row is the answer, for everyone.
 """
 
-import secrets
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from google.api_core import exceptions as api
@@ -19,6 +18,7 @@ from .._core.context import AttemptContext
 from .._core.deadlines import schedule_for
 from .._core.own_requests import resend_until_answered, send_outside_a_call
 from .._core.participant import Participant
+from .._core.seam import SEAM
 from .._core.sessions import SessionLease
 from .._rules import failures
 from .._rules.attempt import Attempt
@@ -44,10 +44,11 @@ class Marker(Participant):
         self._sender, self._lease = context.sender, context.lease
         self._telemetry = context.telemetry
         self._settling: Job | None = None
+        context.attempt.expect_own_rows()
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        expires = datetime.now(UTC) + commit_ids.LIFETIME
-        self._commit_id = CommitId(attempt.database, secrets.token_hex(16), expires)
+        expires = SEAM.utc_now() + commit_ids.LIFETIME
+        self._commit_id = CommitId(attempt.database, SEAM.new_id(), expires)
         attempt.can_be_settled_by(str(self._commit_id))
         row = commit_row(self._commit_id.marker, MARKER)
         return [Insert(COMMITS.name, COMMITS.column_names, [row], is_worth_a_commit=False)]
@@ -88,7 +89,7 @@ class Marker(Participant):
 async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
     """Settle a commit after its call has ended, from its `commit_id` alone."""
     commit_id = commit_ids.parse(text, database.name)
-    commit_id.check_fresh(datetime.now(UTC))
+    commit_id.check_fresh(SEAM.utc_now())
     schedule = schedule_for(defaults := options.parse({}))
     telemetry = Telemetry(
         Observability(database),

@@ -5,7 +5,6 @@ exception, and is deleted unread: whoever holds it now, it needs no further deli
 """
 
 import math
-import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -29,7 +28,7 @@ class Holder:
     """One thread or task at a time may use it. Others may only end the messages in `held`."""
 
     def __init__(self, kind: str, store: Store, telemetry: OutboxTelemetry) -> None:
-        self.name = kind + secrets.token_hex(16)
+        self.name = kind + SEAM.new_id()
         self.held: dict[str, Message] = {}
         self._store = store
         self._telemetry = telemetry

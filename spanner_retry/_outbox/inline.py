@@ -1,7 +1,6 @@
 """A durable hook in the call that queues it: storing its message, and delivering it at once."""
 
 import functools
-import secrets
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +56,7 @@ def queue_durable(
     if SEAM.collect_hooks is not None:
         attempt.queue_hook(hook)
         return
-    message = Message(secrets.token_hex(16), durable, arguments, context.telemetry.traceparent)
+    message = Message(SEAM.new_id(), durable, arguments, context.telemetry.traceparent)
     holder = None
     is_real = not isinstance(context.sender.database, Fake | Mocked)
     if not is_real or _may_run_inline(durable):
@@ -103,6 +102,7 @@ class _NewRows(Participant):
     lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
+        context.attempt.expect_own_rows()
         self.rows: list[rows.Row] = []
         self._telemetry = context.telemetry
 

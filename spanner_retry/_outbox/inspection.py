@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from .._runtime.jobs import run_to_end
 from . import rows
 from .rows import Entry, Lane
 from .scan import PAGE, Scan
@@ -25,10 +24,14 @@ class CannotChange(Exception):
 
 
 class Outbox:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._floor, self.now = run_to_end(store.floor_and_time())
+    def __init__(self, store: Store, floor: datetime, now: datetime) -> None:
+        self._store, self._floor, self.now = store, floor, now
+
+    @classmethod
+    async def open(cls, store: Store) -> "Outbox":
+        outbox = cls(store, *await store.floor_and_time())
         store.patience = _LONGEST_READ  # It has answered, so a long wait is now a long scan.
+        return outbox
 
     def state_of(self, entry: Entry) -> State:
         if entry.lane == Lane.DEAD:
@@ -37,28 +40,27 @@ class Outbox:
             return "due"
         return "waiting" if entry.holder is None else "running"
 
-    def entries(self, *, only_dead: bool = False, names: Names = None) -> Iterator[Entry]:
+    async def entries(self, *, only_dead: bool = False, names: Names = None) -> list[Entry]:
         scans = [Scan(rows.EPOCH, self.now, (Lane.DEAD,))]
         if not only_dead:
             scans.append(Scan(self._floor, self.now + timedelta(seconds=2 * rows.LONGEST_WAIT)))
-        seen: set[str] = set()  # A relay may move a row between two pages.
+        found: dict[str, Entry] = {}  # A relay may move a row between two pages.
         for scan in scans:
             while not scan.is_done:
-                for entry in run_to_end(scan.page(self._store)):
-                    if entry.id not in seen and (names is None or entry.name in names):
-                        seen.add(entry.id)
-                        yield entry
+                for entry in await scan.page(self._store):
+                    if names is None or entry.name in names:
+                        found.setdefault(entry.id, entry)
+        return list(found.values())
 
-    def describe(self, entries: Sequence[Entry], *, arguments: bool) -> Iterator[dict[str, Any]]:
+    async def describe(self, entries: Sequence[Entry], *, arguments: bool) -> list[dict[str, Any]]:
+        details: dict[str, dict[str, Any]] = {}
         columns = ["id", "created_at", "last_error", *["arguments"] * arguments]
         for part in _parts(entries, _ROWS_WITH_ARGUMENTS if arguments else PAGE):
-            found = run_to_end(self._store.read(columns, [entry.id for entry in part]))
-            details = {row[0]: dict(zip(columns, row, strict=True)) for row in found}
-            for entry in part:
-                if entry.id in details:
-                    yield self._summary(entry) | details[entry.id]
+            found = await self._store.read(columns, [entry.id for entry in part])
+            details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
+        return [self._summary(each) | details[each.id] for each in entries if each.id in details]
 
-    def retry(self, ids: Sequence[str]) -> None:
+    async def retry(self, ids: Sequence[str]) -> None:
         async def work(edit: Edit) -> None:
             found = await _existing(edit, ids)
             for entry, _ in found.values():
@@ -68,26 +70,26 @@ class Outbox:
                     raise CannotChange(f"message {entry.id} is being delivered right now")
             edit.update([_due_again(*each) for each in found.values()])
 
-        run_to_end(self._store.transact(work))
+        await self._store.transact(work)
 
-    def retry_the_dead(self, names: Names) -> int:
-        return self._change_the_dead(names, _revive)
+    async def retry_the_dead(self, names: Names) -> int:
+        return await self._change_the_dead(names, _revive)
 
-    def discard_the_dead(self, names: Names) -> int:
-        return self._change_the_dead(names, _delete_if_dead)
+    async def discard_the_dead(self, names: Names) -> int:
+        return await self._change_the_dead(names, _delete_if_dead)
 
-    def discard(self, ids: Sequence[str]) -> None:
+    async def discard(self, ids: Sequence[str]) -> None:
         async def work(edit: Edit) -> None:
             edit.delete(list(await _existing(edit, ids)))
 
-        run_to_end(self._store.transact(work))
+        await self._store.transact(work)
 
-    def _change_the_dead(
+    async def _change_the_dead(
         self, names: Names, change: Callable[[Iterable[str], Edit], Coroutine[Any, Any, int]]
     ) -> int:
-        ids = [entry.id for entry in self.entries(only_dead=True, names=names)]
+        ids = [entry.id for entry in await self.entries(only_dead=True, names=names)]
         parts = _parts(ids, PAGE)
-        return sum(run_to_end(self._store.transact(partial(change, part))) for part in parts)
+        return sum([await self._store.transact(partial(change, part)) for part in parts])
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
         due: datetime | None = None if entry.lane == Lane.DEAD else entry.due

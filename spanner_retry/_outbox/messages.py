@@ -6,7 +6,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from random import SystemRandom
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ from ..errors import GiveUp, RetryLater, TransactionUsageError
 from .telemetry import OutboxTelemetry
 
 _LONGEST_REASON = 500
-_RNG = SystemRandom()
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,7 +201,7 @@ def _release_after(error: BaseException, message: Message, duration: float) -> R
             attempt=number,
             attempt_duration=duration,
             previous_delay=message.previous_delay,
-            rng=_RNG,
+            rng=SEAM.rng,
         )
         delay = checks.number("delay", drawn)
     return Release(delay, number, logs.error_type(error))

@@ -1,9 +1,9 @@
 """Reading a span of time in the index, in every shard, with no locks."""
 
 from datetime import datetime, timedelta
-from random import SystemRandom
 
 from .._client.single_use import Key, KeyRange
+from .._core.seam import SEAM
 from . import rows
 from .rows import Entry, Lane
 from .store import Store
@@ -11,7 +11,6 @@ from .store import Store
 PAGE = 200
 TICK = timedelta(microseconds=1)
 _POLLED = Lane.PROMPT, Lane.DELAYED, Lane.BY_DUE_TIME
-_RNG = SystemRandom()
 
 
 class Scan:
@@ -23,6 +22,9 @@ class Scan:
 
     def __init__(self, after: datetime, until: datetime, lanes: tuple[Lane, ...] = _POLLED) -> None:
         self.until = until
+        # A read can have an earlier timestamp than the one before it, and a row can still commit
+        # in between. So the scan vouches only for the time that all of its reads have seen.
+        self.seen_until = until
         self._unread = _ranges(after, until, lanes) if after < until else {}
         self._is_backlog = False
 
@@ -33,10 +35,12 @@ class Scan:
     async def page(self, store: Store, size: int = PAGE) -> list[Entry]:
         wanted = list(self._unread)
         if self._is_backlog:  # Relays that work through it in the same order would keep colliding.
-            _, shard = _RNG.choice(wanted)
+            _, shard = SEAM.rng.choice(wanted)
             wanted = [each for each in wanted if each[1] == shard]
-        ranges = [self._unread[each] for each in wanted]
-        entries = await store.read_index(ranges, size) if ranges else []
+        if not wanted:
+            return []
+        entries, read_at = await store.read_index([self._unread[each] for each in wanted], size)
+        self.seen_until = min(self.seen_until, read_at)
         if len(entries) == size:
             last = entries[-1]
             wanted = wanted[: wanted.index(place := (last.lane, last.shard))]
@@ -47,20 +51,23 @@ class Scan:
         return entries
 
 
-async def oldest(store: Store, after: datetime, until: datetime) -> Entry | None:
-    """The row that a scan of that span has with the earliest `polled_at`.
+async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry | None, datetime]:
+    """The row of that span with the earliest `polled_at`, and how far the span is sure to be empty.
 
     Each read finds the first row that is older than the last one found, so about five will do.
     """
-    found = None
+    found, seen_until = None, until
     while after < until:
         ranges = _ranges(after, until, _POLLED)
         passed = (-1, -1) if found is None else (found.lane, found.shard)
-        ahead = [each for place, each in ranges.items() if place > passed]
-        if not (ahead and (older := await store.read_index(ahead, 1))):
+        if not (ahead := [each for place, each in ranges.items() if place > passed]):
+            break
+        older, read_at = await store.read_index(ahead, 1)
+        seen_until = min(seen_until, read_at)
+        if not older:
             break
         found, until = older[0], older[0].polled_at - TICK
-    return found
+    return found, min(until, seen_until)
 
 
 def _ranges(

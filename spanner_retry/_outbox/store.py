@@ -48,10 +48,13 @@ class Store:
         found, now = await self._read(OUTBOX.name, Entry._fields, wanted)
         return list(map(Entry.of, found)), rows.moment(now)
 
-    async def read_index(self, ranges: Sequence[single_use.KeyRange], limit: int) -> list[Entry]:
+    async def read_index(
+        self, ranges: Sequence[single_use.KeyRange], limit: int
+    ) -> tuple[list[Entry], datetime]:
+        """The rows, and the time as of which they were read."""
         where = {"index": BY_TIME.name, "ranges": ranges, "limit": limit}
-        found, _ = await self._read(OUTBOX.name, Entry._fields, [], **where)
-        return list(map(Entry.of, found))
+        found, now = await self._read(OUTBOX.name, Entry._fields, [], **where)
+        return list(map(Entry.of, found)), rows.moment(now)
 
     async def floor_and_time(self) -> tuple[datetime, datetime]:
         """A time up to which the polled lanes hold no message, and the server's time."""

@@ -21,7 +21,14 @@ from .schedule import Schedule
 
 E = TypeVar("E", bound=BaseException)
 Cause = Literal[
-    "aborted", "fenced", "forced", "key_collision", "retry_on", "session_lost", "statement_failed"
+    "aborted",
+    "fenced",
+    "forced",
+    "key_collision",
+    "last_statement",
+    "retry_on",
+    "session_lost",
+    "statement_failed",
 ]
 
 
@@ -64,11 +71,13 @@ class Attempt:
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
+        self._sent_last_statement = False
 
         # Handed down from earlier attempts.
         self.predecessor: bytes | None = None  # Whose lock priority this attempt inherits.
         self.begin_explicitly = False  # Once a first statement has failed to bring an id.
         self.follows_a_commit = False  # One that was sent, and rejected.
+        self._expects_own_rows = False
 
         # What went wrong, strongest first.
         self.interruption: BaseException | None = None
@@ -94,6 +103,7 @@ class Attempt:
         attempt = Attempt(self.schedule, self.database, self.tag)
         attempt.session = session
         attempt.follows_a_commit = self.follows_a_commit or self.commit_sent_at is not None
+        attempt._expects_own_rows = self._expects_own_rows
         if session == self.session and not self.lost_its_session:
             never_began = self.transaction_id is None and self.unresolved_failure is not None
             attempt.predecessor = self.transaction_id or self.predecessor
@@ -109,6 +119,13 @@ class Attempt:
         """Whether nothing has yet ruled that out."""
         obstacles = self.fatal, self.retry_reason, self.interruption, self._partial_failure
         return obstacles == (None,) * 4 and not (self.is_duplicate or self.wants_rollback)
+
+    @property
+    def was_declined(self) -> bool:
+        """Whether it ended for no reason but its callback's word, or Spanner's on its Commit."""
+        obstacles = self.fatal, self.retry_reason, self.interruption
+        is_uncommitted = self.commit_state in (CommitState.NOT_SENT, CommitState.REJECTED)
+        return is_uncommitted and obstacles == (None,) * 3 and not self.is_duplicate
 
     @property
     def _is_decided(self) -> bool:
@@ -187,6 +204,10 @@ class Attempt:
     def found_to_be_a_duplicate(self) -> None:
         self.is_duplicate = True
 
+    def lost_to_its_twin(self, result: Any) -> None:
+        """Another call with its key has committed, so what the callback made of that is void."""
+        self.is_duplicate, self.result, self.error = True, result, None
+
     def hooks_failed(self, errors: list[Exception]) -> None:
         self.hook_failures = tuple(errors)
 
@@ -202,14 +223,13 @@ class Attempt:
         self.commit_limit = min(self.commit_limit, self.schedule.now() + self.schedule.grace)
 
     def fail(self, error: E) -> E:
-        if not self._is_decided:
-            self.give_up(error)
-        return error
+        return error if self._is_decided else self.give_up(error)
 
-    def give_up(self, error: BaseException) -> None:
+    def give_up(self, error: E) -> E:
         """The call ends, during this attempt or after it."""
         if self.fatal is None:
             self.fatal = error
+        return error
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
@@ -228,7 +248,7 @@ class Attempt:
             self.error = error
 
     def retry_because(self, cause: Cause, phase: str, error: BaseException) -> None:
-        if self._is_decided and phase != "commit":
+        if self._is_decided and phase != "commit" and cause != "key_collision":
             return
         if self.retry_reason is None or cause == "session_lost":
             self.retry_reason = RetryReason(cause, phase, error)
@@ -237,6 +257,17 @@ class Attempt:
 
     def began(self, transaction_id: bytes) -> None:
         self.transaction_id = transaction_id
+
+    def may_send_last_statement(self) -> bool:
+        """Spanner takes no mutations after a statement with that flag, which is only a hint."""
+        self._sent_last_statement = not self._expects_own_rows
+        return self._sent_last_statement
+
+    def expect_own_rows(self) -> None:
+        self._expects_own_rows = True
+        if self._sent_last_statement:
+            error = AttemptAborted("A key or a message came after last_statement=True")
+            self.retry_because("last_statement", "callback", error)
 
     def refused(self, phase: str, error: BaseException) -> None:
         """The answer is no. Two kinds of no call for another attempt, and two end the call."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from random import Random, SystemRandom
+from random import Random
 
 from .._runtime import checks
 from ..backoff import Backoff, EqualJitter
@@ -10,7 +10,6 @@ from ..budget import RetryBudget
 from ..errors import RetriesExhausted, _Reason
 from . import aborts, failures
 
-_RNG = SystemRandom()  # Has no state for forked workers to share.
 _LONGEST = 30 * 86_400.0  # gRPC and threading overflow on absurd timeouts.
 _DRAWS = 10
 _RESEND_BACKOFF = EqualJitter(initial=0.02, max_delay=1.0)
@@ -32,7 +31,7 @@ class Schedule:
         budget: RetryBudget | None,
         default_retry_delay: float,
         clock: Callable[[], float],
-        rng: Random = _RNG,
+        rng: Random,
     ) -> None:
         self.now = clock
         self.started = clock()

@@ -181,5 +181,5 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
         while not reading.is_done:
             found += run_to_end(reading.page(store, 7))
         assert sorted(found, key=lambda each: each.id) == wanted
-        oldest = run_to_end(scan.oldest(store, after, until))
+        oldest, _ = run_to_end(scan.oldest(store, after, until))
         assert (oldest and oldest.polled_at) == min([e.polled_at for e in wanted], default=None)

@@ -71,7 +71,7 @@ class Poller:
         reading = scan.page(self._store, self._page_size)
         entries = await self._window.resize_after(reading, scan.until - self.cursor)
         if scan.is_done:
-            self.cursor, self._scan = max(self.cursor, scan.until), None
+            self.cursor, self._scan = max(self.cursor, scan.seen_until), None
             self.is_caught_up = scan.until == self._end
         return entries
 

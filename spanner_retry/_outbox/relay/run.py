@@ -4,7 +4,6 @@ import asyncio
 import functools
 import math
 from collections.abc import Callable, Coroutine
-from random import Random, SystemRandom
 from typing import Any
 
 from ..._core.seam import SEAM
@@ -32,7 +31,6 @@ from .workers import Workers
 _PAGE_AHEAD = 1000
 _LONGEST_OUTAGE_OF_A_DRAIN = 30.0
 _SAVE_FLOOR_OF_A_DRAIN_AFTER = 1.0
-_RNG = SystemRandom()
 
 
 class RelayRun:
@@ -45,12 +43,10 @@ class RelayRun:
         driver: Driver,
         caller: HookCaller,
         telemetry: OutboxTelemetry,
-        rng: Random = _RNG,
     ) -> None:
         self._store = store
         self._driver = driver
         self._telemetry = telemetry
-        self._rng = rng
         self._holder = Holder(rows.RELAY, store, telemetry)
         self._began = SEAM.clock()
         self.state = State(settings, {}, self._holder.held, last_taken={SaveFloor: self._began})
@@ -130,7 +126,7 @@ class RelayRun:
                     await self._write(plan, began)
                 case Poll():
                     entries = await self._page(self._poller)
-                    state.polled(entries, self._poller.is_caught_up, began, SEAM.clock(), self._rng)
+                    state.polled(entries, self._poller.is_caught_up, began, SEAM.clock(), SEAM.rng)
                 case LookAhead(from_the_cursor):
                     await self._look_ahead(from_the_cursor)
                 case Refresh():
@@ -186,7 +182,7 @@ class RelayRun:
 
     def _back_off(self, kind: type, error: Exception) -> None:
         state, now = self.state, SEAM.clock()
-        outage = state.failed(kind, now, self._store.patience, self._rng)
+        outage = state.failed(kind, now, self._store.patience, SEAM.rng)
         is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
         has_lasted = state.settings.drains and now - outage.since > _LONGEST_OUTAGE_OF_A_DRAIN
         if state.stop_by is None and (has_lasted or (is_permanent and state.reached_at is None)):

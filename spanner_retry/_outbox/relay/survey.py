@@ -78,8 +78,11 @@ class Surveyor:
         floor = self.floor = max(self.floor, self.saved_floor)
         until = min(now, floor + window.span)
         # A message that no relay knows keeps the floor where it is, under more and more deletions.
-        found = await oldest(store, floor, floor + TICK)
-        found = found or await window.resize_after(oldest(store, floor, until), until - floor)
-        self.floor = max(floor, until if found is None else found.polled_at - TICK)
+        found, empty_until = await oldest(store, floor, floor + TICK)
+        if found is None:
+            found, empty_until = await window.resize_after(
+                oldest(store, floor, until), until - floor
+            )
+        self.floor = max(floor, empty_until)
         due = min(now, oldest_polled or now, now if found is None else found.due)
         return (now - due).total_seconds()
