@@ -18,6 +18,7 @@ def main():
     given = parser.parse_args()
     totals, began = Counter(), time.process_time()
     gc.freeze()
+    gc.set_threshold(100_000)
     for seed in range(given.first, given.first + given.seeds):
         try:
             simulation = simulate(seed, given.calls)

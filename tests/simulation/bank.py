@@ -96,7 +96,7 @@ class Bank:
 
     async def _transfer(self, txn, order):
         call, source, target, amount = current_call.get(), *order["accounts"], order["amount"]
-        balances = {source: await _read(txn, "accounts", "balance", source)}
+        balances = await _read(txn, "accounts", "balance", source, target)
         await asyncio.sleep(self._world.about(order["thinking"]))
         is_paid = order["has_own_row"] and await _read(txn, "payments", "id", order["key"])
         if is_paid or balances[source] < amount:
@@ -107,8 +107,7 @@ class Bank:
         row = {"request": order["key"], "source": source, "target": target, "sum": amount}
         entry = await self._log(txn, order, "transfer", **row)
         if order["style"] == "mutations":
-            rows = [[source, balances[source] - amount]]
-            rows.append([target, await _read(txn, "accounts", "balance", target) + amount])
+            rows = [[source, balances[source] - amount], [target, balances[target] + amount]]
             txn.update("accounts", ["id", "balance"], rows)
         else:
             await _dml(txn, _ADD, id=source, amount=-amount)
@@ -144,9 +143,9 @@ class Bank:
         return hook
 
 
-async def _read(txn, table, column, key):
-    rows = [row async for row in await txn.read(table, [column], KeySet([[key]]))]
-    return rows[0][0] if rows else None
+async def _read(txn, table, column, *keys):
+    rows = await txn.read(table, ["id", column], KeySet([[key] for key in keys]))
+    return {key: value async for key, value in rows}
 
 
 async def _dml(txn, sql, is_last=False, **params):

@@ -9,7 +9,7 @@ from unittest import mock
 
 from google.api_core.exceptions import GoogleAPICallError
 
-from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, deadline
 from spanner_retry._api import ddl
 from spanner_retry._outbox import registry
 from spanner_retry._outbox.inspection import CannotChange, Outbox
@@ -63,10 +63,12 @@ class Simulation:
         )
         self.server = Spanner(world, (*ddl.TABLES, *bank.TABLES), self._settings)
         self.network = Network(self.server, hop=choose(0.0005, 0.002))
-        self._accounts = choose(4, 12, 100)
+        self._accounts = choose(4, 20, 200, 200, 1000, 1000)
         self.server.load("accounts", [{"id": n, "balance": 100} for n in range(self._accounts)])
         self.history = History(self.server)
-        self._pause = choose(0.01, 0.03, 0.1, 0.4)  # Between one worker's calls.
+        self._pause = choose(0.005, 0.02, 0.02, 0.2)  # Between one worker's calls.
+        # How many calls have each of these.
+        self._shares = {name: choose(0.03, 0.03, 0.15, 0.5) for name in ("key", "hooks", "dml")}
         self._processes, self._numbers = [], itertools.count(1)
         self._repeats = []  # Orders that their customers have sent again.
         self._calls_running = 0
@@ -159,9 +161,9 @@ class Simulation:
         if self.world.chance(0.2):
             options["isolation_level"] = "REPEATABLE_READ"
         make = self._bank.teller(database, **options)
-        while len(self.calls) < self._calls_wanted:
+        while len(self.calls) < self._calls_wanted and not self.world.process.is_dead:
             self.calls.append(
-                call := Call(str(len(self.calls)), self._order(), self.world.chance(0.2))
+                call := Call(str(len(self.calls)), self._order(), self.world.chance(0.1))
             )
             self._calls_running += 1
             try:
@@ -188,8 +190,10 @@ class Simulation:
             return self._repeats.pop()
         if self.calls and chance(0.1) and (old := rng.choice(self.calls).order)["key"]:
             return old
-        key = f"key {len(self.calls)}" if chance(0.5) else None
-        style = self._choose("mutations", "mutations", "dml", "last_statement")
+        key = f"key {len(self.calls)}" if chance(self._shares["key"]) else None
+        style = (
+            self._choose("dml", "last_statement") if chance(self._shares["dml"]) else "mutations"
+        )
         retention = bank.SHORT_RETENTION if chance(0.2) else None
         order = {
             "key": key,
@@ -197,9 +201,11 @@ class Simulation:
             "has_own_row": bool(key) and not retention and style == "mutations" and chance(0.5),
             "accounts": rng.sample(range(self._accounts), 2),
             "amount": rng.randrange(1, 70),
-            "thinking": self._choose(0.001, 0.001, 0.03),
+            "thinking": 0.03 if chance(0.2) else 0.001,
             "style": style,
-            "hooks": rng.choices(list(bank.HOOKS), k=self._choose(0, 0, 0, 1, 2)),
+            "hooks": rng.choices(
+                list(bank.HOOKS), k=chance(self._shares["hooks"]) * rng.randint(1, 2)
+            ),
         }
         self._repeats += [order] * (bool(key) and self._choose(0, 0, 1, 2))
         return order
@@ -253,7 +259,8 @@ class Simulation:
                 with contextlib.suppress(CommitOutcomeUnknown):
                     timestamp = await resolve_async(database, call.commit_id)
                     call.ending = f"resolved: {'committed' if timestamp else 'not committed'}"
-            with contextlib.suppress(*FAILURES, CannotChange):
+            # A command waits minutes for a lost request, and a person would not.
+            with contextlib.suppress(*FAILURES, CannotChange), deadline(10):
                 await self._tend(await Outbox.open(Store(database, ASYNCIO)))
 
     async def _tend(self, outbox):
