@@ -27,6 +27,7 @@ soak: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m long
 	$(BIN)/python -m tests.chaos $(ARGS)
 	$(BIN)/python -m tests.chaos $(or $(ARGS),20000) settle
+	$(BIN)/python -m tests.simulation
 	$(BIN)/python -m tests.rivals
 	$(BIN)/python -m tests.crashes
 	$(BIN)/python -m tests.sweep

@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ._cli import outbox, relay, schema
+from ._cli import check, outbox, relay, schema
 from ._cli.common import Databases, Refusal, run_command
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="spanner-retry")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in schema, relay, outbox:
+    for command in schema, check, relay, outbox:
         command.add_to(commands, Databases())
     try:
         run_command(parser.parse_args(arguments))

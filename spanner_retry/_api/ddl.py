@@ -1,6 +1,6 @@
 """Our tables in each dialect, and the statements that add whatever a database lacks of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -68,46 +68,48 @@ class Addition(NamedTuple):
     statement: str
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """What a database has of our tables. A column is the name of its table or index and its own."""
 
-    has_expiry: dict[str, bool]  # By table.
+    expiries: dict[str, str | None]  # For each table, the text of its row deletion policy.
     columns: set[tuple[str, str]]
     commit_timestamps: set[tuple[str, str]]
     index_columns: set[tuple[str, str]]
 
 
 def statements_to_create(syntax: Syntax) -> list[str]:
-    nothing = _Found({}, set(), set(), set())
-    return [each.statement for table in TABLES for each in _additions(table, nothing, syntax)]
+    return [each.statement for each in _additions(Found({}, set(), set(), set()), syntax)]
 
 
 def additions_for(database: Any, syntax: Syntax) -> list[Addition]:
     """Nothing is dropped, and a row deletion policy that differs from ours is left as it is."""
     with database.snapshot(multi_use=True) as snapshot:
+        found = look(lambda sql: snapshot.execute_sql(sql, timeout=_TIMEOUT), syntax)
+    return _additions(found, syntax)
 
-        def ask(columns: str, source: str) -> set[Any]:
-            sql = (
-                f"SELECT {columns} FROM information_schema.{source} "
-                f"AND table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
-            )
-            return set(map(tuple, snapshot.execute_sql(sql, timeout=_TIMEOUT)))
 
-        expiries = ask("table_name, row_deletion_policy_expression", "tables WHERE TRUE")
-        found = _Found(
-            {table: bool(expiry) for table, expiry in expiries},
-            ask("table_name, column_name", "columns WHERE TRUE"),
-            ask("table_name, column_name", syntax.commit_timestamps),
-            ask("index_name, column_name", "index_columns WHERE TRUE"),
+def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
+    def ask(columns: str, source: str) -> set[Any]:
+        sql = (
+            f"SELECT {columns} FROM information_schema.{source} "
+            f"AND table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
         )
-    return [each for table in TABLES for each in _additions(table, found, syntax)]
+        return set(map(tuple, query(sql)))
+
+    return Found(
+        dict(ask("table_name, row_deletion_policy_expression", "tables WHERE TRUE")),
+        ask("table_name, column_name", "columns WHERE TRUE"),
+        ask("table_name, column_name", syntax.commit_timestamps),
+        ask("index_name, column_name", "index_columns WHERE TRUE"),
+    )
 
 
-def _additions(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition]:
-    if table.name in found.has_expiry:
-        yield from _repairs(table, found, syntax)
-    else:
-        yield Addition(f"the table {table.name}", _create_table(table, syntax))
+def _additions(found: Found, syntax: Syntax) -> list[Addition]:
+    parts = additions_to_table, _expiry_to_add, additions_to_indexes
+    return [each for table in TABLES for part in parts for each in part(table, found, syntax)]
+
+
+def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
     for index in table.indexes:
         if (index.name, index.key[0]) not in found.index_columns:
             yield Addition(f"the index {index.name}", _create_index(table, index, syntax))
@@ -118,7 +120,10 @@ def _additions(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition
                 yield Addition(f"the column {name} of the index {index.name}", statement)
 
 
-def _repairs(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition]:
+def additions_to_table(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    if table.name not in found.expiries:
+        yield Addition(f"the table {table.name}", _create_table(table, syntax))
+        return
     alter = f"ALTER TABLE {table.name}"
     for column in table.columns:
         place, name = (table.name, column.name), f"{table.name}.{column.name}"
@@ -130,8 +135,11 @@ def _repairs(table: Table, found: _Found, syntax: Syntax) -> Iterator[Addition]:
             change = f"SET{change}" if change else f"TYPE {syntax.types[column.type]}"
             statement = f"{alter} ALTER COLUMN {column.name} {change}"
             yield Addition(f"commit timestamps to the column {name}", statement)
-    if table.expiry is not None and not found.has_expiry[table.name]:
-        statement = f"{alter} ADD {syntax.expiry.format(*table.expiry)}"
+
+
+def _expiry_to_add(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    if table.expiry is not None and table.name in found.expiries and not found.expiries[table.name]:
+        statement = f"ALTER TABLE {table.name} ADD {syntax.expiry.format(*table.expiry)}"
         yield Addition(f"the row deletion policy of {table.name}", statement)
 
 

@@ -14,6 +14,7 @@ from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageErr
 _DATABASE = re.compile(
     r"(?://spanner\.googleapis\.com)?/?(projects/[^/\s]+/instances/[^/\s]+/databases/[^/\s]+)/?"
 )
+CHECK_THE_CONNECTION = "Check the name, your credentials and the connection, and run this again."
 _FORM = "projects/P/instances/I/databases/D"
 
 
@@ -115,10 +116,13 @@ def _reason_for(error: BaseException) -> str:
         return str(error)
     if isinstance(error, CommitOutcomeUnknown):
         return "the change got no answer, and may have been made. It is safe to run this again."
+    return f"{cause_of(error)}. {CHECK_THE_CONNECTION}"
+
+
+def cause_of(error: BaseException) -> str:
     if isinstance(error, RetriesExhausted):
         error = error.__cause__ or TimeoutError("it did not answer in time")
-    reason = str(getattr(error, "message", error)).partition(", request_id = ")[0].rstrip(".")
-    return f"{reason}. Check the name, your credentials and the connection, and run this again."
+    return str(getattr(error, "message", error)).partition(", request_id = ")[0].rstrip(".")
 
 
 def _database(text: str) -> str:

@@ -11,6 +11,7 @@ from .classes import (
     is_result_set,
     isolation,
     skip_region_lookup,
+    supported_version,
 )
 from .observability import Observability, tracer_provider
 from .pool import Pool
@@ -32,5 +33,6 @@ __all__ = [
     "isolation",
     "single_use",
     "skip_region_lookup",
+    "supported_version",
     "tracer_provider",
 ]

@@ -68,11 +68,16 @@ def require_names(kind: str, instance: object) -> None:
             raise unsupported(f"its {kind} has no {name}")
 
 
-@functools.cache
-def classes(asynchronous: bool) -> Classes:
-    version = import_module(_PACKAGE).__version__
+def supported_version() -> str:
+    version: str = import_module(_PACKAGE).__version__
     if not [3, 64] <= [int(part) for part in re.findall(r"\d+", version)[:2]] < [4]:
         raise unsupported(f"its version is {version}")
+    return version
+
+
+@functools.cache
+def classes(asynchronous: bool) -> Classes:
+    supported_version()
     package = f"{_PACKAGE}._async" if asynchronous else _PACKAGE
     try:
         return Classes(

@@ -59,7 +59,7 @@ class Rpc:
         self.sends = 0
         self._sender = sender
         self._metadata = metadata or headers.for_own_request(
-            sender.database, writes=method in ("commit", "rollback")
+            sender.database, writes=method not in ("read", "execute_sql")
         )
 
     def send(self, until: float) -> Awaitable[Any]:

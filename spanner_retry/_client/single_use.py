@@ -1,12 +1,12 @@
-"""Reads and writes of our own rows, each sent once and outside any user's transaction.
+"""Reads and writes of our own rows, outside any user's transaction and with no resends.
 
 Values are as they are on the wire, where integers and timestamps travel as text.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from google.api_core.exceptions import Aborted
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Value
@@ -75,11 +75,39 @@ async def insert(
     or_update: bool = False,
 ) -> None:
     request, mutation = _commit_request(session)
-    write = mutation.insert_or_update if or_update else mutation.insert
-    write.table = table
-    write.columns.extend(columns)
-    write.values.add().extend(map(str, row))
+    _fill(mutation.insert_or_update if or_update else mutation.insert, table, columns, row)
     await _commit(sender, request, until)
+
+
+async def begin_to_insert(
+    sender: Sender,
+    session: str,
+    table: str,
+    columns: Sequence[str],
+    row: Sequence[object],
+    until: float,
+) -> Callable[[], Awaitable[datetime]]:
+    """Begins a transaction. Each call of the result sends its Commit, and gives the timestamp."""
+    from google.cloud.spanner_v1 import BeginTransactionRequest
+
+    request, mutation = _commit_request(session)
+    _fill(mutation.insert, table, columns, row)
+    begin = BeginTransactionRequest(
+        session=session,
+        options=request.single_use_transaction,
+        mutation_key=mutation,
+        request_options=request.request_options,
+    )
+    begun = await Rpc(sender, "begin_transaction", begin).send(until)
+    request.transaction_id, request.precommit_token = begun.id, begun.precommit_token or None
+    rpc = Rpc(sender, "commit", request)
+
+    async def commit() -> datetime:
+        while "precommit_token" in (reply := await rpc.send(until)):
+            request.precommit_token = reply.precommit_token
+        return cast(datetime, reply.commit_timestamp)
+
+    return commit
 
 
 async def delete(
@@ -89,6 +117,12 @@ async def delete(
     mutation.delete.table = table
     _add_keys(mutation.delete.key_set, keys)
     await _commit(sender, request, until)
+
+
+def _fill(write: Any, table: str, columns: Sequence[str], row: Sequence[object]) -> None:
+    write.table = table
+    write.columns.extend(columns)
+    write.values.add().extend(map(str, row))
 
 
 def _add_keys(key_set: Any, keys: Iterable[str]) -> None:

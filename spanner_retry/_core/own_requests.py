@@ -2,16 +2,37 @@
 
 import itertools
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 from google.api_core import exceptions as api
 
 from .._client import Sender
 from .._rules import failures, tables
+from .._runtime.drivers import Driver
 from .._runtime.interruptions import raise_if_interruption
+from .deadlines import schedule_for
+from .options import Options
 from .sessions import SessionLease
 
 T = TypeVar("T")
+
+
+async def send_alone(
+    database: Any,
+    driver: Driver,
+    options: Options,
+    request: Callable[..., Awaitable[T]],
+    *args: Any,
+) -> T:
+    """With no telemetry. `request` takes a sender, a session, `args` and a deadline."""
+    schedule = schedule_for(options)
+    sender = Sender(database, driver, schedule, lambda *_: nullcontext())
+
+    def step(session: str) -> Awaitable[T]:
+        return request(sender, session, *args, schedule.deadline)
+
+    return await send_outside_a_call(step, sender, "own")
 
 
 async def send_outside_a_call(step: Callable[[str], Awaitable[T]], sender: Sender, phase: str) -> T:

@@ -1,20 +1,19 @@
 """The outbox's requests to one database. Each ends in time, or raises one of `FAILURES`."""
 
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import nullcontext
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from google.api_core.exceptions import GoogleAPIError
 from google.auth.exceptions import GoogleAuthError
 
-from .._client import Sender, by_key, single_use
+from .._client import by_key, single_use
 from .._core import options
 from .._core.arguments import Callback
 from .._core.call import Call
-from .._core.deadlines import schedule_for
-from .._core.own_requests import send_outside_a_call
+from .._core.own_requests import send_alone
 from .._runtime.drivers import Driver
 from .._telemetry import SilentTelemetry
 from ..errors import SpannerRetryError
@@ -94,13 +93,8 @@ class Store:
         return await self._send(single_use.read_strongly, *args, **where)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        schedule = schedule_for(self._options())
-        sender = Sender(self.database, self.driver, schedule, lambda *_: nullcontext())
-
-        def step(session: str) -> Awaitable[T]:
-            return request(sender, session, *args, schedule.deadline, **kwargs)
-
-        return await send_outside_a_call(step, sender, "outbox")
+        bound = functools.partial(request, **kwargs)
+        return await send_alone(self.database, self.driver, self._options(), bound, *args)
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.

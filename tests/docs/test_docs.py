@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -95,3 +96,43 @@ def test_links_lead_somewhere(name):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_one_meter_provider_serves_us_and_cloud_monitoring(spanner_database):
+    setup = "".join(BLOCKS["telemetry.md"][:2])
+    script = f"""{setup}
+import concurrent.futures, grpc, prometheus_client
+from google.cloud import monitoring_v3 as monitoring, spanner
+from google.cloud.monitoring_v3.services.metric_service import transports
+from spanner_retry import run_with_retry
+
+def receive(request, context):
+    for each in monitoring.CreateTimeSeriesRequest.deserialize(request).time_series:
+        print(each.metric.type)
+    return b""
+
+methods = {{"CreateServiceTimeSeries": grpc.unary_unary_rpc_method_handler(receive)}}
+handler = grpc.method_handlers_generic_handler("google.monitoring.v3.MetricService", methods)
+server = grpc.server(concurrent.futures.ThreadPoolExecutor(1), [handler])
+channel = grpc.insecure_channel(f"127.0.0.1:{{server.add_insecure_port('127.0.0.1:0')}}")
+server.start()
+transport = transports.MetricServiceGrpcTransport(channel=channel)
+client = monitoring.MetricServiceClient(transport=transport)
+metrics.set_meter_provider(provider := provider_for_both("project", client=client))
+
+from spanner_retry._client import skip_region_lookup
+skip_region_lookup()
+project, instance, name = {spanner_database.name!r}.split("/")[1::2]
+database = spanner.Client(project).instance(instance).database(name)
+run_with_retry(database, lambda txn: list(txn.execute_sql("SELECT 1")))
+# The client records its own only on a channel to the real service.
+from google.cloud.spanner_v1.metrics import constants
+meter = metrics.get_meter(constants.BUILT_IN_METRICS_METER_NAME)
+meter.create_counter(constants.METRIC_NAME_OPERATION_COUNT).add(1)
+print(prometheus_client.generate_latest().decode().replace("spanner_retry", "OURS"))
+provider.shutdown()
+"""
+    env = os.environ | {"SPANNER_EMULATOR_HOST": spanner_database._instance.emulator_host}
+    output = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert "# TYPE OURS_" in output and "spanner_retry" not in output
+    assert "spanner.googleapis.com/internal/client/operation_count" in output

@@ -72,8 +72,9 @@ def test_whatever_happened_a_line_that_all_have_left_is_open(steps):
     assert started(hot, now)[1]
 
 
-@pytest.mark.parametrize("name", locks.WORKLOADS)
-def test_in_simulated_time_learning_does_no_harm(name):
-    off, on = (locks.measure(locks.WORKLOADS[name], learns, 2, 5) for learns in (False, True))
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["One hot row", "The same first read, then 1 of 10 rows"])
+def test_on_the_model_of_spanner_learning_does_no_harm(name):
+    off, on = (locks.measure(locks.WORKLOADS[name], learns, 1, 600) for learns in (False, True))
     assert on[0] >= 0.95 * off[0] and on[1] <= 1.1 * off[1]
     assert name != "One hot row" or on[2] < 1.15 < 3 < off[2]

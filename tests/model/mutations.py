@@ -46,15 +46,15 @@ def apply(write, changes, at):
         changes.update({(table, key): None for key in (*table.read([span], at), *changed)})
         return
     old = changes.get((table, span.low), table.get(span.low, at))
+    for name, column in table.columns.items():
+        is_null = values.get(name) is None and (name in values or kind != "update")
+        if is_null and not column.is_nullable:
+            raise api.FailedPrecondition(f"{name} must not be NULL in table {table.name}.")
     if kind == "insert" and old is not None:
         raise api.AlreadyExists(f"Row {shown(span)} in table {table.name} already exists")
     if kind == "update" and old is None:
         raise api.NotFound(f"Row {shown(span)} in table {table.name} is missing.")
     row = dict.fromkeys(table.columns) | (old if old and kind != "replace" else {}) | values
-    for name, column in table.columns.items():
-        is_left_out = kind == "insert_or_update" and name not in values
-        if (row[name] is None or is_left_out) and not column.is_nullable:
-            raise api.FailedPrecondition(f"{name} must not be NULL in table {table.name}.")
     changes[table, span.low] = row
 
 

@@ -85,7 +85,8 @@ class Rpcs:
         else:
             txn = self._transaction(session, request.transaction_id)
         if txn.committing is None:
-            if txn.writes is None:  # The client leaves them out when it is asked to commit again.
+            # The client leaves the mutations out when it is asked to commit again.
+            if txn.writes is None and txn.ending is None:
                 self._accept_writes(txn, request)
             if session.is_multiplexed and not is_single_use and txn.ending is None:
                 self._check_token(txn, request)

@@ -112,8 +112,7 @@ class Spanner:
         return row[table.expiry.column] + table.expiry.days * DAY < self.now
 
     def _clock_error(self, lowest):
-        most = self.settings.clock_uncertainty
-        return most and round(self.world.rng.uniform(lowest, 1) * most * 1e6)
+        return round(self.world.rng.uniform(lowest, 1) * self.settings.clock_uncertainty * 1e6)
 
 
 _START = microseconds(START)

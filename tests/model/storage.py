@@ -33,7 +33,11 @@ def microseconds(moment):
 
 def from_wire(column, value):
     """`value` is a `google.protobuf.Value`."""
-    return None if value.HasField("null_value") else _parsed(column.type, value.string_value)
+    return None if (text := _text_of(value)) is None else _parsed(column.type, text)
+
+
+def _text_of(value):
+    return value.string_value or (None if value.HasField("null_value") else "")
 
 
 def _parsed(kind, text):
@@ -44,7 +48,7 @@ def _parsed(kind, text):
 
 @functools.lru_cache(maxsize=4096)  # A relay's poll has hundreds, and few that differ.
 def _key_part(kind, text):
-    return (1, _parsed(kind, text)) if text or kind == "text" else _NULL
+    return _NULL if text is None else (1, _parsed(kind, text))
 
 
 def to_wire(column, value):
@@ -128,7 +132,7 @@ class Rows:
         self._versions.setdefault(key, []).append((at, row))
 
     def _parse(self, key):
-        return tuple(map(_key_part, self._key_types, [part.string_value for part in key.values]))
+        return tuple(map(_key_part, self._key_types, map(_text_of, key.values)))
 
 
 class Table(Rows):

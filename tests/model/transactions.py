@@ -31,7 +31,7 @@ class ReadWrite:
         self.tokens_given = 0
         self.had_last_statement = False
         self.replies = {}  # To DML, by `seqno`.
-        self.writes = None  # Of the first Commit.
+        self.writes = None  # Of the first Commit that found it open.
         self.committing = None  # The task of that Commit.
         self.requests = 0  # Under way.
         self.idle_since = server.world.now
@@ -102,7 +102,7 @@ class ReadWrite:
     async def commit(self, sender):
         server = self.server
         spans = [(table, Span.of(key)) for table, key in self._changes]
-        spans += [(write.table, write.span) for write in self.writes] + self._to_validate
+        spans += [(write.table, write.span) for write in self.writes or ()] + self._to_validate
         for table, span in spans:
             await server.locks.take(self, table, span, exclusive=True)
             # "Repeatable read isolation": the first to commit a row wins.

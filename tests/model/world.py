@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import heapq
 import itertools
+import os
 from datetime import UTC, datetime, timedelta
 from random import Random
 from unittest import mock
@@ -14,6 +15,7 @@ from spanner_retry._load import contention, learning
 from spanner_retry._outbox import running
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
+_MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in ("", "_FOR_RW")]
 # What the package keeps for a whole process, and how to make a new one of each.
 PROCESS_WIDE = [
     (running, "relays", dict),
@@ -34,11 +36,13 @@ class World:
         self.processes.append(process := Process(self, name, clock_error))
         return process
 
-    def run(self, coroutine):
+    def run(self, coroutine, *, multiplexed=True):
         """Until it ends, on a process of its own. Then all the others are ended too."""
         with contextlib.ExitStack() as stack:
             seam = {"clock": lambda: self.now, "rng": self.rng, "utc_now": self._utc_now}
             stack.enter_context(mock.patch.multiple(SEAM, **seam))
+            sessions = dict.fromkeys(_MULTIPLEXED, str(multiplexed))
+            stack.enter_context(mock.patch.dict(os.environ, sessions))
             for module, name, make in PROCESS_WIDE:
                 stack.enter_context(mock.patch.object(module, name, make()))
             stack.callback(asyncio._set_running_loop, None)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spanner_retry import RetriesExhausted, RetryBudget, RetryPolicy
+from spanner_retry._core.seam import SEAM
 from spanner_retry._rules.schedule import Schedule
 from spanner_retry.backoff import DecorrelatedJitter, EqualJitter, FullJitter, ScaledJitter
 
@@ -20,7 +21,7 @@ KINDS = [ScaledJitter(), FullJitter(), EqualJitter(), DecorrelatedJitter()]
 rngs = st.integers().map(Random)
 
 
-def schedule_of(policy, clock=None, **more):
+def schedule_of(policy, clock=None, rng=SEAM.rng, **more):
     return Schedule(
         seconds=policy.deadline,
         grace=policy.grace,
@@ -29,6 +30,7 @@ def schedule_of(policy, clock=None, **more):
         budget=policy.budget,
         default_retry_delay=0,
         clock=clock or Clock(),
+        rng=rng,
         **more,
     )
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 from unittest import mock
 
 from google.api_core.exceptions import GoogleAPICallError
@@ -20,7 +19,6 @@ from spanner_retry._runtime.drivers import ASYNCIO
 from spanner_retry.idempotency import resolve_async
 from spanner_retry.outbox import Relay
 
-from ..harness import MULTIPLEXED
 from ..model import Network, Settings, Spanner, World, connect
 from . import bank
 from .bank import AlreadyPaid, Bank, Call, InsufficientFunds
@@ -33,14 +31,12 @@ _LATEST_REQUEST = 100  # By then, every request that was late has arrived.
 def simulate(seed, calls=300):
     """Returns the finished `Simulation`, whose `history.violations` should be empty."""
     simulation = Simulation(seed, calls)
-    sessions = dict.fromkeys(MULTIPLEXED, str(simulation.world.chance(0.75)))
     with (
-        mock.patch.dict(os.environ, sessions),
         mock.patch.dict(registry.by_name, clear=True),
         mock.patch.object(deciding, "_SAVE_FLOOR_EVERY", 2.0),
         mock.patch.object(logging.getLogger("spanner_retry"), "disabled", True),
     ):
-        simulation.world.run(simulation.main())
+        simulation.world.run(simulation.main(), multiplexed=simulation.world.chance(0.75))
     return simulation
 
 

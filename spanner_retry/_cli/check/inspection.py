@@ -1,0 +1,93 @@
+"""The checks that write nothing."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ... import _client
+from ..._api import ddl
+from ..._client import single_use
+from ..._once.tables import COMMITS, KEYS
+from ..._outbox.tables import FLOORS, OUTBOX
+from ..._rules.tables import Table
+from .findings import Failed, Finding, check, send
+
+_DAYS = {"day": 1, "week": 7, "mon": 30, "year": 365}  # PostgreSQL has 30 days as 4 WEEKS 2 DAYS.
+_INTERVAL = re.compile(rf"(\d+) ({'|'.join(_DAYS)})")
+_NEEDED_BY = {
+    COMMITS: "settled commits and idempotency keys",
+    KEYS: "idempotency keys",
+    OUTBOX: "durable hooks",
+    FLOORS: "the relay of durable hooks",
+}
+
+
+class Inspection:
+    def __init__(self, open_database: Callable[[], Any], name: str, role: str | None) -> None:
+        self.database: Any = None  # Once it has answered.
+        self._open = open_database
+        self._apply = f"Run: spanner-retry schema --apply --database {name}"
+        if role:  # The information schema hides what a role may not use.
+            self._apply = f"Grant the role access to it, if it exists. {self._apply}"
+
+    def findings(self) -> Iterator[Finding]:
+        yield (
+            client := check("client", lambda: f"google-cloud-spanner {_client.supported_version()}")
+        )
+        if client.ok:
+            yield check("connection", self._connect)
+        for table in ddl.TABLES if self.database is not None else ():
+            yield (shape := check(f"table {table.name}", self._table, table))
+            if table.name not in self._found.expiries:
+                continue
+            findings = [check(f"index {each.name}", self._indexes, table) for each in table.indexes]
+            yield from findings
+            yield check(f"row deletion policy of {table.name}", self._expiry, table)
+            if shape.ok and all(each.ok for each in findings):
+                yield check(f"reading {table.name}", self._read, table)
+
+    def _connect(self) -> str:
+        database = self._open()
+        self._syntax = ddl.DIALECTS[dialect := send(database, single_use.dialect)]
+        query = functools.partial(send, database, single_use.query_strongly)
+        self._found, self.database = ddl.look(query, self._syntax), database
+        return f"a {dialect} database answers"
+
+    def _table(self, table: Table) -> str:
+        return self._lacks(table, ddl.additions_to_table(table, self._found, self._syntax))
+
+    def _indexes(self, table: Table) -> str:
+        return self._lacks(table, ddl.additions_to_indexes(table, self._found, self._syntax))
+
+    def _lacks(self, table: Table, additions: Iterable[ddl.Addition]) -> str:
+        if missing := " and ".join(each.what for each in additions):
+            raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
+        return f"in place for {_NEEDED_BY[table]}"
+
+    def _expiry(self, table: Table) -> str:
+        """One that keeps rows for longer than ours does no harm."""
+        policy, ours = self._found.expiries[table.name], table.expiry
+        if not policy and ours is not None:
+            raise Failed("it has none, as after a restore, so it will grow for good", self._apply)
+        if not policy:
+            return "it has none, and needs none"
+        days = sum(int(count) * _DAYS[unit] for count, unit in _INTERVAL.findall(policy.lower()))
+        if (
+            ours is None
+            or ours.column not in re.findall(r"\w+", policy.lower())
+            or days < ours.days
+        ):
+            problem = f"{policy} can delete rows that {_NEEDED_BY[table]} still need"
+            raise Failed(
+                problem, f"Drop that policy. {self._apply}" if ours else "Drop that policy."
+            )
+        return policy
+
+    def _read(self, table: Table) -> str:
+        send(self.database, single_use.read_strongly, table.name, table.column_names, [""])
+        for index in table.indexes:  # This also fails while Spanner is still filling it.
+            ranges = [(["0"], ["0"])]
+            read = functools.partial(single_use.read_strongly, index=index.name, ranges=ranges)
+            send(self.database, read, table.name, [*index.key, *index.stored], [])
+        return "allowed"

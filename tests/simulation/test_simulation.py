@@ -1,0 +1,121 @@
+import os
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+
+from spanner_retry._client import Rpc, single_use
+from spanner_retry._once import keys, settling
+from spanner_retry._outbox import holder, store
+from spanner_retry._outbox.relay import survey
+from spanner_retry._rules.attempt import Attempt
+
+from ..harness import ROOT, mostly_long
+from .run import simulate
+
+
+@pytest.mark.parametrize("seed", mostly_long(range(12), every=4))
+def test_every_promise_holds(seed):
+    violations = simulate(seed, calls=200).history.violations
+    assert not violations, f"python -m tests.simulation --first {seed} --seeds 1 --calls 200"
+
+
+@pytest.mark.long
+def test_a_seed_repeats_itself_in_any_process():
+    def totals(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--seeds=2", "--calls=150"]
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()[:-1]
+
+    assert len(first := totals("1")) > 20
+    assert first == totals("2")
+
+
+# Faults that are planted, to show that the simulation can fail.
+
+
+def a_twin_is_not_looked_for(patch):
+    patch.delattr(keys._Keys, "attempt_declined")
+
+
+def the_last_statement_is_kept(patch):
+    patch.setattr(Attempt, "may_send_last_statement", lambda _: True)
+
+
+def a_cursor_outruns_its_read(patch):
+    read_index = store.Store.read_index
+
+    async def as_if_seen_to_the_end(*args):
+        return (await read_index(*args))[0], datetime.max.replace(tzinfo=UTC)
+
+    patch.setattr(store.Store, "read_index", as_if_seen_to_the_end)
+
+
+def the_marker_is_upserted(patch):
+    send = Rpc.send
+
+    def upserting(rpc, until):
+        if rpc.method == "commit" and rpc.message.transaction_id:
+            for each in type(rpc.message).pb(rpc.message).mutations:
+                if each.insert.table == settling.COMMITS.name:
+                    each.insert_or_update.ParseFromString(each.insert.SerializeToString())
+        return send(rpc, until)
+
+    patch.setattr(Rpc, "send", upserting)
+
+
+def the_fence_is_skipped(patch):
+    insert = single_use.insert
+
+    async def unless_a_fence(sender, session, table, *args, **kwargs):
+        if table != settling.COMMITS.name:
+            await insert(sender, session, table, *args, **kwargs)
+
+    patch.setattr(single_use, "insert", unless_a_fence)
+
+
+def the_lease_is_not_checked(patch):
+    class EveryName(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            return True
+
+    write = holder.Holder.write
+
+    def as_every_holder(self, also=None):
+        self.name = EveryName(self.name)
+        return write(self, also)
+
+    patch.setattr(holder.Holder, "write", as_every_holder)
+
+
+def the_floor_is_too_high(patch):
+    oldest = survey.oldest
+
+    async def past_the_oldest(*args):
+        found, empty_until = await oldest(*args)
+        return found, found.polled_at if found else empty_until
+
+    patch.setattr(survey, "oldest", past_the_oldest)
+
+
+# Each with the rule that it breaks, and a seed that shows it. After a change, later ones are tried.
+PLANTED = [
+    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 2),
+    (the_last_statement_is_kept, "An error that no fault explains", 0),
+    (a_cursor_outruns_its_read, "A message landed behind a cursor or a floor", 5),
+    (the_marker_is_upserted, "It committed, and said that it had not", 3),
+    (the_fence_is_skipped, "It committed, and said that it had not", 3),
+    (the_lease_is_not_checked, "A leased message was changed by another process", 0),
+    (the_floor_is_too_high, "A message is under the floor", 5),
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("plant", "rule", "first_seed"), PLANTED)
+def test_it_finds_a_planted_fault(monkeypatch, plant, rule, first_seed):
+    plant(monkeypatch)
+    seeds = range(first_seed, first_seed + 60)
+    assert any(rule in simulate(seed, calls=300).history.violations for seed in seeds)
