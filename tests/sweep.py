@@ -108,6 +108,7 @@ PATHS = {
         lambda run: wire.fail_after_effect(run.faults, "commit", "UNKNOWN"), blind=True, keyed=True
     ),
     "fenced": Route(lambda run: run.faults.fail("UNKNOWN", "commit"), blind=True, keyed=True),
+    "keyed, then fail": Route(declines=True, blind=True, keyed=True),
     "health probe": Route(halt, blind=True),
     "durable": Route(blind=True, durable=True),
     "learned queue": Route(form_a_queue, learns=True),
