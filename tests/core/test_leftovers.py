@@ -14,6 +14,7 @@ from spanner_retry import RetriesExhausted, RetryPolicy, TransactionUsageError, 
 
 from .. import wire_faults as wire
 from ..harness import DEBIT, SELECT, Fixed, done, eventually, rows
+from ..sweep import background_jobs
 
 
 class Local:
@@ -91,9 +92,11 @@ def pool(threads_bank, spanner_emulator):
 def test_checkouts_that_fail_cost_a_fixed_pool_one_session_and_only_for_a_time(threads_bank, pool):
     bank = threads_bank
     bank.faults.fail("DEADLINE_EXCEEDED", "session", times=None)
+    jobs_before = background_jobs()
     for _ in range(2):
         with pytest.raises(RetriesExhausted):
             bank.run(bank.transfer, timeout_secs=0.4)
+        eventually(lambda: background_jobs() <= jobs_before)  # A checkout under way holds another.
     assert (pool.qsize(), len(bank.wire("session")) > 6) == (4, True)
 
     bank.faults.clear()

@@ -8,7 +8,7 @@ from unittest import mock
 
 from google.api_core.exceptions import GoogleAPICallError
 
-from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, deadline
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, _orm, deadline
 from spanner_retry._api import ddl
 from spanner_retry._outbox import registry
 from spanner_retry._outbox.inspection import CannotChange, Outbox
@@ -33,6 +33,8 @@ def simulate(seed, calls=300):
     simulation = Simulation(seed, calls)
     with (
         mock.patch.dict(registry.by_name, clear=True),
+        # Once another test has set Django up, this would wait for real threads.
+        mock.patch.object(_orm, "around_delivery", lambda hook: hook()),
         mock.patch.object(deciding, "_SAVE_FLOOR_EVERY", 2.0),
         mock.patch.object(logging.getLogger("spanner_retry"), "disabled", True),
     ):
