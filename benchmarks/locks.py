@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from statistics import mean, quantiles
+from statistics import quantiles
 
 from google.cloud.spanner_v1 import KeySet
 
@@ -13,7 +13,7 @@ from tests.model import Network, Spanner, World, connect
 from . import report
 
 THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commit 0.004.
-CALLS, SEEDS = 2000, 2
+CALLS = 1500
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
 _TABLES = [Table(name, _COLUMNS, 1, frozenset()) for name in ("accounts", "settings")]
 SETTINGS = "settings", 0
@@ -52,7 +52,7 @@ WORKLOADS = {
 }
 
 
-def simulate(workload, seed, learns, calls):
+def measure(workload, learns, seed=0, calls=CALLS):
     """Commits a second, the p99 in milliseconds, and attempts per commit."""
     processes, workers, choose = workload
     network = Network(Spanner(world := World(seed), _TABLES))
@@ -84,11 +84,6 @@ def simulate(workload, seed, learns, calls):
 
     seconds = world.run(main())
     return calls / seconds, quantiles(latencies, n=100)[98] * 1000, next(attempts) / calls
-
-
-def measure(workload, learns, seeds=SEEDS, calls=CALLS):
-    runs = [simulate(workload, seed, learns, calls) for seed in range(seeds)]
-    return [mean(each) for each in zip(*runs, strict=True)]
 
 
 def run():

@@ -68,7 +68,7 @@ class _Keys(Participant):
 
     def __init__(self, context: AttemptContext) -> None:
         self.found: dict[str, KeyRow] = {}
-        self.absent: dict[str, Claim] = {}
+        self.absent: dict[str, Claim] = {}  # Those that it read and did not find.
         self.new: dict[str, KeyRow] = {}
         self.of_the_call = ""  # The others are those of joined functions.
         # The first function that used each key, and an event that is set once it has ended.
@@ -125,9 +125,10 @@ class _Keys(Participant):
 
         async def read(session: str) -> list[Any]:
             until = (now() + limit) / 2  # One that hangs leaves time for another.
-            return (
-                await single_use.read_strongly(sender, session, KEYS.name, columns, keys, until)
-            )[0]
+            rows, _ = await single_use.read_strongly(
+                sender, session, KEYS.name, columns, keys, until
+            )
+            return rows
 
         return await resend_until_answered(read, sender, lease, lambda: limit, "settle")
 
