@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+from random import Random
 from statistics import quantiles
+from typing import NamedTuple
 
 from google.cloud.spanner_v1 import KeySet
 
@@ -16,7 +18,19 @@ THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commi
 CALLS = 1500
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
 _TABLES = [Table(name, _COLUMNS, 1, frozenset()) for name in ("accounts", "settings")]
-SETTINGS = "settings", 0
+_JOIN = "SELECT a.balance FROM accounts a, settings b WHERE a.id = @id AND b.id = @other"
+
+
+class Plan(NamedTuple):
+    """What one call does."""
+
+    reads: list  # Each is a table and a key, or a query and its parameters.
+    writes: list  # Accounts.
+    has_its_own_function: bool = False
+
+
+def updating(*accounts, after=()):
+    return Plan([*after, *[("accounts", account) for account in accounts]], accounts)
 
 
 def zipf(rows):
@@ -30,25 +44,42 @@ def zipf(rows):
     return transfer
 
 
-def updating(*accounts, after=()):
-    return [*after, *[("accounts", account) for account in accounts]], accounts
+def after_reading(harmless, rows):
+    return lambda rng, now: updating(2 + rng.randrange(rows), after=[harmless])
 
 
-def after_a_harmless_read(rows):
-    return lambda rng, now: updating(rng.randrange(rows), after=[SETTINGS])
+def joined(rows):
+    def plan(rng, now):
+        account = rng.randrange(rows)
+        return Plan([(_JOIN, {"id": account, "other": 0})], [account])
+
+    return plan
 
 
-# Processes, workers in each, and a function that gives the rows to read and the accounts to write.
+def mostly_read(share, elsewhere=False):
+    return lambda rng, now: Plan(HOT.reads, [], elsewhere) if rng.random() < share else HOT
+
+
+HOT = updating(0)
+# Processes, workers in each, and a function that plans a call.
 WORKLOADS = {
-    "One hot row": (1, 16, lambda rng, now: updating(0)),
+    "One hot row": (1, 16, lambda rng, now: HOT),
+    "One hot row, 8 processes": (8, 4, lambda rng, now: HOT),
+    "A hot row that moves each second": (1, 16, lambda rng, now: updating(int(now))),
     "Zipf transfers, 1,000 accounts": (1, 16, zipf(1000)),
+    "Zipf transfers, 1,000 accounts, 8 processes": (8, 2, zipf(1000)),
     "Zipf transfers, 1,000 accounts, 64 workers": (1, 64, zipf(1000)),
     "Zipf transfers, 20 accounts": (1, 16, zipf(20)),
     "No conflicts": (1, 16, lambda rng, now: updating(rng.getrandbits(60))),
-    "The same first read, then 1 of 500 rows": (1, 16, after_a_harmless_read(500)),
-    "The same first read, then 1 of 10 rows": (1, 16, after_a_harmless_read(10)),
-    "A hot row that moves each second": (1, 16, lambda rng, now: updating(int(now))),
-    "One hot row, 8 processes": (8, 4, lambda rng, now: updating(0)),
+    "The same first read, then 1 of 500 rows": (1, 16, after_reading(("settings", 0), 500)),
+    "The same first read, then 1 of 10 rows": (1, 16, after_reading(("settings", 0), 10)),
+    "The same, with both in one table": (1, 16, after_reading(("accounts", 1), 10)),
+    "1 of 10 rows, joined with a settings row": (1, 16, joined(10)),
+    "One hot row, joined with a settings row": (1, 16, joined(1)),
+    "The same, in 8 processes": (8, 4, joined(1)),
+    "A hot row that 9 calls in 10 only read": (1, 16, mostly_read(0.9)),
+    "The same, from another function": (1, 16, mostly_read(0.9, elsewhere=True)),
+    "A hot row that half of the calls only read": (1, 16, mostly_read(0.5)),
 }
 
 
@@ -56,20 +87,31 @@ def measure(workload, learns, seed=0, calls=CALLS):
     """Commits a second, the p99 in milliseconds, and attempts per commit."""
     processes, workers, choose = workload
     network = Network(Spanner(world := World(seed), _TABLES))
+    network.server.load("settings", [{"id": 0, "balance": 0}])
     policy = RetryPolicy(learn_contention=learns, side_effects="off")
+    rng = Random(f"calls {seed}")  # Both policies get the same calls.
     numbers, attempts, latencies = itertools.count(), itertools.count(), []
 
-    async def callback(txn, reads, writes):
+    async def callback(txn, plan):
         next(attempts)
-        for table, key in reads:
-            [row async for row in await txn.read(table, ["balance"], KeySet([[key]]))]
+        for what, which in plan.reads:
+            if what == _JOIN:
+                rows = await txn.execute_sql(what, which)
+            else:
+                rows = await txn.read(what, ["balance"], KeySet([[which]]))
+            [row async for row in rows]
         await asyncio.sleep(world.about(THINKING))
-        txn.insert_or_update("accounts", ["id", "balance"], [[key, 1] for key in writes])
+        for key in plan.writes:
+            txn.insert_or_update("accounts", ["id", "balance"], [[key, 1]])
+
+    async def another(txn, plan):
+        await callback(txn, plan)
 
     async def worker(database):
         while next(numbers) < calls:
-            started, rows = world.now, choose(world.rng, world.now)
-            await run_with_retry_async(database, callback, *rows, policy=policy)
+            started, plan = world.now, choose(rng, world.now)
+            function = another if plan.has_its_own_function else callback
+            await run_with_retry_async(database, function, plan, policy=policy)
             latencies.append(world.now - started)
 
     async def process():

@@ -1,6 +1,6 @@
 """Sending an RPC once, with none of the client's retries, and pausing before it is sent again."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -14,11 +14,18 @@ from .routes import Metadata
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
 
 
-class Turn(Protocol):
-    """An attempt's turn at a hot row."""
+class WatchedRead(Protocol):
+    def answered(self, result: Any) -> None: ...
+    def take_back_mark(self) -> bool: ...
 
-    async def wait(self, statement: tuple[Hashable, ...]) -> None: ...
-    def committing(self) -> None: ...
+
+class Watcher(Protocol):
+    """Sees the fields of each request of an attempt before it is first sent."""
+
+    async def sending(self, method: str, request: Any) -> WatchedRead | None:
+        """It may hold the request back, and may mark a read as exclusive."""
+
+    def committing(self, request: Any) -> None: ...
 
 
 class Sender:
@@ -31,7 +38,7 @@ class Sender:
         self.driver = driver
         self.schedule = schedule
         self.availability = Availability(schedule)
-        self.turn: Turn | None = None  # Of the latest attempt.
+        self.watcher: Watcher | None = None  # Of the latest attempt.
         self._report = report
 
     async def pause_to_resend(

@@ -1,7 +1,6 @@
 """The statements of one attempt on the wire: bounded, resent, and remembered when they fail."""
 
 import threading
-from collections.abc import Hashable
 from typing import Any
 
 from google.api_core import exceptions as api
@@ -11,7 +10,7 @@ from .._rules.attempt import Attempt
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.jobs import Event
 from ..errors import RetriesExhausted
-from .sender import Rpc, Sender, Turn
+from .sender import Rpc, Sender, WatchedRead, Watcher
 
 # gRPC's clock is not ours, so its timeout can fire a little before our deadline.
 _CLOCK_SLACK = 0.05
@@ -50,7 +49,6 @@ class BeginGate:
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
         self.opener: object = None  # The key of a request.
         self.ended = Event()  # The opener has brought the id, or never will.
-        self.has_seen_a_statement = False
         self._attempt = attempt
         self._driver = sender.driver
         self._lock = threading.Lock()
@@ -89,6 +87,7 @@ class StatementRpc:
         self._sender = sender
         self._gate = gate
         self._token = token
+        self._watched: WatchedRead | None = None
         self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
 
     @property
@@ -112,6 +111,8 @@ class StatementRpc:
         try:
             if not await self._join():
                 return None
+            if self._sender.watcher is not None and not self._rpc.sends:
+                await self._show_to(self._sender.watcher)
             while True:
                 self._attempt.check_may_send()
                 self.fruitless_sends += 1
@@ -136,6 +137,8 @@ class StatementRpc:
         """A result set, or a part of one."""
         self.began(result.metadata.transaction)
         self._token.offer(result, was_due=True)
+        if self._watched is not None:
+            self._watched.answered(result)
 
     async def recover(self, error: api.GoogleAPICallError) -> None:
         """Return when it is time to send again. Otherwise, raise what the callback gets."""
@@ -154,6 +157,8 @@ class StatementRpc:
         if not self._is_worth_resending(error):
             sender.availability.saw_refusal(error)
             attempt.refused(self.phase, error)
+            if self._watched and attempt.may_commit and self._watched.take_back_mark():
+                return
             raise error
         sender.availability.saw_outage(error)
         try:
@@ -186,16 +191,14 @@ class StatementRpc:
         selector = type(self.message).pb(self.message).transaction
         if not selector.id and not await self._gate.take_turn(self.key):
             selector.id = self._attempt.transaction_id
-        if self._sender.turn is not None and not self._gate.has_seen_a_statement:
-            self._gate.has_seen_a_statement = True  # An explicit begin is none, and takes no locks.
-            await self._wait_for(self._sender.turn)
         return True
 
-    async def _wait_for(self, turn: Turn) -> None:
-        """That is no part of the statement's own timeout, and no sign of an outage."""
+    async def _show_to(self, watcher: Watcher) -> None:
+        """A wait there is no part of the statement's own timeout, and no sign of an outage."""
         schedule, since = self._sender.schedule, self.waiting_since
         try:
-            await turn.wait(_fingerprint(type(self.message).pb(self.message)))
+            fields = type(self.message).pb(self.message)
+            self._watched = await watcher.sending(self._rpc.method, fields)
         finally:
             self.waiting_since = schedule.now()
         self._until = min(schedule.deadline, self._until + self.waiting_since - since)
@@ -206,16 +209,6 @@ class StatementRpc:
             # As in the client: here it tends to mean a query too big to succeed.
             return failures.server_delay(error) is not None
         return failures.is_transient(error)
-
-
-def _fingerprint(request: Any) -> tuple[Hashable, ...]:
-    """What a request reads or writes: a table and keys, or SQL and its parameters."""
-    if hasattr(request, "key_set"):
-        return request.table, request.index, request.key_set.SerializeToString()
-    first = request.statements[0] if getattr(request, "statements", None) else request
-    if not hasattr(first, "sql"):
-        return ("",)
-    return first.sql, first.params.SerializeToString(deterministic=True)
 
 
 def _seconds(timeout: Any) -> float:

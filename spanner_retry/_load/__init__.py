@@ -1,11 +1,11 @@
-"""Keeping load off a database: the health monitor's gate, and the queues for hot rows."""
+"""Keeping load off a database: the health monitor's gate, and what is done about hot rows."""
 
 from .._core.context import EachAttempt, running_callbacks
 from .._core.options import Options
 from .._core.participant import Participant
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
-from .learning import Turn
+from .learning import Learner
 
 
 def participants_for(options: Options, function_name: str) -> list[Participant]:
@@ -18,5 +18,5 @@ def participants_for(options: Options, function_name: str) -> list[Participant]:
     if options.keys:
         participants.append(QueueEntry(options.keys))
     if policy.learn_contention and not running_callbacks():
-        participants.append(EachAttempt(Turn, function_name))
+        participants.append(EachAttempt(Learner, function_name))
     return participants

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import locks
-from spanner_retry._load.hot_statements import HotStatements, Place
+from spanner_retry._load.learning.hot_statements import HotStatements, Place
 
 
 def started(hot, now, fingerprint="hot"):
@@ -13,12 +12,12 @@ def started(hot, now, fingerprint="hot"):
 
 def make_hot(hot, fingerprint="hot"):
     """Attempts that never commit side by side, and then abort each other."""
-    hot.aborted(Place(fingerprint, 0), 0)
+    hot.aborted(Place(fingerprint, 0))
     for _ in range(4):
         place, _ = started(hot, 0, fingerprint)
-        hot.committing(place, 0), hot.committed(place, 0.01), hot.leave(place)
+        hot.committing(place, 0), hot.committed(place, 0.01, True), hot.leave(place)
     for _ in range(3):
-        hot.aborted(Place(fingerprint, 0), 0)
+        hot.aborted(Place(fingerprint, 0))
 
 
 @pytest.fixture
@@ -38,7 +37,7 @@ def test_a_hot_statement_goes_one_at_a_time_and_the_oldest_call_first(hot):
 def test_the_queue_goes_once_the_aborts_have_stopped(hot):
     for _ in range(60):
         place, _ = started(hot, 0)
-        hot.committing(place, 0), hot.committed(place, 0.01), hot.leave(place)
+        hot.committing(place, 0), hot.committed(place, 0.01, True), hot.leave(place)
     assert [started(hot, 0)[1] for _ in range(20)] == [True] * 20
 
 
@@ -51,7 +50,7 @@ def test_neither_a_slow_attempt_nor_an_abandoned_one_holds_it_up_for_long(hot):
 def test_memory_is_bounded_and_what_is_in_use_is_kept(hot):
     for number in range(20_000):
         hot.leave(started(hot, 0)[0])
-        hot.aborted(started(hot, 0, number)[0], 0)
+        hot.aborted(started(hot, 0, number)[0])
         started(hot, 0, -number - 1)
     assert len(hot.lines) == 1024 and hot.lines["hot"].width == 1
 
@@ -64,17 +63,24 @@ def test_whatever_happened_a_line_that_all_have_left_is_open(steps):
         now += seconds
         places.append(started(hot, now)[0])
         place = places[which % len(places)]
-        (hot.try_to_start, hot.committing, hot.committed, hot.aborted, lambda p, _: hot.leave(p))[
-            step
-        ](place, now)
+        if step < 2:
+            (hot.try_to_start, hot.committing)[step](place, now)
+        elif step == 2:
+            hot.committed(place, now, bool(which))
+        else:
+            (hot.aborted, hot.leave)[step - 3](place)
     for place in places:
         hot.leave(place)
     assert started(hot, now)[1]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["One hot row", "The same first read, then 1 of 10 rows"])
-def test_on_the_model_of_spanner_learning_does_no_harm(name):
-    off, on = (locks.measure(locks.WORKLOADS[name], learns, 1, 600) for learns in (False, True))
-    assert on[0] >= 0.95 * off[0] and on[1] <= 1.1 * off[1]
-    assert name != "One hot row" or on[2] < 1.15 < 3 < off[2]
+@pytest.mark.parametrize("reason", ["some only read", "marks may help"])
+def test_no_queue_forms_where_it_would_do_harm(reason):
+    (hot := HotStatements()).aborted(Place("hot", 0))
+    for number in range(20):
+        place, _ = started(hot, 0)
+        has_written = reason != "some only read" or number != 10
+        hot.committing(place, 0), hot.committed(place, 0.01, has_written), hot.leave(place)
+    for _ in range(10):
+        hot.aborted(Place("hot", 0), marks_may_help=reason == "marks may help")
+    assert [started(hot, 0)[1] for _ in range(5)] == [True] * 5

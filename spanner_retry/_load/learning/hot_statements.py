@@ -13,19 +13,17 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from .._runtime.jobs import Event
+from ..._runtime.jobs import Event
 
 _MOST_LINES = 1024
 _ABORTS_TO_QUEUE = 3  # The abort score at which a queue forms. Each abort adds 1.
 _ABORT_DECAY = 0.1  # Each attempt that is not aborted lowers the abort score by this much.
 _PARALLEL = 0.25  # If a commit overlaps this many others on average, a queue would slow them.
+_WRITERS_IN_A_ROW = 16  # Calls that only read can commit side by side, whether or not they have.
 _WEIGHT = 0.2  # How much the latest value counts in a running mean.
 _FIRST_TRIAL, _RAREST_TRIAL = 16, 64  # Commits between two trials of letting two through.
 _LONGEST_TURN = 1.0  # A slow or abandoned attempt holds up the others for no longer.
 _LOOK_AGAIN = 0.25  # Waiters also wake by themselves, in case an interruption lost their wake-up.
-# Rivals that do not queue here gain lock priority while our attempts wait. For a while after such
-# rivals have been seen, a call waits only for as long as so many Commits take.
-_OUTSIDERS_REMEMBERED, _PATIENCE = 1.0, 24
 
 
 class Place:
@@ -51,46 +49,33 @@ class _Line:
         self.commit_seconds: float | None = None
         self.commits_until_overlap = 0  # Until attempts may again start during a Commit.
         self._aborts = 0.0
-        self._parallel = (
-            1.2 * _PARALLEL
-        )  # No queue forms until a commit has been seen to run alone.
-        self._lost_to_outsiders = 0.0  # As a share of attempts.
-        self._outsiders_until = -math.inf
+        self._parallel = 1.2 * _PARALLEL  # No queue forms until a commit has run alone.
+        self._writers_in_a_row = math.inf
         self._commits_to_trial = self._trial_interval = _FIRST_TRIAL
 
     def next_up(self) -> list[Place]:
         room = max(1, self.width - len(self.running))
         return self.waiting[: int(min(room, len(self.waiting)))]
 
-    def patience_left(self, place: Place, now: float) -> float:
-        if now >= self._outsiders_until or self.commit_seconds is None:
-            return _LOOK_AGAIN
-        return min(_LOOK_AGAIN, place.call_started + _PATIENCE * self.commit_seconds - now)
-
     def saw_abort(self) -> None:
         self._aborts = min(self._aborts + 1, _ABORTS_TO_QUEUE)
-        if self._aborts == _ABORTS_TO_QUEUE and self._parallel < _PARALLEL and self.width > 1:
+        is_serial = self._parallel < _PARALLEL and self._writers_in_a_row >= _WRITERS_IN_A_ROW
+        if self._aborts == _ABORTS_TO_QUEUE and is_serial and self.width > 1:
             interval = _FIRST_TRIAL if self.width == math.inf else 2 * self._trial_interval
             self._commits_to_trial = self._trial_interval = min(interval, _RAREST_TRIAL)
             self.width = 1
 
-    def saw_lone_abort(self, now: float) -> None:
-        """On an abort with no local rival, first stop overlapping reads with commits.
+    def saw_lone_abort(self) -> None:
+        """On an abort with no local rival, stop overlapping reads with commits for a while.
 
-        Not every server makes such an early read wait. If aborts go on, other processes cause them.
+        Not every server makes such an early read wait.
         """
-        if self.width == math.inf:
-            return
-        if self.commits_until_overlap <= 0:
+        if self.width != math.inf:
             self.commits_until_overlap = _RAREST_TRIAL
-            return
-        self._lost_to_outsiders = _mean(self._lost_to_outsiders, 1)
-        if self._lost_to_outsiders > 2 * _WEIGHT:  # Three in close succession.
-            self._outsiders_until = now + _OUTSIDERS_REMEMBERED
 
-    def saw_commit(self, beside: int, seconds: float) -> None:
+    def saw_commit(self, beside: int, seconds: float, has_written: bool) -> None:
+        self._writers_in_a_row = self._writers_in_a_row + 1 if has_written else 0
         self.commit_seconds = _mean(self.commit_seconds or seconds, seconds)
-        self._lost_to_outsiders = _mean(self._lost_to_outsiders, 0)
         self.commits_until_overlap -= 1
         if self.width > 1:
             self._parallel = _mean(self._parallel, beside)
@@ -130,11 +115,11 @@ class HotStatements:
         while line.waiting and now - line.waiting[0].last_seen > _LONGEST_TURN:
             del line.waiting[0]  # A task cannot leave if its loop is closed.
         line.running = {each: ends for each, ends in line.running.items() if ends > now}
-        if place in line.waiting and (patience := line.patience_left(place, now)) > 0:
+        if place in line.waiting:
             if place not in line.next_up():
-                return patience
+                return _LOOK_AGAIN
             if len(line.running) >= line.width:
-                return min(patience, min(line.running.values()) - now)
+                return min(_LOOK_AGAIN, min(line.running.values()) - now)
         for rival in line.running:
             place.had_rival = rival.had_rival = True
         self.leave(place)
@@ -149,26 +134,27 @@ class HotStatements:
             if place in line.running and line.commit_seconds and line.commits_until_overlap <= 0:
                 line.running[place] = min(line.running[place], now + line.commit_seconds / 2)
 
-    def committed(self, place: Place, now: float) -> None:
+    def committed(self, place: Place, now: float, has_written: bool) -> None:
         if place.line is not None and place.commit_sent_at is not None:
             for each in place.beside:
                 each.commits_beside += 1
-            place.line.saw_commit(place.commits_beside, now - place.commit_sent_at)
+            place.line.saw_commit(place.commits_beside, now - place.commit_sent_at, has_written)
 
     def rolled_back(self, place: Place) -> None:
         """This counts as a clean attempt, so that a queue ends when every call is declined."""
         if place.line is not None and place not in place.line.waiting:
             place.line.saw_no_abort()
 
-    def aborted(self, place: Place, now: float) -> None:
-        if place.line is None:
-            self.lines.setdefault(place.fingerprint, _Line()).saw_abort()
-            while len(self.lines) > _MOST_LINES:
-                self.lines.popitem(last=False)
-        elif place.had_rival:
-            place.line.saw_abort()
+    def aborted(self, place: Place, *, marks_may_help: bool = False) -> None:
+        line = place.line or self.lines.setdefault(place.fingerprint, _Line())
+        while len(self.lines) > _MOST_LINES:
+            self.lines.popitem(last=False)
+        if marks_may_help and line.width == math.inf:
+            return  # A queue here would put this process behind those that queue in Spanner.
+        if place.had_rival or place.line is None:
+            line.saw_abort()
         else:
-            place.line.saw_lone_abort(now)
+            line.saw_lone_abort()
 
     def leave(self, place: Place) -> None:
         """Safe to call again."""

@@ -1,4 +1,4 @@
-"""`learn_contention`: an attempt waits before its first statement, while it holds no locks.
+"""The queue for a hot row: an attempt waits before its first statement, while it holds no locks.
 
 It has its contention keys by then, and never asks for one later. A call inside another one's
 callback does not wait here. So no cycle of waiters can form, unless statements that run side by
@@ -9,21 +9,19 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
+from typing import Any
 
-from .._core.context import AttemptContext
-from .._core.participant import Participant
-from .._rules import tables
-from .._rules.attempt import Attempt
-from .._rules.commit_state import CommitState
-from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.jobs import Event
+from ..._core.context import AttemptContext
+from ..._rules import tables
+from ..._rules.attempt import Attempt
+from ..._rules.commit_state import CommitState
+from ..._runtime.fork import reset_now_and_after_fork
+from ..._runtime.jobs import Event
 from .hot_statements import HotStatements, Place
 
 
-class Turn(Participant):
+class Turn:
     """One attempt's turn at a hot row. It gets a place once its first statement is known."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext, name: str) -> None:
         self._attempt = context.attempt
@@ -31,10 +29,12 @@ class Turn(Participant):
         self._driver = context.sender.driver
         self._telemetry = context.telemetry
         self._now = context.attempt.schedule.now
-        context.sender.turn = self
         self._place: Place | None = None
 
-    async def wait(self, statement: tuple[Hashable, ...]) -> None:
+    async def wait_if_first(self, request: Any) -> None:
+        if self._place is not None:
+            return
+        statement = _fingerprint(request)
         attempt, schedule = self._attempt, self._attempt.schedule
         if str(table := statement[0]).startswith(tables.PREFIX):
             statement = table, self._name  # A look-up of our own, whose key differs for every call.
@@ -56,15 +56,15 @@ class Turn(Participant):
                 _shared.hot.committing(place, self._now())
             _wake_those_behind(place)
 
-    def attempt_closed(self, attempt: Attempt) -> None:
+    def end(self, attempt: Attempt, has_written: bool, *, marks_may_help: bool) -> None:
         if (place := self._place) is None:
             return
         reason = attempt.retry_reason
         with _shared.lock:
             if attempt.commit_state is CommitState.COMMITTED:
-                _shared.hot.committed(place, self._now())
+                _shared.hot.committed(place, self._now(), has_written)
             elif reason is not None and reason.cause == "aborted":
-                _shared.hot.aborted(place, self._now())
+                _shared.hot.aborted(place, marks_may_help=marks_may_help)
             else:
                 _shared.hot.rolled_back(place)
             _shared.hot.leave(place)
@@ -78,6 +78,16 @@ class Turn(Participant):
         if not seconds:
             _wake_those_behind(place)
         return seconds
+
+
+def _fingerprint(request: Any) -> tuple[Hashable, ...]:
+    """What a request reads or writes: a table and keys, or SQL and its parameters."""
+    if hasattr(request, "key_set"):
+        return request.table, request.index, request.key_set.SerializeToString()
+    first = request.statements[0] if getattr(request, "statements", None) else request
+    if not hasattr(first, "sql"):
+        return ("",)
+    return first.sql, first.params.SerializeToString(deterministic=True)
 
 
 def _wake_those_behind(place: Place) -> None:
