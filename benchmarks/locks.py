@@ -15,7 +15,7 @@ from tests.model import Network, Spanner, World, connect
 from . import report
 
 THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commit 0.004.
-CALLS = 1500
+CALLS = 3000
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
 _TABLES = [Table(name, _COLUMNS, 1, frozenset()) for name in ("accounts", "settings")]
 _JOIN = "SELECT a.balance FROM accounts a, settings b WHERE a.id = @id AND b.id = @other"
@@ -129,14 +129,20 @@ def measure(workload, learns, seed=0, calls=CALLS):
 
 
 def run():
-    rows, rates, tails = [], [], []
+    rows, rates, tails, attempts = [], {}, {}, {}
     for name, workload in WORKLOADS.items():
         off, on = measure(workload, False), measure(workload, True)
-        rates.append(on[0] / off[0])
-        tails.append(on[1] / off[1])
+        rates[name], tails[name], attempts[name] = on[0] / off[0], on[1] / off[1], on[2]
         pairs = f"{off[0]:,.0f} / {on[0]:,.0f}", f"{off[1]:,.0f} / {on[1]:,.0f}"
         rows.append([name, *pairs, f"{off[2]:.2f} / {on[2]:.2f}"])
     header = ["Workload", "Commits/s", "p99, ms", "Attempts per commit"]
-    report.table("Simulated row locks: learn_contention off / on", header, rows)
-    report.target("at least 0.95x the throughput", f"{min(rates):.2f}x", min(rates) >= 0.95)
-    report.target("at most 1.1x the p99", f"{max(tails):.2f}x", max(tails) <= 1.1)
+    report.table("On a model of Spanner: learn_contention off / on", header, rows)
+    hot, skewed = "One hot row, 8 processes", "Zipf transfers, 1,000 accounts"
+    report.target(f"{hot}: at most 1.2 attempts", f"{attempts[hot]:.2f}", attempts[hot] <= 1.2)
+    for name in skewed, f"{skewed}, 8 processes":
+        report.target(f"{name}: 1.15x the throughput", f"{rates[name]:.2f}x", rates[name] >= 1.15)
+    for name in hot, skewed, f"{skewed}, 8 processes":
+        report.target(f"{name}: half the p99", f"{tails[name]:.2f}x", tails[name] <= 0.5)
+    rate, tail = min(rates.values()), max(tails.values())
+    report.target("Every workload: at least 0.95x the throughput", f"{rate:.2f}x", rate >= 0.95)
+    report.target("Every workload: at most 1.1x the p99", f"{tail:.2f}x", tail <= 1.1)

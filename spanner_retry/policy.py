@@ -33,8 +33,8 @@ class RetryPolicy:
             class, a tuple of them, or a function that is given the error.
         settle_commits: Write a marker row with each Commit, by which one that gets no answer is
             settled. It needs the tables of `spanner_retry.schema`.
-        learn_contention: Notice which first statements lead to a hot row, and queue the attempts
-            that start with them.
+        learn_contention: Experimental. Notice hot rows, and have their transactions take turns, by
+            marking reads as exclusive or by queueing attempts.
         error_messages: Put the messages of errors on spans and in logs. They can hold row keys
             and other data of yours.
     """
