@@ -19,6 +19,7 @@ PARTS = [
     "overhead",
     "exactly-once",
     "outbox",
+    "order",
     "load",
 ]
 
@@ -70,6 +71,8 @@ def main():
             exactly_once.run(emulator)
         if "outbox" in parts:
             outbox.run(emulator)
+        if "order" in parts:
+            outbox.run_ordered(emulator)
         if "load" in parts:
             load.run(emulator)
     print(f"\n{len(report.missed)} target(s) missed")

@@ -79,6 +79,33 @@ def wait_behind(emulator, size):
     return waited
 
 
+def run_ordered(emulator):
+    """The kinds take turns, since the emulator slows down with use."""
+    kinds = {
+        "No order": (durable("unordered", inline=False)(lambda key: None), 10_000, 1000),
+        "1,000 keys": (hook := durable("ordered", order_key=str)(lambda key: None), 10_000, 1000),
+        "One key": (hook, 1000, 1),
+    }
+    rates = {name: [] for name in kinds}
+    for _ in range(ROUNDS):
+        for name, (hook, size, keys) in kinds.items():
+            database = emulator.create_database(schema.ddl())
+            for first in range(0, size, 100):
+                run_with_retry(database, queue, hook, [n % keys for n in range(first, first + 100)])
+            rates[name].append(size / seconds(database, size))
+            database.drop()
+    plain, many, one = map(median, rates.values())
+    rows = [[name, f"{kinds[name][1]:,}", f"{median(rates[name]):,.0f}"] for name in kinds]
+    report.table("One relay, with order keys", ["", "Backlog", "Messages/s"], rows)
+    report.target("1,000 keys: half the unordered rate", f"{many / plain:.2f}x", many >= plain / 2)
+    report.target("one key: 100 messages a second", f"{one:.0f}", one >= 100)
+
+
+def queue(txn, hook, keys):
+    for key in keys:
+        after_commit(hook, key)
+
+
 def run(emulator):
     hook, results = durable("nothing", inline=False)(lambda text: None), []
     for size in BACKLOGS:

@@ -15,6 +15,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from random import Random
 
+from google.cloud.spanner_v1 import COMMIT_TIMESTAMP
+
 from spanner_retry import RetryPolicy, SpannerRetryError, after_commit, run_with_retry, schema
 from spanner_retry._cli.common import open_database
 from spanner_retry.backoff import FullJitter
@@ -26,7 +28,17 @@ from .harness import DDL, ROOT, eventually
 from .outbox.kit import stored
 from .rivals import read, record
 
-LEASE = 4
+LEASE, DELAY = 4, 0.5
+KINDS = {
+    "inline": {},
+    "relayed": {"inline": False},
+    "delayed": {"delay": DELAY},
+    "ordered": {"order_key": lambda receipt, key: key},
+}
+COMMITS = (
+    "CREATE TABLE Commits (Id STRING(64), "
+    "Committed TIMESTAMP OPTIONS (allow_commit_timestamp = true)) PRIMARY KEY (Id)"
+)
 
 
 class Trouble(logging.Handler):
@@ -37,17 +49,18 @@ class Trouble(logging.Handler):
             record(trouble=time.time(), pid=os.getpid())
 
 
-def send(receipt):
+def send(receipt, key):
     delivery = current_delivery()
     if delivery.number == 1 and receipt.startswith("0"):
         raise ConnectionError
-    record(receipt=receipt, id=delivery.id, at=time.time(), pid=os.getpid())
+    record(receipt=receipt, id=delivery.id, key=key, at=time.time(), pid=os.getpid())
     time.sleep(0.005)
 
 
-def pay(txn, hook, receipt, declines):
-    after_commit(hook, receipt := f"{receipt}/{uuid.uuid4().hex}")  # New in each attempt.
+def pay(txn, hook, receipt, key, declines):
+    after_commit(hook, receipt := f"{receipt}/{uuid.uuid4().hex}", key)  # New in each attempt.
     txn.execute_update(f"INSERT INTO Ledger (Id) VALUES ('{receipt}')")
+    txn.insert("Commits", ["Id", "Committed"], [[receipt, COMMIT_TIMESTAMP]])
     if declines:
         raise chaos.Declined
 
@@ -55,14 +68,15 @@ def pay(txn, hook, receipt, declines):
 def set_up():
     logging.basicConfig(handlers=[Trouble()])
     options = {"lease": LEASE, "backoff": FullJitter(0.5)}
-    return [durable(f"inline={i}", inline=i, **options)(send) for i in (True, False)]
+    return {name: durable(name, **kind, **options)(send) for name, kind in KINDS.items()}
 
 
 def produce(database_name, seed, count):
     hooks, database, rng = set_up(), open_database(database_name), Random(seed)
     for _ in range(int(count)):
         record(began=True)
-        plan = rng.choice(hooks), f"{rng.randrange(100):02}", rng.random() < 0.05
+        key = f"{(kind := rng.choice(list(KINDS)))} {rng.randrange(5)}"
+        plan = hooks[kind], f"{rng.randrange(100):02}", key, rng.random() < 0.05
         with contextlib.suppress(SpannerRetryError, chaos.Declined):
             run_with_retry(database, pay, *plan, policy=RetryPolicy(deadline=2, grace=0.5))
 
@@ -103,6 +117,7 @@ class Process:
 def run(database, host, transactions, seconds_between_kills):
     """Checks the promise, and returns what was counted."""
     rng, killed = Random(6), {}
+    database.update_ddl([COMMITS]).result(30)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         everyone = []
         for number, count in enumerate([transactions // 2] * 2 + [None] * 2):
@@ -124,14 +139,26 @@ def run(database, host, transactions, seconds_between_kills):
 
 def check(database, lines, killed):
     with database.snapshot() as snapshot:
-        ledger = {receipt for (receipt,) in snapshot.execute_sql("SELECT Id FROM Ledger")}
+        both = "SELECT Id, Committed FROM Ledger FULL JOIN Commits USING (Id)"
+        committed = {receipt: at.timestamp() for receipt, at in snapshot.execute_sql(both)}
+    ledger = set(committed)
     deliveries, troubles = defaultdict(list), [line for line in lines if "trouble" in line]
+    by_key = defaultdict(list)
     for line in sorted([line for line in lines if "receipt" in line], key=lambda line: line["at"]):
         deliveries[line["receipt"]].append(line)
+        by_key[line["key"]].append(line)
     assert not ledger - deliveries.keys(), "a committed message was lost"
     assert not deliveries.keys() - ledger, "a message was delivered without a commit"
 
     counts = Counter(committed=len(ledger), kills=len(killed))
+    for key, sent in by_key.items():
+        commits = [committed[line["receipt"]] for line in sent]
+        if key.startswith("ordered"):
+            assert commits == sorted(commits), "a message was delivered out of order"
+        elif key.startswith("delayed"):
+            waits = [line["at"] - at for line, at in zip(sent, commits, strict=True)]
+            assert min(waits) >= DELAY, "a message was delivered early"
+        counts[key.split()[0]] += len({line["receipt"] for line in sent})
     for *repeated, last in deliveries.values():
         for line in repeated:
             assert line["id"] == last["id"]

@@ -50,7 +50,7 @@ def change(bank, *statements):
 @BOTH
 def test_by_default_it_only_reads(bank, check):
     assert check(as_json=False) is None
-    assert [line[:6] for line in check.output.splitlines()] == ["ok    "] * 15
+    assert [line[:6] for line in check.output.splitlines()] == ["ok    "] * 23
     assert not bank.wire("commit") and not bank.wire("begin")
 
 
@@ -76,7 +76,7 @@ def test_what_is_missing_is_reported_as_the_features_that_need_it(bank, check):
     assert "idempotency keys cannot work" in failures[f"table {KEYS}"]
     assert "durable hooks cannot work" in failures[f"index {INDEX}"]
     assert all(f"schema --apply --database {bank.database.name}" in f for f in failures.values())
-    assert check(as_json=False) == "spanner-retry: 3 of 11 checks failed."
+    assert check(as_json=False) == "spanner-retry: 3 of 19 checks failed."
     assert "schema --apply" in check("--exercise")["concurrent duplicates"]
 
 

@@ -49,7 +49,7 @@ def test_what_it_prints_is_a_script_that_works(spanner_emulator, spanner_dialect
     database.reload()
     tables = [each for each in database.ddl_statements if each.startswith("CREATE TABLE")]
     kept = [each.split()[2] for each in tables if not ("DELETION POLICY" in each or "TTL" in each)]
-    assert (len(tables), kept) == (4, ["spanner_retry_outbox"])
+    assert (len(tables), kept) == (6, ["spanner_retry_outbox", "spanner_retry_places"])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_it_puts_back_the_policies_that_a_restore_drops(direct, spanner_dialect,
     assert apply(direct, capsys) == [
         f"Added the row deletion policy of spanner_retry_{name}." for name in tables
     ]
-    assert direct.ddl_statements == whole
+    assert sorted(direct.ddl_statements) == sorted(whole)
 
 
 @both_dialects

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from .._once.tables import COMMITS, KEYS
-from .._outbox.tables import FLOORS, OUTBOX
+from .._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 from .._rules.tables import PREFIX, Column, Index, Table
 
 Dialect = Literal["googlesql", "postgresql"]
-TABLES = COMMITS, KEYS, OUTBOX, FLOORS
+TABLES = COMMITS, KEYS, OUTBOX, FLOORS, LINES, PLACES  # No order key works until the last exists.
 
 _TIMEOUT = 30
 

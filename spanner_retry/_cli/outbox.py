@@ -74,7 +74,8 @@ async def _list(given: argparse.Namespace) -> None:
         await outbox.entries(only_dead=given.dead, names=given.names), key=lambda entry: entry.due
     )
     messages = await outbox.describe(entries, arguments=given.arguments)
-    columns = [*_COLUMNS, *["arguments"] * given.arguments]
+    is_any_blocked = any(message["blocked_by"] for message in messages)
+    columns = [*_COLUMNS, *["blocked_by"] * is_any_blocked, *["arguments"] * given.arguments]
     if given.json:
         print(json.dumps(messages).replace("\x7f", "\\u007f"))  # The one that JSON leaves as it is.
     else:

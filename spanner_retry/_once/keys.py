@@ -3,13 +3,11 @@
 The key is read and written in the user's own transaction, so it is stored exactly if their work is.
 """
 
-import hashlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
-from uuid import UUID
 
 from google.api_core import exceptions as api
 
@@ -48,13 +46,14 @@ def retention_of(given: object) -> timedelta:
 
 
 def _hash_of(key: object) -> str:
-    if isinstance(key, bool) or not isinstance(key, str | UUID | int) or not str(key).strip():
-        shown = "blank" if isinstance(key, str) else f"a {type(key).__name__}"
+    try:
+        return encoding.hash_of_key(key, "An idempotency key")
+    except TypeError as error:
+        raise_if_interruption(error)
         raise TransactionUsageError(
-            f"An idempotency key must be a str, a UUID or an int, and this one is {shown}. Nothing "
-            "was sent. If a request has no key, refuse it, or run it with run_with_retry."
-        )
-    return hashlib.sha256(str(key).encode(errors="surrogatepass")).hexdigest()
+            f"{error}. Nothing was sent. If a request has no key, refuse it, or run it with "
+            "run_with_retry."
+        ) from None
 
 
 def _refusal(unfit: encoding.Unfit) -> TransactionUsageError:

@@ -1,7 +1,8 @@
 """The leases of one call or one relay: renewing them, and recording how their deliveries ended.
 
-A row is changed only in a transaction that finds our name still on it. A delivered message is the
-exception, and is deleted unread: whoever holds it now, it needs no further delivery.
+A row is changed only in a transaction that finds our name still on it. A delivered message with no
+order key is the exception, and is deleted unread: whoever holds it now, it needs no more delivery.
+An ordered one may be running again elsewhere, and the next must not start until that has ended.
 """
 
 import math
@@ -15,6 +16,7 @@ from .store import LONGEST_REQUEST, Edit, Store
 from .telemetry import OutboxTelemetry
 
 T = TypeVar("T")
+Also = Callable[[Edit, list[str]], Awaitable[T]]  # It is given the ordered ids that have finished.
 
 _SHORTEST_REQUEST = 1.0
 _MOST_DELETIONS_IN_A_TRANSACTION = 25  # More get a commit of their own, which keeps both short.
@@ -39,35 +41,38 @@ class Holder:
         time_left = min(shortest / 4, until - SEAM.clock())
         self._store.patience = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
 
-    async def write(self, also: Callable[[Edit], Awaitable[T]] | None = None) -> T | None:
+    async def write(self, also: Also[T] | None = None, *, insist: bool = False) -> T | None:
         """Record the messages that have ended, and renew the rest if any is due for it.
 
-        `also` runs in the same transaction. After a failure, it is safe to call this again.
+        `also` runs in the transaction, if one is needed or we `insist`. After a failure, it is
+        safe to call this again.
         """
         began = SEAM.clock()
         renews = began >= next_renewal(self.held.values())
         ended = {message for message in self.held.values() if message.has_ended}
-        delivered = [message.id for message in ended if message.is_delivered]
+        unread = {message for message in ended if message.is_delivered and not message.is_ordered}
+        delivered = [message.id for message in self.held.values() if message in unread]
         changing = {
             message.id: message
             for message in self.held.values()
-            if (not message.is_delivered if message in ended else renews and not message.is_lost)
+            if (message not in unread if message in ended else renews and not message.is_lost)
         }
 
         async def work(edit: Edit) -> tuple[set[str], T | None]:
-            found = await edit.read(changing, "last_error")
-            changes = [
-                self._change(changing[id_], changing[id_] in ended, last_error)
-                for id_, (entry, [last_error]) in found.items()
-                if entry.holder == self.name
-            ]
-            result = None if also is None else await also(edit)
-            edit.update(changes)
-            edit.delete(delivered)
-            return {change["id"] for change in changes}, result
+            ours = {
+                changing[id_]: last_error
+                for id_, (entry, [last_error]) in (await edit.read(changing, "last_error")).items()
+                if entry.holder == self.name and entry.deliveries == changing[id_].number
+            }
+            finished = [each.id for each in ours if each in ended and each.is_delivered]
+            edit.delete([*delivered, *finished])
+            result = None if also is None else await also(edit, finished)
+            left = [each for each in ours if each.id not in finished]
+            edit.update([self._change(each, each in ended, ours[each]) for each in left])
+            return {message.id for message in ours}, result
 
         kept, result = set[str](), None
-        must_read = changing or also is not None
+        must_read = changing or insist
         if len(delivered) > (_MOST_DELETIONS_IN_A_TRANSACTION if must_read else 0):
             await self._store.delete(delivered)
             delivered = []

@@ -1,4 +1,4 @@
-"""A durable hook in the call that queues it: storing its message, and delivering it at once."""
+"""Delivering a durable hook in the call that queued it, right after the commit."""
 
 import functools
 import threading
@@ -7,14 +7,10 @@ from typing import Any
 
 from .. import _client
 from .._core.context import AttemptContext
-from .._core.databases import Mocked
 from .._core.deadlines import leave_shared_deadline
 from .._core.participant import Participant
-from .._core.seam import SEAM, Fake
+from .._core.seam import SEAM
 from .._rules.attempt import Attempt
-from .._rules.encoding import Unfit
-from .._rules.outcome import Ending, outcome_of
-from .._rules.tables import Insert
 from .._runtime import callables
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import raise_if_interruption
@@ -22,10 +18,9 @@ from .._runtime.jobs import Event, Job
 from . import rows
 from .calling import MOST_OVERDUE_THREADS, HookCaller
 from .holder import Holder, next_renewal
-from .messages import Durable, Message, deliver, delivery_depth, encode_arguments
+from .messages import Durable, Message, deliver, delivery_depth
 from .running import wake_relays_of
 from .store import Store
-from .tables import OUTBOX
 from .telemetry import OutboxTelemetry
 
 # How long a call waits for its rows to be removed. The removal goes on without it.
@@ -45,77 +40,18 @@ class _Shared:
 _shared = _Shared()
 
 
-def queue_durable(
-    durable: Durable,
-    context: AttemptContext,
-    hook: functools.partial[Any],
-    call: functools.partial[Any],
-) -> None:
-    attempt = context.attempt
-    arguments = _checked_arguments(durable, context, call)
-    if SEAM.collect_hooks is not None:
-        attempt.queue_hook(hook)
-        return
-    message = Message(SEAM.new_id(), durable, arguments, context.telemetry.traceparent)
-    holder = None
-    is_real = not isinstance(context.sender.database, Fake | Mocked)
-    if not is_real or _may_run_inline(durable):
-        deliveries = context.participant(_LeasedDeliveries if is_real else _Deliveries, context)
-        holder = deliveries.add(message)
-        attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
-    row = rows.new(message.id, durable.name, arguments, message.traceparent, holder, durable.lease)
-    context.participant(_NewRows, context).rows.append(row)
-
-
-def _may_run_inline(durable: Durable) -> bool:
+def may_run_inline(durable: Durable) -> bool:
     lacks_threads = durable.timeout and _shared.caller.overdue_threads() >= MOST_OVERDUE_THREADS
     return durable.inline and delivery_depth() < _DEEPEST and not lacks_threads
 
 
-def _checked_arguments(
-    durable: Durable, context: AttemptContext, call: functools.partial[Any]
-) -> str:
-    attempt = context.attempt
-    if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
-        raise attempt.misuse(
-            f"run_with_retry cannot await the durable hook {durable.name!r}",
-            "Use run_with_retry_async, or leave it to a relay with inline=False",
-        )
-    try:
-        durable.signature.bind(*call.args, **call.keywords)
-    except TypeError as error:
-        raise_if_interruption(error)
-        problem = f"The arguments do not fit the durable hook {durable.name!r}"
-        raise attempt.misuse(
-            f"{problem}: {callables.short_name(str(error))}", "Pass those that its function takes"
-        ) from None
-    try:
-        return encode_arguments(call)
-    except Unfit as unfit:
-        problem = f"The durable hook {durable.name!r} cannot be stored: {unfit.problem}"
-        raise attempt.misuse(problem, unfit.fix) from None
-
-
-class _NewRows(Participant):
-    """The messages that one attempt's Commit is to store."""
-
-    lasts_one_attempt = True
-
-    def __init__(self, context: AttemptContext) -> None:
-        context.attempt.expect_own_rows()
-        self.rows: list[rows.Row] = []
-        self._telemetry = context.telemetry
-
-    def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        return [Insert(OUTBOX.name, list(self.rows[0]), [[*row.values()] for row in self.rows])]
-
-    async def attempts_ended(self, attempt: Attempt) -> None:
-        may_be_stored = outcome_of(attempt).ending in (Ending.COMMITTED, Ending.UNKNOWN)
-        stored, self.rows = self.rows, []
-        if stored and may_be_stored:
-            self._telemetry.messages_stored(len(stored))
-            if [row for row in stored if row["holder"] is None]:
-                wake_relays_of(attempt.database)
+def deliver_after_commit(
+    message: Message, context: AttemptContext, *, is_stored: bool
+) -> str | None:
+    """Returns the name under which it is held, if it is stored."""
+    deliveries = context.participant(_LeasedDeliveries if is_stored else _Deliveries, context)
+    context.attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
+    return deliveries.add(message)
 
 
 class _Hook:

@@ -1,19 +1,21 @@
 """What an operator can see of the outbox, and do to it."""
 
-from collections.abc import Callable, Container, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from . import rows
+from . import ordering, rows
 from .rows import Entry, Lane
 from .scan import PAGE, Scan
 from .store import Edit, Store
 from .tables import OUTBOX
 
-State = Literal["due", "running", "waiting", "dead"]
+State = Literal["due", "running", "waiting", "dead", "blocked"]
 Names = Container[str] | None  # `None` stands for all.
-STATES: tuple[State, ...] = "due", "running", "waiting", "dead"
+STATES: tuple[State, ...] = "due", "running", "waiting", "dead", "blocked"
+
+_Found = dict[str, tuple[Entry, list[Any]]]
 
 _LONGEST_READ = 300.0
 _ROWS_WITH_ARGUMENTS = 8  # One reply may hold 10 MiB.
@@ -26,6 +28,7 @@ class CannotChange(Exception):
 class Outbox:
     def __init__(self, store: Store, floor: datetime, now: datetime) -> None:
         self._store, self._floor, self.now = store, floor, now
+        self._blockers: dict[str, str] = {}
 
     @classmethod
     async def open(cls, store: Store) -> "Outbox":
@@ -36,7 +39,9 @@ class Outbox:
     def state_of(self, entry: Entry) -> State:
         if entry.lane == Lane.DEAD:
             return "dead"
-        if entry.due <= self.now:
+        if entry.id in self._blockers:
+            return "blocked"
+        if entry.due <= self.now or entry.is_in_line:
             return "due"
         return "waiting" if entry.holder is None else "running"
 
@@ -44,19 +49,21 @@ class Outbox:
         scans = [Scan(rows.EPOCH, self.now, (Lane.DEAD,))]
         if not only_dead:
             scans.append(Scan(self._floor, self.now + timedelta(seconds=2 * rows.LONGEST_WAIT)))
+            scans.append(Scan(rows.EPOCH, self.now, (Lane.BLOCKED,)))
         found: dict[str, Entry] = {}  # A relay may move a row between two pages.
         for scan in scans:
             while not scan.is_done:
                 for entry in await scan.page(self._store):
-                    if names is None or entry.name in names:
-                        found.setdefault(entry.id, entry)
-        return list(found.values())
+                    found.setdefault(entry.id, entry)
+        if not only_dead:
+            self._blockers = await ordering.blockers(self._store, found.values())
+        return [entry for entry in found.values() if names is None or entry.name in names]
 
     async def describe(self, entries: Sequence[Entry], *, arguments: bool) -> list[dict[str, Any]]:
         details: dict[str, dict[str, Any]] = {}
         columns = ["id", "created_at", "last_error", *["arguments"] * arguments]
         for part in _parts(entries, _ROWS_WITH_ARGUMENTS if arguments else PAGE):
-            found = await self._store.read(columns, [entry.id for entry in part])
+            found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
 
@@ -68,42 +75,56 @@ class Outbox:
                     raise CannotChange(f"message {entry.id} needs a newer spanner-retry")
                 if self.state_of(entry) == "running":
                     raise CannotChange(f"message {entry.id} is being delivered right now")
-            edit.update([_due_again(*each) for each in found.values()])
+                if entry.lane == Lane.BLOCKED:
+                    raise CannotChange(
+                        f"message {entry.id} is blocked; retry or discard the one that blocks it"
+                    )
+            edit.update([_due_again(*each) for each in found.values() if not each[0].is_in_line])
 
         await self._store.transact(work)
 
     async def retry_the_dead(self, names: Names) -> int:
-        return await self._change_the_dead(names, _revive)
+        parts = await self._dead(names)
+        return sum([await self._store.transact(partial(_revive, part)) for part in parts])
 
     async def discard_the_dead(self, names: Names) -> int:
-        return await self._change_the_dead(names, _delete_if_dead)
+        return sum([await self._discard(part, _still_dead) for part in await self._dead(names)])
 
     async def discard(self, ids: Sequence[str]) -> None:
-        async def work(edit: Edit) -> None:
-            edit.delete(list(await _existing(edit, ids)))
+        await self._discard(ids, _existing)
 
-        await self._store.transact(work)
+    async def _dead(self, names: Names) -> Iterator[Sequence[str]]:
+        return _parts([entry.id for entry in await self.entries(only_dead=True, names=names)], PAGE)
 
-    async def _change_the_dead(
-        self, names: Names, change: Callable[[Iterable[str], Edit], Coroutine[Any, Any, int]]
+    async def _discard(
+        self, ids: Sequence[str], choose: Callable[[Edit, Sequence[str]], Awaitable[_Found]]
     ) -> int:
-        ids = [entry.id for entry in await self.entries(only_dead=True, names=names)]
-        parts = _parts(ids, PAGE)
-        return sum([await self._store.transact(partial(change, part)) for part in parts])
+        async def work(edit: Edit) -> tuple[int, set[str]]:
+            found = await choose(edit, ids)
+            edit.delete(list(found))
+            ordered = [entry for entry, _ in found.values() if entry.is_ordered]
+            new = [each.id for each in ordered if each.is_in_line]  # That removes their places.
+            return len(found), await _move_on(new, {entry.id for entry in ordered}, edit)
+
+        count, missing_heads = await self._store.transact(work)
+        while missing_heads:
+            missing_heads = await self._store.transact(partial(_move_on, [], missing_heads))
+        return count
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
-        due: datetime | None = None if entry.lane == Lane.DEAD else entry.due
+        due = None if self.state_of(entry) in ("dead", "blocked") else entry.due
         return {
             "id": entry.id,
             "name": entry.name,
             "state": self.state_of(entry),
             "deliveries": entry.deliveries,
             "due_at": due and rows.on_the_wire(due),
+            "blocked_by": self._blockers.get(entry.id),
             "format_version": entry.format_version,
         }
 
 
-async def _existing(edit: Edit, ids: Sequence[str]) -> dict[str, tuple[Entry, list[Any]]]:
+async def _existing(edit: Edit, ids: Sequence[str]) -> _Found:
     found = await edit.read(ids, "last_error")
     if missing := [id_ for id_ in ids if id_ not in found]:
         raise CannotChange(f"there is no message {missing[0]}; it may have been delivered")
@@ -120,11 +141,16 @@ async def _revive(ids: Iterable[str], edit: Edit) -> int:
     return len(changes)
 
 
-async def _delete_if_dead(ids: Iterable[str], edit: Edit) -> int:
+async def _still_dead(edit: Edit, ids: Sequence[str]) -> _Found:
     """Someone may have retried one since it was listed."""
-    dead = [entry.id for entry, _ in (await edit.read(ids)).values() if entry.lane == Lane.DEAD]
-    edit.delete(dead)
-    return len(dead)
+    return {id_: row for id_, row in (await edit.read(ids)).items() if row[0].lane == Lane.DEAD}
+
+
+async def _move_on(new: list[str], gone: set[str], edit: Edit) -> set[str]:
+    """Returns the heads of lines that are missing now."""
+    moves = await ordering.move_lines(edit, new, gone)
+    edit.update([rows.changed(entry.id, 0, 0, None, None) for entry in moves.freed])
+    return moves.missing
 
 
 def _due_again(entry: Entry, more: list[Any]) -> rows.Row:

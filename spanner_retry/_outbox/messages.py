@@ -36,6 +36,8 @@ class Durable:
     max_deliveries: int
     backoff: Backoff
     timeout: float | None
+    delay: checks.Duration | Callable[..., object] | None
+    order_key: Callable[..., object] | None
     import_: object  # Stands for the import, or the reload, of the module that defined it.
 
 
@@ -57,6 +59,7 @@ class Message:
     traceparent: str | None
     number: int = 1
     previous_delay: float = 0.0
+    is_ordered: bool = False
     is_suspect: bool = False  # See `choosing.is_suspect`.
     claimed_at: float = 0.0
     leased_at: float = 0.0  # Never after the server's lease began.

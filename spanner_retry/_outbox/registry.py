@@ -6,14 +6,15 @@ import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
+from uuid import UUID
 
 from .._core.hooks import stored_functions
 from .._guard import side_effect
 from .._runtime import callables, checks
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
-from .inline import queue_durable
 from .messages import Durable, current_delivery, is_in_a_plain_hook
+from .queueing import checked_delay, queue_durable
 from .rows import LONGEST_WAIT
 from .telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 
@@ -38,6 +39,8 @@ def durable(
     max_deliveries: int = 20,
     backoff: Backoff = _DEFAULT_BACKOFF,
     timeout: checks.Duration | None = None,
+    delay: checks.Duration | Callable[..., checks.Duration] | None = None,
+    order_key: Callable[..., str | UUID | int] | None = None,
 ) -> Callable[[F], F]:
     """Mark a hook that runs at least once if its transaction commits, whatever crashes.
 
@@ -49,6 +52,10 @@ def durable(
         backoff: The wait between deliveries.
         timeout: A delivery that takes longer has failed. An async hook is cancelled, and a sync
             one is left running on its thread.
+        delay: How long after the commit it is due, or a function of the hook's arguments that
+            returns that. Only a `Relay` runs it.
+        order_key: A function of the hook's arguments. Messages with the same key, of any hook, are
+            delivered one at a time, in the order of their commits. Only a `Relay` runs them.
     """
     name = _checked_name(name)
     checks.instance("inline", inline, bool)
@@ -57,6 +64,8 @@ def durable(
     if (seconds := checks.seconds("lease", lease)) > LONGEST_WAIT:
         raise ValueError(f"lease must be at most a year, not {lease!r}")
 
+    _check_delay_and_order(delay, order_key)
+    inline = inline and delay is None and order_key is None
     limit = None if timeout is None else min(checks.seconds("timeout", timeout), LONGEST_WAIT)
 
     def decorate(fn: F) -> F:
@@ -68,7 +77,8 @@ def durable(
         signature = inspect.signature(fn, follow_wrapped=False)
         if _takes_anything(signature):  # A decorator that passes its arguments on.
             signature = inspect.signature(fn)
-        new = Durable(name, fn, signature, inline, seconds, max_deliveries, backoff, limit, import_)
+        options = inline, seconds, max_deliveries, backoff, limit, delay, order_key
+        new = Durable(name, fn, signature, *options, import_)
         if (old := by_name.get(name)) is not None and not _is_same_function(old, new):
             raise TransactionUsageError(
                 f"The durable name {name!r} is taken by {old.fn.__module__}."
@@ -90,6 +100,23 @@ def _checked_name(name: object) -> str:
     if not (0 < len(text) <= _LONGEST_NAME and text.isprintable()):
         raise ValueError(f"name must be 1 to {_LONGEST_NAME} printable characters, not {name!r}")
     return text
+
+
+def _check_delay_and_order(delay: object, order_key: object) -> None:
+    if delay is not None and order_key is not None:
+        raise ValueError(
+            "delay and order_key cannot be combined, since a delayed message would hold back the "
+            "rest of its key. Leave out one of them."
+        )
+    if delay is not None and not callable(delay):
+        checked_delay(delay)
+    if order_key is not None and not callable(order_key):
+        raise TypeError(
+            "order_key must be a function of the hook's arguments, as in "
+            f"lambda customer, event: customer, not {order_key!r}"
+        )
+    if any(map(callables.is_coroutine_function, filter(callable, [delay, order_key]))):
+        raise TypeError("delay and order_key cannot be async. Pass a plain function.")
 
 
 def _takes_anything(signature: inspect.Signature) -> bool:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from .._rules.tables import COMMIT_TIMESTAMP
-from .tables import OUTBOX
+from .tables import ORDERED, OUTBOX
 
 Row = dict[str, Any]  # What to write, by column.
 
@@ -19,6 +19,7 @@ SHARDS = 16
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 LONGEST_WAIT = 365 * 86_400.0
 CALL, RELAY = "call-", "relay-"  # How the name of a holder starts.
+IN_LINE = "line"  # The holder of an ordered message that has not had its turn.
 
 
 class Lane(enum.IntEnum):
@@ -28,6 +29,7 @@ class Lane(enum.IntEnum):
     DELAYED = 1  # Polled `DELAY` later, by when most leased rows have been deleted.
     BY_DUE_TIME = 2  # It was polled before it was due, and is now ordered by `due_at`.
     DEAD = 3  # Never polled.
+    BLOCKED = 4  # Never polled. It is behind another message with its order key.
 
 
 DELAY = timedelta(seconds=5)
@@ -56,6 +58,14 @@ class Entry(NamedTuple):
         return cls(*key, int(version), name, int(size), int(wait), int(count), holder)
 
     @property
+    def is_ordered(self) -> bool:
+        return self.format_version == ORDERED
+
+    @property
+    def is_in_line(self) -> bool:
+        return self.is_ordered and self.holder == IN_LINE
+
+    @property
     def wait(self) -> float:
         return _bounded(self.wait_ms / 1000)
 
@@ -69,10 +79,7 @@ class Entry(NamedTuple):
         return self.due_at or self.written_at + DELAY * (self.lane == Lane.DELAYED)
 
 
-def new(
-    id_: str, name: str, arguments: str, traceparent: str | None, holder: str | None, lease: float
-) -> Row:
-    """With a `holder`, its first delivery is under way."""
+def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: float = 0) -> Row:
     return {
         "id": id_,
         "format_version": OUTBOX.plain_format,
@@ -82,8 +89,22 @@ def new(
         "traceparent": traceparent,
         "created_at": COMMIT_TIMESTAMP,
         "shard": int(id_, 16) % SHARDS,
-        **_state(lease if holder else 0, int(holder is not None), holder),
+        **_state(delay, 0, None),
     }
+
+
+def leased(row: Row, holder: str, lease: float) -> Row:
+    """A new row whose first delivery is under way."""
+    return row | _state(lease, 1, holder)
+
+
+def in_line(row: Row) -> Row:
+    """A new row that has an order key. Releases that know no order leave its format alone."""
+    return row | {"format_version": ORDERED, "holder": IN_LINE}
+
+
+def blocked(id_: str) -> Row:
+    return {"id": id_, "lane": Lane.BLOCKED.value}
 
 
 def changed(

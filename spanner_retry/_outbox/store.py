@@ -14,6 +14,7 @@ from .._core import options
 from .._core.arguments import Callback
 from .._core.call import Call
 from .._core.own_requests import send_alone
+from .._rules.tables import Table
 from .._runtime.drivers import Driver
 from .._telemetry import SilentTelemetry
 from ..errors import SpannerRetryError
@@ -37,8 +38,10 @@ class Store:
         self.driver = driver
         self._dialect = ""
 
-    async def read(self, columns: Sequence[str], ids: Iterable[str]) -> list[Any]:
-        return (await self._read(OUTBOX.name, columns, list(ids)))[0]
+    async def read(
+        self, table: Table, columns: Sequence[str], keys: Iterable[str], **where: Any
+    ) -> list[Any]:
+        return (await self._read(table.name, columns, list(keys), **where))[0]
 
     async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
         """Those of the rows that still exist, and the server's time."""
@@ -109,9 +112,11 @@ class Edit:
 
     txn: Any
     driver: Driver
+    _deleted: set[str] = dataclasses.field(default_factory=set)
 
     async def read(self, ids: Iterable[str], *more: str) -> dict[str, tuple[Entry, list[Any]]]:
-        """By id, each row that exists, with the values of its `more` columns."""
+        """By id, each row that still exists, with the values of its `more` columns."""
+        ids = [id_ for id_ in ids if id_ not in self._deleted]
         count, columns = len(Entry._fields), (*Entry._fields, *more)
         found = await by_key.read(self.driver, self.txn, OUTBOX.name, columns, ids)
         return {(entry := Entry.of(row)).id: (entry, row[count:]) for row in found}
@@ -122,4 +127,5 @@ class Edit:
             self.txn.update(OUTBOX.name, list(changes[0]), [[*row.values()] for row in changes])
 
     def delete(self, ids: Sequence[str]) -> None:
+        self._deleted.update(ids)
         by_key.delete(self.txn, OUTBOX.name, ids)

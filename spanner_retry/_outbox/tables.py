@@ -1,6 +1,8 @@
-"""The tables of messages and of floors. This is a stored format: see docs/tables.md."""
+"""The tables of durable hooks. This is a stored format: see docs/tables.md."""
 
 from .._rules.tables import Column, Expiry, Index, Table
+
+ORDERED = 2  # The format of a message that has an order key.
 
 BY_TIME = Index(
     "spanner_retry_outbox_by_time",
@@ -28,7 +30,7 @@ OUTBOX = Table(
         Column("last_error", "text", is_nullable=True),
     ),
     plain_format=1,
-    readable_formats=frozenset({1}),
+    readable_formats=frozenset({1, ORDERED}),
     indexes=(BY_TIME,),
 )
 
@@ -42,4 +44,45 @@ FLOORS = Table(
     plain_format=1,
     readable_formats=frozenset({1}),
     expiry=Expiry("empty_until", 30),
+)
+
+IN_ORDER = Index(
+    "spanner_retry_places_in_order",
+    key=("key_hash", "queued_at", "ordinal"),
+    stored=("format_version", "next_id"),
+)
+
+PLACES = Table(
+    "spanner_retry_places",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("key_hash", "text", 64),
+        Column("queued_at", "commit timestamp"),
+        Column("ordinal", "text", 40),
+        Column("next_id", "text", 32, is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    indexes=(IN_ORDER,),
+)
+
+BLOCKING = Index("spanner_retry_lines_blocking", key=("blocks", "key_hash"), stored=("head_id",))
+
+LINES = Table(
+    "spanner_retry_lines",
+    (
+        Column("key_hash", "text", 64),
+        Column("format_version", "integer"),
+        Column("head_id", "text", 32, is_nullable=True),
+        Column("tail_id", "text", 32, is_nullable=True),
+        Column("blocks", "integer"),
+        Column("last_queued_at", "timestamp"),
+        Column("last_ordinal", "text", 40),
+        Column("emptied_at", "commit timestamp", is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("emptied_at", 7),
+    indexes=(BLOCKING,),
 )

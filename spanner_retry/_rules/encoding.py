@@ -6,6 +6,7 @@ that a row says is ever imported.
 
 import base64
 import functools
+import hashlib
 import json
 import math
 import zoneinfo
@@ -200,3 +201,11 @@ _CODECS: dict[str, tuple[Callable[[Any], str], Callable[[str], object]]] = {
     "$date": (date.isoformat, date.fromisoformat),
     "$uuid": (str, UUID),
 }
+
+
+def hash_of_key(key: object, what: str) -> str:
+    """What is stored of an idempotency key or an order key."""
+    if isinstance(key, bool) or not isinstance(key, str | UUID | int) or not str(key).strip():
+        shown = "blank" if isinstance(key, str) else f"a {type(key).__name__}"
+        raise TypeError(f"{what} must be a str, a UUID or an int, and this one is {shown}")
+    return hashlib.sha256(str(key).encode(errors="surrogatepass")).hexdigest()

@@ -5,7 +5,7 @@ from typing import Any
 from django.db import models
 
 from .._once.tables import COMMITS, KEYS
-from .._outbox.tables import FLOORS, OUTBOX
+from .._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 
 
 class _NoRows(models.Manager):  # type: ignore[misc]
@@ -46,3 +46,15 @@ class Message(_Table):
 class Floor(_Table):
     class Meta(_Table.Meta):
         db_table = FLOORS.name
+
+
+class Place(_Table):
+    class Meta(_Table.Meta):
+        db_table = PLACES.name
+
+
+class Line(_Table):
+    id = models.CharField(primary_key=True, max_length=64, db_column="key_hash")
+
+    class Meta(_Table.Meta):
+        db_table = LINES.name

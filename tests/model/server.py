@@ -109,7 +109,8 @@ class Spanner:
                     await txn.commit(self.process)
 
     def _has_expired(self, table, row):
-        return row[table.expiry.column] + table.expiry.days * DAY < self.now
+        since = row[table.expiry.column]  # A row with NULL there never expires.
+        return since is not None and since + table.expiry.days * DAY < self.now
 
     def _clock_error(self, lowest):
         return round(self.world.rng.uniform(lowest, 1) * self.settings.clock_uncertainty * 1e6)

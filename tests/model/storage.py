@@ -141,12 +141,12 @@ class Table(Rows):
     def __init__(self, description):
         super().__init__(description.name, description.columns, description.column_names[:1])
         self.expiry = description.expiry
-        self.indexes = {
-            index.name: Rows(
-                index.name, map(self.columns.get, (*index.key, *index.stored)), index.key
-            )
-            for index in description.indexes
-        }
+        self.indexes = {index.name: self._index(index) for index in description.indexes}
+
+    def _index(self, index):
+        """The table's key is a part of every index's: "Secondary indexes"."""
+        key = list(dict.fromkeys([*index.key, self.key_columns[0].name]))
+        return Rows(index.name, map(self.columns.get, (*key, *index.stored)), key)
 
     def write(self, key, row, at):
         """Returns the row as it was, and as it is. A row of `None` is deleted."""

@@ -60,7 +60,7 @@ def test_migrate_creates_the_tables_on_each_alias(run, direct, spanner_emulator)
 def test_and_with_migrations_turned_off(run, direct):
     run("django", "migrate", "--run-syncdb", MIGRATION_MODULES={"spanner_retry": None})
     Mail(inline=False).queue(direct, "the table is whole")
-    assert tables_of(direct) == 4
+    assert tables_of(direct) == 6
 
 
 @pytest.mark.with_tables

@@ -18,7 +18,7 @@ entries = st.builds(
     due_at=st.none(),
     written_at=st.just(NOW - timedelta(seconds=1)),
     id=st.uuids().map(str),
-    format_version=st.sampled_from([1, 1, 1, 2]),
+    format_version=st.sampled_from([1, 1, 1, 9]),
     name=st.sampled_from(["a", "a", "once", "unknown"]),
     arguments_size=st.integers(0, 60),
     wait_ms=st.sampled_from([0, 1000, 1001]),

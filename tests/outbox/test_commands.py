@@ -104,7 +104,7 @@ def test_status_and_list_show_each_state(direct, outbox):
         Mail("due", inline=False).queue(direct, "secret")
         time.sleep(0.05)
         status, listed, text = outbox("status", "--json"), outbox("list", "--json"), outbox("list")
-        assert outbox("status").splitlines()[-2].split() == ["(all)", "1", "1", "2", "1"]
+        assert outbox("status").splitlines()[-2].split() == ["(all)", "1", "1", "2", "1", "0"]
         with pytest.raises(SystemExit, match="being delivered"):
             outbox("retry", running.deliveries[0].id)
         gate.open()

@@ -15,6 +15,7 @@ from spanner_retry._outbox.holder import next_renewal
 from spanner_retry._outbox.messages import Message
 from spanner_retry._outbox.relay import deciding
 from spanner_retry._outbox.relay.choosing import is_suspect
+from spanner_retry._outbox.relay.claiming import Done
 from spanner_retry._outbox.relay.deciding import HandBack, LookAhead, Poll, Refresh, Sleep, Write
 from spanner_retry._outbox.relay.state import Settings, State
 from spanner_retry._outbox.rows import Entry
@@ -117,7 +118,8 @@ class Run:
                     each.leased_at = began
                     self.renewed.append((each, began))
                 self.gone.update(plan.to_write)
-                state.wrote(plan, list(map(self._claim, plan.to_claim.values())), ended, began)
+                done = Done(list(map(self._claim, plan.to_claim.values())))
+                state.wrote(plan, done, ended, began)
 
     def _claim(self, entry):
         durable = self.state.known[entry.name]

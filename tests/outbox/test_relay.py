@@ -179,7 +179,7 @@ def test_two_relays_that_polled_the_same_message_do_not_both_claim_it(threads_ba
     assert mail.numbers == [1]
 
 
-@pytest.mark.parametrize("change", ["name = 'other'", "format_version = 2"])
+@pytest.mark.parametrize("change", ["name = 'other'", "format_version = 9"])
 def test_what_it_does_not_know_is_left_untouched(direct, change, caplog):
     mail = Mail(inline=False)
     mail.queue(direct, "left")

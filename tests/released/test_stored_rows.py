@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+from collections import defaultdict
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -13,7 +14,7 @@ import pydantic
 import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
-from spanner_retry import schema
+from spanner_retry import after_commit, run_with_retry, schema
 from spanner_retry._once import commit_ids
 from spanner_retry.idempotency import resolve, run_once
 from spanner_retry.outbox import Relay, current_delivery, durable
@@ -112,3 +113,17 @@ def test_stored_messages_are_delivered_or_kept(spanner_emulator, dialect):
     assert Relay(database).drain() == 3
     assert got == {lane: (lane + 1, repr(VALUES)) for lane in range(3)}
     assert kit.stored(database, "lane") == [3]
+
+
+@pytest.mark.parametrize("dialect", ["googlesql", "postgresql"])
+def test_stored_lines_go_on_in_order(spanner_emulator, dialect):
+    database = load(spanner_emulator, FIXTURE.with_name("stored-v2-outbox.json"), dialect)
+    got = defaultdict(list)
+    durable("remind", delay=1)(lambda: got["remind"].append(0))
+    event = durable("event", order_key=lambda key, n: key)(lambda key, n: got[key].append(n))
+    run_with_retry(database, lambda txn: [after_commit(event, key, 9) for key in ("dead", "7")])
+
+    Relay(database).drain()
+    assert got == {"failed": [0, 1, 2, 3, 4], "emptied": [1], 7: [0, 1], "7": [9], "remind": [0]}
+    assert list(got).index(7) < list(got).index("7")
+    assert kit.stored(database, "lane") == [3, 4, 4]

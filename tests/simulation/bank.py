@@ -26,7 +26,11 @@ HOOKS = {  # By name, the options of `durable`.
     "inline": {"lease": 6},
     "relayed": {"inline": False, "lease": 3},
     "short-lived": {"lease": 1.5, "max_deliveries": 2, "timeout": 2},
+    "delayed": {"lease": 3, "delay": lambda entry, number, key: DELAYS[key % len(DELAYS)]},
+    "ordered": {"lease": 3, "order_key": lambda entry, number, key: key},
+    "fragile": {"lease": 1.5, "max_deliveries": 2, "order_key": lambda entry, number, key: key},
 }
+DELAYS = 0, 0.3, 7
 SHORT_RETENTION = 2
 _ADD = "UPDATE accounts SET balance = balance + @amount WHERE id = @id"
 _LOG = "INSERT INTO ledger (id, request, source, target, sum) VALUES (@id, @request, @source, @target, @sum)"  # noqa: E501
@@ -115,7 +119,7 @@ class Bank:
             await _dml(txn, _ADD, is_last, id=target, amount=amount)
         after_commit(call.hooks_run.append, entry)
         for number, name in enumerate(order["hooks"]):
-            after_commit(self._hooks[name], entry, number)
+            after_commit(self._hooks[name], entry, number, order["order key"])
         return call.id
 
     async def _log(self, txn, order, part, **row):
@@ -131,8 +135,8 @@ class Bank:
         world, history = self._world, self._history
 
         @durable(name, backoff=FullJitter(0.5, max_delay=8), **options)
-        async def hook(entry, number):
-            history.delivery_started(entry, number)
+        async def hook(entry, number, key):
+            history.delivery_started(name, entry, number, key)
             is_slow = world.chance(self.hook_failure_rate / 2)
             await asyncio.sleep(world.rng.uniform(0, 6) if is_slow else world.about(0.01))
             if world.chance(self.hook_failure_rate):

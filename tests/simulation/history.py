@@ -1,12 +1,13 @@
 """What really happened in the database, and the checks of everything else against that."""
 
+import json
 from collections import Counter, defaultdict
 
-from spanner_retry._outbox.rows import DELAY, Lane
+from spanner_retry._outbox.rows import DELAY, IN_LINE, Lane
 from spanner_retry.outbox import current_delivery
 
 from ..model.storage import MICROSECOND, microseconds
-from .bank import AlreadyPaid, InsufficientFunds
+from .bank import DELAYS, HOOKS, AlreadyPaid, InsufficientFunds
 
 _COULD_NOT_LOOK = "could not"  # In the note of an error that may be a duplicate's.
 
@@ -25,6 +26,10 @@ class History:
         self._holders = {}  # The process of each.
         self._messages = {}  # By the entry and the number that the hook is given.
         self._started, self._delivered, self._discarded = set(), set(), set()
+        self._hastened = set()  # Ids that the operator has retried.
+        self._created = {}  # By id, the commit timestamp.
+        self._lines = defaultdict(dict)  # By order key and id: each stored message's commit.
+        self._last_of_key = {}  # The commit of the message that last had its first delivery.
         self._slack = 2 * server.settings.clock_uncertainty * 1e6
         server.observers.append(self._committed)
 
@@ -34,15 +39,35 @@ class History:
 
     # As it happens
 
-    def delivery_started(self, entry, number):
+    def delivery_started(self, name, entry, number, key):
         if self._world.process.is_dead:
             return
         self.counts["deliveries"] += 1
+        if name == "delayed" and (id_ := current_delivery().id) not in self._hastened:
+            due = self._created[id_] + DELAYS[key % len(DELAYS)] * 1e6
+            self.require(self._server.now + self._slack >= due, "A hook ran before its delay", id_)
+        if "order_key" in HOOKS[name] and (entry, number) not in self._started:
+            self._check_turn(entry, number, key)
         self._started.add((entry, number))
         row = self._outbox.get(self._outbox.key([current_delivery().id]))
         if row is not None and row["holder"] in self._holders and _due(row) > self._server.now:
             is_holder = self._holders[row["holder"]] is self._world.process
             self.require(is_holder, "A hook ran under another's lease", row)
+
+    def _check_turn(self, entry, number, key):
+        self.counts["ordered messages"] += 1
+        if (own := self._lines[key].get(id_ := current_delivery().id)) is None:
+            return  # It was discarded a moment ago.
+        # Commits with the same timestamp may go either way, but must not interleave.
+        ahead = [
+            other
+            for other in self._lines[key].values()
+            if other[0] < own[0] or (other[1] == entry and other[2] < number)
+        ]
+        last = self._last_of_key.get(key, own)
+        ahead += [other for other in self._lines[key].values() if other[1] == last[1] != entry]
+        self.require(not ahead, "A message started out of turn", id_, own, ahead)
+        self._last_of_key[key] = own
 
     def delivery_succeeded(self, entry, number):
         if not self._world.process.is_dead:
@@ -65,18 +90,31 @@ class History:
                 self._message_changed(at, sender, old, new)
 
     def _message_changed(self, at, sender, old, new):
+        entry, number, key = json.loads((row := new or old)["arguments"])["args"]
+        is_ordered = "order_key" in HOOKS[row["name"]]
         if new is None:
             if sender is self.operator:
                 self._discarded.add(old["id"])
+            elif is_ordered:
+                is_holder = self._holders.get(old["holder"]) is sender
+                self.require(is_holder, "An ordered message was finished by another process", old)
+                self.require((entry, number) in self._delivered, "It finished undelivered", old)
+            self._lines[key].pop(old["id"], None)
             return
         if old is None:
-            self._messages[new["arguments"]] = new["id"]
+            self._messages[entry, number], self._created[new["id"]] = new["id"], at
+            if is_ordered:
+                self._lines[key][new["id"]] = at, entry, number
+        elif sender is self.operator:
+            self._hastened.add(new["id"])
+        if new["lane"] == Lane.BLOCKED:
+            self.require(not new["deliveries"], "A blocked message used up a delivery", new)
         if new["written_at"] == at and new["lane"] == Lane.PROMPT:
             # Another relay would mostly make up for one that skips a message, so we look inside.
             for run in (run for process in self._world.processes for run in process.relays):
                 passed = microseconds(max(run._poller.cursor, run.surveyor.floor))
                 self.require(passed < at, "A message landed behind a cursor or a floor", new)
-        if new["holder"] is not None:
+        if new["holder"] not in (None, IN_LINE):
             self._holders.setdefault(new["holder"], sender)
         if old and old["holder"] and new["written_at"] == at and at + self._slack < _due(old):
             is_holder = self._holders.get(old["holder"], sender) is sender
@@ -87,7 +125,7 @@ class History:
         for row in self._outbox.all():
             delay = DELAY // MICROSECOND * (row["lane"] == Lane.DELAYED)
             is_above = (
-                row["lane"] == Lane.DEAD or (row["due_at"] or row["written_at"] + delay) > floor
+                row["lane"] >= Lane.DEAD or (row["due_at"] or row["written_at"] + delay) > floor
             )
             self.require(is_above, "A message is under the floor", row)
 
@@ -143,8 +181,8 @@ class History:
             self._started <= committed, "A message was invented", self._started - committed
         )
         for entry, number in sorted(committed - self._delivered):
-            ids = [id_ for text, id_ in self._messages.items() if f'"{entry}",{number}]' in text]
-            self.require(self._discarded & set(ids), "A message was not delivered", entry, ids)
+            id_ = self._messages.get((entry, number))
+            self.require(id_ in self._discarded, "A message was not delivered", entry, id_)
 
 
 def _due(row):

@@ -67,6 +67,7 @@ class Simulation:
         self._pause = choose(0.005, 0.02, 0.02, 0.2)  # Between one worker's calls.
         # How many calls have each of these.
         self._shares = {name: choose(0.03, 0.03, 0.15, 0.5) for name in ("key", "hooks", "dml")}
+        self._order_keys = choose(3, 10, 100)
         self._processes, self._numbers = [], itertools.count(1)
         self._repeats = []  # Orders that their customers have sent again.
         self._calls_running = 0
@@ -98,7 +99,6 @@ class Simulation:
         self.seconds = self.world.now
         for process in *self._processes, self.history.operator:
             process.kill()
-        self.history.operator = None
         await asyncio.sleep(_LATEST_REQUEST)
         # A Commit that no one could settle may have landed meanwhile, with its messages.
         until, self._processes = self.world.now + _TIME_TO_FINISH, [self._start_process()]
@@ -201,8 +201,9 @@ class Simulation:
             "amount": rng.randrange(1, 70),
             "thinking": 0.03 if chance(0.2) else 0.001,
             "style": style,
+            "order key": rng.randrange(self._order_keys),
             "hooks": rng.choices(
-                list(bank.HOOKS), k=chance(self._shares["hooks"]) * rng.randint(1, 2)
+                list(bank.HOOKS), k=chance(self._shares["hooks"]) * rng.randint(1, 3)
             ),
         }
         self._repeats += [order] * (bool(key) and self._choose(0, 0, 1, 2))
@@ -259,15 +260,16 @@ class Simulation:
                     call.ending = f"resolved: {'committed' if timestamp else 'not committed'}"
             # A command waits minutes for a lost request, and a person would not.
             with contextlib.suppress(*FAILURES, CannotChange), deadline(10):
-                await self._tend(await Outbox.open(Store(database, ASYNCIO)))
+                await self._tend(await Outbox.open(store := Store(database, ASYNCIO)), store)
 
-    async def _tend(self, outbox):
+    async def _tend(self, outbox, store):
         """Once the faults stop, it revives only the dead. It must not do the relays' work."""
         chance = self.world.chance
         if self._has_faults and chance(0.5) and (entries := await outbox.entries()):
             chosen = [self.world.rng.choice(entries).id]
-            await (outbox.discard if chance(0.2) else outbox.retry)(chosen)
+            discard = self._choose(outbox.discard, store.delete)  # The latter as older releases do.
+            await (discard if chance(0.3) else outbox.retry)(chosen)
         elif self._has_faults and chance(0.1):
-            await outbox.discard_the_dead({"short-lived"})
+            await outbox.discard_the_dead({"short-lived", "fragile"})
         else:
             await outbox.retry_the_dead(None)

@@ -7,7 +7,8 @@ import pytest
 
 from spanner_retry._client import Rpc, single_use
 from spanner_retry._once import keys, settling
-from spanner_retry._outbox import holder, store
+from spanner_retry._outbox import holder, ordering, store
+from spanner_retry._outbox.messages import Message
 from spanner_retry._outbox.relay import survey
 from spanner_retry._rules.attempt import Attempt
 
@@ -84,9 +85,9 @@ def the_lease_is_not_checked(patch):
 
     write = holder.Holder.write
 
-    def as_every_holder(self, also=None):
+    def as_every_holder(self, *args, **kwargs):
         self.name = EveryName(self.name)
-        return write(self, also)
+        return write(self, *args, **kwargs)
 
     patch.setattr(holder.Holder, "write", as_every_holder)
 
@@ -101,6 +102,23 @@ def the_floor_is_too_high(patch):
     patch.setattr(survey, "oldest", past_the_oldest)
 
 
+def a_line_admits_in_any_order(patch):
+    places_up_to = ordering._Lines._places_up_to
+
+    async def by_id(lines, new):
+        return sorted(await places_up_to(lines, new))
+
+    patch.setattr(ordering._Lines, "_places_up_to", by_id)
+
+
+def a_missing_head_is_not_looked_for(patch):
+    patch.setattr(survey.Surveyor, "look_for_missing_heads", lambda *_: None)
+
+
+def an_ordered_message_is_deleted_unread(patch):
+    patch.setattr(Message, "is_ordered", property(lambda _: False, lambda *_: None))
+
+
 # Each with the rule that it breaks, and a seed that shows it. After a change, later ones are tried.
 PLANTED = [
     (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 2),
@@ -110,6 +128,9 @@ PLANTED = [
     (the_fence_is_skipped, "It committed, and said that it had not", 3),
     (the_lease_is_not_checked, "A leased message was changed by another process", 0),
     (the_floor_is_too_high, "A message is under the floor", 5),
+    (a_line_admits_in_any_order, "A message started out of turn", 0),
+    (a_missing_head_is_not_looked_for, "It did not finish once the faults had stopped", 0),
+    (an_ordered_message_is_deleted_unread, "An ordered message was finished by another process", 0),
 ]
 
 

@@ -9,7 +9,7 @@ from ... import _client
 from ..._api import ddl
 from ..._client import single_use
 from ..._once.tables import COMMITS, KEYS
-from ..._outbox.tables import FLOORS, OUTBOX
+from ..._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 from ..._rules.tables import Table
 from .findings import Failed, Finding, check, send
 
@@ -20,6 +20,8 @@ _NEEDED_BY = {
     KEYS: "idempotency keys",
     OUTBOX: "durable hooks",
     FLOORS: "the relay of durable hooks",
+    PLACES: "durable hooks with an order_key",
+    LINES: "durable hooks with an order_key",
 }
 
 

@@ -31,10 +31,18 @@ class Plan:
     to_reindex: dict[str, Entry] = field(default_factory=dict)
     to_mark_dead: dict[str, Entry] = field(default_factory=dict)
     to_skip: dict[str, Entry] = field(default_factory=dict)
+    # For messages with an order key.
+    to_admit: dict[str, Entry] = field(default_factory=dict)
+    missing_heads: frozenset[str] = frozenset()
+    room_left: Room | None = None  # For those whose turn comes in this transaction.
 
     @property
     def to_write(self) -> dict[str, Entry]:
         return self.to_claim | self.to_reindex | self.to_mark_dead
+
+    @property
+    def needs_a_transaction(self) -> bool:
+        return bool(self.to_write or self.to_admit or self.missing_heads)
 
 
 def plan(
@@ -45,10 +53,12 @@ def plan(
     room: Room,
 ) -> Plan:
     """An entry that is in no part of the plan has to wait."""
-    chosen, due = Plan(), list[Entry]()
+    chosen, due = Plan(room_left=room), list[Entry]()
     for entry in entries:
         durable, is_readable = known.get(entry.name), OUTBOX.can_read(entry.format_version)
-        if is_readable and entry.due > now:
+        if entry.is_in_line:  # Whatever its name, so that it stops being polled if it is blocked.
+            chosen.to_admit[entry.id] = entry
+        elif is_readable and entry.due > now:
             chosen.to_reindex[entry.id] = entry
         elif not is_readable or durable is None:
             chosen.to_skip[entry.id] = entry

@@ -1,27 +1,78 @@
 """Carrying out a plan, in a transaction."""
 
+import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
-from .. import rows
+from .. import ordering, rows
 from ..messages import Durable, Message
 from ..rows import Entry
 from ..store import Edit
-from .choosing import Plan, is_suspect
+from . import choosing
+from .choosing import Plan
 
 _NO_REPORT = "LeaseExpired"
+_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 
 
-class Done(NamedTuple):
-    claimed: list[Message]
-    marked_dead: list[Entry]
+@dataclass
+class Done:
+    claimed: list[Message] = field(default_factory=list)
+    marked_dead: list[Entry] = field(default_factory=list)
+    admitted: set[str] = field(default_factory=set)
+    made_due: set[str] = field(default_factory=set)  # Their turn came, and there was no room.
+    missing_heads: set[str] = field(default_factory=set)
 
 
-async def carry_out(plan: Plan, known: Mapping[str, Durable], holder: str, edit: Edit) -> Done:
-    """A row that has been written since it was polled is left alone. It will be polled again."""
-    done, changes, moves = Done([], []), [], []
-    found = await edit.read(plan.to_claim, "last_error", "arguments", "traceparent")
-    for id_, polled in plan.to_claim.items():
+async def carry_out(
+    plan: Plan,
+    known: Mapping[str, Durable],
+    holder: str,
+    in_doubt: set[str],
+    edit: Edit,
+    finished: list[str],
+) -> Done:
+    """A row that has been written since it was polled is left alone. It will be polled again.
+
+    No poll has seen a message whose turn comes here. So it is added to `in_doubt`, in case this
+    Commit is applied and its answer never comes.
+    """
+    moves = await ordering.move_lines(edit, plan.to_admit, [*finished, *plan.missing_heads])
+    done = Done(admitted=moves.admitted, missing_heads=moves.missing)
+    freed = {entry.id: entry for entry in moves.freed}
+    doubted = await edit.read(sorted(in_doubt - freed.keys() - plan.to_claim.keys()))
+    freed |= {id_: entry for id_, (entry, _) in doubted.items() if entry.holder == holder}
+    in_doubt.update(freed)
+
+    heads = [entry._replace(holder=None, deliveries=0, wait_ms=0) for entry in freed.values()]
+    to_claim = dict(plan.to_claim)
+    if heads and (room := copy.deepcopy(plan.room_left)):
+        to_claim |= choosing.plan(heads, _END_OF_TIME, known, (), room).to_claim
+    unclaimed = [id_ for id_ in freed if id_ not in to_claim]
+    edit.update([rows.changed(id_, 0, 0, None, None) for id_ in unclaimed])
+    done.made_due = {*unclaimed, *(doubted.keys() - freed.keys())}
+
+    done.claimed = await _claim(to_claim, known, holder, edit)
+    dying, moving = [await _unchanged(each, edit) for each in (plan.to_mark_dead, plan.to_reindex)]
+    done.marked_dead = dying = [each for each in dying if each.id not in freed]
+    edit.update([rows.changed(each.id, None, each.deliveries, None, _NO_REPORT) for each in dying])
+    moving = [each for each in moving if each.due_at != each.due and each.id not in freed]
+    edit.update(list(map(rows.reindexed, moving)))
+    return done
+
+
+async def _unchanged(polled: Mapping[str, Entry], edit: Edit) -> list[Entry]:
+    found = [entry for entry, _ in (await edit.read(polled)).values()]
+    return [entry for entry in found if entry.written_at == polled[entry.id].written_at]
+
+
+async def _claim(
+    wanted: Mapping[str, Entry], known: Mapping[str, Durable], holder: str, edit: Edit
+) -> list[Message]:
+    claimed, changes = [], []
+    found = await edit.read(wanted, "last_error", "arguments", "traceparent")
+    for id_, polled in wanted.items():
         if id_ not in found:
             continue
         entry, [last_error, arguments, traceparent] = found[id_]
@@ -29,19 +80,10 @@ async def carry_out(plan: Plan, known: Mapping[str, Durable], holder: str, edit:
         if entry.written_at == polled.written_at or is_ours_already:
             durable, number = known[polled.name], polled.deliveries + 1
             message = Message(id_, durable, arguments, traceparent, number)
-            message.previous_delay = 0.0 if polled.holder else polled.wait
-            message.is_suspect = is_suspect(polled, durable)
-            done.claimed.append(message)
+            message.previous_delay = polled.wait if polled.deliveries and not polled.holder else 0
+            message.is_ordered = polled.is_ordered
+            message.is_suspect = choosing.is_suspect(polled, durable)
+            claimed.append(message)
             changes.append(rows.changed(id_, durable.lease, number, holder, last_error))
-    others = plan.to_reindex | plan.to_mark_dead
-    for id_, (entry, _) in (await edit.read(others)).items():
-        if entry.written_at != others[id_].written_at:
-            continue
-        if id_ in plan.to_mark_dead:
-            done.marked_dead.append(entry)
-            changes.append(rows.changed(id_, None, entry.deliveries, None, _NO_REPORT))
-        elif entry.due_at != entry.due:
-            moves.append(rows.reindexed(entry))
     edit.update(changes)
-    edit.update(moves)
-    return done
+    return claimed

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ..holder import next_renewal
 from ..messages import Message
+from ..scan import PAGE
 from . import choosing
 from .state import State
 
@@ -122,7 +123,8 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
     if state.stop_by is None:
         backlog = state.backlog
         has_work = state.held or backlog.polled or backlog.found_ahead or backlog.to_read_again
-        return state.settings.drains and state.is_caught_up and not has_work
+        has_lines_to_move = state.missing_heads or state.in_doubt
+        return state.settings.drains and state.is_caught_up and not (has_work or has_lines_to_move)
     if unfinished and now < state.stop_by:
         return False
     has_given_up = state.outage is not None and state.outage.failures >= 2  # The leases run out.
@@ -130,15 +132,23 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
 
 
 def _write(state: State, unfinished: list[Message], now: float) -> tuple[float, Step]:
-    plan = choosing.Plan()
-    if state.stop_by is None and state.refresh_at > now and (entries := state.backlog.entries()):
-        room = _room(state, unfinished, now)
-        plan = choosing.plan(entries, state.server_time, state.known, state.held, room)
+    plan, ended = choosing.Plan(), [each for each in state.held.values() if each.has_ended]
+    frees_another = any(each.is_ordered and each.is_delivered for each in ended)
+    if state.stop_by is None:
+        if state.refresh_at > now and ((entries := state.backlog.entries()) or frees_another):
+            room = _room(state, unfinished, now)
+            plan = choosing.plan(entries, state.server_time, state.known, state.held, room)
+        plan.missing_heads = frozenset(sorted(state.missing_heads.copy())[:PAGE])
+    if state.outage is not None and state.outage.kind is Write and (plan.to_write or state.held):
+        # Perhaps only the tables for order are out of reach, which must not stop other messages.
+        plan.to_admit, plan.missing_heads = {}, frozenset()
     may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
-    endings = [each.ended_at for each in state.held.values() if each.ended_at is not None]
+    if frees_another and len(unfinished) < state.settings.concurrency:
+        may_linger = False  # A worker is waiting for the next message of that key.
+    endings = [each.ended_at for each in ended if each.ended_at is not None]
     record_at = min(endings, default=math.inf) + (_RECORD_WITHIN if may_linger else 0)
     due_at = min(record_at, next_renewal(state.held.values()))
-    if plan.to_write or plan.to_skip:
+    if plan.needs_a_transaction or plan.to_skip or state.in_doubt:
         due_at = -math.inf
     return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan)
 

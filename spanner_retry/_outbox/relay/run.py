@@ -21,7 +21,7 @@ from ..store import FAILURES, Store
 from ..telemetry import OutboxTelemetry
 from . import deciding
 from .choosing import Plan
-from .claiming import carry_out
+from .claiming import Done, carry_out
 from .deciding import Finish, HandBack, LookAhead, Poll, Refresh, SaveFloor, Sleep, Survey, Write
 from .poller import Poller
 from .state import Settings, State
@@ -81,6 +81,8 @@ class RelayRun:
             running.relays[self] = self._telemetry.database
             if not self.state.settings.drains:
                 self.surveyor.is_healthy = self.is_healthy
+            elif self._uses_order():
+                await self._without_blocking(self._look_for_missing_heads_and_wait)
             try:
                 await self._take_steps()
             except GeneratorExit:  # Its task was abandoned, and can wait for nothing.
@@ -113,6 +115,8 @@ class RelayRun:
                 case Survey():
                     state.last_taken[Survey] = now
                     self._start_survey()
+                    if self._uses_order():
+                        self.surveyor.look_for_missing_heads(self._found_missing_heads)
                 case _:
                     state.last_taken[type(step)] = now
                     await self._without_blocking(functools.partial(self._request, step, now))
@@ -143,12 +147,13 @@ class RelayRun:
     async def _write(self, plan: Plan, began: float) -> None:
         state, holder = self.state, self._holder
         before = list(state.held.values())
-        also = functools.partial(carry_out, plan, state.known, holder.name)
-        claimed, marked_dead = await holder.write(also if plan.to_write else None) or ([], [])
+        also = functools.partial(carry_out, plan, state.known, holder.name, state.in_doubt)
+        insist = plan.needs_a_transaction or bool(state.in_doubt)
+        done = await holder.write(also, insist=insist) or Done()
         recorded = [message for message in before if message.id not in state.held]
-        state.wrote(plan, claimed, recorded, began)
-        self._workers.add(claimed)
-        for entry in marked_dead:
+        state.wrote(plan, done, recorded, began)
+        self._workers.add(done.claimed)
+        for entry in done.marked_dead:
             self._telemetry.marked_dead(entry.name, entry.id)
         for entry in plan.to_skip.values():
             if state.settings.names is None or entry.name in state.settings.names:
@@ -219,6 +224,18 @@ class RelayRun:
     def _start_survey(self) -> None:
         polled = self.state.backlog.entries()
         self.surveyor.start(min([entry.due for entry in polled], default=None))
+
+    def _uses_order(self) -> bool:
+        hooks = registry.by_name.copy().values()
+        return self.state.has_met_order or any(hook.order_key is not None for hook in hooks)
+
+    def _found_missing_heads(self, ids: set[str]) -> None:
+        self.state.missing_heads.update(ids)
+        self._wake_loop()
+
+    async def _look_for_missing_heads_and_wait(self) -> None:
+        self.surveyor.look_for_missing_heads(self._found_missing_heads)
+        await self.surveyor.wait(None)
 
     async def _survey_after_a_drain(self) -> None:
         is_long = SEAM.clock() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER

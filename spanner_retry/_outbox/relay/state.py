@@ -16,6 +16,7 @@ from ..messages import Durable, Message
 from ..rows import Entry
 from ..scan import PAGE
 from .choosing import Plan, is_suspect
+from .claiming import Done
 
 MOST_AHEAD = 100  # Messages that are held while they wait for a worker.
 _MOST_FOUND_AHEAD = 300  # Of one name.
@@ -44,7 +45,7 @@ class Backlog:
     polled: dict[str, Entry] = field(default_factory=dict)
     found_ahead: dict[str, Entry] = field(default_factory=dict)
     passed_over: set[str] = field(default_factory=set)  # Names.
-    to_read_again: set[str] = field(default_factory=set)  # Ids that a drain has handed back.
+    to_read_again: set[str] = field(default_factory=set)  # Ids that a drain has made due itself.
 
     def entries(self) -> list[Entry]:
         return [*self.polled.values(), *self.found_ahead.values()]
@@ -54,7 +55,7 @@ class Backlog:
 
     def is_full(self, known: Mapping[str, Durable]) -> bool:
         """Suspects go through slowly, and must not keep other messages from being polled."""
-        abandoned = [e for e in self.polled.values() if e.holder is not None and e.name in known]
+        abandoned = [e for e in self.polled.values() if e.deliveries and e.name in known]
         return len(self.polled) - sum(is_suspect(e, known[e.name]) for e in abandoned) >= PAGE
 
     def remove(self, ids: Iterable[str]) -> None:
@@ -82,6 +83,11 @@ class State:
     server_time: datetime = rows.EPOCH
     delivered: int = 0
 
+    # For messages with an order key.
+    has_met_order: bool = False  # Until it has, it asks for none of their tables.
+    missing_heads: set[str] = field(default_factory=set)  # Ids. A survey adds to them too.
+    in_doubt: set[str] = field(default_factory=set)  # See `claiming.carry_out`.
+
     finishes: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))
     served_at: dict[str, float] = field(default_factory=dict)  # By name.
     excess_threads: int = 0  # Of timed-out hooks, past the limit. Each takes a worker's place.
@@ -108,15 +114,21 @@ class State:
         if self.settings.drains and self.stop_by is None:  # Its cursor will not come by again.
             self.backlog.to_read_again.update(message.id for message in messages)
 
-    def wrote(
-        self, plan: Plan, claimed: list[Message], recorded: list[Message], began: float
-    ) -> None:
-        for message in claimed:
+    def wrote(self, plan: Plan, done: Done, recorded: list[Message], began: float) -> None:
+        for message in done.claimed:
             message.claimed_at = message.leased_at = self.served_at[message.durable.name] = began
             self.held[message.id] = message
         self.delivered += sum(message.is_delivered for message in recorded)
-        self.backlog.remove([*plan.to_write, *plan.to_skip])
-        lost_to_a_rival = len(claimed) < len(plan.to_claim)
+        self.backlog.remove([*plan.to_write, *plan.to_skip, *done.admitted])
+        self.has_met_order |= bool(plan.to_admit)
+        self.missing_heads -= plan.missing_heads
+        self.missing_heads |= done.missing_heads
+        self.in_doubt.clear()
+        if self.settings.drains:
+            self.backlog.to_read_again |= done.made_due
+        elif done.made_due:
+            self.was_woken = True
+        lost_to_a_rival = plan.to_claim.keys() - {message.id for message in done.claimed}
         if lost_to_a_rival or self.backlog.to_read_again.difference(self.held):
             self.refresh_at = -math.inf
 

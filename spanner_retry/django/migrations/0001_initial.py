@@ -24,6 +24,8 @@ class Migration(migrations.Migration):  # type: ignore[misc]
                 _model("Key", "spanner_retry_keys", "key_hash"),
                 _model("Message", "spanner_retry_outbox"),
                 _model("Floor", "spanner_retry_floors"),
+                _model("Place", "spanner_retry_places"),
+                _model("Line", "spanner_retry_lines", "key_hash"),
             ]
         ),
     )

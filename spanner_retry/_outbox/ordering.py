@@ -1,0 +1,251 @@
+"""Messages that share an order key. This is a stored format: see docs/tables.md.
+
+The commit that queues one also inserts its *place*: its key, the commit timestamp and an ordinal.
+It reads nothing, so such commits never conflict. A relay that polls the message *admits* it: it
+links each new place of that key, in order, to the end of the key's *line*. Only the head of a line
+can be claimed. The rest are blocked, in a lane that is never polled.
+
+Every change to a line is made in a transaction that reads its row, so those of one key take turns.
+A message that commits just as the one before it finishes is either linked in time to be freed, or
+finds the line empty. A line remembers the last place that it admitted, so no range of places is
+read twice. That range ends in the past, where its locks are in no new commit's way.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from .._client import by_key
+from .._rules.tables import COMMIT_TIMESTAMP
+from . import rows
+from .rows import Entry
+from .scan import PAGE
+from .store import Edit, Store
+from .tables import BLOCKING, IN_ORDER, LINES, OUTBOX, PLACES
+
+_MOST_ADMITTED = 400  # In one transaction.
+_MOST_SKIPPED = 10  # Discarded messages of one line that one transaction passes over.
+
+
+class Place(NamedTuple):
+    id: str
+    key_hash: str
+    queued_at: datetime
+    ordinal: str
+    next_id: str | None
+    format_version: int
+
+    @classmethod
+    def of(cls, row: Sequence[Any]) -> "Place":
+        id_, key_hash, queued_at, ordinal, next_id, version = row
+        return cls(id_, key_hash, rows.moment(queued_at), ordinal, next_id, int(version))
+
+    @property
+    def order(self) -> tuple[datetime, str]:
+        return self.queued_at, self.ordinal
+
+
+def new_place(id_: str, key_hash: str, transaction: str, number: int) -> rows.Row:
+    """Commits can share a timestamp. The ordinal then keeps each one's messages together."""
+    return {
+        "id": id_,
+        "format_version": PLACES.plain_format,
+        "key_hash": key_hash,
+        "queued_at": COMMIT_TIMESTAMP,
+        "ordinal": f"{transaction}{number:08x}",
+    }
+
+
+@dataclasses.dataclass
+class _Line:
+    key_hash: str
+    head_id: str | None = None
+    tail_id: str | None = None
+    blocks: int = 0  # 1 if it has held back a message since it was last empty.
+    last_queued_at: datetime = rows.EPOCH
+    last_ordinal: str = ""
+    format_version: int = LINES.plain_format
+
+    def has_admitted(self, place: Place) -> bool:
+        return place.order <= (self.last_queued_at, self.last_ordinal)
+
+    def row(self) -> rows.Row:
+        emptied_at = None if self.head_id else COMMIT_TIMESTAMP
+        return vars(self) | {"emptied_at": emptied_at}
+
+
+_LINE_COLUMNS = [field.name for field in dataclasses.fields(_Line)]
+
+
+class Moves(NamedTuple):
+    """What one transaction did to the lines."""
+
+    admitted: set[str]  # Ids that need no more admitting.
+    freed: list[Entry]  # New heads. The caller must claim each one, or make it due.
+    missing: set[str]  # New heads that may be gone too, and are left for another transaction.
+
+
+async def move_lines(edit: Edit, new: Collection[str], gone: Collection[str]) -> Moves:
+    """Admit the `new` messages, and move on from each of `gone` that is a head and is no more."""
+    lines = _Lines(edit)
+    await lines.load([*new, *gone])
+    admitted, heads = await lines.admit(new)
+    missing = await lines.advance({*gone, *heads})
+    lines.write()
+    return Moves(admitted, list(lines.freed.values()), missing)
+
+
+class _Lines:
+    """A transaction's reads do not see its own mutations, so it keeps its changes here."""
+
+    def __init__(self, edit: Edit) -> None:
+        self.freed: dict[str, Entry] = {}
+        self._edit = edit
+        self._places: dict[str, Place] = {}
+        self._lines: dict[str, _Line] = {}
+        self._changed: dict[str, _Line] = {}
+        self._too_new: set[str] = set()  # Keys with a row in a later format. They are left alone.
+        self._links: dict[str, str | None] = {}
+        self._blocked: dict[str, None] = {}
+        self._removed: dict[str, None] = {}
+
+    async def load(self, ids: Iterable[str]) -> None:
+        """Their places, and the lines of those."""
+        await self._read_places(set(ids) - self._places.keys())
+        keys = {place.key_hash for place in self._places.values()} - self._lines.keys()
+        self._lines |= {key: _Line(key) for key in keys}
+        for row in await self._read(LINES.name, _LINE_COLUMNS, keys):
+            self._lines[row[0]] = line = _Line(*row)
+            line.last_queued_at = rows.moment(line.last_queued_at)
+            if not LINES.can_read(line.format_version):
+                self._too_new.add(line.key_hash)
+
+    async def admit(self, ids: Collection[str]) -> tuple[set[str], set[str]]:
+        """Returns the ids that are now admitted, and the heads that it found to be gone."""
+        new = [self._places[id_] for id_ in ids if not self._is_admitted(id_)]
+        await self._start_again_if_damaged({place.key_hash for place in new})
+        places = await self._places_up_to(new)
+        heads = {head for place in new if (head := self._lines[place.key_hash].head_id)}
+        placeless = set(ids) - self._places.keys()
+        found = await self._edit.read(sorted({*heads, *placeless, *[each.id for each in places]}))
+        for place in places:
+            if place.key_hash not in self._too_new:
+                self._link(place, found[place.id][0] if place.id in found else None)
+        for entry, _ in found.values():
+            if entry.id in placeless and entry.is_in_line:  # It was copied here without its place.
+                self.freed[entry.id] = entry
+        return set(filter(self._is_admitted, ids)), heads - found.keys()
+
+    async def advance(self, ids: Iterable[str]) -> set[str]:
+        """Returns the heads that it had no time to look for."""
+        await self.load(ids := list(ids))
+        heads = [id_ for id_ in sorted(ids) if (line := self._line_of(id_)) and line.head_id == id_]
+        existing = await self._edit.read(heads)
+        gone = [id_ for id_ in heads if id_ not in existing]
+        for _ in range(_MOST_SKIPPED):
+            await self.load(gone)
+            places = [self._places[id_] for id_ in gone if id_ in self._places]
+            heads = [head for place in places if (head := self._remove(place))]
+            existing = await self._edit.read(heads)
+            self.freed |= {id_: entry for id_, (entry, _) in existing.items()}
+            gone = [id_ for id_ in heads if id_ not in existing]
+        return set(gone)
+
+    def write(self) -> None:
+        edit, txn = self._edit, self._edit.txn
+        edit.update([rows.blocked(id_) for id_ in self._blocked if id_ not in self.freed])
+        if links := [link for link in self._links.items() if link[0] not in self._removed]:
+            txn.update(PLACES.name, ["id", "next_id"], links)
+        by_key.delete(txn, PLACES.name, list(self._removed))
+        if lines := [line.row() for line in self._changed.values()]:
+            txn.insert_or_update(LINES.name, list(lines[0]), [[*row.values()] for row in lines])
+
+    def _link(self, place: Place, entry: Entry | None) -> None:
+        if place.next_id is not None:  # From before its line was started again.
+            self._links[place.id] = None
+        self._changed[place.key_hash] = line = self._lines[place.key_hash]
+        line.last_queued_at, line.last_ordinal = place.order
+        if entry is None:
+            self._removed[place.id] = None
+        elif line.tail_id is None:
+            line.head_id = line.tail_id = place.id
+            if entry.is_in_line:
+                self.freed[place.id] = entry
+        else:
+            self._links[line.tail_id] = place.id
+            line.tail_id = place.id
+            self._blocked[place.id], line.blocks = None, 1
+
+    def _remove(self, head: Place) -> str | None:
+        """Returns the next head."""
+        self._removed[head.id] = None
+        self._changed[head.key_hash] = line = self._lines[head.key_hash]
+        line.head_id = self._links.get(head.id, head.next_id)
+        if line.head_id is None:
+            line.tail_id, line.blocks = None, 0
+        return line.head_id
+
+    def _line_of(self, id_: str) -> _Line | None:
+        place = self._places.get(id_)
+        return None if not place or place.key_hash in self._too_new else self._lines[place.key_hash]
+
+    def _is_admitted(self, id_: str) -> bool:
+        return (line := self._line_of(id_)) is None or line.has_admitted(self._places[id_])
+
+    async def _places_up_to(self, new: list[Place]) -> list[Place]:
+        """Those of the same keys that are not admitted yet, in order."""
+        if not new:
+            return []
+        until = rows.on_the_wire(max(place.queued_at for place in new))
+        lines = {place.key_hash: self._lines[place.key_hash] for place in new}
+        ranges = [
+            ([key, rows.on_the_wire(line.last_queued_at), line.last_ordinal], [key, until])
+            for key, line in sorted(lines.items())
+        ]
+        where = {"index": IN_ORDER.name, "ranges": ranges, "limit": _MOST_ADMITTED}
+        return await self._read_places([], **where)
+
+    async def _start_again_if_damaged(self, keys: set[str]) -> None:
+        """If someone has deleted a place that a line names, its places are all admitted anew."""
+        lines = [self._lines[key] for key in keys]
+        await self.load(id_ for line in lines for id_ in (line.head_id, line.tail_id) if id_)
+        for line in lines:
+            if line.head_id and not {line.head_id, line.tail_id} <= self._places.keys():
+                self._lines[line.key_hash] = _Line(line.key_hash)
+
+    async def _read_places(self, ids: Iterable[str], **where: Any) -> list[Place]:
+        places = list(map(Place.of, await self._read(PLACES.name, Place._fields, ids, **where)))
+        self._places |= {place.id: place for place in places}
+        self._too_new |= {p.key_hash for p in places if not PLACES.can_read(p.format_version)}
+        return places
+
+    async def _read(
+        self, table: str, columns: Sequence[str], keys: Iterable[str], **where: Any
+    ) -> list[list[Any]]:
+        edit = self._edit
+        return await by_key.read(edit.driver, edit.txn, table, columns, sorted(keys), **where)
+
+
+async def missing_heads(store: Store, after: str) -> tuple[set[str], str]:
+    """Heads that something deleted without moving their line on, as an older release would.
+
+    It looks at one page of the lines that block, and also returns the key to go on after, if any.
+    """
+    where = {"index": BLOCKING.name, "ranges": [(["1", after], ["1"])], "limit": PAGE}
+    if not (lines := await store.read(LINES, ["key_hash", "head_id"], [], **where)):
+        return set(), ""
+    heads = [head for _, head in lines]
+    existing = {id_ for (id_,) in await store.read(OUTBOX, ["id"], heads)}
+    return set(heads) - existing, lines[-1][0] if len(lines) == PAGE else ""
+
+
+async def blockers(store: Store, entries: Iterable[Entry]) -> dict[str, str]:
+    """For each of those that is behind another of them, the id of the first with its key."""
+    ids, places = [entry.id for entry in entries if entry.is_ordered], list[Place]()
+    for start in range(0, len(ids), PAGE):
+        places += map(Place.of, await store.read(PLACES, Place._fields, ids[start : start + PAGE]))
+    heads: dict[str, str] = {}
+    for place in sorted(places, key=lambda place: place.order):
+        heads.setdefault(place.key_hash, place.id)
+    return {each.id: heads[each.key_hash] for each in places if heads[each.key_hash] != each.id}
