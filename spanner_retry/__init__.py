@@ -4,7 +4,7 @@ from . import backoff
 from . import idempotency as idempotency
 from . import schema as schema
 from ._api.decorator import transactional
-from ._api.run import run_with_retry, run_with_retry_async
+from ._api.run import read_with_retry, read_with_retry_async, run_with_retry, run_with_retry_async
 from ._core.deadlines import deadline
 from ._core.inside import after_commit, after_rollback, current_attempt
 from ._core.options import set_default_policy
@@ -40,6 +40,8 @@ __all__ = [
     "backoff",
     "current_attempt",
     "deadline",
+    "read_with_retry",
+    "read_with_retry_async",
     "run_with_retry",
     "run_with_retry_async",
     "set_default_policy",

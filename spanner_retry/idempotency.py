@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -107,4 +108,5 @@ def _prepare(
         return fingerprints.of_call(fn, (), args, kwargs)
 
     retention = keys.retention_of(ours.get("idempotency_retention"))
-    return prepare(driver, database, fn, args, kwargs, lambda: keys.Claim(key, request, retention))
+    claim = functools.partial(keys.Claim, key, request, retention, fn)
+    return prepare(driver, database, fn, args, kwargs, claim)

@@ -22,6 +22,8 @@ from spanner_retry import (
     after_commit,
     current_attempt,
     idempotency,
+    read_with_retry,
+    read_with_retry_async,
     run_with_retry,
     run_with_retry_async,
     transactional,
@@ -145,6 +147,13 @@ class Bank:
         if inspect.iscoroutinefunction(callback):
             callback = as_plain_function(callback)
         return run_with_retry(self.database, callback, *args, **kwargs)
+
+    def read(self, callback, /, *args, **kwargs):
+        if self.is_async:
+            return read_with_retry_async(self.database, callback, *args, **kwargs)
+        if inspect.iscoroutinefunction(callback):
+            callback = as_plain_function(callback)
+        return read_with_retry(self.database, callback, *args, **kwargs)
 
     def call_once(self, key, callback, /, *args, **kwargs):
         if self.is_async:

@@ -92,6 +92,7 @@ class Route:
     keyed: bool = False
     durable: bool = False
     learns: bool = False
+    reads: bool = False
 
 
 PATHS = {
@@ -112,6 +113,8 @@ PATHS = {
     "health probe": Route(halt, blind=True),
     "durable": Route(blind=True, durable=True),
     "learned queue": Route(form_a_queue, learns=True),
+    "read": Route(lambda run: run.faults.fail("UNAVAILABLE", "query"), reads=True),
+    "read, lost session": Route(lambda run: wire.lose_session(run.faults, "query"), reads=True),
 }
 
 
@@ -156,6 +159,7 @@ class Trap:
 class Sweep:
     def __init__(self, bank, path, kind):
         self.bank, self.faults, self.route, self.kind = bank, bank.faults, PATHS[path], kind
+        self.path = path
         self.monitor = HealthMonitor(reconcile=lambda: True)
         self.policy = RetryPolicy(
             deadline=5,
@@ -181,6 +185,9 @@ class Sweep:
         if self.route.declines and not self.faults_are_left():
             raise Declined
 
+    async def read(self, snapshot):
+        return await rows(snapshot.execute_sql("SELECT 1"))
+
     def faults_are_left(self):
         return any(not f.cleared and not f.fired for f in self.faults._faults)
 
@@ -194,7 +201,10 @@ class Sweep:
         try:
             call = functools.partial(bank.call_once, key) if self.route.keyed else bank.call
             with trap:
-                await done(call(self.write, key, policy=self.policy, contention_key="k"))
+                if self.route.reads:
+                    await done(bank.read(self.read, policy=self.policy))
+                else:
+                    await done(call(self.write, key, policy=self.policy, contention_key="k"))
         except BaseException as error:
             caught = error
         self.faults.clear()
@@ -204,7 +214,7 @@ class Sweep:
         self.claims[key] = trap.where, (answers := said(caught))
         if caught is not trap.error:
             self.problems.append(f"{trap.where}: came out as {caught!r}")
-        elif len(answers) > 1 or (bank.wire("commit") and not answers):
+        elif len(answers) > (not self.route.reads) or (bank.wire("commit") and not answers):
             self.problems.append(f"{trap.where}: its notes say {answers}")
         if current_attempt() or trace.get_current_span().is_recording():
             self.problems.append(f"{trap.where}: the caller's context was left changed")
@@ -228,7 +238,7 @@ class Sweep:
             await bank.until(bank.database._pool._sessions.qsize)
             created = [rpc for rpc in bank.wire("session") if rpc.method == "CreateSession"]
             # Under asyncio, a trap can also drop the reply that brings the replacement.
-            replacements = (1 + bank.is_async) * (self.route is PATHS["lost session"])
+            replacements = (1 + bank.is_async) * ("lost session" in self.path)
             assert len(created) <= replacements, "a session was lost"
 
     def run(self, points):

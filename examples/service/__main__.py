@@ -15,7 +15,7 @@ HOW_TO_TRY_IT = """Alice has 100. Send this twice, and she pays once:
 curl -i http://127.0.0.1:{port}/payments -H 'Idempotency-Key: order-1' \\
   -H 'Content-Type: application/json' -d '{{"payer": "alice", "payee": "bob", "amount": 10}}'
 
-Metrics are at /metrics, and the relay's health is at /health.
+Her balance is at /accounts/alice, metrics are at /metrics, and the relay's health is at /health.
 """
 
 

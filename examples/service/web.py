@@ -8,9 +8,8 @@ from typing import Annotated
 from fastapi import FastAPI, Header, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, Field
 
-from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, deadline
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, deadline, read_with_retry
 from spanner_retry.idempotency import KeyReused, run_once
 from spanner_retry.outbox import Relay
 
@@ -21,7 +20,7 @@ ERRORS = {
     payments.UnknownAccount: (404, "There is no such account."),
     payments.InsufficientFunds: (402, "The payer's balance is too low."),
     KeyReused: (422, "This Idempotency-Key was already used for a different payment."),
-    RetriesExhausted: (503, "This request paid nothing. Send it again with the same key."),
+    RetriesExhausted: (503, "This request changed nothing. Send it again as it was."),
     CommitOutcomeUnknown: (504, "It may have been paid. Send it again with the same key."),
 }
 
@@ -46,26 +45,26 @@ def explain(request, error):
 app = FastAPI(lifespan=lifespan, exception_handlers=dict.fromkeys(ERRORS, explain))
 
 
-class Payment(BaseModel):
-    payer: str = Field(max_length=64)
-    payee: str = Field(max_length=64)
-    amount: int = Field(gt=0)
-
-
 @app.post("/payments", status_code=201)
 def create_payment(
-    payment: Payment, idempotency_key: Annotated[str, Header(min_length=1, max_length=128)]
-):
+    payment: payments.Payment, idempotency_key: Annotated[str, Header(min_length=1, max_length=128)]
+) -> payments.Receipt:
     key = f"pay:{payment.payer!r}:{idempotency_key}"  # Two payers may well pick the same key.
     with deadline(REQUEST_SECONDS):
         return run_once(
             app.state.database,
             key,
             payments.pay,
-            **payment.model_dump(),
+            payment,
             transaction_tag="pay",
             contention_key={payment.payer, payment.payee},
         )
+
+
+@app.get("/accounts/{account}")
+def get_account(account: str) -> payments.Account:
+    with deadline(REQUEST_SECONDS):
+        return read_with_retry(app.state.database, payments.look_up, account)
 
 
 @app.get("/health")

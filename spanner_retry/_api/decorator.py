@@ -27,7 +27,15 @@ from .._core.call import Call
 from .._core.context import JoinedFunction
 from .._core.databases import is_factory
 from .._core.joining import attempt_to_join, run_joined
-from .._core.options import DECORATOR_OPTIONS, RESERVED, contention_keys, parse, right_place_for
+from .._core.options import (
+    DECORATOR_OPTIONS,
+    READ_OPTIONS,
+    RESERVED,
+    contention_keys,
+    parse,
+    parse_for_a_read,
+    right_place_for,
+)
 from .._core.seam import Fake
 from .._once import fingerprints, keys
 from .._orm.binding import Handle
@@ -38,14 +46,16 @@ from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
+    from google.cloud.spanner_v1._async.snapshot import Snapshot as AsyncSnapshot
     from google.cloud.spanner_v1._async.transaction import Transaction as AsyncTransaction
     from google.cloud.spanner_v1.database import Database
+    from google.cloud.spanner_v1.snapshot import Snapshot
     from google.cloud.spanner_v1.transaction import Transaction
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
-H = TypeVar("H", bound="Transaction | AsyncTransaction | Handle")
+H = TypeVar("H", bound="Transaction | AsyncTransaction | Snapshot | AsyncSnapshot | Handle")
 
 
 class _Decorator(Protocol):
@@ -61,6 +71,7 @@ def transactional(
     database: Database | AsyncDatabase | _orm.Orm | Fake | Callable[..., Any],
     *,
     join: bool = False,
+    read_only: bool = False,
     idempotency_key: Callable[..., str | UUID | int] | None = None,
     idempotency_fingerprint: Callable[..., object] | None = None,
     idempotency_retention: checks.Duration | None = None,
@@ -74,6 +85,7 @@ def transactional(
         database: What `run_with_retry` takes, or a callable that returns that for each call. On a
             method, the callable may take the instance.
         join: Inside a callback on the same database, run as part of that attempt.
+        read_only: Run it as `read_with_retry` does, whose options it then takes.
         idempotency_key: A function of the call's arguments. A call whose key has been used
             returns the earlier result, as with `idempotency.run_once`.
         idempotency_fingerprint: A function of the call's arguments, whose value stands for the
@@ -82,7 +94,7 @@ def transactional(
         options: Those of `run_with_retry`. `contention_key` may also be a function of the
             call's arguments.
     """
-    if unknown := options.keys() - RESERVED:
+    if unknown := options.keys() - RESERVED - READ_OPTIONS:
         advice = right_place_for(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
@@ -95,13 +107,18 @@ def transactional(
         raise TransactionUsageError("@transactional needs a database: @transactional(database).")
     checks.instance("join", join, bool)
     keying = _keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
+    checks.instance("read_only", read_only, bool)
+    if read_only:
+        parse_for_a_read(options | {"idempotency_key": idempotency_key})
+    elif stale := [name for name in READ_OPTIONS - RESERVED if options.pop(name, None) is not None]:
+        raise TransactionUsageError(f"`{min(stale)}` is only for reads. Add read_only=True.")
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
     parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
     def decorate(f: Callable[..., Any], /) -> Callable[..., Any]:
         if type(f) in (classmethod, staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @transactional.")
-        return _Transactional(f, database, options, key_of, keying, join=join).wrapper()
+        return _Transactional(f, database, options, key_of, keying, join, read_only).wrapper()
 
     return cast(_Decorator, decorate)
 
@@ -134,8 +151,8 @@ class _Transactional:
         options: dict[str, Any],
         key_of: Callable[..., object] | None,
         keying: _Keying | None,
-        *,
         join: bool,
+        read_only: bool,
     ) -> None:
         self._driver = ASYNCIO if callable(f) and callables.is_coroutine_function(f) else THREADED
         check_callback(f, self._driver)
@@ -146,12 +163,15 @@ class _Transactional:
         self._keying = keying
         self._name = callables.name_of(f)
         self._signature, self._before = _without_transaction(f)
-        self._joined = JoinedFunction(self._name, options.get("isolation_level")) if join else None
+        self._read_only = read_only
+        staleness = parse_for_a_read(options).for_the_client if read_only else {}
+        joined = JoinedFunction(self._name, options.get("isolation_level"), read_only, staleness)
+        self._joined = joined if join else None
 
     def wrapper(self) -> Callable[..., Any]:
         def call_sync(*args: Any, **kwargs: Any) -> Any:
             found = self._ask_factory(args) if self._has_factory() else self._database
-            target = _orm.resolve(found, THREADED)
+            target = _orm.resolve(found, THREADED, to_read=self._read_only)
             if (joining := self._join(*target, args, kwargs)) is None:
                 return run_in_this_thread(self._new_call(*target, args, kwargs))
             result, error = THREADED.run_or_return_awaitable(joining)
@@ -164,7 +184,7 @@ class _Transactional:
             found = self._database
             if self._has_factory() and inspect.isawaitable(found := self._ask_factory(args)):
                 found = await found
-            target = _orm.resolve(found, ASYNCIO)
+            target = _orm.resolve(found, ASYNCIO, to_read=self._read_only)
             if (joining := self._join(*target, args, kwargs)) is not None:
                 return Joined((await joining)[0])
             return self._new_call(*target, args, kwargs)
@@ -212,7 +232,7 @@ class _Transactional:
                 return fingerprints.of_value(keying.fingerprint(*args, **kwargs))
             return fingerprints.of_call(self._f, args[:before], args[before:], kwargs)
 
-        return keys.Claim(keying.key(*args, **kwargs), request, keying.retention)
+        return keys.Claim(keying.key(*args, **kwargs), request, keying.retention, self._f)
 
     def _new_call(
         self,
@@ -221,7 +241,8 @@ class _Transactional:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Call:
-        settings, before = parse(self._options), self._before
+        settings = (parse_for_a_read if self._read_only else parse)(self._options)
+        before = self._before
         if self._key_of is not None:
             hot_keys = contention_keys(self._key_of(*args, **kwargs))
             settings = dataclasses.replace(settings, keys=hot_keys)

@@ -1,4 +1,4 @@
-"""The two entry points."""
+"""The entry points, and putting a call together."""
 
 from __future__ import annotations
 
@@ -92,6 +92,36 @@ async def run_with_retry_async(
     return prepare(ASYNCIO, database, fn, args, kwargs)
 
 
+def read_with_retry(
+    database: Database | _orm.Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+) -> R:
+    """Run `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
+
+    It has the deadline and the retries of `run_with_retry`. Its options are `policy`, and the
+    client's `exact_staleness` or `read_timestamp`; every other argument goes to `fn`.
+
+    Raises:
+        RetriesExhausted: Out of time, attempts or budget.
+    """
+    return cast(R, run_in_this_thread(_prepare_to_read(THREADED, database, fn, args, kwargs)))
+
+
+@overload
+async def read_with_retry_async(
+    database: AsyncDatabase | Fake, fn: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
+) -> R: ...
+@overload
+async def read_with_retry_async(
+    database: AsyncDatabase | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+) -> R: ...
+@runs_its_call
+async def read_with_retry_async(
+    database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`read_with_retry` for a database of `AsyncClient`."""
+    return _prepare_to_read(ASYNCIO, database, fn, args, kwargs)
+
+
 def run_in_this_thread(call: Call) -> Any:
     """No function is entered once the call has ended: an interruption there would get no note."""
     THREADED.run_or_return_awaitable(call.run())
@@ -120,10 +150,11 @@ def new_call(
         kind is Call and _client.in_plain_transaction(database)
     ):
         raise nested_transaction()
-    _guard.check(_guard.OTHER_TRANSACTION)
+    if not settings.is_read_only:
+        _guard.check(_guard.OTHER_TRANSACTION)
     participants: list[Participant] = [each for each in (claim, binding) if each is not None]
     participants.append(_orm.CleanSlate(callback))
-    if settings.policy.settle_commits:
+    if settings.policy.settle_commits and not settings.is_read_only:
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:
         participants += _load.participants_for(settings, callback.name)
@@ -176,3 +207,19 @@ def prepare(
     claim = None if claim_key is None else claim_key()
     callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
     return new_call(driver, *_orm.resolve(database, driver), callback, settings, claim)
+
+
+def _prepare_to_read(
+    driver: Driver,
+    database: Any,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Call:
+    check_callback(fn, driver)
+    misplaced = (options.RESERVED | options.KEY_OPTIONS) & kwargs.keys()
+    if misplaced:  # They are refused, unless the function has a parameter of that name.
+        misplaced -= callables.keyword_parameters(fn)
+    settings = options.parse_for_a_read(take_options(kwargs, options.READ_OPTIONS | misplaced, fn))
+    callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
+    return new_call(driver, *_orm.resolve(database, driver, to_read=True), callback, settings, None)

@@ -16,7 +16,7 @@ from .classes import (
 from .observability import Observability, tracer_provider
 from .pool import Pool
 from .sender import Rpc, Sender
-from .transaction import OPTIONS, Transaction
+from .transaction import OPTIONS, Snapshot, Transaction, refusals_to_write
 
 __all__ = [
     "OPTIONS",
@@ -24,6 +24,7 @@ __all__ = [
     "Pool",
     "Rpc",
     "Sender",
+    "Snapshot",
     "Transaction",
     "by_key",
     "database_behind",
@@ -31,6 +32,7 @@ __all__ = [
     "in_plain_transaction",
     "is_result_set",
     "isolation",
+    "refusals_to_write",
     "single_use",
     "skip_region_lookup",
     "supported_version",

@@ -33,6 +33,7 @@ PRIVATE_NAMES = {
     ),
     "BurstyPool": ("_sessions",),
     "Session": ("_database", "_last_use_time"),
+    "Snapshot": ("_read_request_count", "_session"),
     "Transaction": (
         "_lock",
         "_multiplexed_session_previous_transaction_id",

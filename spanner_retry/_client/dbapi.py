@@ -47,6 +47,14 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     def autocommit(self, _: bool) -> None:
         pass  # An engine may default to it, but a call is always a transaction.
 
+    @property
+    def read_only(self) -> bool:
+        return False  # Otherwise the driver would take a snapshot of its own.
+
+    @read_only.setter
+    def read_only(self, wanted: bool) -> None:
+        self._wants_read_only = wanted
+
     def cursor(self) -> "_Cursor":
         return _Cursor(self)
 
@@ -57,6 +65,8 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
     def apply_settings(self) -> None:
         """Give the transaction the connection's isolation level and tag."""
+        if self.attempt.is_read_only:
+            return
         txn, is_begun = self._txn, self.attempt.transaction_id is not None
         level = None if "isolation_level" in self._fixed else self.isolation_level
         if not is_begun:
@@ -75,11 +85,13 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     def check_statement(self, text: str) -> None:
         attempt = self.attempt
         attempt.check_may_run_statement()
-        if self.read_only:
+        if self._wants_read_only and not attempt.is_read_only:
             raise attempt.misuse(
                 "The connection is read-only, and a call is a read-write transaction",
-                "A read-only transaction is never aborted, so run it without spanner_retry",
+                "Run it with read_with_retry, or with read_only=True on the decorator",
             )
+        if attempt.is_read_only and sql.is_dml(text):
+            raise attempt.cannot_write("sent DML")
         match sql.first_word(text):
             case "commit" | "end" | "rollback" | "begin" as word:
                 raise self.ended_by_hand(f"sent a SQL {word.upper()}")

@@ -201,7 +201,7 @@ class StatementRpc:
             self._watched = await watcher.sending(self._rpc.method, fields)
         finally:
             self.waiting_since = schedule.now()
-        self._until = min(schedule.deadline, self._until + self.waiting_since - since)
+        self._until = min(schedule.deadline, self._until + (self.waiting_since - since))
 
     def _is_worth_resending(self, error: BaseException) -> bool:
         is_query = "streaming" in self._rpc.method and not self.writes

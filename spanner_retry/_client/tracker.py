@@ -116,6 +116,8 @@ class StatementTracker:
     ) -> Any:
         attempt, marker = self._attempt, object()
         attempt.check_may_run_statement()
+        if attempt.is_read_only and (problem := _write_in(name, args, kwargs)):
+            raise attempt.cannot_write(problem)
         self._unfinished.add(marker)
 
         async def statement() -> Any:
@@ -128,7 +130,7 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
-                    if self._txn._mutations and _is_users_read(parameter, text):
+                    if getattr(self._txn, "_mutations", ()) and _is_users_read(parameter, text):
                         self._on_read()
                 return result
             except BaseException as error:
@@ -150,6 +152,11 @@ class StatementTracker:
             raise_if_interruption(error)
             if self._attempt.transaction_id is None:  # Otherwise, another thread got there first.
                 raise
+
+
+def _write_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    is_dml = method == "execute_sql" and sql.is_dml(args[0] if args else kwargs.get("sql"))
+    return "sent DML" if is_dml or method in ("execute_update", "batch_update") else None
 
 
 def _is_users_read(parameter: str, text: str) -> bool:

@@ -23,6 +23,10 @@ _BEGIN_OPTIONS = (
     "read_lock_mode",
     "transaction_tag",
 )
+_WRITES = (
+    *("insert", "update", "insert_or_update", "replace", "delete", "send", "ack"),
+    *("execute_update", "batch_update"),
+)
 OPTIONS = frozenset(
     {*_BEGIN_OPTIONS, "client_context", "commit_request_options", "max_commit_delay"}
 )
@@ -47,14 +51,9 @@ class Transaction:
         self._stub = TransactionStub(attempt, sender, multiplexed=session.is_multiplexed)
         self._rollback: Job | None = None
         view = _session_view(session, attempt.database, self._stub, observability_options)
-        self.txn = txn = view.transaction(client_context=options.get("client_context"))
-        require_names("Transaction", txn)
+        self.txn = txn = self._open(view)
         if txn._session._database.spanner_api is not self._stub:
             raise unsupported("its Transaction does not use the session that it was given")
-        for name in _BEGIN_OPTIONS:
-            setattr(txn, name, options.get(name))
-        if session.is_multiplexed:
-            txn._multiplexed_session_previous_transaction_id = attempt.predecessor
         # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
         txn._lock = _NoLock()
         if hasattr(txn, "_wait_for_transaction_begin"):
@@ -62,6 +61,15 @@ class Transaction:
         elif hasattr(txn, "_transaction_begin_event"):
             txn._transaction_begin_event.set()
         self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_read)
+
+    def _open(self, session: Any) -> Any:
+        txn = session.transaction(client_context=self._options.get("client_context"))
+        require_names("Transaction", txn)
+        for name in _BEGIN_OPTIONS:
+            setattr(txn, name, self._options.get(name))
+        if session.is_multiplexed:
+            txn._multiplexed_session_previous_transaction_id = self._attempt.predecessor
+        return txn
 
     @property
     def buffered(self) -> int:
@@ -136,6 +144,40 @@ class Transaction:
             txn._transaction_id, txn.rolled_back = self._attempt.transaction_id, False
             with ignoring(Exception):
                 await self._sender.driver.call(type(txn).rollback, txn)
+
+
+class Snapshot(Transaction):
+    """For a read-only call. It holds no locks, and Spanner need not hear of its end."""
+
+    buffered = 0
+
+    def _open(self, session: Any) -> Any:
+        snapshot = session.snapshot(multi_use=True, **self._options)
+        require_names("Snapshot", snapshot)
+        vars(snapshot).update(refusals_to_write(self._attempt))
+        return snapshot
+
+    def callback_ended(self) -> None:
+        self._tracker.detach()
+
+    async def commit(
+        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
+    ) -> None:
+        await self._tracker.check_complete(objects_outliving_callback)
+        self._attempt.commit_needless()
+
+    async def close(self) -> None:
+        for stream in list(self._stub.streams.values()):
+            stream.close()
+
+
+def refusals_to_write(attempt: Attempt) -> dict[str, Callable[..., None]]:
+    """By name, something to take the place of each method by which a transaction writes."""
+
+    def refuse(name: str, /, *_: object, **__: object) -> None:
+        raise attempt.cannot_write(f"called {name}()")
+
+    return {name: functools.partial(refuse, name) for name in _WRITES}
 
 
 def _session_view(session: Any, name: str, stub: TransactionStub, observability: object) -> Any:

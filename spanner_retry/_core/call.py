@@ -61,7 +61,7 @@ class Call:
         self._schedule = schedule = schedule_for(options)
         tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
-        self._attempt = Attempt(schedule, database.name, tag)
+        self._attempt = Attempt(schedule, database.name, tag, options.is_read_only)
         self._observability = _client.Observability(database)
         self._telemetry = telemetry_class(
             self._observability,
@@ -69,6 +69,7 @@ class Call:
             name,
             schedule,
             error_messages=options.policy.error_messages,
+            is_read_only=options.is_read_only,
         )
         self._sender = _client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._started = False
@@ -139,7 +140,7 @@ class Call:
     def _open_transaction(self, session: Any) -> Transaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
-        return _client.Transaction(
+        return (_client.Snapshot if attempt.is_read_only else _client.Transaction)(
             attempt,
             self._sender,
             session,

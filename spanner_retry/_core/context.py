@@ -43,6 +43,8 @@ class Transaction(Protocol):
 class JoinedFunction:
     name: str
     isolation_level: object
+    is_read_only: bool = False
+    staleness: dict[str, Any] = field(default_factory=dict)  # Its options for a snapshot.
     was_warned: bool = False
 
 
@@ -73,6 +75,11 @@ class AttemptContext:
     @property
     def asynchronous(self) -> bool:
         return self.sender.driver.asynchronous
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether the call is, or the function that has joined it."""
+        return self.attempt.is_read_only or bool(self.function and self.function.is_read_only)
 
     def participant(self, kind: Callable[..., P], *arguments: object) -> P:
         """The participant of that class. If there is none, `kind(*arguments)` joins now."""

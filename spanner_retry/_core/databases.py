@@ -1,5 +1,7 @@
 """What was passed as a database: a real one, a stand-in for tests, or a proxy for either."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,24 +9,26 @@ from .. import _client
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from ..errors import TransactionUsageError
+from .options import READ_OPTIONS
 from .seam import Fake
 
 
 @dataclass(frozen=True)
 class Mocked:
-    """A database whose `run_in_transaction` is a mock."""
+    """A database with a mock for `run_in_transaction`, or for `snapshot` in a read-only call."""
 
     name: str
     run_in_transaction: Any
     observability_options = None
 
 
-def resolve(value: Any, driver: Driver) -> Any:
+def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Any:
     """A database of the client that suits `driver`, a `Fake`, or a `Mocked`."""
     run = getattr(value, "run_in_transaction", None)
-    if callables.is_mock(run):
+    if callables.is_mock(method := getattr(value, "snapshot", None) if to_read else run):
         name = getattr(value, "name", None)
-        return Mocked(name if isinstance(name, str) else f"mock-{id(run):x}", run)
+        name = name if isinstance(name, str) else f"mock-{id(method if run is None else run):x}"
+        return Mocked(name, _in_a_snapshot(method, driver) if to_read else run)
     if run is None and isinstance(fake := getattr(value, "_fake_database", None), Fake):
         return fake
     if (database := _client.database_behind(value, asynchronous=driver.asynchronous)) is not None:
@@ -42,6 +46,25 @@ def resolve(value: Any, driver: Driver) -> Any:
         if driver.asynchronous
         else "This database is of AsyncClient. Use run_with_retry_async, with an async def."
     )
+
+
+def _in_a_snapshot(snapshot: Any, driver: Driver) -> Callable[..., Any]:
+    """Like `run_in_transaction`, over the `with` block that a user would have written."""
+
+    def enter(options: dict[str, Any]) -> Any:
+        return snapshot(multi_use=True, **{k: v for k, v in options.items() if k in READ_OPTIONS})
+
+    def run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with enter(kwargs) as entered:
+            return fn(entered, *args, **kwargs)
+
+    async def run_async(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        block = enter(kwargs)
+        async with await block if inspect.iscoroutine(block) else block as entered:
+            result = fn(entered, *args, **kwargs)
+            return await result if inspect.iscoroutine(result) else result
+
+    return run_async if driver.asynchronous else run
 
 
 def is_factory(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from datetime import datetime
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 from .._rules.attempt import Attempt, Stage
 from .._runtime import callables
@@ -22,6 +22,8 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     loses them. A function marked `@outbox.durable` runs at least once instead.
     """
     context = _context_for("after_commit", fn)
+    if context.is_read_only:
+        raise context.attempt.cannot_write("called after_commit(), and has no commit")
     hook = functools.partial(fn, *args, **kwargs)
     if (stored := stored_hook(hook)) is not None:
         queue, direct_call = stored
@@ -90,8 +92,9 @@ class AttemptInfo:
         return self._attempt.commit_timestamp
 
 
-def current_attempt() -> AttemptInfo | None:
+def current_attempt() -> AttemptInfo | Any:
     """The attempt whose callback or hook is running, or `None` elsewhere."""
+    # The annotation has `Any` for `None`, so that a callback need not check for what cannot happen.
     context = current.get()
     if context is None:
         return None

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _client
-from .._rules.attempt import Stage
+from .._rules.attempt import Attempt, Stage
 from .._rules.commit_state import CommitState
+from .._rules.sql import is_dml
 from .._runtime.drivers import Driver
 from .context import AttemptContext, JoinedFunction, current
 
@@ -42,7 +43,8 @@ async def run_joined(
     attempt.join_started(context, function.name)
     token = current.set(context)
     try:
-        result = run(transaction.txn)
+        is_guest = function.is_read_only and not attempt.is_read_only
+        result = run(ReadsOnly(transaction.txn, attempt) if is_guest else transaction.txn)
         if driver.asynchronous and inspect.isawaitable(result):
             result = await result
     except BaseException as error:
@@ -56,6 +58,22 @@ async def run_joined(
     attempt.join_ended(context, None)
     outer.follows_mutations |= transaction.buffered > buffered
     return result, None
+
+
+class ReadsOnly:
+    """A read-write transaction, as a read-only function that has joined it sees it."""
+
+    def __init__(self, txn: Any, attempt: Attempt) -> None:
+        vars(self).update(_client.refusals_to_write(attempt))
+        self._txn, self._attempt = txn, attempt
+
+    def execute_sql(self, sql: str, *args: Any, **kwargs: Any) -> Any:
+        if is_dml(sql):
+            raise self._attempt.cannot_write("sent DML")
+        return self._txn.execute_sql(sql, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._txn, name)
 
 
 def warn_of_a_stale_read() -> None:
@@ -76,6 +94,17 @@ def _check_compatible(
             f"{function.name} cannot join a transaction of the "
             f"{'async' if outer.asynchronous else 'synchronous'} API",
             "Make both functions async, or neither",
+        )
+    if outer.is_read_only and not function.is_read_only:
+        raise outer.attempt.misuse(
+            f"{function.name} may write, and cannot join a read-only function",
+            "Give it read_only=True if it only reads, or else take that off its caller",
+        )
+    if function.staleness and function.staleness != outer.options.for_the_client:
+        raise outer.attempt.misuse(
+            f"{function.name} asks for a stale read, and cannot join a call that reads another "
+            "moment",
+            f"Call it before that one, or leave out {min(function.staleness)}",
         )
     if function.isolation_level is None:
         return

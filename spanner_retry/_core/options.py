@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Set
+from datetime import datetime, timedelta
 from typing import Any
 
 from .. import _client
@@ -12,7 +13,9 @@ from ..policy import RetryPolicy
 
 _OURS = {"contention_key", "policy"}
 RESERVED = _client.OPTIONS | _OURS | {"default_retry_delay", "timeout_secs"}
-DECORATOR_OPTIONS = {"join", "idempotency_key", "idempotency_fingerprint", "idempotency_retention"}
+KEY_OPTIONS = {"idempotency_key", "idempotency_fingerprint", "idempotency_retention"}
+DECORATOR_OPTIONS = {"join", "read_only", *KEY_OPTIONS}
+READ_OPTIONS = {"policy", "exact_staleness", "read_timestamp"}
 _POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
 
 
@@ -22,7 +25,8 @@ class Options:
     default_retry_delay: float
     keys: frozenset[Hashable]
     for_the_client: dict[str, Any]
-    as_the_client_took_them: dict[str, Any]  # For a mock of `run_in_transaction`.
+    as_the_client_took_them: dict[str, Any]  # For a mock of the database.
+    is_read_only: bool = False
 
 
 def parse(options: Mapping[str, Any]) -> Options:
@@ -46,6 +50,27 @@ def parse(options: Mapping[str, Any]) -> Options:
         {name: options[name] for name in _client.OPTIONS & options.keys()},
         {name: value for name, value in options.items() if name not in _OURS},
     )
+
+
+def parse_for_a_read(options: Mapping[str, Any]) -> Options:
+    given = {name: value for name, value in options.items() if value is not None}
+    if unfit := given.keys() - READ_OPTIONS:
+        raise TransactionUsageError(
+            f"A read-only call takes no `{min(unfit)}`, and nothing was sent. Leave it out. Its "
+            "options are policy, which has the deadline, exact_staleness and read_timestamp."
+        )
+    bound = {name: given[name] for name in given.keys() - {"policy"}}
+    if len(bound) > 1:
+        raise ValueError("Give either exact_staleness or read_timestamp, not both")
+    if "exact_staleness" in bound:
+        seconds = checks.seconds("exact_staleness", bound["exact_staleness"], allow_zero=True)
+        bound["exact_staleness"] = timedelta(seconds=seconds)
+    elif "read_timestamp" in bound:
+        checks.instance("read_timestamp", bound["read_timestamp"], datetime)
+        if bound["read_timestamp"].utcoffset() is None:
+            raise ValueError("read_timestamp must have a time zone, as datetime.now(UTC) does")
+    policy = parse({"policy": given.get("policy")}).policy
+    return Options(policy, 0.0, frozenset(), bound, bound, is_read_only=True)
 
 
 def contention_keys(key: object) -> frozenset[Hashable]:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -23,6 +24,14 @@ _boundaries = {asyncio.Handle._run.__code__}
 _LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(api_core.__file__).parents[2]}{os.sep}")
 _DJANGO_MAIL = ("django.core.mail",)
 _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
+_DJANGO_CACHE = "django.core.cache"
+# These do too many things for all of one to be safe to repeat.
+_FRAMEWORKS = {"django", "rest_framework", "flask", "werkzeug", "starlette", "fastapi"}
+_FRAMEWORKS |= {"sqlalchemy", "boto3", "botocore", "googleapiclient"}
+_SENDS = re.compile(  # In the name of a module.
+    r"mail|smtp|sendgrid|postmark|resend|twilio|queue|task|pubsub|kafka|amqp|celery|kombu|dramatiq"
+    r"|huey|procrastinate|temporalio|servicebus|(?:^|_)(?:a?rq|q|saq|pika|nats)\b"
+)
 
 
 class Frame(NamedTuple):
@@ -93,20 +102,28 @@ class Stack:
         return blamed.filename, blamed.lineno
 
     def module_to_allow(self) -> str | None:
-        """The library that the user's line called, or else the user's helper module."""
+        """The library that the user's line called, or else the user's helper module.
+
+        There is none for a task queue or a mailer, and a framework is narrowed to the part in use.
+        """
+        position = self._users_position()
+        callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
+        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
+        if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):
+            return None
         for inner, outer in itertools.pairwise(self._frames):
             if outer.is_in(_DJANGO_MAIL):
                 return None
             if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
                 return inner.module  # The storage. What the user's line called is all of the ORM.
-        position = self._users_position()
-        callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
-        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
         if callee.is_in(["django.core.files.storage"]):
             return callee.module
+        if callee.package in _FRAMEWORKS:
+            return _DJANGO_CACHE if any(f.is_in([_DJANGO_CACHE]) for f in callees) else None
         if callee.package not in sys.stdlib_module_names:
             return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
-        return own.module if own.module != self._frames[-1].module else None
+        is_a_helper = own.module != self._frames[-1].module and not _SENDS.search(own.module)
+        return own.module if is_a_helper else None
 
     def _modules(self) -> list[str]:
         return [f"{frame.module}." for frame in self._frames]

@@ -17,6 +17,6 @@ def participants_for(options: Options, function_name: str) -> list[Participant]:
         participants.append(BudgetDeposit())
     if options.keys:
         participants.append(QueueEntry(options.keys))
-    if policy.learn_contention and not running_callbacks():
+    if policy.learn_contention and not (options.is_read_only or running_callbacks()):
         participants.append(EachAttempt(Learner, function_name))
     return participants

@@ -6,6 +6,7 @@ The key is read and written in the user's own transaction, so it is stored exact
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,7 @@ from .._rules import encoding
 from .._rules.attempt import Attempt
 from .._rules.schedule import Schedule
 from .._rules.tables import Insert
+from .._rules.typed import RETURN, Annotation, AnnotationMismatch
 from .._runtime import checks
 from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import ignoring, raise_if_interruption
@@ -29,7 +31,7 @@ from .._telemetry import Telemetry
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from .fingerprints import Request, digest_of
 from .settling import Marker
-from .tables import KEYS, KeyRow
+from .tables import KEYS, TYPED, KeyRow
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
@@ -135,7 +137,14 @@ class _Keys(Participant):
 class Claim(Participant):
     """A key, and the request that it is claimed for."""
 
-    def __init__(self, key: object, request: Callable[[], Request], retention: timedelta) -> None:
+    def __init__(
+        self,
+        key: object,
+        request: Callable[[], Request],
+        retention: timedelta,
+        fn: Callable[..., Any],
+    ) -> None:
+        self._annotation = Annotation(fn, RETURN)
         self._key_hash = _hash_of(key)
         self._retention = retention
         try:
@@ -182,7 +191,10 @@ class Claim(Participant):
         if row.fingerprint != self._fingerprint:
             raise fail(KeyReused(if_reused))
         try:
-            return encoding.decode(row.result)
+            return encoding.rebuilt(encoding.decode(row.result), self._annotation)
+        except AnnotationMismatch as mismatch:
+            fix = mismatch.fix or "Have the function's return type take it again"
+            raise fail(_unreadable(f"{mismatch}. {fix}")) from None
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise_if_interruption(error)
             raise fail(_unreadable("cannot be decoded. Repair its row")) from error
@@ -242,16 +254,23 @@ class Claim(Participant):
         if attempt.wants_rollback:
             return result
         try:
-            text = encoding.encode(result, "result")
+            text, version = self._encoded(result)
         except encoding.Unfit as unfit:
             discard(result)
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
         expires = SEAM.utc_now() + self._retention
-        row = KeyRow(self._key_hash, KEYS.plain_format, self._fingerprint, text, expires)
+        row = KeyRow(self._key_hash, version, self._fingerprint, text, expires)
         context.participant(Marker, context)
         context.participant(_Keys, context).new[self._key_hash] = row
         return result
+
+    def _encoded(self, result: object) -> tuple[str, int]:
+        """With the oldest format that can hold it."""
+        with suppress(encoding.UnfitType):
+            return encoding.encode(result, "result"), KEYS.plain_format
+        typed = encoding.by_annotation(result, "result", self._annotation)
+        return encoding.encode(typed, "result"), TYPED
 
     def _let_others_in(self) -> None:
         context = current.get()  # An abandoned task is closed in someone else's context, or none.

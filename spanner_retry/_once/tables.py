@@ -7,6 +7,7 @@ from .._rules.tables import COMMIT_TIMESTAMP, Column, Expiry, Table
 
 MARKER, FENCE = "marker", "fence"  # The kinds of row in COMMITS.
 MARKER_DAYS = 7
+TYPED = 2  # The format of a key whose result needs its annotation.
 
 COMMITS = Table(
     "spanner_retry_commits",
@@ -32,7 +33,7 @@ KEYS = Table(
         Column("written_at", "commit timestamp"),
     ),
     plain_format=1,
-    readable_formats=frozenset({1}),
+    readable_formats=frozenset({1, TYPED}),
     expiry=Expiry("expires_at", 0),
 )
 

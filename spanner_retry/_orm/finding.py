@@ -33,10 +33,10 @@ def is_orm(value: object) -> bool:
     return _kind_of(type(value)) is not None
 
 
-def resolve(value: Any, driver: Driver) -> tuple[Any, Binding | None]:
+def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, Binding | None]:
     """What `databases.resolve` gives, and the binding if `value` belongs to an ORM."""
     if (kind := _kind_of(type(value))) is None:
-        return databases.resolve(value, driver), None
+        return databases.resolve(value, driver, to_read=to_read), None
     if driver.asynchronous or kind in _REFUSED:
         raise TransactionUsageError(_NO_ASYNC if driver.asynchronous else _REFUSED[kind])
     with _guard.allow_side_effects():  # A function that joins may be the first to need a client.

@@ -5,13 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
 from .._core import context
 from .._core.seam import SEAM
-from .._rules import encoding
 from .._rules.attempt import Stage
 from .._runtime import checks
 from .._runtime.callables import printable
@@ -19,6 +17,7 @@ from .._runtime.interruptions import ignoring, is_interruption
 from .._telemetry import logs
 from ..backoff import Backoff
 from ..errors import GiveUp, RetryLater, TransactionUsageError
+from .arguments import decode_call
 from .telemetry import OutboxTelemetry
 
 _LONGEST_REASON = 500
@@ -115,8 +114,9 @@ _NOTHING = _Running(None, None, 0)
 _running: ContextVar[_Running] = ContextVar("spanner_retry.delivery", default=_NOTHING)
 
 
-def current_delivery() -> Delivery | None:
+def current_delivery() -> Delivery | Any:
     """The delivery whose durable hook is running, or `None` elsewhere."""
+    # The annotation has `Any` for `None`, so that a hook need not check for what cannot happen.
     return _running.get().delivery
 
 
@@ -128,10 +128,6 @@ def is_in_a_plain_hook() -> bool:
     found = context.current.get()
     is_a_hook = found is not None and found.attempt.stage is Stage.HOOKS
     return is_a_hook and _running.get().among_hooks_of is not found
-
-
-def encode_arguments(call: partial[Any]) -> str:
-    return encoding.encode({"args": list(call.args), "kwargs": call.keywords}, "the message")
 
 
 async def deliver(
@@ -170,8 +166,7 @@ async def deliver(
 async def _call_hook(
     message: Message, call: Callable[[Callable[[], Any], Durable], Awaitable[object]], database: str
 ) -> None:
-    stored = encoding.decode(message.arguments)
-    hook = partial(message.durable.fn, *stored["args"], **stored["kwargs"])
+    hook = decode_call(message.arguments, message.durable.fn, message.durable.signature)
     delivery = Delivery(message.id, message.number, database)
     token = _running.set(_Running(delivery, context.current.get(), delivery_depth() + 1))
     try:

@@ -16,7 +16,8 @@ from .._rules.tables import Insert
 from .._runtime import callables, checks
 from .._runtime.interruptions import raise_if_interruption
 from . import inline, ordering, rows
-from .messages import Durable, Message, encode_arguments
+from .arguments import encode_call
+from .messages import Durable, Message
 from .running import wake_relays_of
 from .tables import OUTBOX, PLACES
 
@@ -30,7 +31,7 @@ def queue_durable(
     call: functools.partial[Any],
 ) -> None:
     attempt = context.attempt
-    arguments = _checked_arguments(durable, context, call)
+    arguments, is_typed = _checked_arguments(durable, context, call)
     delay = _option(durable, "delay", checked_delay, attempt, call) or 0
     key_hash = _option(durable, "order_key", lambda key: hash_of_key(key, "a key"), attempt, call)
     if SEAM.collect_hooks is not None:
@@ -38,6 +39,7 @@ def queue_durable(
         return
     message = Message(SEAM.new_id(), durable, arguments, context.telemetry.traceparent)
     row = rows.new(message.id, durable.name, arguments, message.traceparent, delay)
+    row = rows.typed(row) if is_typed else row
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
     if not is_stored or inline.may_run_inline(durable):
         if holder := inline.deliver_after_commit(message, context, is_stored=is_stored):
@@ -96,7 +98,7 @@ def _call_with_arguments_of(
 
 def _checked_arguments(
     durable: Durable, context: AttemptContext, call: functools.partial[Any]
-) -> str:
+) -> tuple[str, bool]:
     attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
         raise attempt.misuse(
@@ -112,7 +114,7 @@ def _checked_arguments(
             f"{problem}: {callables.short_name(str(error))}", "Pass those that its function takes"
         ) from None
     try:
-        return encode_arguments(call)
+        return encode_call(call, durable.fn, durable.signature)
     except Unfit as unfit:
         problem = f"The durable hook {durable.name!r} cannot be stored: {unfit.problem}"
         raise attempt.misuse(problem, unfit.fix) from None

@@ -2,7 +2,9 @@
 
 from .._rules.tables import Column, Expiry, Index, Table
 
-ORDERED = 2  # The format of a message that has an order key.
+# A message's format is 1, plus each of these that applies.
+ORDERED = 1  # It has an order key.
+TYPED = 2  # An argument needs its annotation.
 
 BY_TIME = Index(
     "spanner_retry_outbox_by_time",
@@ -30,7 +32,7 @@ OUTBOX = Table(
         Column("last_error", "text", is_nullable=True),
     ),
     plain_format=1,
-    readable_formats=frozenset({1, ORDERED}),
+    readable_formats=frozenset({1, 1 + ORDERED, 1 + TYPED, 1 + ORDERED + TYPED}),
     indexes=(BY_TIME,),
 )
 

@@ -57,10 +57,13 @@ class RetryReason:
 class Attempt:
     """A call starts with attempt 0, which runs nothing and holds what goes wrong before 1."""
 
-    def __init__(self, schedule: Schedule, database: str, tag: str | None = None) -> None:
+    def __init__(
+        self, schedule: Schedule, database: str, tag: str | None = None, is_read_only: bool = False
+    ) -> None:
         self.schedule = schedule
         self.database = database
         self.tag = tag
+        self.is_read_only = is_read_only  # Then it succeeds as COMMITTED, with nothing to commit.
         self.number = schedule.attempts
         self.session = ""
         self.stage = Stage.SETUP
@@ -100,7 +103,7 @@ class Attempt:
 
     def successor(self, session: str) -> "Attempt":
         self.schedule.attempts += 1
-        attempt = Attempt(self.schedule, self.database, self.tag)
+        attempt = Attempt(self.schedule, self.database, self.tag, self.is_read_only)
         attempt.session = session
         attempt.follows_a_commit = self.follows_a_commit or self.commit_sent_at is not None
         attempt._expects_own_rows = self._expects_own_rows
@@ -233,6 +236,11 @@ class Attempt:
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
+
+    def cannot_write(self, what: str) -> TransactionUsageError:
+        return self.misuse(
+            f"A read-only function {what}", "Run it with run_with_retry, or without read_only=True"
+        )
 
     def too_late(self) -> TransactionUsageError:
         """For a task or a stream that outlived the callback. Stops a Commit not yet sent."""

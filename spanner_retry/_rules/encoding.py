@@ -11,6 +11,7 @@ import json
 import math
 import zoneinfo
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
@@ -20,13 +21,18 @@ from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
 from .._runtime.callables import name_of, short_name
 from .._runtime.interruptions import ignoring
+from .typed import Annotation, AnnotationMismatch
 
 MOST_BYTES = 1 << 20
 DEEPEST = 100
 _LONGEST_INT = 10_000  # Bits. Python refuses to read much longer ones from text.
 
 _A_KEY = object()  # In a path, stands for the key of a dict itself.
-_TYPES = "None, bool, int, float, str, bytes, Decimal, datetime, date, UUID, list, tuple and dict"
+_FIX = (
+    "Annotate the function's result, or the hook's parameter, with its type. With no annotation, "
+    "only None, bool, int, float, str, bytes, Decimal, datetime, date, UUID, list, tuple and dict "
+    "can be stored, and no NaN"
+)
 
 
 class Unfit(Exception):
@@ -34,6 +40,33 @@ class Unfit(Exception):
 
     def __init__(self, problem: str, fix: str) -> None:
         self.problem, self.fix = problem, fix
+
+
+class UnfitType(Unfit):
+    """It may yet be stored by an annotation."""
+
+
+@dataclass(frozen=True)
+class _Typed:
+    plain: object
+
+
+def by_annotation(value: object, where: str, annotation: Annotation) -> object:
+    """What to encode in place of a value that may need its annotation."""
+    try:
+        encode(value, where)
+        return value
+    except UnfitType as unfit:
+        if not annotation.exists():
+            raise
+        try:
+            return _Typed(annotation.dump(value))
+        except AnnotationMismatch as mismatch:
+            raise Unfit(f"{where} {mismatch}: {unfit.problem}", mismatch.fix) from None
+
+
+def rebuilt(decoded: object, annotation: Annotation) -> Any:
+    return annotation.rebuild(decoded.plain) if type(decoded) is _Typed else decoded
 
 
 def encode(value: object, where: str) -> str:
@@ -99,6 +132,8 @@ class _Encoder:
             pairs = [(self._part(k, _A_KEY), self._part(v, k)) for k, v in value.items()]
             needs_tag = [key for key in value if type(key) is not str or key.startswith("$")]
             return {"$dict": pairs} if needs_tag else dict(pairs)
+        elif kind is _Typed:
+            return {"$typed": self.plain(value.plain)}
         return self._tagged(value)
 
     def _tagged(self, value: Any) -> object:
@@ -113,7 +148,7 @@ class _Encoder:
                 if read(text) == value:
                     return {tag: text}
         problem = f"{self._path} is a {name_of(kind)} that would not come back equal"
-        raise Unfit(problem, _fix(value))
+        raise UnfitType(problem, _FIX)
 
     def _part(self, value: object, key: object) -> object:
         self._path.enter(key)
@@ -136,19 +171,11 @@ def _too_big(where: str) -> Unfit:
     return Unfit(f"{where} is over 1 MiB as JSON", "Use an id by which the rest can be looked up")
 
 
-def _fix(value: object) -> str:
-    if hasattr(value, "model_dump"):
-        return "Use its model_dump()"
-    if hasattr(value, "__dataclass_fields__"):
-        return "Use dataclasses.asdict() of it"
-    return f"Convert it. The exact types {_TYPES} can be stored, but no NaN"
-
-
 def _untag(fields: dict[str, Any]) -> object:
     if len(fields) != 1 or not (tag := next(iter(fields))).startswith("$"):
         return fields
-    if tag in ("$tuple", "$dict"):
-        return (tuple if tag == "$tuple" else dict)(fields[tag])
+    if tag in _WRAPPERS:
+        return _WRAPPERS[tag](fields[tag])
     return _CODECS[tag][1](fields[tag])
 
 
@@ -183,6 +210,7 @@ def _read_timestamp(text: str) -> datetime:
 
 _zones = functools.cache(zoneinfo.available_timezones)
 
+_WRAPPERS: dict[str, Callable[[Any], object]] = {"$tuple": tuple, "$dict": dict, "$typed": _Typed}
 _TAGS = {
     float: "$float",
     bytes: "$bytes",

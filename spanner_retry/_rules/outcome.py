@@ -84,7 +84,7 @@ def add_notes(
 
     The last two are what the program was handling when the call began, and is handling now.
     """
-    if (error := outcome.error) is None:
+    if (error := outcome.error) is None or attempt.is_read_only:
         return
     note, has_nested = _NOTES[outcome.ending], False
     if outcome.commit_id is not None:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from opentelemetry import metrics
 
@@ -34,6 +34,13 @@ _names: set[str] = set()
 _monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
 
 
+class CallInstruments(NamedTuple):
+    duration: metrics.Histogram
+    attempts: metrics.Histogram
+    backoff: metrics.Histogram
+    retries: metrics.Counter
+
+
 class Instruments:
     def __init__(self, provider: metrics.MeterProvider) -> None:
         meter = provider.get_meter(*SCOPE)
@@ -47,11 +54,20 @@ class Instruments:
         def counter(name: str, what: str, unit: str) -> metrics.Counter:
             return meter.create_counter(f"spanner_retry.{name}", unit, what)
 
-        self.duration = histogram("transaction.duration", "Length of a call, hooks included")
-        self.attempts = histogram("transaction.attempts", "Attempts per call", "{attempt}")
-        self.backoff = histogram("backoff.duration", "Length of one backoff")
+        self.writes = CallInstruments(
+            histogram("transaction.duration", "Length of a call, hooks included"),
+            histogram("transaction.attempts", "Attempts per call", "{attempt}"),
+            histogram("backoff.duration", "Length of one backoff"),
+            counter("retries", "Reruns of a callback and resends of an RPC", "{retry}"),
+        )
+        # Under names of their own, so that reads do not water down an alert on transactions.
+        self.reads = CallInstruments(
+            histogram("read.duration", "Length of a read-only call"),
+            histogram("read.attempts", "Attempts per read-only call", "{attempt}"),
+            histogram("read.backoff.duration", "Length of one backoff of a read-only call"),
+            counter("read.retries", "Reruns and resends of read-only calls", "{retry}"),
+        )
         self.queue = histogram("queue.duration", "Wait for a turn at a hot row")
-        self.retries = counter("retries", "Reruns of a callback and resends of an RPC", "{retry}")
         self.refusals = counter("budget.refusals", "Calls ended by the retry budget", "{call}")
         self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
         self.guard_hits = counter("guard.hits", "Side effects seen in callbacks", "{hit}")

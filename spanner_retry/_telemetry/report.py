@@ -44,12 +44,20 @@ class Telemetry:
     """The two `_ended` methods are safe to call again, as they are after an interruption."""
 
     def __init__(
-        self, client: Client, database: str, name: str, schedule: Schedule, *, error_messages: bool
+        self,
+        client: Client,
+        database: str,
+        name: str,
+        schedule: Schedule,
+        *,
+        error_messages: bool,
+        is_read_only: bool = False,
     ) -> None:
         self._client = client
         self._name = name
         self._schedule = schedule
         self._shows_messages = error_messages
+        self._is_read_only = is_read_only
         self._tracer = tracer_for(client.tracer_provider)
         self._instruments = metrics.instruments()
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
@@ -58,7 +66,8 @@ class Telemetry:
 
     def call_started(self) -> None:
         if self._tracer is not None:
-            about = {**self._common, **self._client.server, "db.operation.name": "transaction"}
+            operation = "read" if self._is_read_only else "transaction"
+            about = {**self._common, **self._client.server, "db.operation.name": operation}
             self._call = Span(self._tracer, self._name, about, SpanKind.CLIENT)
             self._call.__enter__()
 
@@ -75,7 +84,7 @@ class Telemetry:
 
     def _report(self, outcome: Outcome) -> None:
         schedule, error = self._schedule, outcome.error
-        ending = {_OUTCOME: _label(outcome)}
+        ending = {_OUTCOME: self._label(outcome)}
         if error is not None:
             ending |= error_attributes(error)
             self._call.fail(error, with_message=self._shows_messages)
@@ -95,8 +104,8 @@ class Telemetry:
         if not self._call and self._instruments is None:
             return
         self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
-        self._measure(lambda m: m.duration.record, schedule.elapsed, ending)
-        self._measure(lambda m: m.attempts.record, schedule.attempts, ending)
+        self._measure(lambda m: self._of_its_kind(m).duration.record, schedule.elapsed, ending)
+        self._measure(lambda m: self._of_its_kind(m).attempts.record, schedule.attempts, ending)
 
     @contextmanager
     def queue(self) -> Iterator[None]:
@@ -125,7 +134,7 @@ class Telemetry:
             return
         reason = outcome.retry_reason
         aborted = reason is not None and reason.cause in ("aborted", "forced")
-        span.set({_OUTCOME: "aborted" if aborted else _label(outcome), _DELAY: delay})
+        span.set({_OUTCOME: "aborted" if aborted else self._label(outcome), _DELAY: delay})
         if reason is not None:
             span.fail(reason.error, with_message=self._shows_messages)
             span.set(
@@ -145,11 +154,11 @@ class Telemetry:
         why = {_CAUSE: cause, _PHASE: phase}
         if code := failures.status_code(error):
             why["db.response.status_code"] = code
-        self._measure(lambda m: m.backoff.record, delay, why)
+        self._measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
         kind, table, column = _abort_of(cause, error) or (None, None, None)
         if kind:
             why[_KIND] = kind
-        self._measure(lambda m: m.retries.add, 1, why)
+        self._measure(lambda m: self._of_its_kind(m).retries.add, 1, why)
         message = "%(error_type)s at %(phase)s"
         if kind:
             message += " (%(abort_kind)s in table %(table)s)" if table else " (%(abort_kind)s)"
@@ -230,6 +239,15 @@ class Telemetry:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
         self._log_failure(message, error)
 
+    def _label(self, outcome: Outcome) -> str:
+        if self._is_read_only and outcome.ending is Ending.COMMITTED:
+            return "read"
+        was_asked_for = outcome.error is None and outcome.retry_reason is None
+        return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
+
+    def _of_its_kind(self, instruments: metrics.Instruments) -> metrics.CallInstruments:
+        return instruments.reads if self._is_read_only else instruments.writes
+
     def _measure(
         self,
         method: Callable[[metrics.Instruments], Callable[[float, Attributes], None]],
@@ -265,11 +283,6 @@ class Telemetry:
             with_message=self._shows_messages,
             transaction=self._name,
         )
-
-
-def _label(outcome: Outcome) -> str:
-    was_asked_for = outcome.error is None and outcome.retry_reason is None
-    return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
 
 
 def _abort_of(cause: str, error: BaseException) -> aborts.Abort | None:

@@ -15,9 +15,16 @@ def test_a_time_limit_at_any_function_entry(bank, path):
     assert points > 200
 
 
+def test_a_time_limit_at_any_function_entry_of_a_read(bank):
+    points, problems = Sweep(bank, "read", TimeLimit).run(itertools.count())
+    assert problems == []
+    assert points > 150
+
+
 @pytest.mark.with_tables
 @pytest.mark.parametrize(
-    "path", ["abort", "abort, then fail", "settled", "health probe", "learned queue"]
+    "path",
+    ["abort", "abort, then fail", "settled", "health probe", "learned queue", "read, lost session"],
 )
 @pytest.mark.long
 def test_ctrl_c_at_every_fifth(bank, path):

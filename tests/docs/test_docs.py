@@ -36,6 +36,26 @@ def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_asyn
     exec(compile(CODE[name], name, "exec"), names)
 
 
+def test_the_example_of_testing_a_hook_passes(direct, capsys):
+    exec(compile(CODE["durable-hooks.md"], "page", "exec"), page := {"database": direct})
+    capsys.readouterr()
+    page["test_the_mail_service_gets_a_key"](capsys)
+
+
+@pytest.mark.long
+def test_the_examples_pass_strict_mypy_but_for_their_missing_annotations(tmp_path):
+    given = "from google.cloud.spanner_v1.database import Database\ndatabase: Database\n"
+    for name, code in CODE.items():
+        (tmp_path / f"page_{re.sub(r'[.-]', '_', name)}.py").write_text(given + code)
+    # The examples leave out annotations, and use names that stand for the reader's own.
+    excused = "no-untyped-def", "no-untyped-call", "name-defined", "var-annotated", "no-redef"
+    excused += "import-untyped", "import-not-found", "untyped-decorator", "misc"
+    flags = ["--strict", "--cache-dir", tmp_path, *[f"--disable-error-code={e}" for e in excused]]
+    command = [sys.executable, "-m", "mypy", *flags, *tmp_path.glob("page_*")]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_the_pubsub_hook_publishes_with_the_real_client(direct, monkeypatch):
     exec(compile(CODE["durable-hooks.md"], "page", "exec"), page := {"database": direct})
     reply = pubsub_v1.types.PublishResponse(message_ids=["1"])

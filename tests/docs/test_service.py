@@ -65,6 +65,9 @@ class Service:
             timeout=30,
         )
 
+    def account(self, name):
+        return requests.get(f"http://127.0.0.1:{self.port}/accounts/{name}", timeout=30)
+
     def receipts(self):
         lines = self._output.read_text().splitlines()
         return [line.split()[2].rstrip(":") for line in lines if line.startswith("receipt")]
@@ -97,6 +100,8 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         assert (first.status_code, first.json()["balance"]) == (201, 90)
         assert service.pay("aborted").json() == first.json()
         assert service.pay("aborted", amount=11).status_code == 422
+        assert service.account("alice").json() == {"id": "alice", "balance": 90}
+        assert service.account("nobody").status_code == 404
 
         faults.lose_commit_reply()
         second = service.pay("lost reply")

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import smtplib
 import socket
 import subprocess
@@ -373,3 +374,35 @@ run_with_retry(FakeDatabase(), lambda txn: None)
 assert not {"requests", "httpx", "aiohttp", "smtplib", "celery"} & (set(sys.modules) - before)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "suggested"),
+    [
+        ("some_cache.client", "some_cache"),
+        ("django.core.cache.backends.redis", "django.core.cache"),
+        ("django.contrib.sessions.backends.file", None),
+        ("django.tasks.base", None),
+        ("django_rq.queues", None),
+        ("rq.job", None),
+        ("dramatiq.actor", None),
+        ("flask_mail", None),
+        ("google.cloud.tasks_v2.services", None),
+        ("botocore.client", None),
+    ],
+)
+def test_the_advice_never_allows_a_queue_a_mailer_or_a_framework(unit, tmp_path, module, suggested):
+    library = {"__name__": module}
+    exec(compile("def send(path): open(path, 'w')", "site-packages/library.py", "exec"), library)
+    error = stopped(unit, lambda: library["send"](tmp_path / "file"))
+    assert re.findall(r'allow_modules=\("(.*)",', str(error)) == [suggested] * bool(suggested)
+
+
+def test_the_advice_for_a_celery_task_is_only_to_queue_it(unit):
+    app = celery.Celery(broker="memory://", set_as_current=False)
+
+    @app.task
+    def task():
+        pass
+
+    assert "allow_modules" not in str(stopped(unit, lambda: task.delay()))

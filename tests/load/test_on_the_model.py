@@ -1,8 +1,14 @@
 """`learn_contention` under Spanner's locks. The time is virtual, so the figures repeat."""
 
+import asyncio
+
 import pytest
+from google.api_core.exceptions import ServiceUnavailable
 
 from benchmarks import locks
+from spanner_retry import RetriesExhausted, RetryPolicy, run_with_retry_async
+
+from ..model import Network, Spanner, World, connect
 
 pytestmark = pytest.mark.long
 
@@ -30,3 +36,24 @@ def test_processes_queue_in_spanner_for_a_hot_row():
 )
 def test_it_does_no_harm_where_locking_every_read_would(name):
     assert compare(name)[0] >= 0.95
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_call_that_runs_out_of_time_in_an_outage_says_so(seed):
+    """Time spent on a turn is added to a statement's limit, which rounding must not shorten."""
+    network = Network(Spanner(world := World(seed), []))
+
+    async def callback(txn):
+        network.call = refuse
+        [row async for row in await txn.execute_sql("SELECT 1")]
+
+    async def refuse(*_):
+        raise ServiceUnavailable("down")
+
+    async def main():
+        database, policy = await connect(network), RetryPolicy(learn_contention=True, deadline=0.7)
+        await asyncio.sleep(world.rng.uniform(0, 100))
+        with pytest.raises(RetriesExhausted):
+            await run_with_retry_async(database, callback, policy=policy)
+
+    world.run(main())

@@ -180,7 +180,7 @@ class Receipt(pydantic.BaseModel):
 
 
 def test_a_result_that_cannot_be_stored_commits_nothing(bank, pay):
-    with pytest.raises(TransactionUsageError, match=r"result\[0\] is a Receipt.*model_dump\(\)"):
+    with pytest.raises(TransactionUsageError, match=r"result\[0\] is a Receipt.*Annotate"):
         bank.once("k", pay, 1, [Receipt(total=1)])
     assert (bank.wire("commit"), bank.balances()) == ([], UNTOUCHED)
 

@@ -263,7 +263,7 @@ class Simulation:
                 await self._tend(await Outbox.open(store := Store(database, ASYNCIO)), store)
 
     async def _tend(self, outbox, store):
-        """Once the faults stop, it revives only the dead. It must not do the relays' work."""
+        """Once the faults stop, it deals only with the dead. It must not do the relays' work."""
         chance = self.world.chance
         if self._has_faults and chance(0.5) and (entries := await outbox.entries()):
             chosen = [self.world.rng.choice(entries).id]
@@ -271,5 +271,7 @@ class Simulation:
             await (discard if chance(0.3) else outbox.retry)(chosen)
         elif self._has_faults and chance(0.1):
             await outbox.discard_the_dead({"short-lived", "fragile"})
+        elif chance(0.2) and (dead := await outbox.entries(only_dead=True)):
+            await store.delete([dead[0].id])
         else:
             await outbox.retry_the_dead(None)

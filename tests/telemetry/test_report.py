@@ -370,6 +370,21 @@ def test_an_attempt_says_how_many_of_its_reads_were_marked(bank, backend):
     ]
 
 
+def test_reads_have_spans_and_metrics_of_their_own(bank, backend):
+    async def look(snapshot):
+        await rows(snapshot.execute_sql("SELECT 1"))
+
+    bank.faults.fail("UNAVAILABLE", "query")
+    bank.finish(bank.read(look))
+    call, attempt, _backoff = backend.spans()
+    assert call.attributes["db.operation.name"] == "read"
+    assert [span.attributes["spanner_retry.outcome"] for span in (call, attempt)] == ["read"] * 2
+    names = "transaction.duration", "transaction.attempts", "retries", "backoff.duration"
+    reported = backend.reader.get_metrics_data().to_json()
+    assert not [name for name in names if f"spanner_retry.{name}" in reported]
+    assert all(backend.points(f"read.{name.removeprefix('transaction.')}") for name in names)
+
+
 def test_a_rollback_hook_has_a_span_below_the_call(unit, backend):
     def release():
         raise LookupError

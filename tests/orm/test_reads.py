@@ -1,0 +1,48 @@
+import pytest
+
+from spanner_retry import TransactionUsageError, read_with_retry, transactional
+
+from .. import wire_faults as wire
+from ..harness import DEBIT, SELECT, UNTOUCHED
+
+
+def balance(handle, orm):
+    [[value]] = orm.execute(handle, SELECT)
+    return value
+
+
+def test_a_query_is_one_rpc_on_a_snapshot_and_outlives_a_lost_session(orm):
+    wire.lose_session(orm.faults, "query")
+    assert read_with_retry(orm.database, balance, orm) == 100
+    orm.faults._log.clear()
+    assert read_with_retry(orm.database, balance, orm) == 100
+    [rpc] = orm.wire()
+    assert rpc.begins.HasField("read_only")
+
+
+@pytest.mark.parametrize("write", ["debit", "credit"])
+def test_a_write_is_refused(orm, write):
+    with pytest.raises(TransactionUsageError, match="read-only function sent DML"):
+        read_with_retry(orm.database, getattr(orm, write))
+    assert orm.balances() == UNTOUCHED
+
+
+def test_it_joins_a_transaction_and_sees_its_writes(orm):
+    reader = transactional(orm.database, join=True, read_only=True)(balance)
+    assert orm.run(lambda handle: (orm.execute(handle, DEBIT), reader(orm))[1]) == 90
+
+
+@pytest.mark.parametrize("orm", ["Session", "Django"], indirect=True)
+def test_objects_can_be_used_afterwards(orm):
+    if hasattr(orm.database, "kw"):
+        from .alchemy import Account
+
+        orm.database.kw["bind"].update_execution_options(read_only=True)
+        alice = read_with_retry(orm.database, lambda session: session.get(Account, "alice"))
+    else:
+        from spanner_retry.django import atomic
+
+        from .django_app import Account
+
+        alice = atomic(read_only=True)(lambda: Account.objects.get(id="alice"))()
+    assert alice.balance == 100 and len(orm.wire("query")) == 1 and not orm.wire("commit")
