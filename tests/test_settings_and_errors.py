@@ -32,6 +32,7 @@ BAD_DURATIONS = [-1, float("nan"), float("inf"), "30", None, True, timedelta(sec
 def test_the_public_names():
     assert set(spanner_retry.__all__) == {
         *("run_with_retry", "run_with_retry_async", "transactional"),
+        *("read_with_retry", "read_with_retry_async"),
         *("deadline", "set_default_policy"),
         *("after_commit", "after_rollback", "current_attempt"),
         *("allow_side_effects", "side_effect"),

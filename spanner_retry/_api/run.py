@@ -178,7 +178,7 @@ def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
     if not driver.asynchronous and callables.is_coroutine_function(fn):
         raise TransactionUsageError(
             "run_with_retry cannot await a coroutine function. "
-            "Use run_with_retry_async, with a database of AsyncClient."
+            "Use run_with_retry_async, or read_with_retry_async, with a database of AsyncClient."
         )
 
 

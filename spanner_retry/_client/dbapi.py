@@ -90,6 +90,11 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                 "The connection is read-only, and a call is a read-write transaction",
                 "Run it with read_with_retry, or with read_only=True on the decorator",
             )
+        if attempt.is_read_only and self.staleness:
+            raise attempt.misuse(
+                "The connection has a staleness of its own, and the call has chosen its moment",
+                "Pass exact_staleness or read_timestamp to the call instead",
+            )
         if attempt.is_read_only and sql.is_dml(text):
             raise attempt.cannot_write("sent DML")
         match sql.first_word(text):

@@ -127,5 +127,5 @@ def nested_transaction() -> TransactionUsageError:
     return TransactionUsageError(
         "A nested transaction was started on the same database, and nothing was sent. Pass `txn` "
         "to the inner function, decorate it with @transactional(database, join=True), or start "
-        "the second transaction from after_commit()."
+        "the second transaction from after_commit(). Only a read can join a read-only call."
     )

@@ -42,9 +42,10 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Any:
         )
     raise TransactionUsageError(
         "This database is of the synchronous Client, and would block the event loop. "
-        "Use a database of AsyncClient, or run_with_retry with a plain function."
+        "Use a database of AsyncClient, or run_with_retry or read_with_retry with a plain function."
         if driver.asynchronous
-        else "This database is of AsyncClient. Use run_with_retry_async, with an async def."
+        else "This database is of AsyncClient. Use run_with_retry_async or read_with_retry_async, "
+        "with an async def."
     )
 
 

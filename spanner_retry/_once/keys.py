@@ -193,7 +193,7 @@ class Claim(Participant):
         try:
             return encoding.rebuilt(encoding.decode(row.result), self._annotation)
         except AnnotationMismatch as mismatch:
-            fix = mismatch.fix or "Have the function's return type take it again"
+            fix = mismatch.fix or "Undo that change to the class, or give a new field a default"
             raise fail(_unreadable(f"{mismatch}. {fix}")) from None
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise_if_interruption(error)

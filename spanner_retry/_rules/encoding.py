@@ -56,13 +56,13 @@ def by_annotation(value: object, where: str, annotation: Annotation) -> object:
     try:
         encode(value, where)
         return value
-    except UnfitType as unfit:
+    except UnfitType:
         if not annotation.exists():
             raise
         try:
             return _Typed(annotation.dump(value))
         except AnnotationMismatch as mismatch:
-            raise Unfit(f"{where} {mismatch}: {unfit.problem}", mismatch.fix) from None
+            raise Unfit(f"{where} {mismatch}", mismatch.fix) from None
 
 
 def rebuilt(decoded: object, annotation: Annotation) -> Any:

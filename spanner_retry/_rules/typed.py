@@ -3,17 +3,25 @@
 A stored value never names its class. The function's own annotation does, as it is now.
 """
 
+import dataclasses
+import enum
 import functools
 import inspect
 import json
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
+from .._runtime.callables import name_of
 from .._runtime.interruptions import ignoring, raise_if_interruption
 
 RETURN = "return"  # In place of a parameter's name.
+_FIX = (
+    "Annotate it, and each of its fields, with the exact type. `Any` keeps only what JSON has, and "
+    "classes in a union need a Literal field to tell them apart. NaN and secrets cannot be stored"
+)
 
 
 class AnnotationMismatch(ValueError):
@@ -34,32 +42,36 @@ class Annotation:
     def exists(self) -> bool:
         return self._as_written() not in (inspect.Signature.empty, Any, "Any")
 
-    def dump(self, value: object) -> object:
+    def dump(self, value: object) -> dict[str, object]:
         """As JSON has it. It must come back equal."""
         adapter = self._adapter()
         try:
-            back = self.rebuild(plain := _dump(adapter, value))
-            is_equal = type(back) is type(value) and back == value
+            stored: dict[str, object] = {"value": _dump(adapter, value)}
+            if unset := [f"{path}.{name}" for path, name in _unset_fields(value)]:
+                stored["unset"] = unset
+            change = _first_change(value, self.rebuild(stored))
         except Exception as error:  # A serializer or an `__eq__` of the user's may raise anything.
             raise_if_interruption(error)
-            is_equal = False
-        if not is_equal:
-            raise AnnotationMismatch(
-                "does not fit its annotation",
-                "Annotate it with its exact type. Each field must fit its own, and none be NaN",
-            )
-        return plain
+            is_ours = isinstance(error, AnnotationMismatch)
+            raise AnnotationMismatch(str(error) if is_ours else _misfit(error), _FIX) from None
+        if change is not None:
+            raise AnnotationMismatch(f"does not fit its annotation ({change})", _FIX)
+        return stored
 
-    def rebuild(self, plain: object) -> Any:
-        adapter = self._adapter()
+    def rebuild(self, stored: Any) -> Any:
+        adapter, plain = self._adapter(), stored["value"]
         try:
             [value] = adapter.validate_json(json.dumps([plain]), by_name=True, by_alias=False)
             kept = _dump(adapter, value)
         except Exception as error:
             raise_if_interruption(error)
-            raise AnnotationMismatch(f"does not fit its annotation{_where(error)}") from None
+            raise AnnotationMismatch(_misfit(error)) from None
         if (lost := _field_lost(plain, kept)) is not None:
             raise AnnotationMismatch(f"has a field {lost!a:.60} that its annotation lacks")
+        if unset := set(stored.get("unset", ())):  # `model_dump(exclude_unset=True)` goes by them.
+            for path, model in _models(value):
+                fields = model.model_fields_set
+                fields -= {name for name in fields if f"{path}.{name}" in unset}
         return value
 
     def _as_written(self) -> Any:
@@ -85,9 +97,10 @@ class Annotation:
             raise
         except Exception as error:
             raise_if_interruption(error)
+            why = str(error).partition("\n")[0]
             raise AnnotationMismatch(
-                f"has an annotation that cannot be used ({type(error).__name__})",
-                "Import its classes at the top of the module, and use types that pydantic knows",
+                f"has an annotation that cannot be used ({type(error).__name__}: {why!a:.200})",
+                "Use types that pydantic knows, and that have a name at the top of the module",
             ) from error
 
 
@@ -137,8 +150,61 @@ def _field_lost(stored: object, kept: object) -> str | None:
     return next((lost for pair in pairs if (lost := _field_lost(*pair)) is not None), None)
 
 
-def _where(error: Exception) -> str:
+def _misfit(error: Exception) -> str:
     """Pydantic's own message quotes the value."""
-    for each in getattr(error, "errors", list)():
-        return f" ({each['type']} at {'.'.join(map(str, each['loc'][1:]))!a:.60})"
-    return f" ({type(error).__name__})"
+    why = type(error).__name__
+    for each in getattr(error, "errors", list)()[:1]:
+        where = ".".join(map(str, each["loc"][1:]))
+        why = f"{each['type']} at {where!a:.60}" if where else each["type"]
+    return f"does not fit its annotation ({why})"
+
+
+def _parts(value: Any) -> dict[object, object] | None:
+    """What a value holds, by field or by position. `None` if it is to be taken as a whole."""
+    if _is_model(value):
+        fields: dict[object, object] = {n: getattr(value, n) for n in type(value).model_fields}
+        return fields | (value.model_extra or {}) | (value.__pydantic_private__ or {})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | enum.Enum):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple | dict) and not isinstance(value, enum.Enum):
+        return dict(enumerate(value.items() if isinstance(value, dict) else value))
+    return None
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(type(value), "model_fields_set")
+
+
+def _models(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    if _is_model(value):
+        yield path, value
+    for key, part in (_parts(value) or {}).items():
+        yield from _models(part, f"{path}.{key}")
+
+
+def _unset_fields(value: object) -> Iterator[tuple[str, str]]:
+    for path, model in _models(value):
+        yield from ((path, n) for n in type(model).model_fields if n not in model.model_fields_set)
+
+
+def _first_change(value: Any, back: Any, path: str = "") -> str | None:
+    """This is stricter than `==`, for which an enum's member can equal a plain string."""
+    parts, parts_back = _parts(value), _parts(back) or {}
+    if isinstance(value, datetime) and isinstance(back, datetime):
+        # Only the offset of a zone is kept, and `==` would then deny a time in a repeated hour.
+        is_same = datetime.isoformat(value) == datetime.isoformat(back)
+        is_same &= not getattr(value, "nanosecond", 0) % 1000
+    elif type(value) is not type(back):
+        # A field may be an int that comes back as a float, or a dict of the client's own class.
+        has_names = isinstance(value, enum.Enum) or hasattr(value, "_fields")
+        is_same = bool(path) and not has_names and value == back
+    elif parts is None:
+        is_same = value == back
+    else:
+        kind: Any = type(value)
+        is_same = parts.keys() == parts_back.keys() and kind.__eq__ is not object.__eq__
+    if not is_same:
+        where = f" at {path[1:]!a:.60}" if path else ""
+        return f"the {name_of(type(value))}{where} would come back as another {name_of(type(back))}"
+    changes = (_first_change(v, parts_back[k], f"{path}.{k}") for k, v in (parts or {}).items())
+    return next(filter(None, changes), None)

@@ -213,11 +213,19 @@ def test_an_unsupported_client_version(bank, monkeypatch, client_is_looked_at_ag
     refused(bank, bank.transfer, f"its version is {version}")
 
 
-@pytest.mark.parametrize("kind", [kind for kind in classes.PRIVATE_NAMES if "DB-API" not in kind])
+@pytest.mark.parametrize(
+    "kind", sorted(classes.PRIVATE_NAMES.keys() - {"DB-API Connection", "Snapshot"})
+)
 def test_a_client_whose_private_names_have_moved(bank, monkeypatch, kind):
     monkeypatch.setitem(classes.PRIVATE_NAMES, kind, (*classes.PRIVATE_NAMES[kind], "_moved"))
     refused(bank, bank.transfer, f"its {kind} has no _moved")
     assert bank.attempts == []
+
+
+def test_a_snapshot_whose_private_names_have_moved(bank, monkeypatch):
+    monkeypatch.setitem(classes.PRIVATE_NAMES, "Snapshot", ("_moved",))
+    with pytest.raises(TransactionUsageError, match="its Snapshot has no _moved"):
+        bank.finish(bank.read(lambda snapshot: pytest.fail("it ran")))
 
 
 BAD_DML = "UPDATE Nowhere SET x = 1 WHERE true"

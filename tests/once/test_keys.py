@@ -218,7 +218,7 @@ def test_a_key_counts_for_as_long_as_its_row_is_there(threads_bank):
 
 @pytest.mark.parametrize(
     ("change", "advice"),
-    [("format_version = 2", "Upgrade"), ('result = \'{"$import":"os"}\'', "Repair")],
+    [("format_version = 9", "Upgrade"), ('result = \'{"$import":"os"}\'', "Repair")],
 )
 def test_a_row_that_cannot_be_read_runs_nothing(threads_bank, change, advice):
     bank, callback = threads_bank, lambda txn, n: threads_bank.note()

@@ -9,9 +9,12 @@ import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
+from google.api_core.datetime_helpers import DatetimeWithNanoseconds
+from google.cloud.spanner_v1 import JsonObject
 
 from spanner_retry import TransactionUsageError, after_commit, run_with_retry, transactional
 from spanner_retry._rules import typed
@@ -67,6 +70,7 @@ class Special(Receipt):
 
 
 RECEIPT = Receipt(receiptId="r1", lines=[Line(Decimal("1.50"), b"x", 0.5)])
+NANOSECONDS = DatetimeWithNanoseconds(2026, 1, 1, nanosecond=1, tzinfo=UTC)
 FITS = {
     "Receipt": RECEIPT,
     "Receipt | None": RECEIPT,
@@ -75,6 +79,7 @@ FITS = {
     "Level": Level.HIGH,
     "Point": Point(1, Currency.EUR),
     "set[Line]": {Line(Decimal(1)), Line(Decimal(2))},
+    "tuple[Currency, float, dict[str, int]]": (Currency.EUR, 1, JsonObject(a=1)),
     "frozenset[int]": frozenset({1, 2}),
     "timedelta": timedelta(days=-400, microseconds=1),
     "dict[Currency, list[tuple[Point, timedelta] | None]]": {
@@ -131,7 +136,7 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     values = [("typed", RECEIPT), ("plain", ["r1"])] * 2
     assert [bank.finish(pay(*each)) for each in values] == [value for _, value in values]
     keys = dict(bank.table("SELECT format_version, result FROM spanner_retry_keys"))
-    assert keys[1] == '["r1"]' and keys[2].startswith('{"$typed":{"id":"r1",')
+    assert keys[1] == '["r1"]' and keys[2].startswith('{"$typed":{"value":{"id":"r1",')
     assert "Receipt" not in keys[2] and stored(bank.direct, "format_version") == [2, 4]
     Relay(bank.direct).drain()
     assert got == [RECEIPT, ["r1"], (RECEIPT, Currency.EUR), (["r1"], None)]
@@ -146,12 +151,15 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
         ("dict", {"a": {1}}, "does not fit"),
         ("Receipt", Special(receiptId="r"), "does not fit"),
         ("int", Level.HIGH, "does not fit"),
+        ("list[int]", [1, Level.HIGH], "the Level at '1' would come back as another int"),
+        ("tuple[Currency, Any]", (Currency.EUR, Decimal(1)), "Decimal at '1'"),
+        ("tuple[Currency, datetime]", (Currency.EUR, NANOSECONDS), "Nanoseconds at '1'"),
         ("Secret", Secret(card="4242"), "does not fit"),
         ("Line", Line(Decimal(1), ratio=float("nan")), "does not fit"),
         ("Transaction", RECEIPT, "NameError.*top of the module"),
         ("set[str]", {"x" * (1 << 20)}, "over 1 MiB"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_would_not_come_back_equal_is_refused(threads_bank, annotation, value, said):
     @functools.wraps(returns := returning(value, annotation))
@@ -162,6 +170,28 @@ def test_what_would_not_come_back_equal_is_refused(threads_bank, annotation, val
     with pytest.raises(TransactionUsageError, match=said) as caught:
         threads_bank.once("k", pay, idempotency_fingerprint=1)
     assert threads_bank.balances() == UNTOUCHED and "4242" not in str(caught.value)
+
+
+def test_a_model_keeps_which_fields_were_set():
+    value, annotation = (
+        {"k": [RECEIPT, Receipt(receiptId="r", notes={})]},
+        "dict[str, list[Receipt]]",
+    )
+    once(database := FakeDatabase(), value, annotation)
+    got = once(database, ..., annotation)["k"]
+    assert [each.model_fields_set for each in got] == [{"id", "lines"}, {"id", "notes"}]
+
+
+@pytest.mark.parametrize(
+    "at",
+    [
+        DatetimeWithNanoseconds(2026, 1, 1, nanosecond=123_456_000, tzinfo=UTC),
+        datetime(2026, 11, 1, 1, 30, tzinfo=ZoneInfo("America/New_York"), fold=1),
+    ],
+)
+def test_a_time_inside_a_model_comes_back_as_the_same_moment(at):
+    once(database := FakeDatabase(), Receipt(receiptId="r", at=at), "Receipt")
+    assert once(database, ..., "Receipt").at.isoformat() == at.isoformat()
 
 
 def define(kind, *fields):

@@ -95,7 +95,7 @@ def looped():
         (collections.OrderedDict(), "OrderedDict"),
         (collections.namedtuple("Pair", "a")(1), "Pair"),
         (bytearray(), "bytearray"),
-        (Line(1), "asdict"),
+        (Line(1), "Annotate"),
         (float("nan"), "NaN"),
         (Decimal("sNaN"), "NaN"),
         ("\ud83d" + "\ude00", "is a str"),

@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from spanner_retry import TransactionUsageError, read_with_retry, transactional
@@ -46,3 +48,19 @@ def test_objects_can_be_used_afterwards(orm):
 
         alice = atomic(read_only=True)(lambda: Account.objects.get(id="alice"))()
     assert alice.balance == 100 and len(orm.wire("query")) == 1 and not orm.wire("commit")
+
+
+@pytest.mark.parametrize("orm", ["Django"], indirect=True)
+def test_an_unread_queryset_may_not_be_returned(orm):
+    from .django_app import Account
+
+    with pytest.raises(TransactionUsageError, match="unread QuerySet"):
+        read_with_retry(orm.database, lambda _: Account.objects.all())
+    assert len(read_with_retry(orm.database, lambda _: list(Account.objects.all()))) == 2
+
+
+@pytest.mark.parametrize("orm", ["Engine"], indirect=True)
+def test_a_staleness_of_the_engines_is_not_silently_dropped(orm):
+    stale = {"exact_staleness": timedelta(seconds=5)}
+    with pytest.raises(TransactionUsageError, match="Pass exact_staleness"):
+        read_with_retry(orm.database.execution_options(staleness=stale), balance, orm)

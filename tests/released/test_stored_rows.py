@@ -49,6 +49,10 @@ VALUES = [
 ONLY_ARGUMENTS = [Currency.EUR, Order(lines=[Line(Decimal(2))]), {"b", "a"}, time(1), timedelta(1)]
 
 
+Typed = tuple[Currency, Order, set[bytes], timedelta]
+TYPED = Currency.EUR, Order(lines=[Line(Decimal("2.50"))]), {b"\xff"}, timedelta(1, 2, 3)
+
+
 def pay(txn, order, *more, **fields):
     return VALUES
 
@@ -127,3 +131,18 @@ def test_stored_lines_go_on_in_order(spanner_emulator, dialect):
     assert got == {"failed": [0, 1, 2, 3, 4], "emptied": [1], 7: [0, 1], "7": [9], "remind": [0]}
     assert list(got).index(7) < list(got).index("7")
     assert kit.stored(database, "lane") == [3, 4, 4]
+
+
+def test_stored_typed_values_are_rebuilt(spanner_emulator):
+    database, got = load(spanner_emulator, FIXTURE.with_name("stored-typed.json"), "googlesql"), []
+
+    def pay(txn) -> Typed:
+        pytest.fail("it ran again")
+
+    def hook(value: Typed):
+        got.append(value)
+
+    durable("typed")(hook), durable("ordered")(hook)
+    got.append(run_once(database, "typed", pay, idempotency_fingerprint=1))
+    Relay(database).drain()
+    assert got == [TYPED] * 3 and got[0][1].model_fields_set == {"lines"}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.db import connections
+from django.db.models import QuerySet
 
 from ..._client.dbapi import AttemptConnection, has_begun
 from ..._core.context import AttemptContext
@@ -29,6 +30,10 @@ def bind(source: Any) -> Binding:
     if (known := _models.get(wrapper.alias)) is None or known[0] != settings:
         known = _models[wrapper.alias] = settings, wrapper.get_new_connection(dict(settings[0]))
     return _Binding(known[1], wrapper)
+
+
+def _is_unread(result: Any) -> bool:
+    return issubclass(type(result), QuerySet) and result._result_cache is None
 
 
 class _Binding(Binding):
@@ -69,6 +74,11 @@ class _Binding(Binding):
             block.enter()
             result = run(wrapper)
             block.check_complete()
+            if context.attempt.is_read_only and _is_unread(result):
+                raise context.attempt.misuse(
+                    "An unread QuerySet outlives the function, and would be read outside the call",
+                    "Read it inside the function, with list(rows)",
+                )
             return result
         finally:
             block.leave()
