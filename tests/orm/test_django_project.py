@@ -54,7 +54,7 @@ def tables_of(database):
 def test_migrate_creates_the_tables_on_each_alias(run, direct, spanner_emulator):
     other = spanner_emulator.create_database([*DDL, schema.ddl()[0]])
     run("scripts", "migrate", OTHER=other.database_id)
-    assert (tables_of(direct), tables_of(other)) == (4, 4)
+    assert (tables_of(direct), tables_of(other)) == (6, 6)
 
 
 def test_and_with_migrations_turned_off(run, direct):

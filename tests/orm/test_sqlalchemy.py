@@ -364,4 +364,5 @@ def test_the_manuals_filter_keeps_alembic_from_dropping_our_tables(orm):
         return {change[1].name for change in changes if change[0] == "remove_table"}
 
     ours = to_drop() - to_drop(include_name=page["include_name"])
-    assert ours == {f"spanner_retry_{name}" for name in ("commits", "keys", "outbox", "floors")}
+    names = "commits", "keys", "outbox", "floors", "places", "lines"
+    assert ours == {f"spanner_retry_{name}" for name in names}
