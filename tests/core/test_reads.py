@@ -27,7 +27,18 @@ from spanner_retry import (
 )
 
 from .. import wire_faults as wire
-from ..harness import DEBIT, SELECT, SLACK, UNTOUCHED, decorated, done, rows, said, set_balance
+from ..harness import (
+    DEBIT,
+    SELECT,
+    SLACK,
+    UNTOUCHED,
+    decorated,
+    done,
+    mostly_long,
+    rows,
+    said,
+    set_balance,
+)
 from .test_fault_table import CASES, ROOMY
 
 # A snapshot is never aborted, and sends nothing but reads.
@@ -66,7 +77,7 @@ def pay_alice(bank, balance):
 @pytest.mark.parametrize(
     "sessions", ["multiplexed", pytest.param("pooled", marks=pytest.mark.long)], indirect=True
 )
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", mostly_long(FAULTS, every=3))
 def test_a_read_returns_or_fails_in_time(name, bank, sessions):
     case, attempts = CASES[name], []
     policy = case.policy or ROOMY

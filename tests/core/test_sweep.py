@@ -15,6 +15,7 @@ def test_a_time_limit_at_any_function_entry(bank, path):
     assert points > 200
 
 
+@pytest.mark.long
 def test_a_time_limit_at_any_function_entry_of_a_read(bank):
     points, problems = Sweep(bank, "read", TimeLimit).run(itertools.count())
     assert problems == []

@@ -11,7 +11,7 @@ from spanner_retry._outbox.store import Store
 from spanner_retry.errors import SpannerRetryError
 from spanner_retry.outbox import GiveUp, Relay, durable
 
-from ..harness import UNTOUCHED, Fixed, eventually, set_balance
+from ..harness import UNTOUCHED, Fixed, eventually, mostly_long, set_balance
 from .kit import Gate, Mail, both_dialects, edit, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -142,7 +142,7 @@ def test_one_message_holds_back_its_key_alone_until_an_operator_acts(
 
 
 @pytest.mark.parametrize("by", ["the command", "a deletion"])
-@pytest.mark.parametrize("gone", [range(1), range(25), range(1, 26), range(30)])
+@pytest.mark.parametrize("gone", mostly_long([range(25), range(1), range(1, 26), range(30)], 4))
 def test_no_message_is_left_behind_those_that_vanish(direct, outbox, by, gone):
     mail = ordered(then=(then := fails_on("a0")))
     mail.queue(direct, *series("a", 30))
@@ -297,7 +297,7 @@ def test_without_its_tables_only_order_is_refused(spanner_emulator, spanner_ddl,
 def test_a_relay_that_knows_no_order_asks_for_none_of_its_tables(threads_bank):
     (mail := Mail(inline=False)).queue(threads_bank.database, "x")
     Relay(threads_bank.database).drain()
-    tables = {getattr(rpc.request, "table", "") for rpc in threads_bank.wire("query")}
+    tables = {rpc.request.table for rpc in threads_bank.wire("read")}
     assert mail.sent and tables == {"spanner_retry_outbox", "spanner_retry_floors"}
 
 
