@@ -37,6 +37,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         self.attempt = attempt
         self._txn = txn
         self._fixed = fixed
+        self._refuses_writes = attempt.is_read_only
         self._transaction_helper: Any = _NoReplay()
 
     @property
@@ -95,7 +96,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                 "The connection has a staleness of its own, and the call has chosen its moment",
                 "Pass exact_staleness or read_timestamp to the call instead",
             )
-        if attempt.is_read_only and sql.is_dml(text):
+        if self._refuses_writes and sql.is_dml(text):
             raise attempt.cannot_write("sent DML")
         match sql.first_word(text):
             case "commit" | "end" | "rollback" | "begin" as word:
@@ -108,6 +109,16 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                     "Change the schema outside the call",
                 )
         self.wrote_a_commit_timestamp |= "pending_commit_timestamp" in text.lower()
+
+    @contextmanager
+    def refusing_writes(self) -> Iterator[None]:
+        """For a read-only function that has joined the attempt."""
+        before = self._refuses_writes
+        try:
+            self._refuses_writes = True
+            yield
+        finally:
+            self._refuses_writes = before
 
     def check_complete(self) -> None:
         if self._batch_mode.name != "NONE":

@@ -1,11 +1,14 @@
+import contextlib
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import event
 
 from spanner_retry import TransactionUsageError, read_with_retry, transactional
 
 from .. import wire_faults as wire
-from ..harness import DEBIT, SELECT, UNTOUCHED
+from ..harness import DEBIT, MOVED_ONCE, SELECT, UNTOUCHED
+from . import alchemy
 
 
 def balance(handle, orm):
@@ -34,13 +37,61 @@ def test_it_joins_a_transaction_and_sees_its_writes(orm):
     assert orm.run(lambda handle: (orm.execute(handle, DEBIT), reader(orm))[1]) == 90
 
 
+@pytest.mark.parametrize("write", ["debit", "credit"])
+def test_a_write_is_refused_when_it_has_joined_a_transaction_too(orm, write):
+    reader = transactional(orm.database, join=True, read_only=True)(
+        lambda h: getattr(orm, write)(h)
+    )
+
+    def carry_on(handle):
+        orm.execute(handle, DEBIT)
+        with contextlib.suppress(TransactionUsageError):
+            reader()
+
+    with pytest.raises(TransactionUsageError, match="read-only function sent DML"):
+        orm.run(carry_on)
+    assert orm.balances() == UNTOUCHED
+
+
+def test_its_caller_may_write_before_it_and_after_it(orm):
+    reader = transactional(orm.database, join=True, read_only=True)(balance)
+    assert orm.run(lambda h: (orm.debit(h), reader(orm), orm.credit(h))[1]) == 90
+    assert orm.balances() == MOVED_ONCE
+
+
+@pytest.mark.parametrize("orm", ["Session"], indirect=True)
+def test_a_change_that_is_not_flushed_yet_counts_for_the_function_that_made_it(orm):
+    def debit(session):
+        session.get(alchemy.Account, "alice").balance -= 10
+
+    joins = transactional(orm.database, join=True, read_only=True)
+    with pytest.raises(TransactionUsageError, match="read-only function sent DML"):
+        orm.run(lambda session: joins(debit)())
+    assert orm.run(lambda session: (debit(session), joins(balance)(orm))[1]) == 90
+
+
+@pytest.mark.parametrize("orm", ["Session"], indirect=True)
+@pytest.mark.parametrize("when", ["no_autoflush", "before_flush"])
+def test_it_flushes_its_callers_changes_only_when_a_query_would(orm, when):
+    reader, seen = transactional(orm.database, join=True, read_only=True)(balance), []
+
+    def debit(session):
+        session.get(alchemy.Account, "alice").balance -= 10
+        if when == "before_flush":
+            event.listen(session, when, lambda *_: seen.append(reader(orm)))
+        else:
+            with session.no_autoflush:
+                seen.append(reader(orm))
+
+    orm.run(debit)
+    assert seen == [100] and orm.balances()["alice"] == 90
+
+
 @pytest.mark.parametrize("orm", ["Session", "Django"], indirect=True)
 def test_objects_can_be_used_afterwards(orm):
     if hasattr(orm.database, "kw"):
-        from .alchemy import Account
-
         orm.database.kw["bind"].update_execution_options(read_only=True)
-        alice = read_with_retry(orm.database, lambda session: session.get(Account, "alice"))
+        alice = read_with_retry(orm.database, lambda session: session.get(alchemy.Account, "alice"))
     else:
         from spanner_retry.django import atomic
 

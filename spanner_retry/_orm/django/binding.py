@@ -1,5 +1,6 @@
 """Running a call through one of Django's connections."""
 
+import functools
 from typing import Any
 
 from django.db import connections
@@ -36,6 +37,11 @@ def _is_unread(result: Any) -> bool:
     return issubclass(type(result), QuerySet) and result._result_cache is None
 
 
+def _without_writing(run: Run, wrapper: Any) -> Any:
+    with wrapper.connection.refusing_writes():
+        return run(wrapper)
+
+
 class _Binding(Binding):
     def __init__(self, model: Any, wrapper: Any) -> None:
         super().__init__(model)
@@ -64,6 +70,8 @@ class _Binding(Binding):
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
         wrapper = self._wrapper
+        if context.function and context.function.is_read_only:
+            run = functools.partial(_without_writing, run)
         if isinstance(wrapper.connection, AttemptConnection):  # A function that joins.
             return run(wrapper)
         block: Any = context.participants.get(wrapper)

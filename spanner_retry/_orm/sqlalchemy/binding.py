@@ -91,6 +91,8 @@ class _Binding(Binding):
             if found is None:
                 found = context.participants[self._maker] = self._new_transaction(context)
                 found.open(self._engine)
+            if context.function and context.function.is_read_only:
+                run = functools.partial(found.without_writing, run)
             return found.run(run, _scoped_session_of(self._source))
         except StatementError as error:
             if error.orig is not None:  # It wraps whatever is raised while it builds a statement.
@@ -140,6 +142,13 @@ class _CoreTransaction(Session):
     def run(self, run: Run, scoped: scoped_session[Any] | None) -> Any:
         return run(self.handle)
 
+    def without_writing(self, run: Run, handle: Any) -> Any:
+        self._autoflush()  # The caller's changes, which the function's first query would send.
+        with self._driver.refusing_writes():
+            result = run(handle)
+            self._autoflush()
+        return result
+
     def callback_returned(self, result: object, attempt: Attempt) -> None:
         if (
             self.handle.get_transaction() is not self._transaction
@@ -155,6 +164,9 @@ class _CoreTransaction(Session):
 
     def hooks_starting(self, attempt: Attempt) -> None:
         self._end(commits=True)
+
+    def _autoflush(self) -> None:
+        pass
 
     def _make_handle(self, connection: Connection) -> Any:
         return connection
@@ -222,6 +234,10 @@ class _SessionTransaction(_CoreTransaction):
         self.write_pending()  # The other code may have changed an object that it was passed.
         for each in self.handle.identity_map.values():
             self.handle.expire(each, inspect(each).mapper.column_attrs.keys())
+
+    def _autoflush(self) -> None:
+        if self._driver.attempt.may_commit:
+            self.handle._autoflush()  # Unlike flush(), it heeds `no_autoflush` and a running flush.
 
     def _make_handle(self, connection: Connection) -> Any:
         session = self._maker()
