@@ -52,7 +52,7 @@ def driver(request):
     return request.param
 
 
-@pytest.fixture(params=["pooled", "multiplexed"])
+@pytest.fixture(params=["multiplexed", pytest.param("pooled", marks=pytest.mark.long)])
 def sessions(request, spanner_emulator, monkeypatch):
     for name in MULTIPLEXED:
         monkeypatch.setenv(name, str(request.param == "multiplexed"))

@@ -45,6 +45,7 @@ def test_no_server_at_all(bank, sessions, spanner_emulator, nowhere):
     assert bank.elapsed < 0.3 + SLACK
 
 
+@pytest.mark.long
 def test_an_abandoned_checkout_does_not_hold_up_the_exit(threads_bank):
     threads_bank.faults.hang("session")
     script = f"""

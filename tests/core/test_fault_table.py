@@ -154,9 +154,6 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "sessions", ["multiplexed", pytest.param("pooled", marks=pytest.mark.long)], indirect=True
-)
 @pytest.mark.parametrize("name", CASES)
 def test_a_call_ends_as_promised(name, bank, sessions):
     case = CASES[name]

@@ -74,9 +74,6 @@ def pay_alice(bank, balance):
     return batch.committed
 
 
-@pytest.mark.parametrize(
-    "sessions", ["multiplexed", pytest.param("pooled", marks=pytest.mark.long)], indirect=True
-)
 @pytest.mark.parametrize("name", mostly_long(FAULTS, every=3))
 def test_a_read_returns_or_fails_in_time(name, bank, sessions):
     case, attempts = CASES[name], []

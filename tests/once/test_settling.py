@@ -110,7 +110,7 @@ def lose_the_fences_reply(faults):
     ],
     ids=["alone", "the rollback hangs", "the fence is aborted", "the fence's reply is lost"],
 )
-def test_without_one_it_is_fenced_and_then_rerun(bank, sessions, more):
+def test_without_one_it_is_fenced_and_then_rerun(bank, sessions, spanner_no_backoff, more):
     unknown_before_effect(bank.faults)
     more(bank.faults)
 

@@ -88,6 +88,7 @@ def test_a_projects_own_tests(run, has_app):
     assert f"{13 if has_app else 11} passed" in output
 
 
+@pytest.mark.long
 def test_django_cachalot(run):
     run("scripts", "cache", CACHE="cachalot")
 

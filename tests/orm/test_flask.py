@@ -99,6 +99,7 @@ def test_one_with_unsaved_changes_is_refused(app, orm, change):
 
 
 @pytest.mark.parametrize("changes_it", [False, True])
+@pytest.mark.usefixtures("spanner_no_backoff")
 def test_an_object_that_it_loaded_earlier_may_be_read_and_not_changed(app, orm, changes_it):
     bob = Account.query.get("bob")
 

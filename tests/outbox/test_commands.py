@@ -69,6 +69,7 @@ def test_sigterm_lets_the_running_hook_finish(direct, start):
     assert (relay.wait(20), relay.stdout.read(), stored(direct, "deliveries")) == (0, "", [0])
 
 
+@pytest.mark.long
 def test_a_hook_that_kills_its_relay_dies_alone(direct, start):
     Mail(inline=False).queue(direct, "poison", *range(5))
     lines = []
@@ -184,6 +185,7 @@ def test_a_hooks_child_process_can_be_terminated(direct, start):
     assert relay.communicate(timeout=30)[0] == "done\nDelivered 1 message(s).\n"
 
 
+@pytest.mark.long
 def test_it_serves_its_health_and_stops_within_its_shutdown_timeout(direct, start):
     def health():
         with contextlib.suppress(requests.ConnectionError):

@@ -40,6 +40,7 @@ def run(scenario):
         world.run(main())
 
 
+@pytest.mark.long
 def test_commits_on_one_key_conflict_with_nothing_and_scan_no_deleted_place():
     sent = []
 

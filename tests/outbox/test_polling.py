@@ -138,6 +138,7 @@ def test_a_span_that_takes_too_long_to_read_is_split(threads_bank):
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.long
 def test_so_is_the_span_above_an_old_floor(threads_bank):
     bank, began = threads_bank, datetime.now(UTC)
 

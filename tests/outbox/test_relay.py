@@ -225,6 +225,7 @@ def test_large_arguments_arrive_whole(direct):
     assert sorted(map(len, mail.sent)) == [4, *[500_002] * 3]
 
 
+@pytest.mark.long
 def test_it_rides_out_an_outage_without_spinning(threads_bank):
     bank, mail = threads_bank, Mail(inline=False)
     with relaying(bank.database):

@@ -67,6 +67,7 @@ def test_current_attempt(threads_bank):
     assert attempt.remaining > 0
 
 
+@pytest.mark.long
 def test_the_plugins_fixtures_flag_and_marker(pytester):
     listing = pytester.runpytest_subprocess("--fixtures").stdout.str().split()
     assert set(listing) >= {

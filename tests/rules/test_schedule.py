@@ -154,6 +154,7 @@ def test_a_backoff_that_returns_nonsense_is_named(delay):
         schedule_of(RetryPolicy(backoff=Fixed(delay))).retry_delay(aborted(None), 0)
 
 
+@pytest.mark.long
 def test_forked_workers_do_not_share_a_random_sequence():
     script = """
 import os, random

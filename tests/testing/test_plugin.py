@@ -17,6 +17,7 @@ from ..harness import DEBIT, MOVED_ONCE, SELECT, Fixed
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 def test_it_is_inert_until_used(pytester, monkeypatch):
     monkeypatch.delenv("SPANNER_EMULATOR_HOST", raising=False)
     pytester.makepyfile("""
