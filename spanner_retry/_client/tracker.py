@@ -98,7 +98,7 @@ class StatementTracker:
         returned_part_read = self._stub.streams and is_result_set(attempt.result)
         if returned_part_read or within_reach(objects_outliving_callback, unread):
             raise attempt.misuse(
-                "An unread result stream outlives the callback, and would be read after the commit",
+                "An unread result stream outlives the callback, and would be read after the call",
                 "Read it inside the callback, with list(rows)",
             )
 

@@ -69,6 +69,8 @@ def check(effect: Effect, module: str = "") -> None:
         watch.reporter.guard_hit(watch.mode)
         if watch.mode == "raise":
             advice = effect.fix or _advice(stack.module_to_allow())
+            if watch.attempt.is_read_only:
+                advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")
             raise watch.attempt.fail(SideEffectError(effect.what, *site, advice=advice))
         if site not in _warned:
             _warned.add(site)

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from .._core.context import AttemptContext, this_attempt
 from .._core.options import Options
 from .._core.participant import Participant, Run
+from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 
 if TYPE_CHECKING:
@@ -91,6 +92,13 @@ class Binding(Participant, ABC):
         options = context.options.for_the_client
         fixed = frozenset(name for name, value in options.items() if value is not None)
         return AttemptConnection(self._model, context.attempt, context.transaction.txn, fixed)
+
+
+def returned_unread(result: object, attempt: Attempt) -> Exception:
+    return attempt.misuse(
+        f"An unread {type(result).__name__} was returned, and would be read after the call",
+        "Read it inside the function, with list(rows)",
+    )
 
 
 def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Driver) -> Run:

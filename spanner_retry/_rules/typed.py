@@ -20,7 +20,9 @@ from .._runtime.interruptions import ignoring, raise_if_interruption
 RETURN = "return"  # In place of a parameter's name.
 _FIX = (
     "Annotate it, and each of its fields, with the exact type. `Any` keeps only what JSON has, and "
-    "classes in a union need a Literal field to tell them apart. NaN and secrets cannot be stored"
+    "classes in a union need a Literal field to tell them apart. An enum's values must be strings "
+    "or ints, and as a dict's key it must have strings or be an IntEnum. NaN, secrets, excluded "
+    "fields and classes that compare by identity cannot be stored"
 )
 
 
@@ -46,9 +48,12 @@ class Annotation:
         """As JSON has it. It must come back equal."""
         adapter = self._adapter()
         try:
-            stored: dict[str, object] = {"value": _dump(adapter, value)}
+            stored: dict[str, Any] = {"value": _dump(adapter, value)}
             if unset := [f"{path}.{name}" for path, name in _unset_fields(value)]:
                 stored["unset"] = unset
+            for path, owner, name in _derived_fields(value):
+                plain = _dump(_adapter_of_field(owner, name), getattr(owner, name))
+                stored.setdefault("derived", {})[path] = plain
             change = _first_change(value, self.rebuild(stored))
         except Exception as error:  # A serializer or an `__eq__` of the user's may raise anything.
             raise_if_interruption(error)
@@ -60,13 +65,18 @@ class Annotation:
 
     def rebuild(self, stored: Any) -> Any:
         adapter, plain = self._adapter(), stored["value"]
+        derived = dict(stored.get("derived", {}))
         try:
-            [value] = adapter.validate_json(json.dumps([plain]), by_name=True, by_alias=False)
+            value = _load(adapter, plain)
+            for path, owner, name in _derived_fields(value) if derived else ():
+                if path in derived:
+                    part = _load(_adapter_of_field(owner, name), derived.pop(path))
+                    object.__setattr__(owner, name, part)  # It may be frozen.
             kept = _dump(adapter, value)
         except Exception as error:
             raise_if_interruption(error)
             raise AnnotationMismatch(_misfit(error)) from None
-        if (lost := _field_lost(plain, kept)) is not None:
+        if (lost := min(derived).lstrip(".") if derived else _field_lost(plain, kept)) is not None:
             raise AnnotationMismatch(f"has a field {lost!a:.60} that its annotation lacks")
         if unset := set(stored.get("unset", ())):  # `model_dump(exclude_unset=True)` goes by them.
             for path, model in _models(value):
@@ -120,6 +130,14 @@ def _adapter_for(kind: Any) -> Any:
 _cached_adapter_for = functools.lru_cache(maxsize=1024)(_adapter_for)
 
 
+def _adapter_of_field(owner: object, name: str) -> Any:
+    return _cached_adapter_for(typing.get_type_hints(type(owner))[name])
+
+
+def _load(adapter: Any, plain: object) -> Any:
+    return adapter.validate_json(json.dumps([plain]), by_name=True, by_alias=False)[0]
+
+
 def _dump(adapter: Any, value: object) -> object:
     text = adapter.dump_json((value,), by_alias=False, round_trip=True, warnings=False)
     return json.loads(text)[0]
@@ -164,7 +182,7 @@ def _parts(value: Any) -> dict[object, object] | None:
     if _is_model(value):
         fields: dict[object, object] = {n: getattr(value, n) for n in type(value).model_fields}
         return fields | (value.model_extra or {}) | (value.__pydantic_private__ or {})
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | enum.Enum):
+    if _is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, list | tuple | dict) and not isinstance(value, enum.Enum):
         return dict(enumerate(value.items() if isinstance(value, dict) else value))
@@ -175,11 +193,26 @@ def _is_model(value: object) -> bool:
     return hasattr(type(value), "model_fields_set")
 
 
-def _models(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
-    if _is_model(value):
-        yield path, value
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | enum.Enum)
+
+
+def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    yield path, value
     for key, part in (_parts(value) or {}).items():
-        yield from _models(part, f"{path}.{key}")
+        yield from _walk(part, f"{path}.{key}")
+
+
+def _models(value: object) -> Iterator[tuple[str, Any]]:
+    return ((path, part) for path, part in _walk(value) if _is_model(part))
+
+
+def _derived_fields(value: object) -> Iterator[tuple[str, object, str]]:
+    """Those with `init=False`. Their class would compute them anew, perhaps from today's rates."""
+    for path, part in _walk(value):
+        for field in dataclasses.fields(part) if _is_dataclass(part) else ():
+            if not field.init:
+                yield f"{path}.{field.name}", part, field.name
 
 
 def _unset_fields(value: object) -> Iterator[tuple[str, str]]:

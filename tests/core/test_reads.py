@@ -149,7 +149,7 @@ def test_a_failed_attempt_runs_its_rollback_hooks_and_a_good_one_does_not(bank):
 
 
 def test_the_guard_is_on_and_an_interruption_gets_no_note(bank):
-    with pytest.raises(SideEffectError):
+    with pytest.raises(SideEffectError, match="Move it out of the read-only function"):
         read(bank, lambda snapshot: side_effect(print)())
 
     def interrupted(snapshot):

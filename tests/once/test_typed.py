@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -192,6 +193,26 @@ def test_a_model_keeps_which_fields_were_set():
 def test_a_time_inside_a_model_comes_back_as_the_same_moment(at):
     once(database := FakeDatabase(), Receipt(receiptId="r", at=at), "Receipt")
     assert once(database, ..., "Receipt").at.isoformat() == at.isoformat()
+
+
+@dataclasses.dataclass(frozen=True)
+class Charge:
+    amount: Decimal
+    fee: Line = dataclasses.field(init=False)
+    number: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
+
+    def __post_init__(self):
+        object.__setattr__(self, "fee", Line(self.amount * self.number))
+
+
+def test_a_field_that_its_class_computes_is_not_computed_again():
+    value = {"k": [Charge(Decimal(2)), Charge(Decimal(3))]}
+    once(database := FakeDatabase(), value, "dict[str, list[Charge]]")
+    assert once(database, ..., "dict[str, list[Charge]]") == value
+
+    without = define("dataclass", ("amount", Decimal), ("number", int, 0))
+    with pytest.raises(TransactionUsageError, match=r"did commit.*fee' that its annotation lacks"):
+        once(database, ..., dict[str, list[without]])
 
 
 def define(kind, *fields):

@@ -2,9 +2,9 @@ import contextlib
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import event, select
 
-from spanner_retry import TransactionUsageError, read_with_retry, transactional
+from spanner_retry import TransactionUsageError, read_with_retry, run_with_retry, transactional
 
 from .. import wire_faults as wire
 from ..harness import DEBIT, MOVED_ONCE, SELECT, UNTOUCHED
@@ -60,14 +60,28 @@ def test_its_caller_may_write_before_it_and_after_it(orm):
 
 
 @pytest.mark.parametrize("orm", ["Session"], indirect=True)
-def test_a_change_that_is_not_flushed_yet_counts_for_the_function_that_made_it(orm):
+@pytest.mark.parametrize("autoflush", [True, False])
+def test_a_change_that_is_not_flushed_yet_counts_for_the_function_that_made_it(orm, autoflush):
     def debit(session):
         session.get(alchemy.Account, "alice").balance -= 10
 
-    joins = transactional(orm.database, join=True, read_only=True)
-    with pytest.raises(TransactionUsageError, match="read-only function sent DML"):
-        orm.run(lambda session: joins(debit)())
-    assert orm.run(lambda session: (debit(session), joins(balance)(orm))[1]) == 90
+    def add(session):
+        session.add(alchemy.Account(id="cy", balance=1))
+
+    def delete(session):
+        session.delete(session.get(alchemy.Account, "alice"))
+
+    def after_a_debit(session, function, *args):
+        debit(session)
+        return transactional(orm.database, join=True, read_only=True)(function)(*args)
+
+    orm.database.configure(autoflush=autoflush)
+    for write in debit, add, delete:
+        with pytest.raises(TransactionUsageError, match="read-only function changed a mapped"):
+            run_with_retry(orm.database, after_a_debit, write)
+    assert orm.balances() == UNTOUCHED
+    assert run_with_retry(orm.database, after_a_debit, balance, orm) == (90 if autoflush else 100)
+    assert orm.balances()["alice"] == 90
 
 
 @pytest.mark.parametrize("orm", ["Session"], indirect=True)
@@ -107,7 +121,21 @@ def test_an_unread_queryset_may_not_be_returned(orm):
 
     with pytest.raises(TransactionUsageError, match="unread QuerySet"):
         read_with_retry(orm.database, lambda _: Account.objects.all())
+    with pytest.raises(TransactionUsageError, match="unread RawQuerySet"):
+        read_with_retry(orm.database, lambda _: Account.objects.raw("SELECT * FROM Accounts"))
     assert len(read_with_retry(orm.database, lambda _: list(Account.objects.all()))) == 2
+
+
+@pytest.mark.parametrize("orm", ["Session"], indirect=True)
+@pytest.mark.parametrize("method", ["query", "execute", "scalars"])
+def test_nor_may_a_result_of_sqlalchemy(orm, method):
+    def rows(session):
+        return getattr(session, method)(asked)
+
+    asked = alchemy.Account if method == "query" else select(alchemy.Account)
+    with pytest.raises(TransactionUsageError, match=r"unread .*list\(rows\)"):
+        read_with_retry(orm.database, rows)
+    assert len(read_with_retry(orm.database, lambda session: list(rows(session)))) == 2
 
 
 @pytest.mark.parametrize("orm", ["Engine"], indirect=True)

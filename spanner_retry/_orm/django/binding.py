@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models.query import QuerySet, RawQuerySet
 
 from ..._client.dbapi import AttemptConnection, has_begun
 from ..._core.context import AttemptContext
@@ -12,7 +12,7 @@ from ..._core.options import Options
 from ..._core.participant import Run
 from ..._runtime.fork import clear_after_fork
 from ...errors import TransactionUsageError
-from ..binding import Binding
+from ..binding import Binding, returned_unread
 from . import test_case
 from .atomic_block import AtomicBlock
 
@@ -34,7 +34,7 @@ def bind(source: Any) -> Binding:
 
 
 def _is_unread(result: Any) -> bool:
-    return issubclass(type(result), QuerySet) and result._result_cache is None
+    return issubclass(type(result), QuerySet | RawQuerySet) and result._result_cache is None
 
 
 def _without_writing(run: Run, wrapper: Any) -> Any:
@@ -83,10 +83,7 @@ class _Binding(Binding):
             result = run(wrapper)
             block.check_complete()
             if context.attempt.is_read_only and _is_unread(result):
-                raise context.attempt.misuse(
-                    "An unread QuerySet outlives the function, and would be read outside the call",
-                    "Read it inside the function, with list(rows)",
-                )
+                raise returned_unread(result, context.attempt)
             return result
         finally:
             block.leave()

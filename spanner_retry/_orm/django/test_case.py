@@ -39,7 +39,7 @@ class BlockInATest(AtomicBlock):
     def attempt_closed(self, attempt: Attempt) -> None:
         super().attempt_closed(attempt)
         outcome = outcome_of(attempt)
-        if outcome.ending is Ending.NOT_COMMITTED:
+        if outcome.ending is Ending.NOT_COMMITTED and not attempt.is_read_only:
             self._wrapper.set_rollback(True)
             self._wrapper.rollback_exc = outcome.error
         elif SEAM.collect_hooks is None:

@@ -8,9 +8,18 @@ import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, Engine, NullPool, Pool, inspect
+from sqlalchemy import (
+    Connection,
+    Engine,
+    MappingResult,
+    NullPool,
+    Pool,
+    Result,
+    ScalarResult,
+    inspect,
+)
 from sqlalchemy.exc import StatementError, UnboundExecutionError
-from sqlalchemy.orm import scoped_session, sessionmaker
+from sqlalchemy.orm import Query, scoped_session, sessionmaker
 
 from ..._client.dbapi import AttemptConnection, batch_failed
 from ..._core.context import AttemptContext
@@ -20,9 +29,11 @@ from ..._rules.commit_state import CommitState
 from ..._runtime.fork import clear_after_fork
 from ..._runtime.interruptions import ignoring, raise_if_interruption
 from ...errors import TransactionUsageError
-from ..binding import Binding, Session, session_keys
+from ..binding import Binding, Session, returned_unread, session_keys
 from .mapped_objects import AddedObjects, load_expired_attributes
-from .other_sessions import OtherSessions, has_unsaved_changes, is_an_attempts
+from .other_sessions import OtherSessions, has_unsaved_changes, is_an_attempts, pending_changes
+
+_LAZY = Query, Result, ScalarResult, MappingResult
 
 # `engine.dispose()` replaces the pool, and so the client too.
 _models: WeakKeyDictionary[Pool, Any] = clear_after_fork(WeakKeyDictionary())
@@ -143,13 +154,12 @@ class _CoreTransaction(Session):
         return run(self.handle)
 
     def without_writing(self, run: Run, handle: Any) -> Any:
-        self._autoflush()  # The caller's changes, which the function's first query would send.
         with self._driver.refusing_writes():
-            result = run(handle)
-            self._autoflush()
-        return result
+            return run(handle)
 
     def callback_returned(self, result: object, attempt: Attempt) -> None:
+        if attempt.is_read_only and issubclass(type(result), _LAZY):
+            raise returned_unread(result, attempt)
         if (
             self.handle.get_transaction() is not self._transaction
             or not self._transaction.is_active
@@ -164,9 +174,6 @@ class _CoreTransaction(Session):
 
     def hooks_starting(self, attempt: Attempt) -> None:
         self._end(commits=True)
-
-    def _autoflush(self) -> None:
-        pass
 
     def _make_handle(self, connection: Connection) -> Any:
         return connection
@@ -215,6 +222,17 @@ class _SessionTransaction(_CoreTransaction):
         with self._others.displacing(scoped, self.handle):
             return run(self.handle)
 
+    def without_writing(self, run: Run, handle: Any) -> Any:
+        # The function's first query would send its caller's changes, so they go now. Unlike
+        # flush(), this heeds `no_autoflush` and a flush that is running.
+        if self._driver.attempt.may_commit:
+            handle._autoflush()
+        before = pending_changes(handle)
+        result = super().without_writing(run, handle)
+        if pending_changes(handle) != before:
+            raise self._driver.attempt.cannot_write("changed a mapped object")
+        return result
+
     def callback_returned(self, result: object, attempt: Attempt) -> None:
         super().callback_returned(result, attempt)
         if not attempt.may_commit:
@@ -234,10 +252,6 @@ class _SessionTransaction(_CoreTransaction):
         self.write_pending()  # The other code may have changed an object that it was passed.
         for each in self.handle.identity_map.values():
             self.handle.expire(each, inspect(each).mapper.column_attrs.keys())
-
-    def _autoflush(self) -> None:
-        if self._driver.attempt.may_commit:
-            self.handle._autoflush()  # Unlike flush(), it heeds `no_autoflush` and a running flush.
 
     def _make_handle(self, connection: Connection) -> Any:
         session = self._maker()

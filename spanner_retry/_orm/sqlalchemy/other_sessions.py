@@ -31,6 +31,16 @@ def has_unsaved_changes(session: Session) -> bool:
     )
 
 
+def pending_changes(session: Session) -> dict[int, list[object]]:
+    """What a flush would send, to be compared with a later answer. It loads nothing."""
+    changes = {}
+    for each in _unflushed(session):
+        state: Any = inspect(each)
+        edits = [(a.key, a.history) for a in state.attrs if a.history.has_changes()]
+        changes[id(each)] = [each in session.deleted, *edits]
+    return changes
+
+
 def _unflushed(session: Session) -> list[object]:
     return [*session.new, *session.deleted, *filter(session.is_modified, session.dirty)]
 
