@@ -1,5 +1,6 @@
 """`after_commit` with a durable hook: checking its arguments, and adding its rows to the Commit."""
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def queue_durable(
     attempt = context.attempt
     arguments, is_typed = _checked_arguments(durable, context, call)
     delay = _option(durable, "delay", checked_delay, attempt, call) or 0
-    key_hash = _option(durable, "order_key", lambda key: hash_of_key(key, "a key"), attempt, call)
+    key_hash = _option(durable, "order_key", _hash_of_order_key, attempt, call)
     if SEAM.collect_hooks is not None:
         attempt.queue_hook(hook)
         return
@@ -150,3 +151,8 @@ class _NewRows(Participant):
             self._telemetry.messages_stored(len(stored))
             if [row for row in stored if not row["deliveries"]]:
                 wake_relays_of(attempt.database)
+
+
+def _hash_of_order_key(key: object) -> str:
+    """A member of `class Region(str, Enum)` equals its value, although `str()` gives its name."""
+    return hash_of_key(key.value if isinstance(key, enum.Enum) else key, "a key")

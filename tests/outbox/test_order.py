@@ -1,3 +1,4 @@
+import enum
 import json
 import time
 from uuid import UUID
@@ -96,6 +97,14 @@ def test_hooks_share_keys_and_the_call_sends_nothing_more(bank):
     methods = [rpc.method for rpc in bank.wire() if "session" not in rpc.places]
     assert (methods, sent) == (["BeginTransaction", "Commit"] * 2, [])
     assert Relay(bank.direct).drain() == 6 and sent == ["created", "paid"] * 3
+
+
+def test_equal_keys_are_one_key(direct):
+    region = enum.Enum("Region", {"EU": "7"}, type=str)
+    keys = {"a": region.EU, "b": "7", "c": 7}
+    mail = Mail(then=fails_on("a"), order_key=lambda to, amount=None: keys[to])
+    mail.queue(direct, *keys)
+    assert Relay(direct).drain() == 0
 
 
 def test_commits_with_one_timestamp_do_not_interleave(direct):
@@ -269,7 +278,9 @@ def test_a_message_keeps_the_kind_that_it_was_queued_as(direct):
 
 
 @both_dialects
-def test_without_its_tables_only_order_is_refused(spanner_emulator, spanner_ddl, spanner_dialect):
+def test_without_its_tables_only_order_is_refused(
+    spanner_emulator, spanner_ddl, spanner_dialect, caplog
+):
     old = [each for each in spanner_ddl if "_places" not in each and "_lines" not in each]
     database = spanner_emulator.create_database(old, dialect=spanner_dialect)
     plain, later, mail = Mail("plain", inline=False), Mail("later", delay=0), ordered()
@@ -283,7 +294,7 @@ def test_without_its_tables_only_order_is_refused(spanner_emulator, spanner_ddl,
         run_with_retry(database, callback)
     assert table(database, "SELECT Id FROM Ledger") == []
     main(["outbox", "status", "--database", database.name])
-    assert Relay(database).drain() == 2
+    assert Relay(database).drain() == 2 and "could not be read" not in caplog.text
 
     plain.queue(database, "pending")
     if spanner_dialect == "googlesql":

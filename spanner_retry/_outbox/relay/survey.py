@@ -12,6 +12,7 @@ from ..._runtime.drivers import Driver
 from ..._runtime.interruptions import raise_if_interruption
 from ..._runtime.jobs import Job
 from ..._telemetry import metrics
+from ...errors import TransactionUsageError
 from .. import ordering, rows
 from ..scan import TICK, oldest
 from ..store import FAILURES, Store
@@ -66,6 +67,8 @@ class Surveyor:
                     report(ids)
                     if not self._after:
                         return 0
+            except TransactionUsageError:  # The tables for order are missing, so no line is stuck.
+                return 0
             finally:
                 now = SEAM.clock()
                 self._rests_until = now + min(_REST * (now - began), _LONGEST_REST)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import functools
 import queue
 import threading
 from collections import Counter, deque
@@ -11,8 +10,9 @@ from collections.abc import Callable, Iterable
 from ..._core.seam import SEAM
 from ..._runtime.drivers import Driver
 from ..._runtime.jobs import run_to_end
+from ...errors import RetryLater
 from ..calling import MOST_OVERDUE_THREADS, HookCaller
-from ..messages import Message, deliver
+from ..messages import Durable, Message, deliver
 from ..telemetry import OutboxTelemetry
 from .state import State
 
@@ -28,7 +28,7 @@ class Workers:
         telemetry: OutboxTelemetry,
         wake: Callable[[], None],
     ) -> None:
-        self.failure: RuntimeError | None = None  # Why no worker could be started.
+        self.failure: RuntimeError | None = None  # Why no more hooks can be run.
         self._state = state
         self._driver = driver
         self._caller = caller
@@ -109,11 +109,22 @@ class Workers:
             if may_start := message.may_start(now := SEAM.clock()):
                 message.started_at = now
         if may_start:
-            # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
-            call = functools.partial(self._caller.call, self._driver, insists=lambda: self._is_open)
-            await deliver(message, call, self._telemetry, can_be_interrupted=False)
+            await deliver(message, self._call, self._telemetry, can_be_interrupted=False)
         else:
             self._telemetry.lease_ran_short(message.durable.name, message.id)
+
+    async def _call(self, hook: Callable[[], object], durable: Durable) -> object:
+        try:
+            # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
+            return await self._caller.call(self._driver, hook, durable, lambda: self._is_open)
+        except RuntimeError as error:
+            if threading.main_thread().is_alive() or "shutdown" not in str(error):
+                raise
+            # Python has shut its thread pools down. Every delivery here would fail the same way.
+            self.failure = error
+            error.add_note("The relay has stopped. Keep the main thread alive while it runs.")
+            self._state.stop(SEAM.clock())
+            raise RetryLater(1) from error
 
     def _finished(self, message: Message) -> None:
         with self._lock:
