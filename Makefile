@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 3
 EXTRAS = testing
 GROUP = $*
 $(VENV)/.test: EXTRAS = testing,sqlalchemy,django
@@ -9,7 +10,7 @@ $(VENV)/.test: GROUP = test-django
 .PHONY: test demo service traces bench soak lint format clean
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m 'not long' $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) -m 'not long' $(ARGS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
