@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Callback:
         self._fn = fn
         self._before = before
         self.package = callables.package_of(fn)
-        self._recordings = {
+        self.recordings = {
             id(value): iterators.Recording(value)
             for value in (*before, *after, *self._keywords.values(), *kwargs.values())
             if iterators.is_one_shot(value) and iterators.can_record(value)
@@ -38,9 +39,9 @@ class Callback:
 
     def __call__(self, txn: Any) -> Any:
         kwargs = self._keywords | self.kwargs
-        if not self._recordings:
+        if not self.recordings:
             return self._fn(*self._before, txn, *self.after, **kwargs)
-        replays = {key: recording.replay() for key, recording in self._recordings.items()}
+        replays = {key: recording.replay() for key, recording in self.recordings.items()}
         args = [replays.get(id(value), value) for value in (*self._before, txn, *self.after)]
         kwargs = {name: replays.get(id(value), value) for name, value in kwargs.items()}
         return self._fn(*args, **kwargs)
@@ -51,7 +52,7 @@ class Callback:
         return other
 
     async def close(self) -> None:
-        for recording in self._recordings.values():
+        for recording in self.recordings.values():
             await recording.close()
 
     def explain(self, error: BaseException) -> None:
@@ -66,7 +67,12 @@ class Callback:
         positional = enumerate((*self._before, *self.after), start=1)
         return {f"{label}": value for label, value in positional} | self._keywords | self.kwargs
 
+    def by_name(self) -> dict[str, Any]:
+        """By the names of the function's parameters. Raises `TypeError` if they do not fit."""
+        args, kwargs = (*self._before, None, *self.after), self._keywords | self.kwargs
+        return inspect.signature(self._fn).bind(*args, **kwargs).arguments
+
     def is_spent(self, argument: object) -> bool:
         """Whether a second attempt may find it empty."""
-        recording = self._recordings.get(id(argument))
+        recording = self.recordings.get(id(argument))
         return iterators.is_one_shot(argument) if recording is None else recording.may_differ()

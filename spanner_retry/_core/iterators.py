@@ -5,7 +5,8 @@ Items are taken from the source only when an attempt asks for them, and kept unt
 
 import itertools
 import threading
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
@@ -49,6 +50,8 @@ class Recording:
         self.items: list[Any] = []
         self.lock = threading.RLock()
         self.is_to_close = False  # Whether the latest attempt closed its replay.
+        # It is entered to read each item from the source, and given `items`.
+        self.watch: Callable[[list[Any]], AbstractContextManager[object]] = nullcontext
         self._was_cut_off = False
 
     def replay(self) -> object:
@@ -103,7 +106,8 @@ class _Replay(Generator[Any, Any, Any]):
                 raise StopIteration
             if recording.must_read(self._position):
                 try:
-                    recording.items.append(next(source) if value is None else source.send(value))
+                    with recording.watch(items := recording.items):
+                        items.append(next(source) if value is None else source.send(value))
                 except BaseException as error:
                     recording.source_raised(error)
             self._position += 1
@@ -125,7 +129,8 @@ class _AsyncReplay(AsyncGenerator[Any, Any]):
             raise StopAsyncIteration
         if recording.must_read(self._position):
             try:
-                recording.items.append(await recording.source.asend(value))
+                with recording.watch(items := recording.items):
+                    items.append(await recording.source.asend(value))
             except BaseException as error:
                 recording.source_raised(error)
         self._position += 1

@@ -74,6 +74,7 @@ class Attempt:
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
+        self.activity = 0  # It grows whenever the callback runs a statement.
         self._sent_last_statement = False
 
         # Handed down from earlier attempts.
@@ -319,6 +320,7 @@ class Attempt:
         if self.stage is not Stage.CALLBACK:
             raise self.too_late()
         self.check_may_send()
+        self.activity += 1
 
     # The Commit
 

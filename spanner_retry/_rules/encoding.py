@@ -117,7 +117,9 @@ class _Encoder:
             self._count(len(value) + 2)
             if _is_whole(value):
                 return value
-        elif kind is int and value.bit_length() <= _LONGEST_INT:
+        elif kind is int:
+            if value.bit_length() > _LONGEST_INT:
+                raise Unfit(f"{self._path} is an int of over 10,000 bits", "Pass it as bytes")
             self._count(1 + value.bit_length() // 4)
             return value
         elif value is None or kind is bool or (kind is float and math.isfinite(value)):

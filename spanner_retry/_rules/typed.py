@@ -67,10 +67,10 @@ class Annotation:
         adapter, plain = self._adapter(), stored["value"]
         derived = dict(stored.get("derived", {}))
         try:
-            value = _load(adapter, plain)
+            value = _validate(adapter, plain)
             for path, owner, name in _derived_fields(value) if derived else ():
                 if path in derived:
-                    part = _load(_adapter_of_field(owner, name), derived.pop(path))
+                    part = _validate(_adapter_of_field(owner, name), derived.pop(path))
                     object.__setattr__(owner, name, part)  # It may be frozen.
             kept = _dump(adapter, value)
         except Exception as error:
@@ -134,7 +134,7 @@ def _adapter_of_field(owner: object, name: str) -> Any:
     return _cached_adapter_for(typing.get_type_hints(type(owner))[name])
 
 
-def _load(adapter: Any, plain: object) -> Any:
+def _validate(adapter: Any, plain: object) -> Any:
     return adapter.validate_json(json.dumps([plain]), by_name=True, by_alias=False)[0]
 
 

@@ -86,7 +86,8 @@ def _under_atomic(view: View, alias: str) -> View:
 
     @functools.wraps(view)
     def run(request: Any, /, *args: Any, **kwargs: Any) -> Any:
-        has_its_own = any(is_under_atomic(f, alias) for f in (view, _handler_of(view, request)))
+        inner = view.func if isinstance(view, functools.partial) else view
+        has_its_own = any(is_under_atomic(f, alias) for f in (inner, _handler_of(inner, request)))
         return (view if has_its_own else atomic(alias)(callback))(request, *args, **kwargs)
 
     vars(run)["_non_atomic_requests"] = {alias}

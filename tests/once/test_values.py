@@ -99,7 +99,7 @@ def looped():
         (float("nan"), "NaN"),
         (Decimal("sNaN"), "NaN"),
         ("\ud83d" + "\ude00", "is a str"),
-        (1 << 20_000, "is a int"),
+        (1 << 20_000, "is an int of over 10,000 bits"),
         (looped(), "contains itself"),
         ("x" * 2**20, "over 1 MiB"),
         ("é" * 2**19, "over 1 MiB"),

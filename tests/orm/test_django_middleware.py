@@ -1,4 +1,5 @@
 import asyncio
+import functools
 
 import pytest
 
@@ -93,6 +94,7 @@ def count(*_):
     "make",
     [
         lambda: once(count),
+        lambda: functools.partial(once(count)),
         lambda: method_decorator(once, "dispatch")(type("V", (View,), {"get": count})).as_view(),
         lambda: type("V", (View,), {"get": once(count)}).as_view(),
         lambda: type("V", (viewsets.ViewSet,), {"list": once(count)}).as_view({"get": "list"}),

@@ -24,11 +24,13 @@ from django.core.files.storage import default_storage
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.core.files.uploadhandler import TemporaryFileUploadHandler
 from django.core.handlers.asgi import ASGIRequest
+from django.core.paginator import Paginator
 from django.http import HttpResponse
 from django.test import AsyncClient, Client, RequestFactory, override_settings
 from django.utils.decorators import method_decorator
 from django.utils.functional import SimpleLazyObject
 from django.views import View
+from rest_framework import serializers
 
 from spanner_retry import RetryPolicy, SideEffectError, TransactionUsageError, current_attempt
 from spanner_retry._orm.slate import body
@@ -78,6 +80,88 @@ def test_a_queryset(orm, abort, is_loaded):
     abort()
     add_ten(accounts)
     assert orm.balances() == {"alice": 110, "bob": 10}
+
+
+@atomic
+def add_ten_to(items):
+    accounts = [each[-1] if type(each) is tuple else each for each in items]
+    for account in accounts:
+        account.balance += 10
+    Account.objects.bulk_update(accounts, ["balance"])
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda accounts: (each for each in accounts),
+        lambda accounts: enumerate(filter(None, accounts)),
+        lambda accounts: accounts.in_bulk().values(),
+        lambda accounts: accounts.in_bulk().items(),
+        lambda accounts: Paginator(list(accounts), 5).page(1),
+        lambda accounts: Paginator(accounts, 5).page(1),
+    ],
+    ids=["generator", "iterator", "values", "items", "page of a list", "page"],
+)
+def test_instances_in_something_else(orm, abort, items):
+    given = items(Account.objects.order_by("id"))
+    abort()
+    add_ten_to(given)
+    assert orm.balances() == {"alice": 110, "bob": 10}
+
+
+def test_instances_that_an_aborted_attempt_loaded_are_not_replayed(orm, abort):
+    add_ten_to(Account.objects.iterator())
+    abort(times=1)
+    with pytest.raises(TransactionUsageError, match="Pass the QuerySet"):
+        add_ten_to(Account.objects.iterator())
+    assert orm.balances() == {"alice": 110, "bob": 10}
+
+
+def test_a_related_manager_leads_to_what_was_prefetched(orm, abort):
+    Invoice.objects.create(wallet=Wallet.objects.create(owner="ann", balance=0), amount=5)
+
+    @atomic
+    def double(invoices):
+        [invoice] = invoices.all()
+        invoice.amount *= 2
+        Invoice.objects.bulk_update([invoice], ["amount"])
+
+    abort()
+    double(Wallet.objects.prefetch_related("invoice_set").get().invoice_set)
+    assert Invoice.objects.get().amount == 10
+
+
+@pytest.mark.parametrize("way", ["create", "update", "closure", "with its serializer"])
+def test_a_serializers_data_may_be_popped(orm, abort, way):
+    def write(data, attempts):
+        attempts.append(current_attempt().number)
+        return store(data.pop("text", "lost").encode())
+
+    class Serializer(serializers.Serializer):
+        text = serializers.CharField()
+
+        @atomic
+        def create(self, validated_data):
+            return write(validated_data, attempts)
+
+        @atomic
+        def update(self, instance, validated_data):
+            return write(validated_data, instance)
+
+    def nested(validated_data):
+        atomic(lambda: write(validated_data, attempts))()
+
+    attempts = []
+    serializer = Serializer(attempts if way == "update" else None, data={"text": "kept"})
+    serializer.is_valid(raise_exception=True)
+    abort()
+    if way == "closure":
+        nested({**serializer.validated_data})
+    elif way == "with its serializer":
+        atomic(lambda _, data: write(data, attempts))(serializer, serializer.validated_data)
+    else:
+        serializer.save()
+    assert (stored(), attempts) == (["kept"], [1, 2, 3])
 
 
 @pytest.mark.parametrize("way", ["self", "partial", "closure", "container", "lazy", "helper"])

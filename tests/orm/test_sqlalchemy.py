@@ -129,6 +129,18 @@ def test_so_is_a_change_to_a_detached_one_and_its_deletion(orm):
     assert orm.balances() == {"alice": 5}
 
 
+def test_detached_objects_in_rows_are_put_back(orm):
+    def add_ten(session, rows):
+        for (account,) in rows:
+            account.balance += 10
+            session.merge(account)
+
+    rows = orm.run(lambda session: session.execute(sa.select(Account)).all())
+    orm.faults.abort("commit")
+    orm.run(add_ten, rows)
+    assert orm.balances() == {"alice": 110, "bob": 10}
+
+
 def test_one_that_is_out_of_reach_and_was_changed_by_an_aborted_attempt_is_refused(orm):
     service = types.SimpleNamespace(carol=Account(id="carol", balance=0))
 

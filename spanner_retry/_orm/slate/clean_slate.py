@@ -1,6 +1,8 @@
 """One call's clean slate: noted before its first attempt, and put back before each rerun."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ... import _guard
@@ -8,10 +10,11 @@ from ..._core import iterators
 from ..._core.arguments import Callback
 from ..._core.context import AttemptContext, this_attempt
 from ..._core.participant import Participant, Run
+from ..._rules.attempt import Attempt
 from ..._runtime import callables
 from ..._runtime.drivers import Driver
 from .files import FilePosition
-from .kinds import current_requests, is_stream, note_for, stream_of
+from .kinds import current_requests, is_stream, note_for, stream_of, validated_data_of
 from .memory import Memory
 from .search import container_base, search
 
@@ -20,34 +23,63 @@ class CleanSlate(Participant):
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
         self._memory: Memory | None = None  # It stays so if there is nothing to note.
-        self._has_run = False
+        self._attempt: Attempt | None = None  # The latest.
+        self._given: list[object] = []
+        self._iterator_has_queried = self._iterator_gave_objects = False
         self._warned: set[str] = set()
 
     def around(self, run: Run, driver: Driver) -> Run:
         def run_on_a_clean_slate(txn: Any) -> Any:
-            if self._has_run:
-                self._put_back(this_attempt())
+            context = this_attempt()
+            if self._attempt is None:
+                self._note_what_is_given()
             else:
-                self._note()
-                self._has_run = True
+                self._put_back(context)
+            self._attempt = context.attempt
             return run(txn)
 
         return run_on_a_clean_slate
 
-    def _note(self) -> None:
+    def _note_what_is_given(self) -> None:
         fn, arguments = self._callback.given, self._callback.arguments().values()
-        given = search([fn, *arguments, *current_requests()], _is_wanted)
-        if not any(map(_is_wanted, set(map(type, given)))):
+        self._given = given = search([fn, *arguments, *current_requests()], _is_wanted)
+        for recording in self._callback.recordings.values():
+            recording.watch = self._noting_the_next
+        data = validated_data_of(self._callback)
+        if not data and not any(map(_is_wanted, set(map(type, given)))):
             return
-        shared = list(getattr(callables.innermost(fn), "__globals__", {}).values())
-        users_own = {id(each) for each in (*given, *shared) if container_base(type(each))}
-        self._memory = memory = Memory(note_for, users_own)
+        memory = self._started_memory()
+        memory.own(*data, is_stored=True)
         memory.note(*given)
         for each in given:
             if is_stream(type(each)) and id(each) not in memory.files:
                 memory.files[id(each)] = FilePosition(each, is_upload=False)
 
+    @contextmanager
+    def _noting_the_next(self, items: list[object]) -> Iterator[None]:
+        """An iterator's item is noted when it is first read."""
+        attempt: Any = self._attempt
+        activity = attempt.activity
+        yield
+        self._iterator_has_queried |= attempt.activity != activity
+        if objects := [each for each in search(items[-1:], note_for) if note_for(type(each))]:
+            self._iterator_gave_objects = True
+            self._started_memory().note(*objects)
+
+    def _started_memory(self) -> Memory:
+        if self._memory is None:
+            shared = getattr(callables.innermost(self._callback.given), "__globals__", {})
+            held = *self._given, *list(shared.values())
+            self._memory = Memory(note_for, {id(v) for v in held if container_base(type(v))})
+        return self._memory
+
     def _put_back(self, context: AttemptContext) -> None:
+        if self._iterator_has_queried and self._iterator_gave_objects:
+            raise context.attempt.misuse(
+                "An iterator that was passed in loaded its objects in an attempt that was aborted, "
+                "so they may be out of date",
+                "Pass the QuerySet or the query itself, and iterate over it inside the function",
+            )
         arguments, files, rewound = self._callback.arguments(), list[FilePosition](), set[int]()
         if self._memory is not None:
             # A text wrapper moves the file that it wraps, and has to have the last word.

@@ -5,9 +5,13 @@ import io
 import os
 import shutil
 import sys
+from types import FunctionType
 from typing import Any
 
+from ..._core.arguments import Callback
+from ..._runtime import callables
 from ..._runtime.callables import cached_by_class, class_names
+from ..._runtime.interruptions import ignoring
 from .body import Body
 from .files import FilePosition
 from .memory import Memory, Note
@@ -15,6 +19,7 @@ from .search import container_base, search
 
 # Where an upload keeps its stream: in Django and Starlette, in a FieldFile, and in Werkzeug.
 _STREAM_NAMES = "file", "_file", "stream"
+_DATA = "validated_data"
 
 
 @cached_by_class
@@ -44,6 +49,22 @@ def current_requests() -> list[object]:
     return [flask.globals.request_ctx._get_current_object()]
 
 
+def validated_data_of(callback: Callback) -> list[object]:
+    """A serializer's `save()` makes a new dict for `create()` or `update()`, which often pops it.
+
+    Nothing but the name of its variable tells that dict from one of the user's own.
+    """
+    if "rest_framework.serializers" not in sys.modules:
+        return []
+    fn = callables.innermost(callback.given)
+    names = fn.__code__.co_varnames + fn.__code__.co_freevars if type(fn) is FunctionType else ()
+    if _DATA in names:
+        with ignoring(TypeError, ValueError):  # The call itself will say what is wrong.
+            cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+            return [cells[_DATA].cell_contents if _DATA in cells else callback.by_name().get(_DATA)]
+    return []
+
+
 def _plain(memory: Memory, value: object) -> None:
     memory.own(*memory.copy(vars(value)))
 
@@ -53,6 +74,12 @@ def _stored(memory: Memory, value: object) -> None:
     memory.own(*memory.copy(vars(value)), is_stored=True)
     if container_base(type(value)):
         memory.own(*memory.copy(value), is_stored=True)
+
+
+def _validator(memory: Memory, value: object) -> None:
+    """A form or a serializer. Its clean data goes back even if the function holds that too."""
+    _plain(memory, value)
+    memory.own(*map(vars(value).get, ["cleaned_data", "_validated_data"]), is_stored=True)
 
 
 def _mapped_object(memory: Memory, value: object) -> None:
@@ -143,15 +170,18 @@ _KINDS: dict[str, Note] = {
     "django.SimpleLazyObject": _lazy_object,
     "django.File": _upload,
     "django.View": _view,
-    "django.BaseForm": _plain,
+    "django.BaseForm": _validator,
     "django.BaseFormSet": _plain,
     "django.ErrorList": _plain,
     "django.Model": _stored,
     "django.ModelState": _plain,
     "django.QuerySet": _plain,
     "django.RawQuerySet": _plain,
+    "django.Page": _plain,
+    "django.BaseManager": lambda memory, manager: memory.own(vars(manager).get("instance")),
+    "sqlalchemy.Row": lambda memory, row: memory.own(*row),
     "rest_framework.Request": _plain,
-    "rest_framework.BaseSerializer": _plain,
+    "rest_framework.BaseSerializer": _validator,
     "rest_framework.BindingDict": _plain,  # A serializer's fields.
     "flask.RequestContext": _plain,
     "flask.SessionMixin": _stored,

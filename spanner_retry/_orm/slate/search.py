@@ -14,6 +14,7 @@ DEEPEST = 5  # How many containers may be around a value.
 FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
 
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
+_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
 
 
 @cached_by_class
@@ -60,6 +61,8 @@ def _with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
             pending += value.__self__, value.__func__
         elif issubclass(type(value), functools.partial):
             pending += value.func, *value.args, *value.keywords.values()
+        elif issubclass(type(value), _DICT_VIEWS):
+            pending += gc.get_referents(value)  # Its dict.
     return found.values()
 
 

@@ -83,7 +83,13 @@ def test_a_failure_marks_the_transaction(db, step, error):
         open_account("cy")
 
 
-def test_so_does_a_dry_run(db):
+def test_a_read_that_fails_does_not(db):
+    with pytest.raises(Account.DoesNotExist):
+        atomic(read_only=True)(lambda: Account.objects.get(id="nobody"))()
+    assert Account.objects.count() == 0
+
+
+def test_a_dry_run_marks_it_too(db):
     assert atomic(lambda: transaction.set_rollback(True) or "dry")() == "dry"
     assert transaction.get_rollback()
 
