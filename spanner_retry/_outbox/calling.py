@@ -30,8 +30,7 @@ class InAThread(Generic[T]):
 
     def __init__(self, fn: Callable[[], T]) -> None:
         self.ended = Event()
-        self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self.outcome.set_running_or_notify_cancel()
+        self._outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         run = functools.partial(contextvars.copy_context().run, self._run, fn)
         threading.Thread(target=run, name="spanner_retry.hook", daemon=True).start()
 
@@ -46,13 +45,13 @@ class InAThread(Generic[T]):
         return self.ended.is_set
 
     def result(self) -> T:
-        return self.outcome.result()
+        return self._outcome.result()
 
     def _run(self, fn: Callable[[], T]) -> None:
         try:
-            self.outcome.set_result(fn())
+            self._outcome.set_result(fn())
         except BaseException as error:
-            self.outcome.set_exception(error)
+            self._outcome.set_exception(error)
         self.ended.set()
 
 
@@ -121,15 +120,6 @@ async def _outcome_of(awaitable: Awaitable[object]) -> tuple[object, BaseExcepti
         return None, error
 
 
-class _DaemonThreads(concurrent.futures.ThreadPoolExecutor):
-    """For `asyncio.to_thread`. An exit would wait for the threads of a real pool."""
-
-    def submit(
-        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> concurrent.futures.Future[T]:
-        return InAThread(functools.partial(fn, *args, **kwargs)).outcome
-
-
 class _HookLoop:
     """An event loop on a thread, for async hooks where the caller has none.
 
@@ -144,7 +134,6 @@ class _HookLoop:
         with self._lock:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
-                loop.set_default_executor(_DaemonThreads())
                 unused, name = loop.create_future(), "spanner_retry.relay.loop"
                 threading.Thread(target=_run, args=[unused], name=name, daemon=True).start()
                 weakref.finalize(

@@ -74,7 +74,7 @@ class Attempt:
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
-        self.activity = 0  # It grows whenever the callback runs a statement.
+        self.dbapi_statements = 0
         self._sent_last_statement = False
 
         # Handed down from earlier attempts.
@@ -316,11 +316,13 @@ class Attempt:
             self.fail(self.schedule.exhausted("deadline"))
         self.raise_if_cannot_commit()
 
+    def count_dbapi_statement(self) -> None:
+        self.dbapi_statements += 1
+
     def check_may_run_statement(self) -> None:
         if self.stage is not Stage.CALLBACK:
             raise self.too_late()
         self.check_may_send()
-        self.activity += 1
 
     # The Commit
 

@@ -109,12 +109,39 @@ def test_instances_in_something_else(orm, abort, items):
     assert orm.balances() == {"alice": 110, "bob": 10}
 
 
-def test_instances_that_an_aborted_attempt_loaded_are_not_replayed(orm, abort):
-    add_ten_to(Account.objects.iterator())
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda: Account.objects.iterator(),
+        lambda: Account.objects.values_list("balance").iterator(),
+        lambda: (Account.objects.update(balance=0) for _ in range(1)),
+        lambda: (each for each in range(1) if Account.objects.update(balance=0) < 0),
+    ],
+    ids=["instances", "values", "a write", "a write and no item"],
+)
+def test_an_iterator_that_used_an_aborted_transaction_is_not_replayed(orm, abort, items):
     abort(times=1)
     with pytest.raises(TransactionUsageError, match="Pass the QuerySet"):
-        add_ten_to(Account.objects.iterator())
-    assert orm.balances() == {"alice": 110, "bob": 10}
+        atomic(lambda rows: list(rows))(items())
+    assert orm.balances() == UNTOUCHED
+    atomic(lambda rows: list(rows))(items())
+
+
+def test_what_a_generator_does_to_a_related_instance_stays(orm, abort):
+    def invoices():
+        wallet = Wallet(owner="ann", balance=0)
+        for amount in 10, 20, 30:
+            wallet.balance += amount
+            yield Invoice(wallet=wallet, amount=amount)
+
+    @atomic
+    def save(items):
+        (items := list(items))[0].wallet.save()
+        Invoice.objects.bulk_create(items)
+
+    abort()
+    save(invoices())
+    assert Wallet.objects.get().balance == 60 and Wallet.objects.get().invoice_set.count() == 3
 
 
 def test_a_related_manager_leads_to_what_was_prefetched(orm, abort):

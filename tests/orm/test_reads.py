@@ -2,12 +2,13 @@ import contextlib
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import Column, ForeignKey, Integer, Table, event, select
+from sqlalchemy.orm import DeclarativeBase, relationship
 
 from spanner_retry import TransactionUsageError, read_with_retry, run_with_retry, transactional
 
 from .. import wire_faults as wire
-from ..harness import DEBIT, MOVED_ONCE, SELECT, UNTOUCHED
+from ..harness import DDL, DEBIT, MOVED_ONCE, SELECT, UNTOUCHED
 from . import alchemy
 
 
@@ -82,6 +83,30 @@ def test_a_change_that_is_not_flushed_yet_counts_for_the_function_that_made_it(o
     assert orm.balances() == UNTOUCHED
     assert run_with_retry(orm.database, after_a_debit, balance, orm) == (90 if autoflush else 100)
     assert orm.balances()["alice"] == 90
+
+
+@pytest.mark.parametrize("orm", ["Session"], indirect=True)
+@pytest.mark.parametrize("spanner_ddl", [[*DDL, *alchemy.DDL]])
+def test_loading_a_collection_that_its_caller_has_added_to_is_no_write(orm):
+    class Base(DeclarativeBase):
+        pass
+
+    class Order(Base):
+        __table__ = Table("Orders", Base.metadata, Column("Id", Integer, primary_key=True))
+
+    class Tag(Base):
+        __table__ = Table(
+            "Tags", Base.metadata, Column("Id", ForeignKey("Orders.Id"), primary_key=True)
+        )
+        order = relationship(Order, backref="tags")
+
+    @transactional(orm.database, join=True, read_only=True)
+    def count(session):
+        return len(session.get(Order, 1).tags)
+
+    orm.database.configure(autoflush=False)
+    orm.run(lambda session: session.add(Order(Id=1)))
+    assert orm.run(lambda s: (s.add(Tag(order=s.get(Order, 1))), count())[1]) == 1
 
 
 @pytest.mark.parametrize("orm", ["Session"], indirect=True)

@@ -139,39 +139,25 @@ def test_when_the_main_thread_returns_what_finished_is_recorded(direct, how):
     assert (sorted(sent + mail.sent), stored(direct)) == (list(range(20)), [])
 
 
-LATE_PROGRAM = """
-import asyncio, concurrent.futures, sys, threading, time
+PROGRAM_WITH_A_POOL = """
+import concurrent.futures, sys, threading
 from spanner_retry._cli.common import open_database
 from spanner_retry.outbox import Relay, durable
 
-relay = Relay(open_database(sys.argv[1]), shutdown_timeout=0.1)
 pool = concurrent.futures.ThreadPoolExecutor()
 
-def use_a_pool(to):
+@durable("mail", max_deliveries=1)
+def send(to):
     threading.main_thread().join()
     pool.submit(print).result()
 
-async def hang(to):
-    await asyncio.to_thread(lambda: (relay.stop(), time.sleep(600)))
-
-durable("mail", max_deliveries=1)(globals()[sys.argv[2]])
-threading.Thread(target=relay.run).start() if sys.argv[2] == "use_a_pool" else relay.run()
+threading.Thread(target=Relay(open_database(sys.argv[1])).run).start()
 """
 
 
-def run_late(direct, hook):
-    Mail(inline=False).queue(direct, 0)
-    command = [sys.executable, "-c", LATE_PROGRAM, direct.name, hook]
-    return subprocess.run(command, timeout=60, capture_output=True, text=True, check=True).stderr
-
-
 def test_a_hook_that_needs_the_main_thread_alive_loses_no_delivery(direct):
-    assert "Keep the main thread alive" in run_late(direct, "use_a_pool")
+    Mail(inline=False).queue(direct, 0)
+    command = [sys.executable, "-c", PROGRAM_WITH_A_POOL, direct.name]
+    ended = subprocess.run(command, timeout=60, capture_output=True, text=True, check=True)
+    assert "Keep the main thread alive" in ended.stderr
     assert stored(direct, "deliveries, holder") == [[0, None]]
-
-
-@pytest.mark.long
-def test_an_async_hooks_thread_does_not_hold_up_the_exit(direct):
-    run_late(direct, "hang")
-    [[deliveries, holder]] = stored(direct, "deliveries, holder")
-    assert deliveries == 1 and holder is not None

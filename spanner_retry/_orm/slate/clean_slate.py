@@ -14,7 +14,14 @@ from ..._rules.attempt import Attempt
 from ..._runtime import callables
 from ..._runtime.drivers import Driver
 from .files import FilePosition
-from .kinds import current_requests, is_stream, note_for, stream_of, validated_data_of
+from .kinds import (
+    current_requests,
+    is_an_instance,
+    is_stream,
+    note_for,
+    stream_of,
+    validated_data_of,
+)
 from .memory import Memory
 from .search import container_base, search
 
@@ -25,7 +32,7 @@ class CleanSlate(Participant):
         self._memory: Memory | None = None  # It stays so if there is nothing to note.
         self._attempt: Attempt | None = None  # The latest.
         self._given: list[object] = []
-        self._iterator_has_queried = self._iterator_gave_objects = False
+        self._iterator_used_the_database = False
         self._warned: set[str] = set()
 
     def around(self, run: Run, driver: Driver) -> Run:
@@ -59,12 +66,16 @@ class CleanSlate(Participant):
     def _noting_the_next(self, items: list[object]) -> Iterator[None]:
         """An iterator's item is noted when it is first read."""
         attempt: Any = self._attempt
-        activity = attempt.activity
-        yield
-        self._iterator_has_queried |= attempt.activity != activity
-        if objects := [each for each in search(items[-1:], note_for) if note_for(type(each))]:
-            self._iterator_gave_objects = True
-            self._started_memory().note(*objects)
+        statements = attempt.dbapi_statements
+        try:
+            yield
+        finally:
+            self._iterator_used_the_database |= attempt.dbapi_statements != statements
+        if own := {id(each): each for each in search(items[-1:], note_for) if note_for(type(each))}:
+            # The iterator may go on to change a related instance, and would not do that again.
+            self._started_memory().note(
+                *own.values(), skip=lambda each: is_an_instance(each) and id(each) not in own
+            )
 
     def _started_memory(self) -> Memory:
         if self._memory is None:
@@ -74,10 +85,10 @@ class CleanSlate(Participant):
         return self._memory
 
     def _put_back(self, context: AttemptContext) -> None:
-        if self._iterator_has_queried and self._iterator_gave_objects:
+        if self._iterator_used_the_database:
             raise context.attempt.misuse(
-                "An iterator that was passed in loaded its objects in an attempt that was aborted, "
-                "so they may be out of date",
+                "An iterator that was passed in used the database in an attempt that was aborted, "
+                "and cannot be run again",
                 "Pass the QuerySet or the query itself, and iterate over it inside the function",
             )
         arguments, files, rewound = self._callback.arguments(), list[FilePosition](), set[int]()

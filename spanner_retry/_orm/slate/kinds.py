@@ -34,6 +34,11 @@ def is_stream(kind: type) -> bool:
     return issubclass(kind, io.IOBase) or "tempfile._TemporaryFileWrapper" in class_names(kind)
 
 
+def is_an_instance(value: object) -> bool:
+    """Of a model of either ORM."""
+    return note_for(type(value)) in (_stored, _mapped_object)
+
+
 def stream_of(value: object) -> object:
     """The stream of a file or of an upload, and otherwise `None`."""
     while note_for(type(value)) is _upload:

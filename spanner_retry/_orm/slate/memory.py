@@ -23,13 +23,13 @@ class Memory:
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._pending: list[tuple[object, bool]] = []
 
-    def note(self, *values: object) -> None:
+    def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
         """Those that are of a known kind, and all that they own."""
         self._pending += [(value, False) for value in values if self.note_for(type(value))]
         while self._pending:
             value, is_stored = self._pending.pop()
             if (note := self.note_for(type(value))) is not None:
-                if id(value) not in self.objects:
+                if id(value) not in self.objects and not skip(value):
                     self.objects[id(value)] = value
                     note(self, value)
             elif is_stored or id(value) not in self._users_own:

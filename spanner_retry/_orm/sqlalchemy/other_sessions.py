@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import Engine, event, inspect
-from sqlalchemy.orm import ORMExecuteState, Session, scoped_session
+from sqlalchemy.orm import ORMExecuteState, PassiveFlag, Session, scoped_session
+from sqlalchemy.orm.attributes import get_history
 
 from ..._client.dbapi import has_written
 from ..._core.context import running_callbacks
 from ..._core.participant import Participant
 from ..._rules.attempt import Attempt
+
+_WITHOUT_LOADING = PassiveFlag.PASSIVE_NO_INITIALIZE | PassiveFlag.INCLUDE_PENDING_MUTATIONS
 
 
 def is_an_attempts(session: Session) -> bool:
@@ -33,11 +36,13 @@ def has_unsaved_changes(session: Session) -> bool:
 
 def pending_changes(session: Session) -> dict[int, list[object]]:
     """What a flush would send, to be compared with a later answer. It loads nothing."""
-    changes = {}
-    for each in _unflushed(session):
+    changes: dict[int, list[object]] = {}
+    for each in *session.new, *session.deleted, *session.dirty:
         state: Any = inspect(each)
-        edits = [(a.key, a.history) for a in state.attrs if a.history.has_changes()]
-        changes[id(each)] = [each in session.deleted, *edits]
+        histories = {key: get_history(each, key, _WITHOUT_LOADING) for key in state.manager}
+        edits = [(key, [*h.added], [*h.deleted]) for key, h in histories.items() if h.has_changes()]
+        if edits or state.pending or each in session.deleted:
+            changes[id(each)] = [each in session.deleted, *edits]
     return changes
 
 
