@@ -118,10 +118,13 @@ def test_a_refused_mark_is_never_seen_and_never_sent_again(bank, read, first, co
 
 def test_a_statements_own_error_still_reaches_the_caller(bank):
     marks(bank, callback := withdrawing(READS["query"]))
-    bank.faults.fail("PERMISSION_DENIED", "query", times=None)
+    bank.faults.fail("PERMISSION_DENIED", "query", times=2)
     with pytest.raises(api.PermissionDenied):
         bank.run(callback, policy=LEARNS)
     assert not is_marked(bank.wire("query")[-1])
+    for _ in range(6):  # Until the calls nearly always write again.
+        bank.run(callback, policy=LEARNS)
+    assert marks(bank, callback) == [True]
 
 
 def test_a_marked_query_is_resent_as_it_was(bank):
@@ -156,6 +159,16 @@ def test_marks_last_only_while_reads_still_wait(waited):
     for _ in range(101):
         hot.saw_no_abort(was_written=True, waited=waited)
     assert hot.should_be_marked is waited
+
+
+def test_reads_that_are_merely_slow_keep_no_mark_for_good():
+    hot = contended()
+    hot.saw_answer(3)
+    assert [hot.is_a_wait(hot.saw_answer(each), 1) for each in (3, 8, 10)] == [False, False, True]
+    assert not hot.is_a_wait(hot.saw_answer(10), 20)
+    for _ in range(1101):
+        hot.saw_no_abort(was_written=True, waited=True)
+    assert not hot.should_be_marked
 
 
 def test_marks_that_do_not_help_are_dropped_and_tried_again_much_later():

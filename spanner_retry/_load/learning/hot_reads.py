@@ -16,6 +16,8 @@ _NEARLY_ALWAYS = 0.85
 _REMEMBERED = 32  # The share written is a running mean over about so many attempts.
 # A marked attempt's abort adds 1 to the failures, and any other ending takes away half.
 _FAILURES_TO_DOUBT, _FAILURES_TO_REST = 2, 12
+_JITTER = 2  # A read may take this many times its best time longer, without having waited.
+_LONGEST_CALM = 1000  # Attempts with no abort, after which slow reads no longer keep a mark.
 _REST = 500  # Attempts for which a read is left unmarked, after marking did not help.
 
 
@@ -31,6 +33,7 @@ class HotRead:
         self._fastest = math.inf
         self._failures = 0.0
         self._rest = 0
+        self._calm = 0
 
     @property
     def should_be_marked(self) -> bool:
@@ -48,11 +51,16 @@ class HotRead:
         self._fastest = min(self._fastest, seconds)
         return seconds - self._fastest
 
+    def is_a_wait(self, delay: float, commit_seconds: float) -> bool:
+        """A rival holds its locks for longer than a Commit takes, and we would come midway."""
+        return delay > max(commit_seconds / 2, _JITTER * self._fastest)
+
     def saw_abort(self, *, was_written: bool, was_marked: bool) -> None:
         """Writers are aborted more than readers, so this is only a first guess at their share."""
         if not self._samples:
             self._written = max(self._written, was_written)
         self._add_to_score(1)
+        self._calm = 0
         self._failures += was_marked
         if self._failures >= _FAILURES_TO_REST:
             self._failures, self._rest = 0, _REST
@@ -61,7 +69,8 @@ class HotRead:
         self._samples = min(self._samples + 1, _REMEMBERED)
         self._written += (was_written - self._written) / self._samples
         self._failures = max(0, self._failures - 0.5)
-        self._add_to_score(1 if waited else -_DECAY)
+        self._calm += 1
+        self._add_to_score(1 if waited and self._calm <= _LONGEST_CALM else -_DECAY)
 
     def _add_to_score(self, amount: float) -> None:
         self._rest -= 1

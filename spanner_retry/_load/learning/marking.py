@@ -30,6 +30,7 @@ class Read:
         self.is_marked = False
         self.first_row: list[str] = []
         self.seconds: float | None = None  # Until its first answer.
+        self._refusals = self.hot.refusals if self.hot else 0  # How many hints to pass over.
         self._request = request
         self._sql = getattr(request, "sql", None)
         self._now, self._sent = now, now()
@@ -42,16 +43,17 @@ class Read:
     def mark_if_hot(self) -> None:
         if self.hot is None or not self.hot.should_be_marked or self.rows is None:
             return
-        self._refusals = refusals = self.hot.refusals
-        if self._sql is None and not refusals:
+        if self._sql is None and not self._refusals:
             self.is_marked, self._request.lock_hint = True, _EXCLUSIVE
-        elif self._sql is not None and (hints := requests.hints_for(self._sql)[refusals:]):
+        elif self._sql is not None and (hints := requests.hints_for(self._sql)[self._refusals :]):
             self.is_marked, self._request.sql = True, hints[0] + self._sql
 
     def answered(self, result: Any) -> None:
         if self.seconds is None:
             self.seconds = self._now() - self._sent
             if self.hot is not None:
+                # A refusal counts only now, since the statement itself might have been at fault.
+                self.hot.refusals = max(self.hot.refusals, self._refusals)
                 width = len(result.metadata.row_type.fields)
                 self.first_row = requests.texts(result.values[:width])
 
@@ -59,7 +61,7 @@ class Read:
         """Spanner has refused the request. Returns whether the mark may be why."""
         if self.hot is None or not self.is_marked or self.seconds is not None:
             return False
-        self.is_marked, self.hot.refusals = False, self._refusals + 1
+        self.is_marked, self._refusals = False, self._refusals + 1
         if self._sql is None:
             self._request.ClearField("lock_hint")
         else:
@@ -134,8 +136,8 @@ class Marking:
             if read.hot is not None:
                 with _shared.lock:
                     hot = _shared.use(read.place)
-                    # A rival holds its locks for longer than a Commit takes, and we came midway.
-                    waited = hot.saw_answer(read.seconds) > commit_seconds / 2 and read.is_marked
+                    delay = hot.saw_answer(read.seconds)
+                    waited = read.is_marked and hot.is_a_wait(delay, commit_seconds)
                     hot.saw_no_abort(was_written=was_written and is_committed, waited=waited)
 
     def _explained(self, reads: list[Read]) -> list[tuple[Read, requests.Rows, bool]]:

@@ -22,6 +22,8 @@ _TOKEN = re.compile(
     | (?P<other>\S)""",
     re.VERBOSE | re.DOTALL,
 )
+# A second query, or a kind of comment or string that `_TOKEN` might misread.
+_UNSURE = re.compile(r"\bselect\b.*\bselect\b|#|\$\w*\$|\r(?!\n)", re.IGNORECASE | re.DOTALL)
 _KEYWORDS = {"select", "from", "where", "and", "in", "unnest", "as", "limit", "for", "order", "by"}
 _KEYWORDS |= {"update", "set", "delete"}
 # These match a statement's outline, in which each name is N and each value is V.
@@ -97,7 +99,9 @@ def texts(values: Iterable[Any]) -> list[str]:
 
 
 def _parse(pattern: re.Pattern[str], statement: Any) -> Rows | None:
-    tokens = _tokens(statement.sql) if len(statement.sql) <= _LONGEST_SQL else []
+    if len(statement.sql) > _LONGEST_SQL or _UNSURE.search(statement.sql):
+        return None
+    tokens = _tokens(statement.sql)
     outline = " ".join(symbol for symbol, _ in tokens)
     if not (match := pattern.fullmatch(outline)):
         return None
