@@ -159,5 +159,5 @@ def run(emulator):
 
 def run_variants(emulator):
     compare(emulator, "Aborts carry a 20 ms RetryInfo (through the proxy)", with_retry_info, 3)
-    compare(emulator, "4 processes x 4 threads", processes, 3)
+    compare(emulator, "4 processes x 4 threads", processes, 15)
     compare(emulator, "16 asyncio tasks", tasks, 3)
