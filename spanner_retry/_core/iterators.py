@@ -88,6 +88,7 @@ class Recording:
         return item
 
     async def close(self) -> None:
+        self.watch = nullcontext  # It leads back here, and a cycle would keep the items alive.
         if self.is_to_close and type(self.source) is AsyncGeneratorType:
             await self.source.aclose()
         elif self.is_to_close and type(self.source) is GeneratorType:

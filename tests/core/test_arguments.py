@@ -4,10 +4,12 @@ import collections
 import functools
 import io
 import itertools
+import weakref
 
 import pytest
 
-from spanner_retry import TransactionUsageError, current_attempt, transactional
+from spanner_retry import TransactionUsageError, current_attempt, run_with_retry, transactional
+from spanner_retry.testing import FakeDatabase
 
 from ..harness import SELECT, as_plain_function, done
 
@@ -155,3 +157,13 @@ def test_other_one_shot_arguments_are_passed_as_they_are_with_one_warning_each(
     expected = ["argument 1 is a StringIO", "argument found is a StreamedResultSet"]
     assert [record.levelname for record in caplog.records] == ["WARNING"] * (2 if aborts else 0)
     assert all(text in caplog.text for text in expected) == bool(aborts)
+
+
+def test_the_items_are_let_go_when_the_call_ends():
+    class Item:
+        pass
+
+    def first(txn, items):
+        return weakref.ref(next(items))
+
+    assert run_with_retry(FakeDatabase(aborts=1), first, (Item() for _ in range(2)))() is None

@@ -210,6 +210,10 @@ def test_a_field_that_its_class_computes_is_not_computed_again():
     once(database := FakeDatabase(), value, "dict[str, list[Charge]]")
     assert once(database, ..., "dict[str, list[Charge]]") == value
 
+    row = {"value": {"amount": "2"}, "derived": {".fee": {"price": "9"}, ".number": -1}}
+    rebuilt = typed.Annotation(returning(..., Charge), typed.RETURN).rebuild(row)
+    assert (rebuilt.fee, rebuilt.number) == (Line(Decimal(9)), -1)
+
     without = define("dataclass", ("amount", Decimal), ("number", int, 0))
     with pytest.raises(TransactionUsageError, match=r"did commit.*fee' that its annotation lacks"):
         once(database, ..., dict[str, list[without]])
