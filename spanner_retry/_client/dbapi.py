@@ -25,6 +25,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
     runs_in_an_attempt = True  # For the guard.
     inside_transaction = False  # As far as a pool needs to know.
+    read_only = False  # In place of the driver's property. A pool assigns to it.
 
     def __init__(self, model: Any, attempt: Attempt, txn: Any, fixed: frozenset[str]) -> None:
         """`model` is a plain connection with the ORM's settings. The call has `fixed` some."""
@@ -47,14 +48,6 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     @autocommit.setter
     def autocommit(self, _: bool) -> None:
         pass  # An engine may default to it, but a call is always a transaction.
-
-    @property
-    def read_only(self) -> bool:
-        return False  # Otherwise the driver would take a snapshot of its own.
-
-    @read_only.setter
-    def read_only(self, wanted: bool) -> None:
-        self._wants_read_only = wanted
 
     def cursor(self) -> "_Cursor":
         return _Cursor(self)
@@ -87,11 +80,12 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         attempt = self.attempt
         attempt.check_may_run_statement()
         attempt.count_dbapi_statement()
-        if self._wants_read_only and not attempt.is_read_only:
+        if self.read_only and not attempt.is_read_only:
             raise attempt.misuse(
                 "The connection is read-only, and a call is a read-write transaction",
                 "Run it with read_with_retry, or with read_only=True on the decorator",
             )
+        self.read_only = False  # Otherwise the driver would take a snapshot of its own.
         if attempt.is_read_only and self.staleness:
             raise attempt.misuse(
                 "The connection has a staleness of its own, and the call has chosen its moment",

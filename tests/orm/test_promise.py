@@ -89,7 +89,7 @@ def test_every_report_matches_the_ledger(orm):
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.long
 def test_an_interruption_anywhere_leaves_nothing_behind(orm, sessions):
-    points, problems = Sweep(AsTheClient(orm), "commit", TimeLimit).run(itertools.count(step=5))
+    points, problems = Sweep(AsTheClient(orm), "commit", TimeLimit).run(itertools.count())
     assert problems == []
     assert points > 50
 
