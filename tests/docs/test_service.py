@@ -103,6 +103,8 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         assert service.account("alice").json() == {"id": "alice", "balance": 90}
         assert service.account("nobody").status_code == 404
 
+        # Receipts that wait together have no order, and the relay's commit could take the fault.
+        eventually(lambda: len(service.receipts()) == 1 and not stored(bank.direct))
         faults.lose_commit_reply()
         second = service.pay("lost reply")
         assert (second.status_code, second.json()["balance"]) == (201, 80)
