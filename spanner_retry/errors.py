@@ -111,14 +111,28 @@ class AfterCommitError(SpannerRetryError):
 
 
 class SideEffectError(SpannerRetryError):
-    """The guard stopped a side effect inside a callback."""
+    """The guard stopped a side effect inside a callback, or the rerun that would repeat one."""
 
-    def __init__(self, what: str, filename: str, lineno: int, *, advice: str = _ADVICE) -> None:
-        super().__init__(
-            f"Stopped a side effect in a transaction callback: {what}, at {filename}:{lineno}. "
-            "The callback can run more than once, and so would this. Nothing was committed. "
-            + advice
-        )
+    def __init__(
+        self,
+        what: str,
+        filename: str,
+        lineno: int,
+        *,
+        advice: str = _ADVICE,
+        was_stopped: bool = True,
+    ) -> None:
+        if was_stopped:
+            problem = (
+                f"Stopped a side effect in a transaction callback: {what}, at {filename}:{lineno}. "
+                "The callback can run more than once, and so would this."
+            )
+        else:
+            problem = (
+                f"A side effect has happened once in an attempt that then had to be run again: "
+                f"{what}, at {filename}:{lineno}."
+            )
+        super().__init__(f"{problem} Nothing was committed. {advice}")
         self.what = what
         self.filename = filename
         self.lineno = lineno

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ._guard import allow_side_effects
+from ._guard import Unwatched
 from ._health_states import Health, HealthEvent
 from ._rules.health import HealthStates
 from ._runtime import callables, checks
@@ -112,7 +112,7 @@ class _Announcer:
             raise
 
     async def _announce(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        with self._one_at_a_time, allow_side_effects():
+        with self._one_at_a_time, Unwatched():
             while self._on_change is not None and self.events:
                 with logs.logging_failure("on_change"):
                     result = self._on_change(self.events.popleft())

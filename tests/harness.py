@@ -20,6 +20,7 @@ from google.cloud.spanner_v1 import KeySet
 
 from spanner_retry import (
     after_commit,
+    allow_side_effects,
     current_attempt,
     idempotency,
     read_with_retry,
@@ -80,6 +81,12 @@ async def done(value):
 async def rows(statement):
     stream = await done(statement)
     return [row async for row in stream] if hasattr(stream, "__aiter__") else list(stream)
+
+
+def apart(start, *args):
+    """From a callback, starts work that is no part of it, as a rival's is."""
+    with allow_side_effects():
+        return start(*args)
 
 
 def set_balance(txn, account, balance):

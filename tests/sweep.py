@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import uuid
 import warnings
 from collections import Counter
@@ -123,6 +124,15 @@ def background_jobs():
     return {*threads, *jobs._tasks}
 
 
+def is_inside_grpcs_lock(frame):
+    """gRPC starts a thread for each stream, and its channel survives no error meanwhile.
+
+    That is as true of its own code there, and of `Thread.start`, as of our wrapper around that.
+    """
+    callers = [each.f_code.co_name for each, _ in itertools.islice(traceback.walk_stack(frame), 8)]
+    return "_run_channel_spin_thread" in callers
+
+
 class Trap:
     """Raises `error` at the `point`th function entry of the package.
 
@@ -151,7 +161,7 @@ class Trap:
 
     def _trace(self, frame, event, argument):
         is_ours = frame.f_code.co_filename.startswith(PACKAGE) and _trap.get(None) is self
-        if is_ours and next(self._entries) == 0:
+        if is_ours and not is_inside_grpcs_lock(frame) and next(self._entries) == 0:
             self.where = f"{frame.f_code.co_qualname}:{frame.f_lineno}"
             signal.raise_signal(signal.SIGUSR1)
 

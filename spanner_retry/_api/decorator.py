@@ -37,6 +37,7 @@ from .._core.options import (
     right_place_for,
 )
 from .._core.seam import Fake
+from .._core.starters import MustBeAwaited
 from .._once import fingerprints, keys
 from .._orm.binding import Handle
 from .._runtime import callables, checks
@@ -192,6 +193,8 @@ class _Transactional:
         wrapper: Any = call_async if self._driver.asynchronous else call_sync
         functools.update_wrapper(wrapper, self._f)
         wrapper.__signature__ = self._signature
+        if self._driver.asynchronous and self._joined is not None:
+            wrapper = MustBeAwaited(wrapper, self._name)
         return cast(Callable[..., Any], wrapper)
 
     def _has_factory(self) -> bool:
@@ -221,7 +224,10 @@ class _Transactional:
             return self._claim(args, kwargs).run_joined(run, self._driver, txn)
 
         whole = _orm.joining(run_once if self._keying else run, outer, binding, self._driver)
-        return run_joined(outer, self._joined, whole, database, self._driver)
+        takes_turns = binding is not None or not self._read_only  # An ORM's session is shared.
+        return run_joined(
+            outer, self._joined, whole, database, self._driver, takes_turns=takes_turns
+        )
 
     def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keys.Claim:
         keying, before = self._keying, self._before

@@ -3,11 +3,12 @@
 The client is imported on first use, so that importing this package stays cheap.
 """
 
-from . import by_key, single_use
+from . import by_key, cells, single_use
 from .classes import (
     database_behind,
     forbid_plain_transactions,
     in_plain_transaction,
+    is_patched,
     is_result_set,
     isolation,
     skip_region_lookup,
@@ -16,10 +17,12 @@ from .classes import (
 from .observability import Observability, tracer_provider
 from .pool import Pool
 from .sender import Rpc, Sender
+from .tracker import Listener
 from .transaction import OPTIONS, Snapshot, Transaction, refusals_to_write
 
 __all__ = [
     "OPTIONS",
+    "Listener",
     "Observability",
     "Pool",
     "Rpc",
@@ -27,9 +30,11 @@ __all__ = [
     "Snapshot",
     "Transaction",
     "by_key",
+    "cells",
     "database_behind",
     "forbid_plain_transactions",
     "in_plain_transaction",
+    "is_patched",
     "is_result_set",
     "isolation",
     "refusals_to_write",

@@ -102,6 +102,14 @@ def database_behind(value: Any, *, asynchronous: bool) -> Any:
     return behind if issubclass(type(behind), kind) else None
 
 
+def is_patched(database: Any, method: str) -> bool:
+    """Whether something has taken the place of that method, without saying that it wraps it."""
+    function = inspect.unwrap(getattr(database, method))
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    defined_as = getattr(getattr(function, "__code__", None), "co_qualname", "")
+    return defined_as not in [f"{kind.__qualname__}.{method}" for kind in type(database).__mro__]
+
+
 def isolation(level: object, database: Any) -> str:
     """The name of the level at which a transaction with this option runs."""
     options = import_module(_PACKAGE).TransactionOptions

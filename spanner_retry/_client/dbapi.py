@@ -55,7 +55,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     def transaction_checkout(self) -> "_Transaction":
         """`_transaction` stays `None`, or the driver would resend a failed first statement."""
         self.apply_settings()
-        return _Transaction(self._txn, self.attempt)
+        return _Transaction(self._txn)
 
     def apply_settings(self) -> None:
         """Give the transaction the connection's isolation level and tag."""
@@ -181,7 +181,7 @@ def open_transaction(connection: Any) -> Any:
     return txn
 
 
-def batch_failed(attempt: Attempt, cause: BaseException | None = None) -> None:
+def batch_failed(attempt: Attempt, cause: BaseException) -> None:
     attempt.forbid_commit(
         "An executemany() failed, which leaves its earlier statements in place, and the callback "
         "went on",
@@ -222,16 +222,9 @@ class _Transaction:
 
     _transaction_id = b"begun"  # Otherwise it resends a first batch after any exception.
 
-    def __init__(self, txn: Any, attempt: Attempt) -> None:
+    def __init__(self, txn: Any) -> None:
         self.execute_sql = txn.execute_sql
-        self._txn = txn
-        self._attempt = attempt
-
-    def batch_update(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        status, row_counts = self._txn.batch_update(*args, **kwargs)
-        if status.code:
-            batch_failed(self._attempt)
-        return status, row_counts
+        self.batch_update = txn.batch_update
 
 
 class _NoReplay:

@@ -29,14 +29,12 @@ class Stream:
         attempt: Attempt,
         driver: Driver,
         unfinished: dict[int, Stream],
-        on_failure: Callable[[BaseException], None],
     ) -> None:
         self.statement = statement
         self.reading = False
         self._attempt = attempt
         self._driver = driver
         self._unfinished = unfinished
-        self._on_failure = on_failure
         self._closers = [partial(unfinished.pop, id(statement.message), None)]
         self._chunks: Any = None
         self._complete = False
@@ -120,5 +118,4 @@ class Stream:
 
     def _failed(self, error: BaseException) -> None:
         self.statement.abandon(error)
-        self._on_failure(error)
         self.close()

@@ -8,7 +8,6 @@ from google.api_core import exceptions as api
 
 from .._rules.attempt import Attempt, AttemptAborted, Stage
 from .._runtime.interruptions import is_interruption
-from .._runtime.tasks import TaskFailures
 from .commit import Commit, NotSettled, roll_back
 from .headers import with_new_request_id
 from .routes import Metadata
@@ -31,7 +30,6 @@ class TransactionStub:
     def __init__(self, attempt: Attempt, sender: Sender, *, multiplexed: bool) -> None:
         self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
         self.opened: list[str] = []  # Streams, by their SQL or table.
-        self.task_failures = TaskFailures() if sender.driver.asynchronous else None
         self.committing = Commit(attempt, sender)
         self.rollback_limit: float | None = None
         self._attempt = attempt
@@ -57,7 +55,7 @@ class TransactionStub:
         if stream is None:
             statement = self._statement(method, request, metadata, timeout)
             stream = self.streams[id(request)] = Stream(
-                statement, self._attempt, self._sender.driver, self.streams, self.note_failure
+                statement, self._attempt, self._sender.driver, self.streams
             )
             fields = type(request).pb(request)
             self.opened.append(fields.table if method == "streaming_read" else fields.sql)
@@ -94,16 +92,9 @@ class TransactionStub:
             f"The callback called txn.{method}()", "Return to commit, or raise to roll back"
         )
 
-    def note_failure(self, error: BaseException) -> None:
-        """A statement failed, perhaps in a task whose result no one will look at."""
-        if self.task_failures and isinstance(error, Exception) and not self._attempt.retry_reason:
-            self.task_failures.note_error(error)
-
     def _statement(
         self, method: str, request: Any, metadata: Metadata, timeout: Any = None
     ) -> StatementRpc:
-        if self.task_failures is not None:
-            self.task_failures.note_worker()
         if (flag := _LAST.get(method)) and getattr(fields := type(request).pb(request), flag):
             setattr(fields, flag, self._attempt.may_send_last_statement())
         rpc = Rpc(self._sender, method, request, metadata)
@@ -125,7 +116,12 @@ class TransactionStub:
             statement.abandon(error)
             if status.code == _ABORTED:
                 await statement.recover(error)
-            self.note_failure(error)
+            self._attempt.forbid_commit(
+                "A batch of DML failed, in batch_update() or executemany(), which leaves its "
+                "earlier statements in place, and the callback went on",
+                "Raise when a batch fails. To survive the failure of one statement, send it alone",
+                error,
+            )
         return reply
 
     async def _begin(self, request: Any, metadata: Metadata) -> Any:

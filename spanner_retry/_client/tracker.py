@@ -7,14 +7,15 @@ awaited. Committing without them would commit half of what the callback meant.
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
-from .._rules import failures, sql, tables
+from .._rules import failures, sql
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.references import within_reach
+from .cells import OWN_READ
 from .classes import is_result_set
 from .stub import TransactionStub
 
@@ -26,6 +27,18 @@ _STATEMENTS = {
     "batch_update": None,
     "begin": None,
 }
+_MUTATIONS = "insert", "update", "insert_or_update", "replace", "delete"
+
+
+class Listener(Protocol):
+    """Is told what the callback asks of its transaction."""
+
+    def buffered(self, mutation: Any) -> None: ...
+
+    def read(self, text: str, columns: Sequence[str] | None) -> None:
+        """`text` is a table if there are `columns`, and otherwise a query."""
+
+    async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None: ...
 
 
 class StatementTracker:
@@ -37,13 +50,15 @@ class StatementTracker:
         attempt: Attempt,
         driver: Driver,
         stub: TransactionStub,
-        on_read: Callable[[], None],
+        on_write: Callable[[], None],
     ) -> None:
         self._txn = txn
         self._attempt = attempt
         self._driver = driver
         self._stub = stub
-        self._on_read = on_read
+        self._on_write = on_write
+        self._listener: Listener | None = None
+        self._reads: list[tuple[str, Sequence[str] | None]] = []  # Until there is a listener.
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
         shadows = vars(txn)
@@ -51,10 +66,23 @@ class StatementTracker:
             shadows[name] = functools.partial(self._call, name, getattr(txn, name), parameter)
         for name in "commit", "rollback":
             shadows[name] = functools.partial(self._refuse, name)
+        for name in () if attempt.is_read_only else _MUTATIONS:
+            shadows[name] = functools.partial(self._buffer, getattr(txn, name))
+
+    def follow(self, listener: Listener) -> None:
+        """Tell `listener` of the reads and the mutations so far, and of all that is to come."""
+        if not self._attempt.is_read_only:
+            self._listener = listener
+            for text, columns in self._reads:
+                listener.read(text, columns)
+            for mutation in self._txn._mutations:
+                listener.buffered(mutation)
 
     def detach(self) -> None:
         self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
-        for name in *_STATEMENTS, "commit", "rollback":
+        self._listener = None
+        mutations = () if self._attempt.is_read_only else _MUTATIONS
+        for name in *_STATEMENTS, *mutations, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
     async def check_complete(self, objects_outliving_callback: Iterable[object]) -> None:
@@ -66,11 +94,6 @@ class StatementTracker:
             raise attempt.misuse(
                 "A statement was never awaited, or was still running when the callback returned",
                 "Await every statement",
-            )
-        if stub.task_failures and stub.task_failures.any_unseen():
-            raise attempt.misuse(
-                "A statement, or other work, failed in a task whose result nothing looked at",
-                "Await every statement, and every task that runs one",
             )
         if streams or len(self._streams) > len(stub.opened):
             self._check_streams_were_read(objects_outliving_callback)
@@ -105,6 +128,12 @@ class StatementTracker:
     def _refuse(self, name: str, /, *_: object, **__: object) -> None:
         raise self._stub.ended_by_hand(name)
 
+    def _buffer(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._on_write()
+        method(*args, **kwargs)
+        if self._listener is not None:
+            self._listener.buffered(self._txn._mutations[-1])
+
     def _call(
         self,
         name: str,
@@ -116,12 +145,20 @@ class StatementTracker:
     ) -> Any:
         attempt, marker = self._attempt, object()
         attempt.check_may_run_statement()
-        if attempt.is_read_only and (problem := _write_in(name, args, kwargs)):
-            raise attempt.cannot_write(problem)
+        if name == "batch_update":  # Its statements may come from a generator, and we look first.
+            args = (list(args[0] if args else kwargs.pop("statements")), *args[1:])
+        dml = _dml_in(name, args, kwargs)
+        if dml and attempt.is_read_only:
+            raise attempt.cannot_write("sent DML")
         self._unfinished.add(marker)
 
         async def statement() -> Any:
             try:
+                if dml:
+                    self._on_write()
+                if self._listener is not None:
+                    for text, params in dml:
+                        await self._listener.sending_dml(text, params or {})
                 # Some releases refuse a statement while an earlier one has not brought the id.
                 self._txn._read_request_count = 0
                 if attempt.begin_explicitly and name != "begin":
@@ -130,18 +167,23 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
-                    if getattr(self._txn, "_mutations", ()) and _is_users_read(parameter, text):
-                        self._on_read()
+                    if not dml and kwargs.get("request_options") is not OWN_READ:
+                        self._note_read(text, _columns_in(name, args, kwargs))
                 return result
             except BaseException as error:
                 if parameter is None and is_interruption(error):
                     attempt.left_unresolved("begin" if name == "begin" else "dml", error)
-                self._stub.note_failure(error)
                 raise
             finally:
                 self._unfinished.discard(marker)
 
         return self._driver.run_or_return_awaitable(statement())
+
+    def _note_read(self, text: str, columns: Sequence[str] | None) -> None:
+        if self._listener is None:
+            self._reads.append((text, columns))
+        else:
+            self._listener.read(text, columns)
 
     async def _begin(self) -> None:
         """Not before the callback: if it only buffers mutations, Begin must carry one of them."""
@@ -154,12 +196,18 @@ class StatementTracker:
                 raise
 
 
-def _write_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    is_dml = method == "execute_sql" and sql.is_dml(args[0] if args else kwargs.get("sql"))
-    return "sent DML" if is_dml or method in ("execute_update", "batch_update") else None
+def _dml_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The text and the parameters of each statement of DML in a call of that method."""
+    if method == "batch_update":
+        return [(each, None) if isinstance(each, str) else (each[0], each[1]) for each in args[0]]
+    text = args[0] if args else kwargs.get("sql", kwargs.get("dml"))
+    if method == "execute_update" or (method == "execute_sql" and sql.is_dml(text)):
+        return [(str(text), args[1] if len(args) > 1 else kwargs.get("params"))]
+    return []
 
 
-def _is_users_read(parameter: str, text: str) -> bool:
-    return (
-        not str(text).startswith(tables.PREFIX) if parameter == "table" else not sql.may_write(text)
-    )
+def _columns_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str] | None:
+    if method != "read":
+        return None
+    columns: Sequence[str] = args[1] if len(args) > 1 else kwargs["columns"]
+    return columns

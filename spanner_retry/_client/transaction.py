@@ -15,7 +15,7 @@ from . import by_key
 from .classes import require_names, unsupported
 from .sender import Sender
 from .stub import TransactionStub
-from .tracker import StatementTracker
+from .tracker import Listener, StatementTracker
 
 _BEGIN_OPTIONS = (
     "exclude_txn_from_change_streams",
@@ -41,7 +41,7 @@ class Transaction:
         sender: Sender,
         session: Any,
         options: Mapping[str, Any],
-        on_read: Callable[[], None],
+        on_write: Callable[[], None],
         *,
         observability_options: object,
     ) -> None:
@@ -60,7 +60,7 @@ class Transaction:
             txn._wait_for_transaction_begin = _Nothing
         elif hasattr(txn, "_transaction_begin_event"):
             txn._transaction_begin_event.set()
-        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_read)
+        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_write)
 
     def _open(self, session: Any) -> Any:
         txn = session.transaction(client_context=self._options.get("client_context"))
@@ -71,10 +71,8 @@ class Transaction:
             txn._multiplexed_session_previous_transaction_id = self._attempt.predecessor
         return txn
 
-    @property
-    def buffered(self) -> int:
-        """How many mutations wait for the Commit."""
-        return len(self.txn._mutations)
+    def follow(self, listener: Listener) -> None:
+        self._tracker.follow(listener)
 
     def callback_ended(self) -> None:
         self._tracker.detach()
@@ -87,7 +85,7 @@ class Transaction:
         """Commit what the callback did, together with `inserts`."""
         attempt, txn, database = self._attempt, self.txn, self._sender.database
         await self._tracker.check_complete(objects_outliving_callback)
-        has_writes = self.buffered or [each for each in inserts if each.is_worth_a_commit]
+        has_writes = txn._mutations or [each for each in inserts if each.is_worth_a_commit]
         if attempt.transaction_id is None and not has_writes:
             attempt.commit_needless()
             return
@@ -148,8 +146,6 @@ class Transaction:
 
 class Snapshot(Transaction):
     """For a read-only call. It holds no locks, and Spanner need not hear of its end."""
-
-    buffered = 0
 
     def _open(self, session: Any) -> Any:
         snapshot = session.snapshot(multi_use=True, **self._options)

@@ -20,15 +20,16 @@ from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._telemetry import Telemetry
 from .arguments import Callback
+from .branches import check_branches, note_a_write
 from .callback import run_callback
 from .context import AttemptContext, Transaction, nested_transaction
 from .deadlines import schedule_for
-from .hooks import CommitHooks, Hooks, RollbackHooks, stored_functions
-from .joining import warn_of_a_stale_read
+from .hooks import CommitHooks, Hooks, RollbackHooks
 from .options import Options
 from .participant import Participant, Run
 from .seam import SEAM
 from .sessions import SessionLease
+from .stored_hooks import stored_functions
 
 _MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
 
@@ -145,7 +146,7 @@ class Call:
             self._sender,
             session,
             options,
-            warn_of_a_stale_read,
+            note_a_write,
             observability_options=self._observability.options,
         )
 
@@ -179,6 +180,8 @@ class Call:
                 previous.forget_tracebacks(keep=self._handled_before)
             await run_callback(self._run_callback, self._context, self._driver)
             transaction.callback_ended()
+            if self._context.branches:
+                await check_branches(self._context, self._driver)
             if attempt.error is not None:
                 self._callback.explain(attempt.error)
             elif not (attempt.is_duplicate or attempt.wants_rollback):

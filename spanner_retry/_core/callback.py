@@ -13,6 +13,7 @@ from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import is_interruption, raise_if_interruption, related
 from .._runtime.tasks import Cancellation
 from ..policy import RetryPolicy
+from . import starters
 from .context import AttemptContext, current, runs_on
 from .participant import Run
 
@@ -27,8 +28,9 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
     """
     attempt, policy = context.attempt, context.options.policy
     schedule, watch = attempt.schedule, None
+    starters.install()
     if policy.side_effects != "off":
-        _guard.install(follow_tasks=context.asynchronous and bool(policy.allow_modules))
+        _guard.install()
         watch = _guard.Watch(
             attempt,
             policy.side_effects,
@@ -49,7 +51,7 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
                 result = await result
             told = 0
             while told < len(context.participants):  # Telling one can bring in another.
-                list(context.participants.values())[told].callback_returned(result, attempt)
+                await list(context.participants.values())[told].callback_returned(result, attempt)
                 told += 1
     except Exception as raised:
         raise_if_interruption(raised)

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar, cast
 
-from .._client import Sender
+from .._client import Listener, Sender
 from .._rules.attempt import Attempt, Stage
 from .._rules.tables import Insert
 from .._runtime.drivers import Driver
+from .._runtime.jobs import Event
 from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
 from .options import Options
@@ -26,8 +27,7 @@ class Transaction(Protocol):
 
     txn: Any
 
-    @property
-    def buffered(self) -> int: ...
+    def follow(self, listener: Listener) -> None: ...
     def callback_ended(self) -> None: ...
     async def commit(
         self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
@@ -45,7 +45,6 @@ class JoinedFunction:
     isolation_level: object
     is_read_only: bool = False
     staleness: dict[str, Any] = field(default_factory=dict)  # Its options for a snapshot.
-    was_warned: bool = False
 
 
 def running_callbacks() -> list[AttemptContext]:
@@ -68,7 +67,8 @@ class AttemptContext:
     participants: dict[object, Participant]  # Shared with the functions that join.
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
-    follows_mutations: bool = False  # Whether code other than `function` has buffered any.
+    branches: list[Any] = field(default_factory=list)  # Of `Branch`, and shared likewise.
+    turns: list[Event] = field(default_factory=list)  # Of the functions that are joining this one.
     is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
     thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
 
@@ -90,7 +90,7 @@ class AttemptContext:
         return [each for each in self.participants.values() if each.lasts_one_attempt]
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
-        return replace(self, function=function, enclosing=running_callbacks())
+        return replace(self, function=function, enclosing=running_callbacks(), turns=[])
 
 
 current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)

@@ -32,6 +32,13 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Any:
     if run is None and isinstance(fake := getattr(value, "_fake_database", None), Fake):
         return fake
     if (database := _client.database_behind(value, asynchronous=driver.asynchronous)) is not None:
+        if _client.is_patched(database, name := "snapshot" if to_read else "run_in_transaction"):
+            raise TransactionUsageError(
+                f"A plain function has been patched over {name}. We do not call that method, so "
+                "the real database would be used. Nothing was sent. In a test, patch it with "
+                "mock.Mock(side_effect=fn), or pass a FakeDatabase. Give an instrumentation's "
+                "wrapper functools.wraps."
+            )
         return database
     if _client.database_behind(value, asynchronous=not driver.asynchronous) is None:
         raise TransactionUsageError(

@@ -1,48 +1,27 @@
 """Running an attempt's hooks: those of `after_commit`, or else those of `after_rollback`."""
 
+import asyncio
 import inspect
 import sys
 from abc import ABC, abstractmethod
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
-from weakref import WeakKeyDictionary
 
 from .._rules.attempt import Stage
 from .._rules.outcome import cause_of_rollback
 from .._runtime import callables
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption, related
+from .._runtime.jobs import Job
 from ..errors import TransactionUsageError
 from .context import AttemptContext, current
 from .seam import SEAM
 
 USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
-
-
-# Takes the attempt, the hook as it was given, and the same as a direct call of the function.
-Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
-
-# The functions that a feature stores with the commit, each with its own way to be queued.
-stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
-
-
-def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
-    """If `hook` comes down to a call of one of `stored_functions`: its queue, and that call."""
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}
-    while isinstance(hook, partial | MethodType):
-        if isinstance(hook, MethodType):
-            hook, args = hook.__func__, (hook.__self__, *args)
-        else:
-            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
-    queue = stored_functions.get(hook) if type(hook) is FunctionType else None
-    return None if queue is None else (queue, partial(hook, *args, **kwargs))
 
 
 class Hooks(ABC):
@@ -54,6 +33,7 @@ class Hooks(ABC):
         self._driver = driver
         self._telemetry = context.telemetry
         self._job = driver.protected_job(self._run_in_context)
+        self._async_hook: Job | None = None  # The latest.
 
     async def run(self) -> None:
         """Called again after an interruption, it runs those that are left."""
@@ -66,6 +46,8 @@ class Hooks(ABC):
     async def _run_in_context(self) -> None:
         token = current.set(self._context)
         try:
+            if self._async_hook is not None and self._async_hook.is_running:
+                await self._async_hook.join(None)
             await self._run_all()
         finally:
             with suppress(ValueError):  # An abandoned task is closed in someone else's context.
@@ -82,7 +64,7 @@ class Hooks(ABC):
         try:
             result = (hook := take_hook())()
             if self._driver.asynchronous and inspect.isawaitable(result):
-                await result
+                await self._await_with_grace(result)
             elif inspect.iscoroutine(result):
                 result.close()
                 raise TransactionUsageError(
@@ -92,9 +74,37 @@ class Hooks(ABC):
             report(error)
             if isinstance(error, Exception) and not is_interruption(error, called=hook):
                 return error
-            if not isinstance(error, CancelledError) or self._attempt.interruption is None:
+            is_running = self._async_hook is not None and self._async_hook.is_running
+            is_first = self._attempt.interruption is None
+            if is_first or is_running or not isinstance(error, CancelledError):
                 raise
         return None
+
+    async def _await_with_grace(self, hook: Awaitable[object]) -> None:
+        """Await a hook in a task of its own, which a cancellation reaches only after the grace.
+
+        A second cancellation ends the wait, and the hook has the rest of its grace by itself.
+        """
+        failures: list[Exception] = []
+
+        async def run() -> None:
+            try:
+                await hook
+            except Exception as error:
+                failures.append(error)
+
+        job = self._async_hook = self._driver.protected_job(run)
+        try:
+            await job.join(None)
+        except CancelledError as cancellation:
+            self._attempt.interrupt(cancellation)
+            timer = asyncio.get_running_loop().call_later(self._attempt.schedule.grace, job.cancel)
+            if job.is_running:
+                await job.join(None)
+            timer.cancel()
+        job.raise_error()
+        if failures:
+            raise failures.pop()
 
 
 class CommitHooks(Hooks):

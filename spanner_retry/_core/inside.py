@@ -10,7 +10,8 @@ from .._runtime import callables
 from .._runtime.drivers import discard
 from ..errors import TransactionUsageError
 from .context import AttemptContext, current
-from .hooks import USE_ASYNC, stored_hook
+from .hooks import USE_ASYNC
+from .stored_hooks import stored_function_behind, stored_hook
 
 P = ParamSpec("P")
 
@@ -28,6 +29,13 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     if (stored := stored_hook(hook)) is not None:
         queue, direct_call = stored
         queue(context, hook, direct_call)
+    elif name := stored_function_behind(hook):
+        raise context.attempt.misuse(
+            f"A plain hook would call the durable function {name}, so nothing would be stored and "
+            "a crash would lose it",
+            "Pass that function itself, as in after_commit(fn, x) or on_commit(partial(fn, x)), "
+            "and put @durable above any other decorator",
+        )
     else:
         _check_can_run(fn, context)
         context.attempt.queue_hook(hook)
@@ -50,8 +58,8 @@ def _context_for(name: str, fn: Callable[..., object]) -> AttemptContext:
     if context is None or context.attempt.stage is not Stage.CALLBACK:
         raise TransactionUsageError(
             f"{name}() was called outside a transaction callback, or after its attempt had "
-            "ended, and nothing was queued. Call it from the function that run_with_retry runs; "
-            "to reach a worker thread, use contextvars.copy_context().run."
+            "ended, and nothing was queued. Call it from the function that run_with_retry runs, "
+            "or from a thread or a task which that function starts and waits for."
         )
     attempt = context.attempt
     if not callable(fn):

@@ -10,7 +10,9 @@ from .._rules.attempt import Attempt, Stage
 from .._rules.commit_state import CommitState
 from .._rules.sql import is_dml
 from .._runtime.drivers import Driver
+from .._runtime.jobs import Event
 from .context import AttemptContext, JoinedFunction, current
+from .overwrites import Overwrites
 
 
 def attempt_to_join(database: Any) -> AttemptContext | None:
@@ -21,7 +23,7 @@ def attempt_to_join(database: Any) -> AttemptContext | None:
         is_a_hook = attempt.commit_state is CommitState.COMMITTED or context.is_rolled_back
         if attempt.database == database.name and not is_a_hook:
             if attempt.stage is not Stage.CALLBACK:
-                # A task that its attempt left behind. On its own, it would commit a part of that.
+                # Work that its attempt left behind. On its own, it would commit a part of that.
                 raise attempt.too_late()
             return context
     return None
@@ -33,16 +35,20 @@ async def run_joined(
     run: Callable[[Any], Any],
     database: Any,
     driver: Driver,
+    *,
+    takes_turns: bool,
 ) -> tuple[Any, Exception | None]:
     """The result or the error, which is not raised: a StopIteration cannot leave a coroutine."""
     attempt, transaction = outer.attempt, outer.transaction
     _check_compatible(outer, function, database, driver)
     context = outer.joined_by(function)
-    buffered = transaction.buffered
-    context.follows_mutations = buffered > 0
+    outer.participant(Overwrites, outer)
+    turn = Event()
     attempt.join_started(context, function.name)
     token = current.set(context)
     try:
+        if takes_turns:
+            await _wait_for(turn, outer, driver)
         is_guest = function.is_read_only and not attempt.is_read_only
         result = run(ReadsOnly(transaction.txn, attempt) if is_guest else transaction.txn)
         if driver.asynchronous and inspect.isawaitable(result):
@@ -53,11 +59,26 @@ async def run_joined(
             return None, error
         raise
     finally:
+        turn.set()
+        if turn in outer.turns:
+            outer.turns.remove(turn)
         with suppress(ValueError):  # An abandoned task is closed in someone else's context.
             current.reset(token)
     attempt.join_ended(context, None)
-    outer.follows_mutations |= transaction.buffered > buffered
     return result, None
+
+
+async def _wait_for(turn: Event, outer: AttemptContext, driver: Driver) -> None:
+    """Functions that join one caller from several threads or tasks run one after another.
+
+    Each was written as a transaction, and locks do not keep apart the parts of a single one.
+    """
+    schedule = outer.attempt.schedule
+    outer.turns.append(turn)
+    turns = outer.turns.copy()
+    for earlier in turns[: turns.index(turn)]:
+        if not earlier.is_set and not await driver.wait(earlier, schedule.remaining):
+            raise outer.attempt.fail(schedule.exhausted("deadline"))
 
 
 class ReadsOnly:
@@ -74,16 +95,6 @@ class ReadsOnly:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._txn, name)
-
-
-def warn_of_a_stale_read() -> None:
-    """Called at each read. Reads do not see buffered mutations, which layers easily forget."""
-    context = current.get()
-    if context is None or context.function is None or not context.follows_mutations:
-        return
-    if not context.function.was_warned:
-        context.function.was_warned = True
-        context.telemetry.log_stale_read(context.function.name)
 
 
 def _check_compatible(

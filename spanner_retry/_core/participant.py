@@ -31,7 +31,7 @@ class Participant:
     def attempt_starting(self) -> None:
         """It may raise, to end the call."""
 
-    def callback_returned(self, result: object, attempt: Attempt) -> None:
+    async def callback_returned(self, result: object, attempt: Attempt) -> None:
         """This counts as the end of the callback: it may run statements, and may raise."""
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:

@@ -9,12 +9,14 @@ from typing import Any
 
 from google.api_core.exceptions import Aborted
 
+from .._client import Listener
 from .._rules.attempt import Attempt, Stage
 from .._rules.tables import Insert
 from .._runtime import callables
 from .._runtime.drivers import THREADED, Driver
 from .._runtime.jobs import run_to_end
 from .arguments import Callback
+from .branches import check_branches
 from .call import Call
 from .callback import run_callback
 from .context import AttemptContext
@@ -26,12 +28,13 @@ from .seam import Fake
 
 
 class _Transaction:
-    buffered = 0
-
     def __init__(self, attempt: Attempt, fake: Fake) -> None:
         self.txn = fake.txn
         self._attempt = attempt
         self._fake = fake
+
+    def follow(self, listener: Listener) -> None:
+        pass
 
     def callback_ended(self) -> None:
         pass
@@ -129,12 +132,14 @@ class MockCall(Call):
         run_to_end(run_callback(lambda txn: returned.append(callback(txn)), context, THREADED))
         if returned and self._driver.asynchronous and inspect.isawaitable(returned[0]):
             return self._run_async(lambda _: returned[0], context)
+        run_to_end(check_branches(context, THREADED))
         self._raise_if_failed(attempt)
         return returned[0]
 
     async def _run_async(self, callback: Callable[[Any], Any], context: AttemptContext) -> Any:
         await self._roll_back_abandoned(self._driver)
         await run_callback(callback, context, self._driver)
+        await check_branches(context, self._driver)
         self._raise_if_failed(context.attempt)
         return context.attempt.result
 

@@ -10,7 +10,7 @@ _PLUMBING = (
     "opentelemetry.exporter.",
     "opentelemetry.sdk.",
 )
-_CREDENTIALS = ("google.auth.", "google.oauth2.")
+_CREDENTIALS = ("google.auth.", "google.oauth2.", "google.cloud.spanner_v1.omni.")
 
 # What these do themselves is let through, but not what a function of the user's does below them.
 _OBSERVABILITY = (

@@ -3,28 +3,27 @@
 import asyncio
 import inspect
 import itertools
-import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from google import api_core
-
+from .._runtime.callables import is_library_file
 from . import innocent
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where the callback's part of the stack begins, in its own task and in those it started.
 _boundaries = {asyncio.Handle._run.__code__}
-# Libraries are also where ours were installed to, whatever that folder is called.
-_LIBRARIES = (sysconfig.get_path("stdlib"), f"{Path(api_core.__file__).parents[2]}{os.sep}")
 _DJANGO_MAIL = ("django.core.mail",)
 _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
-_DJANGO_CACHE = "django.core.cache"
+# These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
+_CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
+_TASK_GROUPS = "asyncio.taskgroups"
+_CLIENT = (
+    *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
+    *("grpc.", "google.api_core.", "google.auth."),
+)
 # These do too many things for all of one to be safe to repeat.
 _FRAMEWORKS = {"django", "rest_framework", "flask", "werkzeug", "starlette", "fastapi"}
 _FRAMEWORKS |= {"sqlalchemy", "boto3", "botocore", "googleapiclient"}
@@ -49,33 +48,71 @@ class Frame(NamedTuple):
         return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
 
 
-# The stack from which the running task was started, where that matters.
-started_from: ContextVar[tuple[Frame, ...]] = ContextVar("spanner_retry.started_from", default=())
-
-
 def boundary(fn: F) -> F:
     """Marks the function that calls callbacks."""
     _boundaries.add(fn.__code__)
     return fn
 
 
-def callbacks_frames() -> tuple[Frame, ...]:
+def is_started_by_the_client() -> bool:
+    """Whether the Spanner client, or what it runs on, has called our caller.
+
+    It starts tasks for every request, so this looks no further up the stack than it must.
+    """
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code not in _boundaries:
+        module = f"{frame.f_globals.get('__name__')}."
+        if not _only_starts_work(module):
+            return module.startswith(_CLIENT)
+        frame = frame.f_back
+    return False
+
+
+def _only_starts_work(module: str) -> bool:
+    return module.startswith(_CONCURRENCY) or innocent.only_wraps(module)
+
+
+def _callbacks_frames() -> list[Frame]:
     """Innermost first, and without our own."""
     frames, frame = [], inspect.currentframe()
     while (frame := frame and frame.f_back) and frame.f_code not in _boundaries:
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
         if not module.startswith("spanner_retry."):
             frames.append(Frame(module, code.co_name, code.co_filename, frame.f_lineno))
-    in_a_task = frame is None or frame.f_code is asyncio.Handle._run.__code__
-    return (*frames, *(started_from.get() if in_a_task else ()))
+    return frames
 
 
 class Stack:
-    """The callback's part of the stack, at a call to something in `target_module`."""
+    """The callback's part of the stack, at a call to something in `target_module`.
 
-    def __init__(self, target_module: str, users_package: str) -> None:
-        self._frames = (Frame(target_module), *callbacks_frames())
+    In a thread or a task, it goes on with the stack that this was `started_from`.
+    """
+
+    def __init__(
+        self, target_module: str, users_package: str, started_from: Sequence[Frame] = ()
+    ) -> None:
+        self.frames = (*_callbacks_frames(), *started_from)
+        self._frames = (Frame(target_module), *self.frames)
         self._users_package = users_package
+
+    def is_called_by_the_user(self) -> bool:
+        return bool(self.frames) and self._is_users(self.frames[0])
+
+    def is_started_by_the_user(self) -> bool:
+        """Whether the thread or task that is being started is the user's, and not a library's."""
+        for frame in self.frames:
+            if frame.module == _TASK_GROUPS or not _only_starts_work(f"{frame.module}."):
+                return self._is_users(frame)
+        return True
+
+    def user_of_the_cache(self, backend: str) -> str:
+        """The module that has called Django's cache. For a library, its package."""
+        for frame in self.frames:
+            is_users = self._is_users(frame)
+            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend]) and not is_users
+            if not (is_on_the_way or _only_starts_work(f"{frame.module}.")):
+                return frame.module if is_users or frame.package in _FRAMEWORKS else frame.package
+        return self._users_package
 
     def is_plumbing(self) -> bool:
         return any(map(innocent.is_plumbing, self._modules(), [f.function for f in self._frames]))
@@ -104,10 +141,11 @@ class Stack:
     def module_to_allow(self) -> str | None:
         """The library that the user's line called, or else the user's helper module.
 
-        There is none for a task queue or a mailer, and a framework is narrowed to the part in use.
+        There is none for a task queue or a mailer, and of a framework only its file storage.
         """
         position = self._users_position()
         callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
+        callees[1:] = [f for f in callees[1:] if f.package not in ("threading", "concurrent")]
         own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
         if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):
             return None
@@ -119,7 +157,7 @@ class Stack:
         if callee.is_in(["django.core.files.storage"]):
             return callee.module
         if callee.package in _FRAMEWORKS:
-            return _DJANGO_CACHE if any(f.is_in([_DJANGO_CACHE]) for f in callees) else None
+            return None
         if callee.package not in sys.stdlib_module_names:
             return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
         is_a_helper = own.module != self._frames[-1].module and not _SENDS.search(own.module)
@@ -138,6 +176,4 @@ class Stack:
             return frame.module == "__main__" and name.startswith(("<stdin", "<string", "<python"))
         if frame.package == self._users_package and frame.package not in sys.stdlib_module_names:
             return True  # An application can be installed like any library.
-        return not (
-            "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
-        )
+        return not is_library_file(name)

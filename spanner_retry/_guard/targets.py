@@ -5,14 +5,15 @@ import os
 from typing import Any
 
 from .._rules import sql as statements
-from .watch import Effect, watched
+from .._runtime.callables import printable
+from .watch import Effect, check, watched
 from .wrappers import Describe
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr")
 _SPANNER_WRITES = ("Commit", "BatchWrite")
 OTHER_TRANSACTION = Effect(
-    "a transaction on another Spanner database", fix="Start it from after_commit()."
+    "a transaction on another Spanner database", "Start it from after_commit().", is_never_safe=True
 )
 
 
@@ -24,7 +25,8 @@ def _always(what: str) -> Describe:
 def _spanner_write(how: str) -> Effect:
     return Effect(
         f"an independent Spanner write ({how})",
-        fix="Make the write through the callback's transaction, or start it from after_commit().",
+        "Make the write through the callback's transaction, or start it from after_commit().",
+        is_never_safe=True,
     )
 
 
@@ -70,6 +72,29 @@ def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **more: Any) -> Effect | N
     return _spanner_write("DML on a second session or connection") if writes else None
 
 
+def _django_cursor(cursor: Any, /, sql: Any = None, *_: Any, **__: Any) -> Effect | None:
+    database = cursor.db
+    if database.vendor == "spanner" or not statements.is_dml(sql):  # `_cursor` sees the first.
+        return None
+    return Effect(f"a write to the Django database {printable(database.alias)}")
+
+
+@functools.cache
+def listen_to_sqlalchemy() -> None:
+    """A driver that is written in C, as SQLite's is, can be seen only from above."""
+    from sqlalchemy import Engine, event
+
+    @event.listens_for(Engine, "before_cursor_execute")
+    def check_statement(
+        connection: Any, _cursor: Any, sql: str, _parameters: Any, context: Any, _many: bool
+    ) -> None:
+        dialect = connection.dialect.name
+        if watched.get() is None or dialect.startswith("spanner"):
+            return
+        if statements.is_dml(sql) or getattr(context, "is_crud", False):
+            check(Effect(f"a write through a second SQLAlchemy engine ({dialect})"), "sqlalchemy")
+
+
 _NETWORK = _always("network traffic")
 _PROCESS = _always("starting a process")
 _CELERY = _always("sending a Celery task")
@@ -112,6 +137,7 @@ TARGETS: list[Target] = [
     ("grpc.aio._channel", "StreamUnaryMultiCallable", "__call__", _grpc),
     ("grpc.aio._channel", "StreamStreamMultiCallable", "__call__", _grpc),
     ("google.cloud.spanner_dbapi.cursor", "Cursor", "execute executemany", _cursor),
+    ("django.db.backends.utils", "CursorWrapper", "execute executemany", _django_cursor),
     ("google.cloud.pubsub_v1.publisher.client", "Client", "publish", _always("a Pub/Sub publish")),
     *(
         (f"google.cloud.spanner_v1.{module}", "Database", name, describe)
@@ -135,13 +161,15 @@ ENTRY_POINTS: list[Target] = [
     ("django.core.mail.backends.locmem", "EmailBackend", "send_messages", _MAIL),
     ("django.core.mail.backends.console", "EmailBackend", "send_messages", _MAIL),
     ("django.core.files.storage.memory", "InMemoryStorage", "_save delete", _STORAGE),
+    ("django.tasks.base", "Task", "enqueue aenqueue", _always("enqueueing a Django task")),
     ("celery.app.task", "Task", "apply_async", _CELERY),
     ("celery.app.base", "Celery", "send_task", _CELERY),
     *(("celery.canvas", kind, "apply_async", _CELERY) for kind in ("_chain", "_chord", "group")),
 ]
 
-# Django imports a mail backend only as it sends, which is too late to wrap it.
+# Django imports a backend only on its first use, which is too late to wrap it.
 IMPORT_WITH = {
     "django.core.mail.backends.locmem": "django.core.mail",
     "django.core.mail.backends.console": "django.core.mail",
+    "django.db.backends.utils": "django.db",
 }

@@ -9,15 +9,20 @@ from typing import Protocol
 from .._rules.attempt import Attempt, Stage
 from .._runtime.callables import printable
 from ..errors import SideEffectError
-from .stack import Stack
+from .stack import Frame, Stack
 
 QUEUE_IT = "Queue it with after_commit(fn, ...)."
+_NOT_RERUN = (
+    'Under side_effects="warn", a function that uses an ORM is not run again after an effect. '
+    f"{QUEUE_IT} Or leave that function to the ORM's own transaction."
+)
 
 
 @dataclass(frozen=True)
 class Effect:
     what: str  # It names no argument: it reaches the logs.
-    fix: str | None = None  # Given for an effect that is never safe to repeat, whoever causes it.
+    advice: str | None = None  # In place of the usual.
+    is_never_safe: bool = False  # Then no module may be allowed to cause it.
 
 
 class Reporter(Protocol):
@@ -35,14 +40,45 @@ class Watch:
     package: str  # The one that the callback is defined in.
     reporter: Reporter
     runs_on: Callable[[str], bool]  # Whether we are inside a callback on the named database.
+    # These two are for a thread or a task that the callback has started.
+    started_from: tuple[Frame, ...] = ()
+    stays_on: Callable[[], bool] | None = None  # Asked once the callback has ended.
+
+    def is_on(self) -> bool:
+        """Whether the running code counts as the callback's.
+
+        The call itself commits with no watch. So code that has one meanwhile was left behind,
+        as by `loop.call_soon`.
+        """
+        if self.attempt.stage is Stage.CALLBACK:
+            return True
+        if self.stays_on is not None:
+            return self.stays_on()
+        return self.attempt.stage is Stage.COMMIT
+
+    def stack(self, target_module: str = "") -> Stack:
+        return Stack(target_module, self.package, self.started_from)
+
+    def warn(self, what: str, site: tuple[str, int]) -> None:
+        """Report an effect that is let through under `side_effects="warn"`."""
+        error = SideEffectError(what, *site, advice=_NOT_RERUN, was_stopped=False)
+        self.attempt.effect_was_warned_of(error)
+        with Unwatched():
+            self.reporter.guard_hit(self.mode)
+            if site not in _warned:
+                _warned.add(site)
+                self.reporter.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
 
 
 watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
 _warned: set[tuple[str, int]] = set()
 
 
-class _Allowance:
-    """Not a `@contextmanager`: that is also a decorator, and does nothing for an `async def`."""
+class Unwatched:
+    """Lifts the guard for a block.
+
+    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    """
 
     def __enter__(self) -> None:
         self._token = watched.set(None)
@@ -53,28 +89,26 @@ class _Allowance:
 
 def allow_side_effects() -> AbstractContextManager[None]:
     """Lift the guard for a block. What the block does is done again by every attempt."""
-    return _Allowance()
+    return Unwatched()
 
 
 def check(effect: Effect, module: str = "") -> None:
-    """`module` is that of the function which is about to be called."""
+    """Stop an effect, or warn of it. `module` is that of the function about to be called."""
     watch = watched.get()
-    if watch is None or watch.attempt.stage is not Stage.CALLBACK:
+    if watch is None or not watch.is_on():
         return
-    stack = Stack(module, watch.package)
-    if stack.is_plumbing() or (effect.fix is None and stack.is_allowed(watch.allow_modules)):
+    stack = watch.stack(module)
+    if stack.is_plumbing() or (not effect.is_never_safe and stack.is_allowed(watch.allow_modules)):
         return
-    site = stack.site()
-    with allow_side_effects():
+    if watch.mode == "warn":
+        watch.warn(effect.what, stack.site())
+        return
+    with Unwatched():
         watch.reporter.guard_hit(watch.mode)
-        if watch.mode == "raise":
-            advice = effect.fix or _advice(stack.module_to_allow())
-            if watch.attempt.is_read_only:
-                advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")
-            raise watch.attempt.fail(SideEffectError(effect.what, *site, advice=advice))
-        if site not in _warned:
-            _warned.add(site)
-            watch.reporter.log_side_effect(effect.what, printable(f"{site[0]}:{site[1]}"))
+    advice = effect.advice or _advice(stack.module_to_allow())
+    if watch.attempt.is_read_only:
+        advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")
+    raise watch.attempt.fail(SideEffectError(effect.what, *stack.site(), advice=advice))
 
 
 def _advice(module: str | None) -> str:

@@ -11,15 +11,12 @@ from weakref import WeakSet
 from .._runtime.callables import StandIn, name_of
 from .._runtime.interruptions import raise_if_interruption
 from ..errors import TransactionUsageError
-from .stack import callbacks_frames, started_from
 from .watch import QUEUE_IT, Effect, check, watched
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Takes the arguments of a wrapped call. Returns its side effect, or None if it has none.
 Describe = Callable[..., Effect | None]
-
-_MOST_FRAMES = 200  # Tasks can start tasks without end.
 
 _marked: WeakSet[Callable[..., Any]] = WeakSet()
 
@@ -32,7 +29,8 @@ def side_effect(fn: F) -> F:
         )
     if type(fn) is FunctionType and fn in _marked:  # A second wrapper would hide a durable one.
         return fn
-    effect = Effect(f"a call to {name_of(fn)}(), which is marked @side_effect", fix=QUEUE_IT)
+    what = f"a call to {name_of(fn)}(), which is marked @side_effect"
+    effect = Effect(what, QUEUE_IT, is_never_safe=True)
     _marked.add(marked := wrap_function(fn, lambda *_, **__: effect))
     return cast(F, marked)
 
@@ -89,19 +87,3 @@ class WrappedBuiltin(StandIn):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)
-
-
-def remember_who_starts_tasks(create_task: Callable[..., Any]) -> Callable[..., Any]:
-    """What an allowed module hands to a task, as `asyncio.wait_for` does, is still its doing."""
-
-    @functools.wraps(create_task)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (watch := watched.get()) is None or not watch.allow_modules:
-            return create_task(*args, **kwargs)
-        token = started_from.set(callbacks_frames()[:_MOST_FRAMES])
-        try:
-            return create_task(*args, **kwargs)
-        finally:
-            started_from.reset(token)
-
-    return wrapper

@@ -11,6 +11,7 @@ from .._core.options import Options
 from .._core.participant import Participant, Run
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
+from .unread import refuse_unread_queries
 
 if TYPE_CHECKING:
     from .._client.dbapi import AttemptConnection
@@ -79,9 +80,19 @@ class Binding(Participant, ABC):
         """`run` gets the ORM's object in place of the client's transaction."""
 
         def run_through_the_orm(_txn: Any) -> Any:
-            return self._run(run, this_attempt())
+            context = this_attempt()
+            result = self._run(run, context)
+            if context.attempt.is_read_only and context.function is None:
+                refuse_unread_queries(result, context)
+            return result
 
         return run_through_the_orm
+
+    def attempt_closed(self, attempt: Attempt) -> None:
+        """The ORM's own driver never reruns a function, so "warn" must not repeat an effect."""
+        if attempt.retry_reason is not None and attempt.warned_effect is not None:
+            attempt.warned_effect.__cause__ = attempt.retry_reason.error
+            attempt.give_up(attempt.warned_effect)
 
     @abstractmethod
     def _run(self, run: Run, context: AttemptContext) -> Any: ...
@@ -92,13 +103,6 @@ class Binding(Participant, ABC):
         options = context.options.for_the_client
         fixed = frozenset(name for name, value in options.items() if value is not None)
         return AttemptConnection(self._model, context.attempt, context.transaction.txn, fixed)
-
-
-def returned_unread(result: object, attempt: Attempt) -> Exception:
-    return attempt.misuse(
-        f"An unread {type(result).__name__} was returned, and would be read after the call",
-        "Read it inside the function, with list(rows)",
-    )
 
 
 def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Driver) -> Run:

@@ -1,5 +1,7 @@
 """Telling an ORM's objects from a database, by the names of their classes."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,11 +37,13 @@ def is_orm(value: object) -> bool:
 
 def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, Binding | None]:
     """What `databases.resolve` gives, and the binding if `value` belongs to an ORM."""
+    if "google.cloud.sqlalchemy_spanner" in sys.modules:
+        _watch_other_sessions()
     if (kind := _kind_of(type(value))) is None:
         return databases.resolve(value, driver, to_read=to_read), None
     if driver.asynchronous or kind in _REFUSED:
         raise TransactionUsageError(_NO_ASYNC if driver.asynchronous else _REFUSED[kind])
-    with _guard.allow_side_effects():  # A function that joins may be the first to need a client.
+    with _guard.Unwatched():  # A function that joins may be the first to need a client.
         if kind in _SQLALCHEMY:
             from .sqlalchemy.binding import bind
         else:
@@ -55,6 +59,12 @@ def around_delivery(hook: Callable[[], Any]) -> Any:
     from .django.deliveries import with_fresh_connections
 
     return with_fresh_connections(hook)
+
+
+@functools.cache
+def _watch_other_sessions() -> None:
+    """Whatever a call was given, its callback may use `Model.query`."""
+    importlib.import_module(".sqlalchemy.other_sessions", __package__)
 
 
 @cached_by_class

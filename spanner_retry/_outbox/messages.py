@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from .._core import context
 from .._core.seam import SEAM
-from .._rules.attempt import Stage
 from .._runtime import checks
 from .._runtime.callables import printable
 from .._runtime.interruptions import ignoring, is_interruption
@@ -106,11 +104,10 @@ class Delivery:
 
 class _Running(NamedTuple):
     delivery: Delivery | None
-    among_hooks_of: context.AttemptContext | None
     depth: int  # How many deliveries this code is inside of.
 
 
-_NOTHING = _Running(None, None, 0)
+_NOTHING = _Running(None, 0)
 _running: ContextVar[_Running] = ContextVar("spanner_retry.delivery", default=_NOTHING)
 
 
@@ -122,12 +119,6 @@ def current_delivery() -> Delivery | Any:
 
 def delivery_depth() -> int:
     return _running.get().depth
-
-
-def is_in_a_plain_hook() -> bool:
-    found = context.current.get()
-    is_a_hook = found is not None and found.attempt.stage is Stage.HOOKS
-    return is_a_hook and _running.get().among_hooks_of is not found
 
 
 async def deliver(
@@ -168,7 +159,7 @@ async def _call_hook(
 ) -> None:
     hook = decode_call(message.arguments, message.durable.fn, message.durable.signature)
     delivery = Delivery(message.id, message.number, database)
-    token = _running.set(_Running(delivery, context.current.get(), delivery_depth() + 1))
+    token = _running.set(_Running(delivery, delivery_depth() + 1))
     try:
         if isinstance(await call(hook, message.durable), GeneratorType | AsyncGeneratorType):
             raise TransactionUsageError("A hook returned a generator, which never ran.")

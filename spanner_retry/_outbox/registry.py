@@ -2,31 +2,25 @@
 
 import functools
 import inspect
-import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-from .._core.hooks import stored_functions
+from .._core.stored_hooks import stored_functions
 from .._guard import side_effect
 from .._runtime import callables, checks
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
-from .messages import Durable, current_delivery, is_in_a_plain_hook
+from .messages import Durable
+from .plain_atomic import watch_on_commit
 from .queueing import checked_delay, queue_durable
 from .rows import LONGEST_WAIT
-from .telemetry import warn_of_a_plain_atomic, warn_of_a_plain_hook
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULT_BACKOFF = FullJitter(5, 2, 3600)
 _LONGEST_NAME = 128
-_DJANGOS_CALLERS = {
-    "BaseDatabaseWrapper.on_commit",
-    "BaseDatabaseWrapper.run_and_clear_commit_hooks",
-}
-
 
 by_name: dict[str, Durable] = {}
 
@@ -84,9 +78,10 @@ def durable(
                 f"The durable name {name!r} is taken by {old.fn.__module__}."
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
-        wrapper = side_effect(_with_warning(new))
+        wrapper = side_effect(_own_wrapper(fn))
         stored_functions[wrapper] = functools.partial(queue_durable, new)
         by_name[name] = new
+        watch_on_commit()
         return cast(F, wrapper)
 
     return decorate
@@ -141,25 +136,13 @@ def _full_name(fn: Any) -> str | None:
     return f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else None
 
 
-def _is_run_by_django() -> bool:
-    """Whether `on_commit` is calling it, for a transaction that is not one of ours."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    callers = {frame.f_code.co_qualname for frame, _ in stack}
-    return current_delivery() is None and bool(callers & _DJANGOS_CALLERS)
-
-
-def _with_warning(marked: Durable) -> Callable[..., Any]:
-    name, fn = marked.name, marked.fn
-    warn_once = functools.cache(warn_of_a_plain_atomic)
+def _own_wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that stands for this one hook, even if `fn` serves others or is marked already."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_in_a_plain_hook():
-            warn_of_a_plain_hook(name)
-        elif _is_run_by_django():
-            warn_once(name)
         return fn(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await call(*args, **kwargs)
+        return await fn(*args, **kwargs)
 
     return functools.wraps(fn)(call_async if callables.is_coroutine_function(fn) else call)

@@ -16,22 +16,6 @@ _DEAD = "is dead, and is kept for `spanner-retry outbox retry`"
 _MOST_WARNINGS = 100
 
 
-def warn_of_a_plain_hook(name: str) -> None:
-    message = (
-        "the durable function %(hook)s was called from a plain hook, so it was not stored and a "
-        "crash would lose it; pass it to after_commit() itself, with no lambda or outer decorator"
-    )
-    logs.log(logging.WARNING, message, hook=name)
-
-
-def warn_of_a_plain_atomic(name: str) -> None:
-    message = (
-        "the durable function %(hook)s was passed to on_commit() outside a call of ours, so it was "
-        "not stored and a crash would lose it; use spanner_retry.django.atomic for that transaction"
-    )
-    logs.log(logging.WARNING, message, hook=name)
-
-
 class OutboxTelemetry:
     def __init__(
         self, provider: TracerProvider | None, database: str, error_messages: bool | None = None

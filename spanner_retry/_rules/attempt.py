@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from google.api_core.exceptions import Aborted
 
 from .._runtime.interruptions import is_interruption, related
-from ..errors import TransactionUsageError
+from ..errors import SideEffectError, TransactionUsageError
 from . import commit_state, failures, tables
 from .commit_state import CommitEvent, CommitState
 from .schedule import Schedule
@@ -74,6 +74,7 @@ class Attempt:
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
+        self.warned_effect: SideEffectError | None = None  # The first that the guard let happen.
         self.dbapi_statements = 0
         self._sent_last_statement = False
 
@@ -161,6 +162,10 @@ class Attempt:
 
     def queue_rollback_hook(self, hook: partial[Any]) -> None:
         self.rollback_hooks.append(hook)
+
+    def effect_was_warned_of(self, error: SideEffectError) -> None:
+        if self.warned_effect is None:
+            self.warned_effect = error
 
     def ask_for_rollback(self, wanted: bool) -> None:
         self.wants_rollback = wanted

@@ -2,15 +2,26 @@
 
 import functools
 import inspect
+import os
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
+
+from google import api_core
 
 from .interruptions import ignoring, raise_if_interruption
 
 T = TypeVar("T")
 
 _LONGEST_NAME = 128
+# Libraries are also where ours were installed to, whatever that folder is called.
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    f"{Path(api_core.__file__).parents[2]}{os.sep}",
+    "<frozen",
+)
 _GENERATES = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -70,6 +81,10 @@ def innermost(fn: Any) -> Any:
 
 def package_of(fn: object) -> str:
     return str(getattr(fn, "__module__", None)).partition(".")[0]
+
+
+def is_library_file(name: str) -> bool:
+    return "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
 
 
 def is_plain_function(fn: object, *, may_await: bool) -> bool:

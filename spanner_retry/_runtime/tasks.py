@@ -1,14 +1,9 @@
 """What asyncio knows about tasks and has no public way to say."""
 
 import asyncio
-import gc
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from traceback import walk_tb
 from typing import Any
-
-from .interruptions import related
 
 _GROUPS_KEEP_COUNT = sys.version_info >= (3, 13)
 
@@ -53,50 +48,3 @@ class Cancellation:
             and getattr(group, "_parent_cancel_requested", False)
             and exit_variables.get("et") is None
         )
-
-
-class TaskFailures:
-    """Failures in tasks other than the one that built this, and whether anyone saw them."""
-
-    def __init__(self) -> None:
-        self._owner = asyncio.current_task()
-        self._workers: set[Any] = set()
-        self._errors: list[BaseException] = []
-        self._futures: set[asyncio.Future[Any]] = set()
-
-    def note_worker(self) -> None:
-        """The running task takes part, so whatever error it ends with counts."""
-        if (task := asyncio.current_task()) is not self._owner:
-            self._workers.add(task)
-
-    def note_error(self, error: BaseException) -> None:
-        if asyncio.current_task() is not self._owner:
-            self.note_worker()
-            self._errors.append(error)
-            # `wait_for`, `gather` and the like hand the error on, to a future that exists by now.
-            for task in asyncio.all_tasks() - {self._owner}:
-                self._futures.update([task], _futures_fed_by(task))
-
-    def any_unseen(self) -> bool:
-        endings = [task._exception for task in self._workers if task._exception is not None]
-        ours = set(map(id, self._errors + endings))
-        futures = self._futures | self._workers if ours else ()
-        return bool([f for f in futures if not ours.isdisjoint(list(map(id, _held_by(f))))])
-
-
-def _futures_fed_by(task: asyncio.Task[Any]) -> Iterator[asyncio.Future[Any]]:
-    for callback, _ in getattr(task, "_callbacks", None) or ():
-        for cell in getattr(callback, "__closure__", None) or ():
-            with suppress(ValueError):  # The cell is empty.
-                if issubclass(type(cell.cell_contents), asyncio.Future):
-                    yield cell.cell_contents
-
-
-def _held_by(future: Any) -> Iterator[object]:
-    """The errors that no one has retrieved from a future, or that a task may yet end with."""
-    if future._log_traceback:
-        yield from related(future._exception)
-    coroutine = future.get_coro() if isinstance(future, asyncio.Task) else None
-    while getattr(coroutine, "cr_frame", None) is not None:
-        yield from gc.get_referents(coroutine)
-        coroutine = getattr(coroutine, "cr_await", None)

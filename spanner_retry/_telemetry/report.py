@@ -228,13 +228,6 @@ class Telemetry:
         )
         self._log(logging.WARNING, message, None, argument=short_name(argument), kind=kind)
 
-    def log_stale_read(self, function: str) -> None:
-        message = (
-            "%(function)s joined the transaction and reads after other code has buffered "
-            "mutations, which reads do not see, so an update may be lost; write with DML instead"
-        )
-        self._log(logging.WARNING, message, None, function=function)
-
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
         self._log_failure(message, error)

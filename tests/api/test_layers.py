@@ -33,13 +33,11 @@ from ..harness import (
     CREDIT,
     DEBIT,
     MOVED_ONCE,
-    SELECT,
     SLACK,
     UNTOUCHED,
     Bank,
     decorated,
     done,
-    rows,
     set_balance,
 )
 
@@ -198,34 +196,6 @@ class TestJoin:
 
         bank.run(pay)
         assert (bank.receipts, bank.balances()["alice"]) == ([1], 90)
-
-    @pytest.mark.parametrize("writes", ["mutation", "dml"])
-    @pytest.mark.parametrize("nested", [False, True])
-    def test_a_read_after_anothers_mutations_warns_once(self, bank, caplog, writes, nested):
-        @joined(bank)
-        async def take(txn):
-            [[balance]] = await rows(txn.execute_sql(SELECT))
-            if writes == "dml":
-                return await done(txn.execute_update(DEBIT))
-            set_balance(txn, "alice", balance - 10)
-            return await rows(txn.execute_sql(SELECT))  # Its own mutations are its own business.
-
-        @joined(bank)
-        async def take_and_look(txn):
-            await done(take())
-            await rows(txn.execute_sql(SELECT))
-
-        async def twice(txn):
-            await done(take_and_look()) if nested else [await done(take()), await done(take())]
-
-        bank.finish(take())
-        bank.run(lambda txn: take())
-        assert caplog.records == []
-        bank.run(twice)
-        bank.run(twice)
-
-        expected = ["take_and_look" if nested else "take"] if writes == "mutation" else []
-        assert [record.function for record in caplog.records] == expected
 
 
 def remaining(txn):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 
 import google.cloud.spanner_v1
 import pytest
@@ -286,21 +287,26 @@ def test_a_failure_in_a_task_stops_the_commit_unless_it_was_seen(asyncio_bank, s
         await txn.execute_update(DEBIT)
         task = asyncio.ensure_future(STARTS[start](txn))
         if looks:
-            await asyncio.gather(task, return_exceptions=True)
+            with contextlib.suppress(Exception):
+                await task
             await txn.execute_update(CREDIT)
         else:
             del task
             await bank.until(lambda: len(bank.wire("dml")) == 2)
             await asyncio.sleep(0.15)
 
-    if looks:
+    if "batch" in start:
+        refused(bank, callback, "A batch of DML failed")
+    elif looks:
         bank.run(callback)
         assert bank.balances() == MOVED_ONCE
     else:
-        refused(bank, callback, "failed in a task")
+        refused(
+            bank, callback, "still running" if start == "still unwinding" else "failed in a task"
+        )
 
 
-def test_a_task_that_handled_its_failure_may_still_be_running(asyncio_bank):
+def test_a_task_that_handled_its_failure_may_be_cancelled(asyncio_bank):
     async def worker(txn, handled):
         with contextlib.suppress(Exception):
             await txn.execute_update(BAD_DML)
@@ -311,7 +317,19 @@ def test_a_task_that_handled_its_failure_may_still_be_running(asyncio_bank):
         await asyncio_bank.transfer(txn)
         task = asyncio.create_task(worker(txn, handled := asyncio.Event()))
         await handled.wait()
-        return task
+        task.cancel()
 
-    asyncio_bank.run(callback).cancel()
+    asyncio_bank.run(callback)
     assert asyncio_bank.balances() == MOVED_ONCE
+
+
+@pytest.mark.parametrize("owner", ["the instance", "its class"])
+def test_a_plain_function_patched_over_run_in_transaction(bank, monkeypatch, owner):
+    target = bank.database if owner == "the instance" else type(bank.database)
+    real = target.run_in_transaction
+    with monkeypatch.context() as patch:
+        patch.setattr(target, "run_in_transaction", lambda *args, **kwargs: "fake")
+        refused(bank, bank.transfer, "patched over run_in_transaction")
+    wrapper = functools.wraps(real)(lambda *args, **kwargs: real(*args, **kwargs))
+    monkeypatch.setattr(target, "run_in_transaction", wrapper)
+    assert bank.run(bank.transfer) == "moved"

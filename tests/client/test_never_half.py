@@ -8,7 +8,7 @@ import pytest
 from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import RetriesExhausted, RetryPolicy, current_attempt
+from spanner_retry import RetriesExhausted, RetryPolicy, TransactionUsageError, current_attempt
 
 from .. import wire_faults as wire
 from ..harness import (
@@ -95,15 +95,21 @@ def test_going_on_after_a_failed_first_statement_reruns_with_an_explicit_begin(
     assert [rpc.method == "BeginTransaction" for rpc in bank.wire("begin")] == [False, True]
 
 
-def test_a_batch_whose_first_statement_really_fails_is_rerun_and_reports_its_status(bank):
+@pytest.mark.parametrize("before", [[], [DEBIT]], ids=["first", "second"])
+@pytest.mark.parametrize("then", ["returns", "goes on", "raises"])
+def test_a_batch_that_fails_reports_its_status_and_never_commits(bank, before, then):
     async def callback(txn):
-        bank.note()
-        status, _ = await done(txn.batch_update(["UPDATE Nowhere SET x = 1 WHERE true"]))
-        await rows(txn.execute_sql(SELECT))
-        return status.code
+        status, counts = await done(txn.batch_update(iter([*before, "UPDATE Nowhere SET x = 1"])))
+        assert (status.code, counts) == (3, [1] * len(before))  # INVALID_ARGUMENT
+        if then == "raises":
+            raise LookupError
+        if then == "goes on":
+            await bank.transfer(txn)
 
-    assert bank.run(callback) == 3  # INVALID_ARGUMENT
-    assert len(bank.receipts) == 1
+    with pytest.raises(LookupError if then == "raises" else TransactionUsageError) as caught:
+        bank.run(callback)
+    assert then == "raises" or isinstance(caught.value.__cause__, api.InvalidArgument)
+    assert (bank.receipts, bank.balances(), bank.wire("commit")) == ([], UNTOUCHED, [])
 
 
 def test_a_failed_first_statement_that_is_not_caught_comes_out_at_once(bank):

@@ -16,7 +16,9 @@ from ..harness import (
     SLACK,
     UNTOUCHED,
     Fixed,
+    apart,
     rows,
+    said,
     set_balance,
 )
 
@@ -184,7 +186,7 @@ def test_a_task_that_outlives_its_callback_can_run_transactions(bank):
             await bank.call(bank.transfer)
             await bank.database.run_in_transaction(lambda txn: txn.execute_update(CREDIT))
 
-        [task] = await bank.call(lambda txn: [asyncio.create_task(later())])
+        [task] = await bank.call(lambda txn: [apart(asyncio.create_task, later())])
         ended.set()
         await task
 
@@ -243,3 +245,28 @@ def test_cancellation_that_repeats_at_every_await_loses_no_rollback_and_no_hook(
 
     bank.finish(main())
     assert (sent, bank.balances()) == (([True], MOVED_ONCE) if at == "commit" else ([], UNTOUCHED))
+
+
+@pytest.mark.parametrize(("needs", "finishes"), [(0.2, True), (30, False)])
+def test_an_async_hook_has_the_grace_to_finish(bank, needs, finishes):
+    events = []
+
+    async def hook(timeout):
+        timeout.reschedule(0)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.01):  # Its own cancellation is not put off.
+                await asyncio.sleep(30)
+        await asyncio.sleep(needs)
+        events.append("finished")
+
+    async def main():
+        async with asyncio.timeout(None) as timeout:
+            await bank.call(
+                lambda txn: (after_commit(hook, timeout), after_commit(events.append, "next")),
+                policy=RetryPolicy(grace=1),
+            )
+
+    with pytest.raises(TimeoutError) as caught:
+        bank.finish(main())
+    assert events == ["finished"] * finishes + ["next"]
+    assert said(caught.value.__cause__) == ["committed"]

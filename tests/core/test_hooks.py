@@ -129,16 +129,14 @@ def test_concurrent_calls_never_see_each_others_hooks(bank):
     assert ran == ["winner"]
 
 
-def test_a_thread_started_by_the_callback_is_outside_it(threads_bank):
-    seen = []
-
+def test_a_thread_started_by_the_callback_can_queue_one(threads_bank):
     def callback(txn):
-        thread = threading.Thread(target=lambda: seen.append(current_attempt()))
+        thread = threading.Thread(target=threads_bank.note)
         thread.start()
         thread.join()
 
     threads_bank.run(callback)
-    assert seen == [None]
+    assert threads_bank.receipts == [1]
 
 
 def test_current_attempt(bank):

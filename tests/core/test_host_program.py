@@ -36,6 +36,7 @@ from ..harness import (
     SLACK,
     UNTOUCHED,
     Bank,
+    apart,
     done,
     eventually,
     said,
@@ -293,7 +294,7 @@ def test_a_closed_loop_frees_its_key(threads_bank, spanner_async_database, close
         assert bank.attempts == [1]
     else:
         with contextlib.closing(ThreadPool(1)) as pool:
-            task = bank.run(lambda txn: pool.apply(abandon_a_call), contention_key="k")
+            task = bank.run(lambda txn: apart(pool.apply, abandon_a_call), contention_key="k")
 
     assert bank.run(bank.transfer, contention_key="k", timeout_secs=5) == "moved"
     assert bank.elapsed < 0.5 + SLACK
@@ -306,14 +307,14 @@ def test_a_child_works_whatever_another_thread_held_at_the_fork():
 import os, signal, threading
 from spanner_retry import HealthMonitor, RetryBudget
 from spanner_retry._load.contention import _queue
-from spanner_retry._guard.install import _effects, install
+from spanner_retry._guard.install import _installer, install
 from tests.load.test_health_states import DOWN, Admission
 
 budget, monitor = RetryBudget(), HealthMonitor(window=1, halt_after=1e-9, on_change=print)
 locks = budget._lock, monitor._lock, monitor._announcer._one_at_a_time, _queue.lock
 monitor._states.record(0, DOWN, None)
 monitor._states._pinger = type("Pinger", (), {"has_left": False})
-locks += (_effects._lock,)
+locks += (_installer._lock,)
 holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
 holder.start()
 holder.join()

@@ -380,7 +380,7 @@ assert not {"requests", "httpx", "aiohttp", "smtplib", "celery"} & (set(sys.modu
     ("module", "suggested"),
     [
         ("some_cache.client", "some_cache"),
-        ("django.core.cache.backends.redis", "django.core.cache"),
+        ("django.core.cache.backends.redis", None),
         ("django.contrib.sessions.backends.file", None),
         ("django.tasks.base", None),
         ("django_rq.queues", None),

@@ -17,6 +17,7 @@ from unittest import mock
 
 import google.auth.transport.requests
 import google.oauth2.credentials
+import grpc
 import pytest
 import requests
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -72,6 +73,24 @@ def test_credential_refresh_but_not_the_request_that_it_signs(threads_bank, http
         with pytest.raises(SideEffectError):
             threads_bank.run(lambda txn: signed.post(server.url))
     assert len(server.received) == 1
+
+
+def test_a_login_to_spanner_omni(unit):
+    omni = pytest.importorskip("google.cloud.spanner_v1.omni.credentials")
+    with servers.Grpc() as server:  # It is reached, and does not know how to log anyone in.
+        credentials = omni.SpannerOmniCredentials(
+            "user", "secret", server.host, use_plain_text=True
+        )
+        channel = grpc.intercept_channel(
+            grpc.insecure_channel(server.host), credentials.create_auth_interceptor()
+        )
+
+        def callback(txn):
+            with pytest.raises((grpc.RpcError, google.auth.exceptions.RefreshError)):
+                channel.unary_unary("/google.spanner.v1.Spanner/ExecuteSql")(b"")
+
+        unit.run(callback)
+    assert ["Login" in method for method, _ in server.received] == [True]
 
 
 def test_logging_with_rotation_and_syslog(bank, tmp_path):

@@ -9,7 +9,7 @@ from spanner_retry import RetryPolicy, current_attempt, transactional
 from spanner_retry._core.context import this_attempt
 from spanner_retry.errors import KeyReused
 
-from ..harness import as_plain_function, done
+from ..harness import apart, as_plain_function, done
 
 pytestmark = pytest.mark.with_tables
 ONE_ATTEMPT = RetryPolicy(max_attempts=1, deadline=1, grace=0.2)
@@ -29,7 +29,7 @@ def pay(bank):
         api = bank.direct.spanner_api
         api.rollback(session=attempt.session, transaction_id=attempt.transaction_id)
         with ThreadPoolExecutor() as thread:
-            thread.submit(paying(False), amount).result()
+            apart(thread.submit, paying(False), amount).result()
 
     def paying(is_async, **options):
         async def pay(txn, amount):

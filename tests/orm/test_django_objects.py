@@ -382,17 +382,10 @@ def test_an_upload_that_was_parsed_before_the_call(orm, abort, size):
     assert stored() == ["x" * (size - 2)]
 
 
-@pytest.mark.parametrize(
-    "send",
-    [
-        lambda *mail_: mail.send_mail(*mail_, fail_silently=True),
-        lambda *mail_: mail.send_mass_mail([mail_]),
-    ],
-)
-def test_the_test_backend_sends_no_mail_from_a_callback(orm, send, monkeypatch):
+def test_the_test_backend_sends_no_mass_mail_from_a_callback(orm, monkeypatch):
     monkeypatch.setattr(mail, "outbox", [], raising=False)
     with pytest.raises(SideEffectError, match="sending an email") as caught:
-        atomic(lambda: (orm.debit(), send("Hi", "", "a@b.c", ["d@e.f"])))()
+        atomic(lambda: (orm.debit(), mail.send_mass_mail([("Hi", "", "a@b.c", ["d@e.f"])])))()
     assert (mail.outbox, orm.balances()) == ([], UNTOUCHED)
     assert "allow_modules" not in str(caught.value)
 

@@ -180,17 +180,28 @@ def test_a_swallowed_abort_is_still_retried(orm):
 
 
 @pytest.mark.with_tables
-def test_a_durable_hook_under_djangos_own_atomic_gets_one_warning(orm, caplog):
+@pytest.mark.parametrize("wrap", [functools.partial, lambda fn, to: lambda: fn(to)])
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_durable_hook_under_djangos_own_atomic_is_refused(orm, wrap, is_caught):
     mail = Mail()
-    mail.send("directly")
-    atomic(transaction.on_commit)(functools.partial(mail.send, "ours"))
-    assert caplog.text == ""
-    for _ in range(2):
-        with transaction.atomic():
-            transaction.on_commit(functools.partial(mail.send, "plain"))
-    assert mail.sent == ["directly", "ours", "plain", "plain"]
-    assert [record.hook for record in caplog.records] == ["mail"]
-    assert "spanner_retry.django.atomic" in caplog.text
+    with pytest.raises(TransactionUsageError, match=r"django\.atomic"), transaction.atomic():
+        orm.debit()
+        with contextlib.suppress(*[TransactionUsageError] * is_caught):
+            transaction.on_commit(wrap(mail.send, "bob"))
+    assert (mail.sent, orm.balances()) == ([], UNTOUCHED)
+    with transaction.atomic():
+        orm.debit()
+    assert orm.balances()["alice"] == 90
+
+
+@pytest.mark.with_tables
+@pytest.mark.parametrize("robust", [False, True])
+def test_and_so_is_a_lambda_around_one_under_ours(orm, robust):
+    mail = Mail()
+    with pytest.raises(TransactionUsageError, match="A plain hook would call"):
+        atomic(lambda: transaction.on_commit(lambda: mail.send("bob"), robust=robust))()
+    atomic(lambda: transaction.on_commit(functools.partial(mail.send, "ann"), robust=robust))()
+    assert mail.sent == ["ann"]
 
 
 @pytest.mark.with_tables

@@ -132,6 +132,24 @@ def test_a_write_through_a_scoped_session_that_was_not_passed_is_not_lost(orm, h
     assert (orm.receipts, orm.balances()) == ([], UNTOUCHED)
 
 
+@pytest.mark.parametrize("given", ["the engine", "the database", "db.session"])
+@pytest.mark.parametrize("in_a_new_context", [False, True])
+def test_a_write_through_model_query_is_stored_or_refused(
+    app, orm, spanner_database, given, in_a_new_context
+):
+    def callback(_):
+        orm.note()
+        with app.app_context() if in_a_new_context else contextlib.nullcontext():
+            Account.query.filter_by(id="bob").one().balance += 1
+
+    source = {"the engine": db.engine, "the database": spanner_database}.get(given, db.session)
+    is_stored = given == "db.session" and not in_a_new_context
+    with contextlib.nullcontext() if is_stored else pytest.raises(TransactionUsageError):
+        run_with_retry(source, callback)
+    db.session.remove()
+    assert (orm.balances()["bob"], orm.receipts) == ((1, [1]) if is_stored else (0, []))
+
+
 @pytest.mark.parametrize("is_parsed", [False, True])
 @pytest.mark.parametrize("size", [10, 600_000])
 def test_the_current_requests_uploads_and_session(app, orm, spanner_database, is_parsed, size):

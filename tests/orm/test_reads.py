@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 from datetime import timedelta
 
 import pytest
@@ -168,3 +169,30 @@ def test_a_staleness_of_the_engines_is_not_silently_dropped(orm):
     stale = {"exact_staleness": timedelta(seconds=5)}
     with pytest.raises(TransactionUsageError, match="Pass exact_staleness"):
         read_with_retry(orm.database.execution_options(staleness=stale), balance, orm)
+
+
+@dataclasses.dataclass
+class Page:
+    items: object
+
+
+class View:
+    def __init__(self, items):
+        self.items = items
+
+
+@pytest.mark.parametrize("orm", ["Django", "Session"], indirect=True)
+@pytest.mark.parametrize(
+    "wrap", [lambda q: {"tags": q}, lambda q: [*range(2000), (1, [q])], Page, View]
+)
+def test_nor_may_one_be_returned_inside_something_else(orm, wrap):
+    def query(handle):
+        if hasattr(handle, "query"):
+            return handle.query(alchemy.Account)
+        from .django_app import Account
+
+        return Account.objects.all()
+
+    with pytest.raises(TransactionUsageError, match="An unread Query"):
+        read_with_retry(orm.database, lambda handle: wrap(query(handle)))
+    assert read_with_retry(orm.database, lambda handle: wrap(list(query(handle))))

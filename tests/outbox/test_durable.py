@@ -135,16 +135,11 @@ def test_a_partial_and_a_marked_function_are_durable_too(unit, caplog):
     assert (mail.sent, mail.numbers, caplog.text) == ([("bob", 2), "ann"], [1, 1], "")
 
 
-def test_calling_it_from_a_plain_hook_warns_and_from_a_durable_one_does_not(unit, caplog):
+def test_another_durable_hook_may_call_it(unit):
     mail = Mail()
     outer = Mail("outer", then=mail.send)
     unit.run(lambda txn: after_commit(outer.send, "ann"))
-    assert caplog.text == ""
-
-    decorated = functools.wraps(mail.send)(lambda: mail.send("bob"))
-    unit.run(lambda txn: after_commit(decorated))
-    assert "mail was called from a plain hook" in caplog.text
-    assert mail.deliveries == [*outer.deliveries, None]
+    assert mail.deliveries == outer.deliveries != []
 
 
 @pytest.mark.parametrize("inline", [True, False])

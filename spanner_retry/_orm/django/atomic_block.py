@@ -11,7 +11,7 @@ which it would begin and end a transaction of its own.
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from django.db import OperationalError, connections, transaction
@@ -22,11 +22,9 @@ from ... import _guard
 from ..._client.dbapi import AttemptConnection
 from ..._core.context import AttemptContext, current
 from ..._core.participant import Participant
-from ..._rules import sql
 from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
 from ..._rules.outcome import cause_of_rollback
-from ..._runtime.callables import printable
 from ..._runtime.interruptions import ignoring
 from .model_instances import SavedInstances
 from .on_commit import OnCommit
@@ -44,7 +42,6 @@ class AtomicBlock(Participant):
         self._atomic = transaction.atomic(wrapper.alias)
         self._on_commit = OnCommit(context.attempt)
         self._on_exit: list[Any] = []  # What a package passed to `on_commit` as the block began.
-        self._others = [each for each in connections.all() if each is not wrapper]
         self._own_state = self._swapped_state = vars(wrapper)
         # A `connection_created` handler may have set one.
         driver.isolation_level = getattr(wrapper.connection, "isolation_level", 0) or (
@@ -67,14 +64,12 @@ class AtomicBlock(Participant):
             validate_no_atomic_block=self._refuse_to_end,
         )
         if self._own_state["connection"] is None:
-            with _guard.allow_side_effects():
+            with _guard.Unwatched():
                 connection_created.send(type(wrapper), connection=wrapper)
         driver.apply_settings()
         if not self.is_open:
             self._enter_atomic()
         self._saved.watch_for_reloads(True)
-        for other in self._others:
-            other.execute_wrappers.insert(0, self._guard_other_database)
 
     def check_complete(self) -> None:
         if self._wrapper.needs_rollback:
@@ -85,9 +80,6 @@ class AtomicBlock(Participant):
     def leave(self) -> None:
         if vars(self._wrapper) is self._swapped_state:
             self._wrapper.__dict__ = self._own_state
-        for other in self._others:
-            if self._guard_other_database in other.execute_wrappers:
-                other.execute_wrappers.remove(self._guard_other_database)
 
     def end_if_on_another_thread(self) -> None:
         """Packages keep their state by thread, and this one will not be there for the outcome."""
@@ -133,13 +125,17 @@ class AtomicBlock(Participant):
         state.update(autocommit=False, run_on_commit=self._on_commit)
 
     def _exit_as_unknown(self) -> None:
-        """As Django does when its own commit fails. A cache then drops what may have changed."""
+        """As Django does when its own commit fails, but a cache must drop what may have changed.
+
+        So what a package has left to be done on a commit is done too. django-cacheops has then
+        closed its record of the transaction, and fails to close it again for the error.
+        """
 
         def commit() -> None:
             raise OperationalError("The outcome of the commit is not known")
 
-        with ignoring(OperationalError):
-            self._exit_atomic(commit=commit)
+        with ignoring(OperationalError, IndexError), _guard.Unwatched():
+            self._exit_atomic(on_exit=self._on_exit, commit=commit)
 
     def _exit_atomic(
         self, error: BaseException | None = None, on_exit: Iterable[Any] = (), **changes: object
@@ -185,14 +181,6 @@ class AtomicBlock(Participant):
 
     def _refuse_to_end(self) -> None:
         raise self._driver.ended_by_hand("called commit(), rollback() or set_autocommit()")
-
-    def _guard_other_database(
-        self, execute: Callable[..., Any], text: str, params: Any, many: bool, context: Any
-    ) -> Any:
-        other = context["connection"]
-        if sql.is_dml(text) and not isinstance(other.connection, AttemptConnection):
-            _guard.check(_guard.Effect(f"a write to the Django database {printable(other.alias)}"))
-        return execute(text, params, many, context)
 
 
 def _do_nothing(*_: object, **__: object) -> None:

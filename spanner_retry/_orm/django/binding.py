@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 from django.db import connections
-from django.db.models.query import QuerySet, RawQuerySet
 
 from ..._client.dbapi import AttemptConnection, has_begun
 from ..._core.context import AttemptContext
@@ -12,7 +11,7 @@ from ..._core.options import Options
 from ..._core.participant import Run
 from ..._runtime.fork import clear_after_fork
 from ...errors import TransactionUsageError
-from ..binding import Binding, returned_unread
+from ..binding import Binding
 from . import test_case
 from .atomic_block import AtomicBlock
 
@@ -31,10 +30,6 @@ def bind(source: Any) -> Binding:
     if (known := _models.get(wrapper.alias)) is None or known[0] != settings:
         known = _models[wrapper.alias] = settings, wrapper.get_new_connection(dict(settings[0]))
     return _Binding(known[1], wrapper)
-
-
-def _is_unread(result: Any) -> bool:
-    return issubclass(type(result), QuerySet | RawQuerySet) and result._result_cache is None
 
 
 def _without_writing(run: Run, wrapper: Any) -> Any:
@@ -82,8 +77,6 @@ class _Binding(Binding):
             block.enter()
             result = run(wrapper)
             block.check_complete()
-            if context.attempt.is_read_only and _is_unread(result):
-                raise returned_unread(result, context.attempt)
             return result
         finally:
             block.leave()

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..._core.hooks import stored_hook
 from ..._core.inside import after_commit
+from ..._core.stored_hooks import stored_hook
 from ..._rules.attempt import Attempt
 from ..._runtime.callables import name_of
 from ..._runtime.interruptions import raise_if_interruption

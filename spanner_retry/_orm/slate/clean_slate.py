@@ -96,7 +96,7 @@ class CleanSlate(Participant):
             # A text wrapper moves the file that it wraps, and has to have the last word.
             files += self._memory.files.values()
             files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
-            with _guard.allow_side_effects():
+            with _guard.Unwatched():
                 self._memory.restore()
                 if not any(map(_may_read_a_file, arguments.values())):
                     rewound = {id(file.stream) for file in files if file.rewind()}

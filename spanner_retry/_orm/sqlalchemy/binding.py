@@ -6,37 +6,27 @@ commit or to roll back once we know which it was, so its events say what really 
 
 import functools
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from sqlalchemy import (
-    Connection,
-    Engine,
-    MappingResult,
-    NullPool,
-    Pool,
-    Result,
-    ScalarResult,
-    inspect,
-)
+from sqlalchemy import Connection, Engine, NullPool, inspect, orm
 from sqlalchemy.exc import StatementError, UnboundExecutionError
-from sqlalchemy.orm import Query, scoped_session, sessionmaker
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 from ..._client.dbapi import AttemptConnection, batch_failed
 from ..._core.context import AttemptContext
 from ..._core.participant import Run
 from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
-from ..._runtime.fork import clear_after_fork
 from ..._runtime.interruptions import ignoring, raise_if_interruption
 from ...errors import TransactionUsageError
-from ..binding import Binding, Session, returned_unread, session_keys
+from ..binding import Binding, Session, session_keys
 from .mapped_objects import AddedObjects, load_expired_attributes
-from .other_sessions import OtherSessions, has_unsaved_changes, is_an_attempts, pending_changes
-
-_LAZY = Query, Result, ScalarResult, MappingResult
-
-# `engine.dispose()` replaces the pool, and so the client too.
-_models: WeakKeyDictionary[Pool, Any] = clear_after_fork(WeakKeyDictionary())
+from .other_sessions import (
+    OtherSessions,
+    has_unsaved_changes,
+    is_an_attempts,
+    models,
+    pending_changes,
+)
 
 
 def bind(source: Any) -> Binding:
@@ -48,7 +38,7 @@ def bind(source: Any) -> Binding:
             'Pass one that was made with create_engine("spanner+spanner:///projects/...").'
         )
     pool: Any = engine.pool
-    model = _models.get(pool) or _models.setdefault(pool, pool._invoke_creator(None))
+    model = models.get(pool) or models.setdefault(pool, pool._invoke_creator(None))
     if model.database is None:
         raise TransactionUsageError("The engine's URL names no database. Add /databases/NAME.")
     return _Binding(model, engine, maker, source)
@@ -113,12 +103,21 @@ class _Binding(Binding):
     def _new_transaction(self, context: AttemptContext) -> "_CoreTransaction":
         if self._maker is self._engine:
             return _CoreTransaction(self._connect(context))
-        others = context.participant(OtherSessions, self._engine)
+        others = context.participant(OtherSessions)
         return _SessionTransaction(self._connect(context), self._maker, context, others)
 
 
 class _Connection(Connection):
     driver: AttemptConnection
+
+    def __getattr__(self, name: str) -> Any:
+        problem = f"'Connection' object has no attribute {name!r}"
+        if name == "exec" or hasattr(orm.Session, name):
+            problem += (
+                ". The call was given an Engine, so its function gets a Connection. For a Session, "
+                "pass sessionmaker(engine), or sessionmaker(engine, class_=sqlmodel.Session)."
+            )
+        raise AttributeError(problem)
 
     def execute(self, statement: Any, parameters: Any = None, **options: Any) -> Any:
         """A long list of parameters can become several statements, with no executemany()."""
@@ -157,9 +156,7 @@ class _CoreTransaction(Session):
         with self._driver.refusing_writes():
             return run(handle)
 
-    def callback_returned(self, result: object, attempt: Attempt) -> None:
-        if attempt.is_read_only and issubclass(type(result), _LAZY):
-            raise returned_unread(result, attempt)
+    async def callback_returned(self, result: object, attempt: Attempt) -> None:
         if (
             self.handle.get_transaction() is not self._transaction
             or not self._transaction.is_active
@@ -233,8 +230,8 @@ class _SessionTransaction(_CoreTransaction):
             raise self._driver.attempt.cannot_write("changed a mapped object")
         return result
 
-    def callback_returned(self, result: object, attempt: Attempt) -> None:
-        super().callback_returned(result, attempt)
+    async def callback_returned(self, result: object, attempt: Attempt) -> None:
+        await super().callback_returned(result, attempt)
         if not attempt.may_commit:
             return
         with self._others.displacing(self._scoped, self.handle):  # For the session's listeners.
@@ -242,7 +239,7 @@ class _SessionTransaction(_CoreTransaction):
             if not self._driver.wrote_a_commit_timestamp:  # That makes its table unreadable.
                 load_expired_attributes(self.handle, [result, attempt.hooks])
             self._transaction._prepare_impl()  # Runs `before_commit`, and flushes again.
-        self._others.check_unchanged(attempt)
+        await self._others.callback_returned(result, attempt)
 
     def write_pending(self) -> None:
         if self._driver.attempt.may_commit:

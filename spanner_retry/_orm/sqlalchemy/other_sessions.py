@@ -1,22 +1,32 @@
 """Sessions other than the attempt's own. What a callback changes in one of those is never stored.
 
 That is easy to do by mistake, since `Model.query` and `db.session` find a session by themselves.
+A session that the callback builds on its `Connection` does write in the transaction, but only what
+it flushes. This module is imported for any call in a program that uses SQLAlchemy on Spanner.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from sqlalchemy import Engine, event, inspect
+from sqlalchemy import Engine, Pool, event, inspect
+from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import ORMExecuteState, PassiveFlag, Session, scoped_session
 from sqlalchemy.orm.attributes import get_history
 
 from ..._client.dbapi import has_written
-from ..._core.context import running_callbacks
+from ..._core.context import running_callbacks, this_attempt
 from ..._core.participant import Participant
-from ..._rules.attempt import Attempt
+from ..._rules.attempt import Attempt, Stage
+from ..._runtime.fork import clear_after_fork
+from ..._runtime.interruptions import ignoring
 
 _WITHOUT_LOADING = PassiveFlag.PASSIVE_NO_INITIALIZE | PassiveFlag.INCLUDE_PENDING_MUTATIONS
+
+# A DB-API connection with each engine's settings, until `engine.dispose()` replaces the pool.
+models: WeakKeyDictionary[Pool, Any] = clear_after_fork(WeakKeyDictionary())
 
 
 def is_an_attempts(session: Session) -> bool:
@@ -53,14 +63,17 @@ def _unflushed(session: Session) -> list[object]:
 class OtherSessions(Participant):
     """Those that one call has used, and that had no changes until then."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self) -> None:
         self._was_clean: dict[Session, bool] = {}
         self._displaced: list[tuple[scoped_session[Any], Session, Session | None]] = []
 
-    def watch(self, session: Session) -> None:
-        if session not in self._was_clean and not is_an_attempts(session):
+    def watch(self, session: Session, attempt: Attempt) -> None:
+        if is_an_attempts(session):
+            return
+        if session not in self._was_clean:
             self._was_clean[session] = not _unflushed(session)
+        if self._was_clean[session] and "close" not in vars(session):
+            vars(session)["close"] = functools.partial(_check_and_close, session, attempt)
 
     @contextmanager
     def displacing(self, scoped: scoped_session[Any] | None, ours: Session) -> Iterator[None]:
@@ -70,7 +83,7 @@ class OtherSessions(Participant):
             return
         before = scoped.registry() if scoped.registry.has() else None
         if before is not None:
-            self.watch(before)
+            self.watch(before, this_attempt().attempt)
         self._displaced.append((scoped, ours, before))
         try:
             scoped.registry.set(ours)
@@ -78,29 +91,53 @@ class OtherSessions(Participant):
         finally:
             scoped.registry.clear() if before is None else scoped.registry.set(before)
 
-    def check_unchanged(self, attempt: Attempt) -> None:
-        for session in [each for each, was_clean in self._was_clean.items() if was_clean]:
-            for each in _unflushed(session):
-                if session.get_bind(inspect(each).mapper).engine.pool is self._engine.pool:
-                    raise attempt.misuse(
-                        f"The callback changed a {type(each).__name__} in another Session than its "
-                        "own, and that change would be lost",
-                        "Load it inside the callback, from the Session that is passed in. To use "
-                        "Model.query or a scoped_session, pass that scoped_session as the database",
-                    )
+    async def callback_returned(self, result: object, attempt: Attempt) -> None:
+        for session, was_clean in list(self._was_clean.items()):
+            if was_clean:
+                _check_unchanged(session, attempt)
 
     def attempt_closed(self, attempt: Attempt) -> None:
-        """In case an interruption kept a block from ending."""
+        for session in self._was_clean:
+            if getattr(vars(session).get("close"), "func", None) is _check_and_close:
+                del vars(session)["close"]
+        # In case an interruption kept a block from ending.
         for scoped, ours, before in reversed(self._displaced):
             if scoped.registry.has() and scoped.registry() is ours:
                 scoped.registry.clear() if before is None else scoped.registry.set(before)
 
 
+def _check_and_close(session: Session, attempt: Attempt) -> None:
+    """Closing a session drops its changes, as at the end of a `with` block or an app context."""
+    if attempt.stage is Stage.CALLBACK:
+        _check_unchanged(session, attempt)
+    type(session).close(session)
+
+
+def _check_unchanged(session: Session, attempt: Attempt) -> None:
+    for each in _unflushed(session):
+        bind = None
+        with ignoring(UnboundExecutionError):
+            bind = session.get_bind(inspect(each).mapper)
+        if bind is not None and _database_of(bind.engine) == attempt.database:
+            attempt.forbid_commit(
+                f"The callback changed a {type(each).__name__} in another Session than its own, "
+                "and that change would be lost",
+                "Pass the sessionmaker as the database, and use the Session that the function "
+                "gets. To use Model.query or a scoped_session, pass that scoped_session",
+                None,
+            )
+            return
+
+
+def _database_of(engine: Engine) -> str | None:
+    model = models.get(engine.pool)  # The URL may leave the database to `connect_args`.
+    return engine.url.database if model is None else model.database.name
+
+
 @event.listens_for(Session, "before_attach")
 def _watch(session: Session, *_: object) -> None:
     for context in running_callbacks():
-        if isinstance(others := context.participants.get(OtherSessions), OtherSessions):
-            others.watch(session)
+        context.participant(OtherSessions).watch(session, context.attempt)
 
 
 @event.listens_for(Session, "do_orm_execute")

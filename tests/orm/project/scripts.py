@@ -52,6 +52,11 @@ def cache():
         with pytest.raises(CommitOutcomeUnknown):
             debit()
         assert (balance(), debit(), balance()) == (90, 80, 80)
+        faults.lose_commit_reply()
+        faults.fail("FAILED_PRECONDITION", "commit")  # So it is applied, and unknown.
+        with pytest.raises(CommitOutcomeUnknown):
+            debit()
+        assert balance() == 70
         faults.assert_all_fired()
 
 

@@ -1,0 +1,501 @@
+"""Running a function's bytecode on paths, to learn what it calls and what it changes.
+
+Only the instructions that move a reference are known by name. Any other just changes the depth of
+the stack, by as much as `dis` says, so a new version of Python costs precision and not a crash.
+A function that is defined inside, a comprehension too, counts as a part of the one around it.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .paths import ANY, DEEP, MISSING, Attribute, Item, Path, Result, Step
+
+Value = frozenset[Path]  # All that an expression may be.
+
+_NOTHING: Value = frozenset()
+_MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything below their roots.
+_TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
+# How many new containers these put around the items of their receiver, or of their arguments.
+_METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
+_METHODS |= {"copy": 1, "keys": 1, "values": 1, "items": 2}
+_FUNCTIONS = {"next": 0, "anext": 0, "min": 0, "max": 0, "enumerate": 2, "zip": 2}
+_FUNCTIONS |= dict.fromkeys(["list", "tuple", "set", "dict", "deque", "sorted", "reversed"], 1)
+_FUNCTIONS |= dict.fromkeys(["iter", "filter", "chain", "islice", "copy"], 1)
+_ADDS_AN_ITEM = {"append", "appendleft", "add", "insert", "setdefault"}
+_ADDS_ITEMS = {"extend", "update"}
+TAKING_METHODS = {"pop", "popleft", "remove", "clear"}
+CHANGING_METHODS = {
+    *_ADDS_AN_ITEM,
+    *_ADDS_ITEMS,
+    *TAKING_METHODS,
+    *("extendleft", "popitem", "discard", "sort", "reverse", "rotate", "move_to_end", "subtract"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+    *("__setitem__", "__delitem__"),
+}
+_ENDS_A_BLOCK = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
+_COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
+_TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
+
+
+@dataclass
+class Call:
+    """`method` is empty unless it is written as `target.method(...)`."""
+
+    target: Value
+    method: str
+    args: list[Value]
+    keywords: dict[str, Value]
+    spread: Value = _NOTHING  # The items of `*args` and `**kwargs`.
+
+    @property
+    def passed(self) -> Value:
+        return self.spread.union(*self.args, *self.keywords.values())
+
+
+@dataclass
+class Uses:
+    """The root of each path is a parameter, a variable of the closure, a global or a `Result`."""
+
+    calls: dict[int, Call] = field(default_factory=dict)
+    stores: set[tuple[Path, Step]] = field(default_factory=set)  # `a.b = `, `a[b] = `, `a += `
+    deletions: set[tuple[Path, Step]] = field(default_factory=set)
+    loads: set[Path] = field(default_factory=set)  # Of attributes.
+    loops: set[Path] = field(default_factory=set)  # What it iterates over.
+    returns: set[Path] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # Variables of the closure.
+    tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
+
+    @functools.cached_property
+    def may_change(self) -> bool:
+        """Whether it may change anything by itself, and not only through what it calls."""
+        calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
+        changed = [path for call in calls for path in call.target if not path.wraps]
+        changed += [
+            path for path, step in self.stores | self.deletions if step != ANY or path.steps
+        ]
+        return bool(self.assigned) or str in [type(path.root) for path in changed]
+
+
+class _Variable(NamedTuple):
+    name: str
+    scope: object  # The code that it is local to. `None` for the scanned function, or a global.
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Method:
+    receiver: Value
+    name: str
+
+
+@functools.lru_cache(maxsize=2048)
+def uses_of(code: CodeType) -> Uses:
+    """Scan a function. One inside it that is only passed to `after_commit` is left out."""
+    flow = _Flow()
+    _Scanner(code, flow, {name: _Variable(name, None) for name in code.co_freevars}, None).run()
+    return flow.uses(code)
+
+
+class _Flow:
+    """What the scanners of one function and of its inner ones have found, by local variable."""
+
+    def __init__(self) -> None:
+        self.sources: dict[object, set[Path]] = defaultdict(set)  # By variable, or `Result`.
+        self.found: dict[CodeType, Uses] = {}
+        self.parents: dict[CodeType, CodeType] = {}
+        self.stored: set[object] = set()  # The variables that have been assigned so far.
+        self.numbers = itertools.count()
+        self._values: dict[object, set[Path]] = {}
+
+    def uses(self, outermost: CodeType) -> Uses:
+        self._settle()
+        hooks = self._connect_inner_functions()
+        self._settle()
+        uses = Uses(returns=self._given(self.found[outermost].returns))
+        for code, found in self.found.items():
+            if not hooks.isdisjoint(self._lineage(code)):
+                continue
+            for number, call in found.calls.items():
+                uses.calls[number] = Call(
+                    frozenset(self._given(call.target)),
+                    call.method,
+                    [frozenset(self._given(each)) for each in call.args],
+                    {name: frozenset(self._given(each)) for name, each in call.keywords.items()},
+                    frozenset(self._given(call.spread)),
+                )
+            uses.stores |= self._changes(found.stores)
+            uses.deletions |= self._changes(found.deletions)
+            uses.loads |= self._given(found.loads)
+            uses.loops |= self._given(found.loops)
+            uses.assigned |= found.assigned
+            uses.tested_first |= found.tested_first
+        return uses
+
+    def _lineage(self, code: CodeType) -> list[CodeType]:
+        return [code, *self._lineage(self.parents[code])] if code in self.parents else [code]
+
+    def _settle(self) -> None:
+        """Work out what each variable may hold, in terms of what the function was given."""
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for variable, sources in self.sources.items():
+                known = self._values.setdefault(variable, set())
+                paths = self._expand(sources)
+                if len(known) > _MOST_PATHS:
+                    paths = {Path(path.root, (DEEP,), path.wraps) for path in paths}
+                has_grown |= not paths <= known
+                known |= paths
+
+    def _expand(self, paths: Iterable[Path]) -> set[Path]:
+        expanded = set[Path]()
+        for path in paths:
+            root = path.root
+            if type(root) is _Method:  # It is not called, so it was an attribute after all.
+                starts = self._expand(_then(root.receiver, Attribute(root.name)))
+            else:
+                starts = set(self._values.get(root, ()))
+                if type(root) is not _Variable or root.scope is None:
+                    starts.add(Path(root))
+            value = frozenset(starts)
+            for step in path.steps:
+                value = _then(value, step)
+            expanded |= _wrapped(value, path.wraps)
+        return expanded
+
+    def _connect_inner_functions(self) -> set[CodeType]:
+        """Pass them their arguments, and take their results. Returns those that are only hooks."""
+        hooks, others = set[CodeType](), set[CodeType]()
+        for number, call in [pair for each in self.found.values() for pair in each.calls.items()]:
+            for code in () if call.method else self._functions_in(call.target):
+                others.add(code)
+                for name, value in zip(code.co_varnames, call.args, strict=False):
+                    self.sources[_Variable(name, code)] |= value
+                for name, value in call.keywords.items():
+                    self.sources[_Variable(name, code)] |= value
+                self.sources[Result(number)] |= self.found[code].returns
+            names = {call.method, *(getattr(path.root, "name", "") for path in call.target)}
+            for code in self._functions_in(call.passed):
+                if not _TAKES_A_HOOK.isdisjoint(names):
+                    hooks.add(code)
+                    continue
+                if "partial" in names:
+                    self.sources[Result(number)].add(Path(code))
+                for name in code.co_varnames[: code.co_argcount]:  # As by `map`, or by `submit`.
+                    self.sources[_Variable(name, code)] |= call.passed | _then(call.passed, ANY)
+        return hooks - others
+
+    def _functions_in(self, value: Value) -> list[CodeType]:
+        return [path.root for path in self._expand(value) if type(path.root) is CodeType]
+
+    def _given(self, paths: Iterable[Path]) -> set[Path]:
+        """Those that lead to something from outside, with plain names for their variables."""
+        given = set()
+        for path in self._expand(paths):
+            if type(path.root) in (_Variable, Result):
+                root = path.root.name if type(path.root) is _Variable else path.root
+                given.add(Path(root, tuple(map(self._given_step, path.steps)), path.wraps))
+        return given
+
+    def _given_step(self, step: Step) -> Step:
+        """A variable tells an item's key only if it keeps the value that it was given."""
+        if type(step) is not Item or type(variable := step.variable) is not _Variable:
+            return step
+        is_fixed = variable.scope is None and variable not in self.stored
+        return Item(variable=variable.name) if is_fixed else ANY
+
+    def _changes(self, changes: set[tuple[Path, Step]]) -> set[tuple[Path, Step]]:
+        return {
+            (path, self._given_step(step))
+            for target, step in changes
+            for path in self._given([target])
+            if not path.wraps
+        }
+
+
+class _Scanner:
+    """Of one code object. `outer` has the variables that it shares with the code around it."""
+
+    def __init__(
+        self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: CodeType | None
+    ) -> None:
+        self._code = code
+        self._flow = flow
+        self._found = flow.found[code] = Uses()
+        self._variables = {n: _Variable(n, code) for n in (*code.co_varnames, *code.co_cellvars)}
+        self._variables |= {n: _Variable(n, scope) for n in parameters_of(code)} | outer
+        self._given = {*parameters_of(code), *code.co_cellvars} if scope is None else set[str]()
+        self._stack: list[Value] = []
+        self._ahead: dict[int, list[Value]] = {}  # The stack at each place that a jump leads to.
+        self._keyword_names: tuple[str, ...] = ()
+
+    def run(self) -> None:
+        is_reached = True
+        for instruction in dis.get_instructions(self._code):
+            after_a_jump = self._ahead.pop(instruction.offset, [])
+            self._stack = _merged(self._stack if is_reached else [], after_a_jump)
+            name = instruction.opname
+            if instruction.opcode in dis.hasjrel:
+                self._jump(instruction)
+            else:
+                self._step(instruction)
+            is_reached = not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_BLOCK))
+
+    def _jump(self, instruction: dis.Instruction) -> None:
+        before = self._stack
+        if "_IF_" in instruction.opname:
+            self._test(self._top())
+        if instruction.argval > instruction.offset:
+            self._stack = list(before)
+            self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=True))
+            self._ahead[instruction.argval] = _merged(
+                self._stack, self._ahead.get(instruction.argval, [])
+            )
+        self._stack = before
+        if instruction.opname == "FOR_ITER":
+            self._stack.append(_then(self._top(), ANY))
+        else:
+            self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
+
+    def _step(self, instruction: dis.Instruction) -> None:
+        name, value = instruction.opname, instruction.argval
+        effect = dis.stack_effect(instruction.opcode, instruction.arg)
+        if name == "BINARY_OP" and instruction.argrepr == "[]":
+            name = "BINARY_SUBSCR"
+        if "_FAST" in name or name.endswith(("_DEREF", "_CLOSURE", "_GLOBAL")):
+            self._use_variables(name, value, effect)
+        elif name.startswith("CALL") and not name.startswith("CALL_INTRINSIC"):
+            self._call(name, instruction.arg or 0, effect)
+        elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
+            self._use_a_part(name, value, effect)
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            self._stack.append(self._constant(value))
+        elif name == "KW_NAMES":
+            self._keyword_names = self._code.co_consts[instruction.arg or 0]
+        elif name == "BINARY_OP":
+            left, right = self._take(2)
+            if instruction.argrepr.endswith("="):  # In place, if it is a container.
+                self._found.stores |= {(path, ANY) for path in left}
+                self._stack.append(left | _wrapped(_then(right, ANY)))
+            else:
+                self._stack.append(_wrapped(_then(left | right, ANY)))
+        elif name != "PRECALL":  # CALL takes the arguments off the stack in its place.
+            self._move(name, instruction.arg or 0, effect)
+
+    def _move(self, name: str, number: int, effect: int) -> None:
+        """An instruction that builds, unpacks or reorders."""
+        if name in ("COPY", "SWAP"):
+            values = self._take(number)
+            if name == "SWAP":
+                values[0], values[-1] = values[-1], values[0]
+            self._stack += values if name == "SWAP" else [*values, values[0]]
+        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            self._stack.append(self._take(1 - effect)[-1])
+        elif name == "BUILD_SLICE":
+            self._take(1 - effect)
+            self._stack.append(self._constant(slice))
+        elif name.startswith("BUILD_") and name != "BUILD_STRING":
+            self._stack.append(_wrapped(_NOTHING.union(*self._take(1 - effect))))
+        elif name.startswith(("LIST_", "SET_", "DICT_", "MAP_")) and effect < 0:
+            added = _NOTHING.union(*self._take(-effect))
+            if not name.endswith(("_APPEND", "_ADD")):
+                self._found.loops |= added
+                added = _then(added, ANY)
+            container, *above = self._take(number)
+            self._stack += [container | _wrapped(added), *above]
+        elif name.startswith("UNPACK_"):
+            [packed] = self._take(1)
+            self._found.loops |= packed
+            self._stack += [_then(packed, ANY)] * (effect + 1)
+        elif name == "GET_ANEXT":
+            self._stack.append(_then(self._top(), ANY))
+        elif name.startswith(_TESTS + _COMPUTES):
+            operands = _NOTHING.union(*self._take(1 - effect))
+            if name.startswith(_TESTS):
+                self._test(operands)
+            self._stack.append(_NOTHING)
+        else:
+            if name in ("GET_ITER", "GET_AITER"):
+                self._found.loops |= self._top()
+            elif name in ("RETURN_VALUE", "YIELD_VALUE"):
+                self._found.returns |= _wrapped(self._top(), int(name == "YIELD_VALUE"))
+            self._grow(effect)
+
+    def _use_variables(self, opname: str, names: Any, effect: int) -> None:
+        """From Python 3.13 on, one instruction can name two."""
+        verbs = [word for word in opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+        if opname.startswith("LOAD_FROM"):
+            self._take(1)
+        for verb, name in zip(verbs, names if type(names) is tuple else [names], strict=False):
+            is_global = opname.endswith("_GLOBAL")
+            variable = _Variable(name, None) if is_global else self._variables[name]
+            if verb == "LOAD":
+                self._stack.append(frozenset([Path(variable)]))
+                self._grow(effect - 1 if is_global else 0)
+            else:
+                self._assign(variable, self._take(1)[0] if verb == "STORE" else _NOTHING)
+
+    def _assign(self, variable: _Variable, value: Value) -> None:
+        name, code = variable.name, self._code
+        if variable.scope is None and name in self._given - set(code.co_cellvars):
+            if not self._ahead:  # As in `rows = list(rows)`, it is no longer what was given.
+                variable = self._variables[name] = _Variable(name, code)
+        elif variable.scope is None and name in code.co_freevars and self._is_from_outside(name):
+            self._found.assigned.add(name)
+        self._flow.stored.add(variable)
+        self._flow.sources[variable] |= value
+
+    def _is_from_outside(self, name: str) -> bool:
+        """Whether that is a variable of the scanned function's closure."""
+        return name in next(iter(self._flow.found)).co_freevars
+
+    def _test(self, value: Value) -> None:
+        for path in value:
+            root = path.root
+            if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
+                self._found.tested_first.add(root.name)
+
+    def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
+        """Load, store or delete an attribute, an item or a slice."""
+        if name == "LOAD_SUPER_ATTR":
+            owner, step = self._take(3)[-1], Attribute(attribute)
+            effect += 2
+        elif name.endswith(("_ATTR", "_METHOD")):
+            [owner], step = self._take(1), Attribute(attribute)
+        else:
+            owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
+            if name.startswith("BINARY") and (len(key) == 2 or key == [self._constant(slice)]):
+                self._stack.append(_wrapped(_then(owner, ANY)))
+                return
+            self._change_or_load(name, owner, _item(key[0]) if len(key) == 1 else ANY)
+            return
+        if name.startswith("LOAD"):
+            self._found.loads |= _then(owner, step)
+            self._stack.append(frozenset([Path(_Method(owner, attribute))]))
+            self._grow(effect)
+        else:
+            self._change_or_load(name, owner, step)
+
+    def _change_or_load(self, name: str, owner: Value, step: Step) -> None:
+        if name.startswith("DELETE"):
+            self._found.deletions |= {(path, step) for path in owner}
+        elif name.startswith("STORE"):
+            self._found.stores |= {(path, step) for path in owner}
+            [value] = self._take(1)
+            if type(step) is Item:
+                self._put_into(owner, value)
+        else:
+            self._stack.append(_then(owner, step))
+
+    def _put_into(self, container: Value, items: Value) -> None:
+        """What goes into a local container may come out of it again."""
+        for path in container:
+            if type(path.root) is _Variable and path.root.scope is not None:
+                depth = len(path.steps) + 1
+                self._flow.sources[path.root] |= _wrapped(items, depth)
+
+    def _call(self, name: str, count: int, effect: int) -> None:
+        is_spread = name == "CALL_FUNCTION_EX"
+        if name == "CALL_KW":
+            [[names]] = self._take(1)
+            self._keyword_names = names.root.value
+        first, second, *args = self._take(1 - effect if is_spread else count + 2)
+        if first and second:  # A decorator, or a comprehension, with its one argument.
+            args.insert(0, second)
+        call = Call(first or second, "", args, {})
+        if is_spread:
+            call.args, call.spread = [], _then(_NOTHING.union(*args), ANY)
+        for keyword in reversed(self._keyword_names):
+            call.keywords[keyword] = args.pop()
+        self._keyword_names = ()
+        for path in call.target if len(call.target) == 1 else ():
+            if type(path.root) is _Method and not path.steps:
+                call.target, call.method = path.root.receiver, path.root.name
+        number = next(self._flow.numbers)
+        self._found.calls[number] = call
+        self._stack.append(self._known_result(call) | {Path(Result(number))})
+
+    def _known_result(self, call: Call) -> Value:
+        """What the built-in function or method of that name would return."""
+        passed = call.passed
+        if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
+            self._put_into(
+                call.target, _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            )
+        if call.method in _METHODS:
+            is_keyed = _METHODS[call.method] == 0 and call.args
+            items = _then(call.target, _item(call.args[0]) if is_keyed else ANY)
+            return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
+        for name in [call.method or getattr(path.root, "name", "") for path in call.target]:
+            if name in _FUNCTIONS:
+                self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
+                return _wrapped(_then(passed, ANY), _FUNCTIONS[name])
+        return _NOTHING
+
+    def _constant(self, value: Any) -> Value:
+        if type(value) is not CodeType:
+            return frozenset([Path(_Constant(slice if type(value) is slice else value))])
+        if value not in self._flow.found:
+            self._flow.parents[value] = self._code
+            shared = {n: self._variables.get(n, _Variable(n, value)) for n in value.co_freevars}
+            _Scanner(value, self._flow, shared, value).run()
+        return frozenset([Path(value)])
+
+    def _top(self) -> Value:
+        return self._stack[-1] if self._stack else _NOTHING
+
+    def _take(self, count: int) -> list[Value]:
+        """The deepest first. An exception's handler starts with a stack that we do not know."""
+        return [self._stack.pop() if self._stack else _NOTHING for _ in range(count)][::-1]
+
+    def _grow(self, count: int) -> None:
+        self._take(-count)
+        self._stack += [_NOTHING] * count
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """The positional ones, the keyword-only ones, and then any `*args` and `**kwargs`."""
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+        code.co_flags & inspect.CO_VARKEYWORDS
+    )
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
+def _then(value: Value, step: Step) -> Value:
+    return frozenset(filter(None, [path.then(step) for path in value if _has_parts(path)]))
+
+
+def _wrapped(value: Value, times: int = 1) -> Value:
+    return frozenset(path.wrapped(times) for path in value if not times or _has_parts(path))
+
+
+def _has_parts(path: Path) -> bool:
+    return type(path.root) not in (_Constant, CodeType)
+
+
+def _item(key: Value) -> Item:
+    path = next(iter(key)) if len(key) == 1 else Path(MISSING)
+    if path.steps or path.wraps:
+        return ANY
+    if type(path.root) is _Constant:
+        return Item.under(path.root.value)
+    return Item(variable=path.root) if type(path.root) is _Variable else ANY
+
+
+def _merged(one: list[Value], other: list[Value]) -> list[Value]:
+    """The stack where two ways meet. They are lined up at the top."""
+    if not other:
+        return one
+    pairs = itertools.zip_longest(reversed(one), reversed(other), fillvalue=_NOTHING)
+    return [first | second for first, second in pairs][::-1]
