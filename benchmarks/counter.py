@@ -8,14 +8,27 @@ DDL = "CREATE TABLE Counter (Id INT64, Value INT64) PRIMARY KEY (Id)"
 ROW = KeySet([[1]])
 
 
+class Tally:
+    """Counts attempts. A list that the callback appended to would be put back for each rerun."""
+
+    def __init__(self):
+        self._marks = []
+
+    def add_one(self):
+        self._marks.append(None)
+
+    def __len__(self):
+        return len(self._marks)
+
+
 def increment(txn, attempts):
-    attempts.append(None)
+    attempts.add_one()
     [[value]] = txn.read("Counter", ["Value"], ROW)
     txn.update("Counter", ["Id", "Value"], [[1, value + 1]])
 
 
 async def increment_async(txn, attempts):
-    attempts.append(None)
+    attempts.add_one()
     [[value]] = [row async for row in await txn.read("Counter", ["Value"], ROW)]
     txn.update("Counter", ["Id", "Value"], [[1, value + 1]])
 

@@ -9,14 +9,14 @@ from spanner_retry import RetryPolicy, run_with_retry, schema
 from spanner_retry.idempotency import run_once
 
 from . import report
-from .counter import fresh_counter, increment
+from .counter import Tally, fresh_counter, increment
 
 ROUNDS = 1000
 SETTLING = RetryPolicy(settle_commits=True)
 
 
 def add_one(txn, order):
-    increment(txn, [])
+    increment(txn, Tally())
     return {"order": order}
 
 

@@ -13,7 +13,7 @@ from spanner_retry import RetryPolicy, run_with_retry, run_with_retry_async
 from spanner_retry.testing import Emulator, FaultProxy
 
 from . import report
-from .counter import fresh_counter, increment, increment_async
+from .counter import Tally, fresh_counter, increment, increment_async
 
 WORKERS, EACH = 16, 15
 PLAIN, TENACITY, DEFAULT, LEARNING, KEYED = NAMES = (
@@ -52,7 +52,7 @@ def contender(name, database, *, asynchronous=False):
 
 
 def threads(emulator, database, name, workers=WORKERS, via=None):
-    call, latencies, attempts = contender(name, emulator.connect(database, via=via)), [], []
+    call, latencies, attempts = contender(name, emulator.connect(database, via=via)), [], Tally()
 
     def worker(_):
         for _ in range(EACH):
@@ -68,7 +68,7 @@ def threads(emulator, database, name, workers=WORKERS, via=None):
 
 def tasks(emulator, database, name):
     call = contender(name, emulator.connect_async(database), asynchronous=True)
-    latencies, attempts = [], []
+    latencies, attempts = [], Tally()
 
     async def worker():
         for _ in range(EACH):

@@ -10,13 +10,13 @@ from spanner_retry.backoff import FullJitter
 from spanner_retry.testing import FaultProxy
 
 from . import report
-from .counter import fresh_counter, increment
+from .counter import Tally, fresh_counter, increment
 
 CALLS = 1000
 
 
 def amplification(emulator, **settings):
-    policy, attempts = RetryPolicy(backoff=FullJitter(0.001), **settings), []
+    policy, attempts = RetryPolicy(backoff=FullJitter(0.001), **settings), Tally()
     with fresh_counter(emulator, 0) as direct, FaultProxy(emulator.host) as faults:
         faults.abort(times=None)
         database = emulator.connect(direct, via=faults.host)

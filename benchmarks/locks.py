@@ -13,6 +13,7 @@ from spanner_retry._rules.tables import Column, Table
 from tests.model import Network, Spanner, World, connect
 
 from . import report
+from .counter import Tally
 
 THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commit 0.004.
 CALLS = 3000
@@ -90,10 +91,10 @@ def measure(workload, learns, seed=0, calls=CALLS):
     network.server.load("settings", [{"id": 0, "balance": 0}])
     policy = RetryPolicy(learn_contention=learns, side_effects="off")
     rng = Random(f"calls {seed}")  # Both policies get the same calls.
-    numbers, attempts, latencies = itertools.count(), itertools.count(), []
+    numbers, attempts, latencies = itertools.count(), Tally(), []
 
     async def callback(txn, plan):
-        next(attempts)
+        attempts.add_one()
         for what, which in plan.reads:
             if what == _JOIN:
                 rows = await txn.execute_sql(what, which)
@@ -125,7 +126,7 @@ def measure(workload, learns, seed=0, calls=CALLS):
         return world.now
 
     seconds = world.run(main())
-    return calls / seconds, quantiles(latencies, n=100)[98] * 1000, next(attempts) / calls
+    return calls / seconds, quantiles(latencies, n=100)[98] * 1000, len(attempts) / calls
 
 
 def run():

@@ -20,7 +20,7 @@ from spanner_retry import RetryPolicy, run_with_retry, run_with_retry_async, tra
 from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
 
 from . import report
-from .counter import fresh_counter, increment, increment_async
+from .counter import Tally, fresh_counter, increment, increment_async
 from .delay import delayed
 
 ROUNDS = 3000
@@ -38,7 +38,7 @@ async def alternate(calls, callback):
     for _ in range(ROUNDS):
         for call, (walls, cpus) in zip(calls, samples, strict=True):
             wall, cpu = time.perf_counter(), time.process_time()
-            if inspect.isawaitable(result := call(callback, [])):
+            if inspect.isawaitable(result := call(callback, Tally())):
                 await result
             cpus.append(time.process_time() - cpu)
             walls.append(time.perf_counter() - wall)

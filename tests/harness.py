@@ -20,7 +20,6 @@ from google.cloud.spanner_v1 import KeySet
 
 from spanner_retry import (
     after_commit,
-    allow_side_effects,
     current_attempt,
     idempotency,
     read_with_retry,
@@ -85,8 +84,7 @@ async def rows(statement):
 
 def apart(start, *args):
     """From a callback, starts work that is no part of it, as a rival's is."""
-    with allow_side_effects():
-        return start(*args)
+    return contextvars.Context().run(start, *args)
 
 
 def set_balance(txn, account, balance):
@@ -145,6 +143,7 @@ class Bank:
         self.is_async = loop is not None
         self.attempts = []
         self.receipts = []
+        self.seen = []  # For a callback to append to. A list of its own would be put back.
         self.elapsed = None
 
     def call(self, callback, /, *args, **kwargs):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, ove
 from .. import _client, _guard, _load, _orm
 from .._core import databases, options
 from .._core.arguments import Callback
+from .._core.branches import is_apart
 from .._core.call import Call
 from .._core.context import EachAttempt, current, nested_transaction, runs_on
 from .._core.participant import Participant
@@ -18,6 +19,7 @@ from .._once.keys import Claim
 from .._once.settling import Marker
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
+from .._slate import CleanSlate
 from ..errors import TransactionUsageError
 
 if TYPE_CHECKING:
@@ -146,14 +148,14 @@ def new_call(
         kind, settings = FakeCall, options_for_a_fake(settings)
     elif isinstance(database, databases.Mocked):
         kind = MockCall
-    if (current.get() and runs_on(database.name)) or (
+    if (current.get() and runs_on(database.name) and not is_apart()) or (
         kind is Call and _client.in_plain_transaction(database)
     ):
         raise nested_transaction()
     if not settings.is_read_only:
         _guard.check(_guard.OTHER_TRANSACTION)
     participants: list[Participant] = [each for each in (claim, binding) if each is not None]
-    participants.append(_orm.CleanSlate(callback))
+    participants.append(CleanSlate(callback))
     if settings.policy.settle_commits and not settings.is_read_only:
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:

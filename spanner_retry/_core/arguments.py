@@ -2,12 +2,10 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from .._runtime import callables
-from . import iterators
 from .options import right_place_for
 
 
@@ -22,38 +20,29 @@ class Callback:
         after: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self.given, self.after, self.kwargs = fn, after, kwargs
-        self._keywords: dict[str, Any] = {}
-        if type(fn) is functools.partial:  # Its arguments are passed again too.
-            bound: Any = fn
-            fn, before, self._keywords = bound.func, (*bound.args, *before), bound.keywords
+        self.given, self.before, self.after, self.kwargs = fn, before, after, kwargs
         self.name = name
-        self._fn = fn
-        self._before = before
-        self.package = callables.package_of(fn)
-        self.recordings = {
-            id(value): iterators.Recording(value)
-            for value in (*before, *after, *self._keywords.values(), *kwargs.values())
-            if iterators.is_one_shot(value) and iterators.can_record(value)
-        }
+        self.function = fn  # Without a partial, whose arguments are passed again too.
+        self.stand_ins: dict[int, Any] = {}  # By the id of the function or the argument it is for.
+        self._bound: tuple[Any, ...] = ()
+        self._keywords: dict[str, Any] = {}
+        if type(fn) is functools.partial:
+            self.function, self._bound, self._keywords = fn.func, fn.args, fn.keywords
+        self.package = callables.package_of(self.function)
 
     def __call__(self, txn: Any) -> Any:
+        args = *self._bound, *self.before, txn, *self.after
         kwargs = self._keywords | self.kwargs
-        if not self.recordings:
-            return self._fn(*self._before, txn, *self.after, **kwargs)
-        replays = {key: recording.replay() for key, recording in self.recordings.items()}
-        args = [replays.get(id(value), value) for value in (*self._before, txn, *self.after)]
-        kwargs = {name: replays.get(id(value), value) for name, value in kwargs.items()}
-        return self._fn(*args, **kwargs)
+        if not self.stand_ins:
+            return self.function(*args, **kwargs)
+        fn, *others = [self.stand_ins.get(id(each), each) for each in (self.function, *args)]
+        kwargs = {name: self.stand_ins.get(id(each), each) for name, each in kwargs.items()}
+        return fn(*others, **kwargs)
 
     def with_arguments(self, after: tuple[Any, ...], kwargs: dict[str, Any]) -> "Callback":
         other = copy.copy(self)
         other.after, other.kwargs = after, kwargs
         return other
-
-    async def close(self) -> None:
-        for recording in self.recordings.values():
-            await recording.close()
 
     def explain(self, error: BaseException) -> None:
         """If the function refused a keyword that was meant for us, say where that belongs."""
@@ -62,17 +51,6 @@ class Callback:
             if advice and f"unexpected keyword argument '{name}'" in str(error):
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
 
-    def arguments(self) -> dict[str, Any]:
-        """By position or by keyword, as a message names them."""
-        positional = enumerate((*self._before, *self.after), start=1)
-        return {f"{label}": value for label, value in positional} | self._keywords | self.kwargs
-
-    def by_name(self) -> dict[str, Any]:
-        """By the names of the function's parameters. Raises `TypeError` if they do not fit."""
-        args, kwargs = (*self._before, None, *self.after), self._keywords | self.kwargs
-        return inspect.signature(self._fn).bind(*args, **kwargs).arguments
-
-    def is_spent(self, argument: object) -> bool:
-        """Whether a second attempt may find it empty."""
-        recording = self.recordings.get(id(argument))
-        return iterators.is_one_shot(argument) if recording is None else recording.may_differ()
+    def arguments(self) -> list[Any]:
+        keywords = self._keywords | self.kwargs
+        return [*self._bound, *self.before, *self.after, *keywords.values()]

@@ -11,13 +11,13 @@ for as long as it runs, since every attempt would start another like it.
 Some work only happens to be started during a callback, as a client's or a log handler's worker is.
 The stack at its start tells whose it is:
 
-| Started by                                     | In the attempt  | Guarded           | Must end |
-|------------------------------------------------|-----------------|-------------------|----------|
-| The Spanner client, gRPC, logging or an import | No              | No                | No       |
-| Code under `allow_side_effects()`              | Only if a task  | No                | No       |
-| An allowed module, or one such as Sentry       | Only if a task  | Unless a daemon   | No       |
-| Any other library, as a daemon thread          | No              | For the callback  | No       |
-| Anything else                                  | Yes             | For good          | Yes      |
+| Started by                                     | Can join        | Guarded          | Must end |
+|------------------------------------------------|-----------------|------------------|----------|
+| The Spanner client, gRPC, logging or an import | No              | No               | No       |
+| Code under `allow_side_effects()`              | Unless a daemon | No               | No       |
+| An allowed module, or one such as Sentry       | Unless a daemon | Unless a daemon  | No       |
+| Any other library, as a daemon thread          | No              | For the callback | No       |
+| Anything else                                  | Yes             | For good         | Yes      |
 """
 
 import dataclasses
@@ -74,7 +74,7 @@ class Branch:
         self.frames = stack.frames[:_MOST_FRAMES]
         self.parent = branch_of(context.attempt)
         self.has_written = False
-        self.was_looked_at = False  # Whether anyone has asked for its error.
+        self.was_looked_at: Callable[[], bool] = lambda: False  # Whether its error was asked for.
         self._error: BaseException | None = None
         self._has_ended: Callable[[], bool] = lambda: False
         self._siblings: list[Branch] = context.branches
@@ -89,7 +89,9 @@ class Branch:
             is_allowed = stack.is_allowed(watch.allow_modules)
         is_the_callbacks = not is_allowed and (self._reports_to_the_user or not is_daemon)
         self.must_end = is_the_callbacks and watch is not None
-        self._context = context if is_the_callbacks or kind == "task" else None
+        self._context = context if is_the_callbacks or not is_daemon else None
+        # It may join while the callback runs, but may also make a transaction of its own.
+        self.is_apart = is_allowed and kind != "task"
         self._watch = None
         if watch is not None and not (is_allowed and is_daemon):
             self._watch = dataclasses.replace(
@@ -104,7 +106,7 @@ class Branch:
         with self.entered():
             try:
                 return fn(*args, **kwargs)
-            except Exception as error:
+            except BaseException as error:
                 if self._error is None:
                     self._error = error
                 raise
@@ -129,9 +131,7 @@ class Branch:
             self._left_running()
         elif self._reports_to_the_user and (self.must_end or self.has_written):
             error = self.failure()
-            # One cannot tell looking through a list of results from ignoring it.
-            is_excused = self.was_looked_at and not self.has_written
-            if error is not None and not is_excused and not self._was_caught(error):
+            if error is not None and not self._was_caught(error) and not self._is_excused(error):
                 self.attempt.misuse(
                     f"A statement, or other work, failed in a {self.kind} that was started at "
                     f"{self._where()}, and nothing caught the error, which is the __cause__",
@@ -145,6 +145,16 @@ class Branch:
     def ended_with(self, error: BaseException, frame: FrameType) -> bool:
         """Whether `frame` is the outermost of this branch, and `error` came out of it."""
         return False
+
+    def _is_excused(self, error: BaseException) -> bool:
+        """Never after a write, since looking through a list of results is like ignoring it."""
+        if self.has_written:
+            return False
+        if self.was_looked_at() or isinstance(error, SystemExit):
+            return True
+        # `Executor.map` raises only the first of its jobs' errors.
+        others = [each.failure() for each in self._siblings if each._site == self._site]
+        return bool([each for each in others if each is not None and self._was_caught(each)])
 
     def _was_caught(self, error: BaseException) -> bool:
         """A traceback begins at the last frame that its error reached."""
@@ -174,6 +184,13 @@ def branch_of(attempt: Attempt) -> Branch | None:
     """The branch of that attempt in which the running code is."""
     branch = running_branch.get()
     return branch if branch is not None and branch.attempt is attempt else None
+
+
+def is_apart() -> bool:
+    """Whether the running code is a thread or a job that was started with the guard lifted."""
+    context = current.get()
+    branch = None if context is None else branch_of(context.attempt)
+    return branch is not None and branch.is_apart
 
 
 def is_in_a_callback(context: AttemptContext) -> bool:

@@ -221,7 +221,7 @@ class Call:
         self._transaction = None
 
     async def _wind_up(self) -> None:
-        for step in self._close_attempt, self._release, self._run_hooks, self._callback.close:
+        for step in self._close_attempt, self._release, self._run_hooks, self._tell_of_the_end:
             try:
                 await step()
             except Exception as error:
@@ -231,6 +231,10 @@ class Call:
         self._telemetry.call_ended(outcome)
         # Last, so that it is done once.
         add_notes(self._attempt, outcome, self._handled_before, sys.exception())
+
+    async def _tell_of_the_end(self) -> None:
+        for participant in list(self._participants.values()):
+            await participant.call_ended()
 
     async def _release(self) -> None:
         if self._telemetry.in_attempt:

@@ -61,6 +61,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
             current.reset(tokens[0])
             _guard.watched.reset(tokens[1])
     attempt.callback_ended(result, error)
+    for participant in list(context.participants.values()):
+        participant.callback_ended(attempt)
     if timer is not None and timer.expired():
         schedule.last_error = schedule.last_error or error
         attempt.fail(schedule.exhausted("deadline"))

@@ -11,6 +11,7 @@ from .._rules.commit_state import CommitState
 from .._rules.sql import is_dml
 from .._runtime.drivers import Driver
 from .._runtime.jobs import Event
+from .branches import is_apart
 from .context import AttemptContext, JoinedFunction, current
 from .overwrites import Overwrites
 
@@ -22,6 +23,8 @@ def attempt_to_join(database: Any) -> AttemptContext | None:
         attempt = context.attempt
         is_a_hook = attempt.commit_state is CommitState.COMMITTED or context.is_rolled_back
         if attempt.database == database.name and not is_a_hook:
+            if attempt.stage is not Stage.CALLBACK and is_apart():
+                return None
             if attempt.stage is not Stage.CALLBACK:
                 # Work that its attempt left behind. On its own, it would commit a part of that.
                 raise attempt.too_late()

@@ -20,6 +20,7 @@ class Participant:
     """
 
     lasts_one_attempt = False  # Otherwise, it stays until the call ends.
+    serves_mocks = False  # Whether `around` also applies when a mock runs the callback.
 
     def around(self, run: Run, driver: Driver) -> Run:
         """Wraps the callback. The first participant's wrapper is the innermost."""
@@ -33,6 +34,9 @@ class Participant:
 
     async def callback_returned(self, result: object, attempt: Attempt) -> None:
         """This counts as the end of the callback: it may run statements, and may raise."""
+
+    def callback_ended(self, attempt: Attempt) -> None:
+        """It has returned or raised."""
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
         """Rows of the feature's own, which the Commit is to carry."""
@@ -55,3 +59,6 @@ class Participant:
 
     async def hooks_ended(self) -> None:
         """Follows `hooks_starting`."""
+
+    async def call_ended(self) -> None:
+        """The hooks have run too."""

@@ -9,6 +9,8 @@ from functools import partial
 from random import Random, SystemRandom
 from typing import Any
 
+from google.api_core.exceptions import Aborted
+
 from .options import Options
 from .participant import Run
 
@@ -29,6 +31,10 @@ class Seam:
 
 
 SEAM = Seam()
+
+
+class Replay(Aborted):
+    """Raised around a callback by `--spanner-replay`. It counts as Spanner's abort, not its own."""
 
 
 class Fake:

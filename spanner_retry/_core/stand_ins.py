@@ -23,7 +23,7 @@ from .context import AttemptContext
 from .databases import Mocked
 from .hooks import RollbackHooks
 from .options import Options
-from .participant import Participant
+from .participant import Participant, Run
 from .seam import Fake
 
 
@@ -119,13 +119,16 @@ class MockCall(Call):
     def _run(self, txn: Any, /, *args: Any, **kwargs: Any) -> Any:
         for name in self._options.as_the_client_took_them.keys() - self._callback.kwargs.keys():
             kwargs.pop(name, None)
-        callback = self._callback.with_arguments(args, kwargs)
+        callback: Run = self._callback.with_arguments(args, kwargs)
+        for participant in list(self._participants.values()):
+            if participant.serves_mocks:
+                callback = participant.around(callback, self._driver)
         attempt = self._attempt.successor("")
         context = self._context_of(attempt, _Transaction(attempt, Fake(txn, aborts=0)))
         if self._attempt.stage is not Stage.OVER:  # A test may keep the function, to call it later.
             self._abandoned += filter(None, [self._context])
             self._attempt, self._context = attempt, context
-        if callables.is_coroutine_function(callback.given):
+        if callables.is_coroutine_function(self._callback.given):
             return self._run_async(callback, context)
         run_to_end(self._roll_back_abandoned(THREADED))
         returned: list[Any] = []  # It may be awaitable, and the mock will then await it.

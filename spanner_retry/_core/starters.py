@@ -25,12 +25,13 @@ class _Task(Branch):
     """A task's error is read from the task, so its coroutine stays as it was given."""
 
     _task: asyncio.Task[Any]
-    _outermost: FrameType | None = None
+    _outermost: list[FrameType | None]
 
     def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
-        self._outermost = getattr(coroutine, "cr_frame", None)
+        self._outermost = [getattr(coroutine, "cr_frame", None)]
         with self.entered():
             self._task = task = create()
+        self._outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
         self.started(task.done)
         return task
 
@@ -45,13 +46,18 @@ class _Task(Branch):
         if not task.done() or task.cancelled():
             return None
         if self._error is None:
-            # asyncio has no public way to say this. Without it, we take the error as unseen.
-            self.was_looked_at = not getattr(task, "_log_traceback", True)
+            was_retrieved = _was_retrieved(task)  # Before we retrieve it ourselves.
+            self.was_looked_at = lambda: was_retrieved
             self._error = task.exception()
         return self._error
 
     def ended_with(self, error: BaseException, frame: FrameType) -> bool:
-        return frame is self._outermost and self.failure() is error
+        return frame in self._outermost and self.failure() is error
+
+
+def _was_retrieved(future: asyncio.Future[Any]) -> bool:
+    """Whether anyone has asked for its error. asyncio has no public way to say, so we err to no."""
+    return not getattr(future, "_log_traceback", True)
 
 
 class _UnstartedCall(Branch):
@@ -135,15 +141,15 @@ def _thread(start: Start, context: AttemptContext, stack: _guard.Stack, thread: 
     branch = Branch("thread", context, stack, is_daemon=thread.daemon)
     run = thread.run
 
-    def run_as_a_branch() -> None:
-        del thread.run  # It would keep the attempt alive for as long as the thread's object.
+    def run_as_a_branch(_thread: object) -> None:
+        vars(thread).pop("run", None)  # It would keep the attempt alive.
         branch.run(run)
 
     def has_ended() -> bool:
         was_cancelled = isinstance(thread, threading.Timer) and thread.finished.is_set()
         return not thread.is_alive() or (was_cancelled and thread is not threading.current_thread())
 
-    thread.run = run_as_a_branch
+    thread.run = MethodType(run_as_a_branch, thread)  # Sentry wraps it as a method.
     with Carrying():
         start(thread)
     branch.started(has_ended)
@@ -167,6 +173,18 @@ def _job(
 
 
 @_starter
+def _job_of_a_loop(
+    run: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The loop asks the job for its error only to pass that on, to the future that counts."""
+    count = len(context.branches)
+    future = run(*args, **kwargs)
+    for branch in context.branches[count:]:
+        branch.was_looked_at = functools.partial(_was_retrieved, future)
+    return future
+
+
+@_starter
 def _job_of_a_thread_pool(
     submit: Start,
     context: AttemptContext,
@@ -177,7 +195,10 @@ def _job_of_a_thread_pool(
     **kwargs: Any,
 ) -> Any:
     branch = Branch("job", context, stack, is_daemon=False)
-    branch.was_looked_at = kwargs.get("error_callback") is not None
+    branch.was_looked_at = lambda: kwargs.get("error_callback") is not None
+    for name in "callback", "error_callback":
+        if kwargs.get(name) is not None:
+            kwargs[name] = functools.partial(branch.run, kwargs[name])
     result = submit(pool, functools.partial(branch.run, func), *args, **kwargs)
     branch.started(getattr(result, "ready", lambda: True))
     return result
@@ -201,6 +222,8 @@ def _task(
     coro: Any,
     **kwargs: Any,
 ) -> Any:
+    if type(coro).__name__ == "async_generator_athrow":  # The loop closes an abandoned generator.
+        return create(loop, coro, **kwargs)
     branch = _Task("task", context, stack, is_daemon=False)
     return branch.start(functools.partial(create, loop, coro, **kwargs), coro)
 
@@ -216,18 +239,11 @@ def _task_on_another_loop(
 
 @_starter
 def _timer_of_a_loop(
-    call_later: Start,
-    context: AttemptContext,
-    stack: _guard.Stack,
-    /,
-    loop: Any,
-    delay: float,
-    callback: Start,
-    *args: Any,
-    **kwargs: Any,
+    schedule: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not stack.is_called_by_the_user():  # Sleeps, timeouts and keep-alives are not work.
-        return call_later(loop, delay, callback, *args, **kwargs)
+    if len(args) < 3 or not stack.is_called_by_the_user():  # A sleep or a timeout is no work.
+        return schedule(*args, **kwargs)
+    loop, time, callback, *arguments = args
     branch, has_run = Branch("timer", context, stack, is_daemon=False), threading.Event()
 
     def run(*args: Any) -> None:
@@ -236,7 +252,7 @@ def _timer_of_a_loop(
         finally:
             has_run.set()
 
-    handle = call_later(loop, delay, run, *args, **kwargs)
+    handle = schedule(loop, time, run, *arguments, **kwargs)
     branch.started(lambda: has_run.is_set() or handle.cancelled())
     return handle
 
@@ -245,8 +261,11 @@ def _following(future: Future[Any], branch: Branch) -> Future[Any]:
     """Have `branch` end with the future, and take in the callbacks that are added to it."""
     exception, add_done_callback = future.exception, future.add_done_callback
 
+    askers: list[bool] = []
+    branch.was_looked_at = lambda: bool(askers)
+
     def look_at_the_exception(timeout: float | None = None) -> BaseException | None:
-        branch.was_looked_at = True
+        askers.append(True)
         return exception(timeout)
 
     vars(future).update(
@@ -271,6 +290,7 @@ install = Installer(
         Patch("multiprocessing.pool", "ThreadPool", _POOL_METHODS, _job_of_a_thread_pool),
         Patch("asyncio", "", "run_coroutine_threadsafe", _task_on_another_loop),
         *(Patch(module, loop, "create_task", _task) for module, loop in _LOOPS),
-        *(Patch(module, loop, "call_later", _timer_of_a_loop) for module, loop in _LOOPS),
+        *(Patch(module, loop, "call_later call_at", _timer_of_a_loop) for module, loop in _LOOPS),
+        *(Patch(module, loop, "run_in_executor", _job_of_a_loop) for module, loop in _LOOPS),
     ]
 ).install

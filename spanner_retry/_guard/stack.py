@@ -20,6 +20,7 @@ _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
 _CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
 _TASK_GROUPS = "asyncio.taskgroups"
+_OUR_WRAPPERS = "spanner_retry._core.starters."
 _CLIENT = (
     *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
     *("grpc.", "google.api_core.", "google.auth."),
@@ -62,7 +63,7 @@ def is_started_by_the_client() -> bool:
     frame: Any = sys._getframe(2)
     while frame is not None and frame.f_code not in _boundaries:
         module = f"{frame.f_globals.get('__name__')}."
-        if not _only_starts_work(module):
+        if not _only_starts_work(module) and module != _OUR_WRAPPERS:
             return module.startswith(_CLIENT)
         frame = frame.f_back
     return False

@@ -87,9 +87,16 @@ class Unwatched:
         watched.reset(self._token)
 
 
+class _Allowance(Unwatched):
+    def __enter__(self) -> None:
+        if (watch := watched.get()) is not None:
+            watch.attempt.guard_lifted()
+        super().__enter__()
+
+
 def allow_side_effects() -> AbstractContextManager[None]:
     """Lift the guard for a block. What the block does is done again by every attempt."""
-    return Unwatched()
+    return _Allowance()
 
 
 def check(effect: Effect, module: str = "") -> None:
@@ -98,7 +105,10 @@ def check(effect: Effect, module: str = "") -> None:
     if watch is None or not watch.is_on():
         return
     stack = watch.stack(module)
-    if stack.is_plumbing() or (not effect.is_never_safe and stack.is_allowed(watch.allow_modules)):
+    if stack.is_plumbing() or (not effect.is_never_safe and stack.is_allowed(())):
+        return
+    if not effect.is_never_safe and stack.is_allowed(watch.allow_modules):
+        watch.attempt.guard_lifted()
         return
     if watch.mode == "warn":
         watch.warn(effect.what, stack.site())

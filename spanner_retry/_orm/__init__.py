@@ -2,6 +2,5 @@
 
 from .binding import Binding, Orm, joining
 from .finding import around_delivery, is_orm, resolve
-from .slate import CleanSlate
 
-__all__ = ["Binding", "CleanSlate", "Orm", "around_delivery", "is_orm", "joining", "resolve"]
+__all__ = ["Binding", "Orm", "around_delivery", "is_orm", "joining", "resolve"]

@@ -75,6 +75,7 @@ class Attempt:
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
         self.warned_effect: SideEffectError | None = None  # The first that the guard let happen.
+        self.guard_was_lifted = False  # By the user, so an effect may have happened.
         self.dbapi_statements = 0
         self._sent_last_statement = False
 
@@ -163,7 +164,11 @@ class Attempt:
     def queue_rollback_hook(self, hook: partial[Any]) -> None:
         self.rollback_hooks.append(hook)
 
+    def guard_lifted(self) -> None:
+        self.guard_was_lifted = True
+
     def effect_was_warned_of(self, error: SideEffectError) -> None:
+        self.guard_lifted()
         if self.warned_effect is None:
             self.warned_effect = error
 

@@ -10,7 +10,6 @@ from opentelemetry.trace import SpanKind, TracerProvider
 from .._rules import aborts, failures
 from .._rules.outcome import Ending, Outcome
 from .._rules.schedule import Schedule
-from .._runtime.callables import short_name
 from .._runtime.interruptions import raise_if_interruption
 from ..errors import RetriesExhausted
 from . import logs, metrics
@@ -220,13 +219,6 @@ class Telemetry:
     def log_side_effect(self, what: str, site: str) -> None:
         message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
         self._log(logging.WARNING, message, None, what=what, site=site)
-
-    def log_one_shot_argument(self, argument: str, kind: str) -> None:
-        message = (
-            "argument %(argument)s is a %(kind)s, which cannot be read again as it was, so this "
-            "attempt may find it used up; read it before the call, or open it inside the callback"
-        )
-        self._log(logging.WARNING, message, None, argument=short_name(argument), kind=kind)
 
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"

@@ -11,7 +11,7 @@ from google.api_core.exceptions import Aborted
 
 from .._core.options import Options
 from .._core.participant import Run
-from .._core.seam import SEAM
+from .._core.seam import SEAM, Replay
 
 
 def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -48,7 +48,8 @@ def _replaying(run_in_transaction: Callable[..., Any], asynchronous: bool) -> Ca
 def _aborted_once(
     callback: Callable[..., Any], asynchronous: bool, *, roll_back: bool
 ) -> Callable[..., Any]:
-    aborts = [Aborted("Aborted once, by spanner-replay", errors=[None])]
+    kind: Any = Aborted if roll_back else Replay  # The client's own loops match the exact class.
+    aborts = [kind("Aborted once, by spanner-replay", errors=[None])]
 
     def run(txn: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = callback(txn, *args, **kwargs)

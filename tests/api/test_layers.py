@@ -130,7 +130,7 @@ class TestJoin:
         assert asyncio_bank.balances() == UNTOUCHED
 
     def test_a_task_that_its_attempt_left_behind_does_not_commit_by_itself(self, asyncio_bank):
-        bank, tasks = asyncio_bank, []
+        bank, tasks = asyncio_bank, asyncio_bank.seen
         bank.faults.abort("dml")
 
         @joined(bank)
@@ -142,7 +142,7 @@ class TestJoin:
             await credit()
 
         async def pay(txn):
-            tasks.append(asyncio.create_task(later()))
+            bank.seen.append(asyncio.create_task(later()))
             await asyncio.gather(txn.execute_update(DEBIT), tasks[-1])
 
         bank.run(pay)

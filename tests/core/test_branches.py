@@ -8,6 +8,8 @@ import logging
 import pickle
 import queue
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -171,6 +173,7 @@ TASKS = {
     "create_task": lambda fn: asyncio.create_task(later(fn)),
     "gather": lambda fn: asyncio.gather(later(fn)),
     "call_later": lambda fn: asyncio.get_running_loop().call_later(0.1, fn),
+    "call_at": lambda fn: (loop := asyncio.get_running_loop()).call_at(loop.time() + 0.1, fn),
     "threadsafe": lambda fn: asyncio.run_coroutine_threadsafe(
         later(fn), asyncio.get_running_loop()
     ),
@@ -361,7 +364,88 @@ def test_and_is_still_a_coroutine_function():
     assert asyncio.run(pickle.loads(pickle.dumps(fn))(7)) == 7
 
 
+@LOOPS
+@pytest.mark.parametrize("wait_with", ["wait", "gather"])
+def test_a_job_of_the_loop_that_fails(asyncio_bank, wait_with):
+    async def callback(txn):
+        job = asyncio.get_running_loop().run_in_executor(None, int, "x")
+        if wait_with == "wait":
+            await asyncio.wait([job])
+        else:
+            await asyncio.gather(job, asyncio.to_thread(int, "x"), return_exceptions=True)
+
+    with pytest.raises(TransactionUsageError) if wait_with == "wait" else contextlib.nullcontext():
+        asyncio_bank.run(callback)
+
+
+def test_a_thread_that_exits_after_a_write(threads_bank):
+    with pytest.raises(TransactionUsageError):
+        threads_bank.run(lambda txn: in_a_thread(lambda: sys.exit(txn.execute_update(DEBIT)))())
+
+
+def test_beside_sentrys_own_wrappers():
+    script = """
+import asyncio, pytest, sentry_sdk, threading
+from sentry_sdk.integrations.asyncio import AsyncioIntegration
+from spanner_retry import *
+from spanner_retry.testing import FakeDatabase
+
+async def fail():
+    raise LookupError
+
+async def callback(txn):
+    (thread := threading.Thread(target=after_commit, args=[print, "ran"])).start()
+    thread.join()
+
+async def main():
+    sentry_sdk.init(transport=type("Nowhere", (sentry_sdk.Transport,), {"capture_envelope": id}),
+                    integrations=[AsyncioIntegration()])
+    await run_with_retry_async(FakeDatabase(aborts=2), callback)
+    with pytest.raises(TransactionUsageError):
+        forget = lambda _: asyncio.wait([asyncio.create_task(fail())])
+        await run_with_retry_async(FakeDatabase(), forget)
+
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ran\n"
+
+
+def test_a_job_from_an_allowed_block_may_join_or_be_a_transaction_of_its_own(pool):
+    database, done = FakeDatabase(aborts=2), []
+    joined = transactional(database, join=True)(lambda txn: after_commit(done.append, "joined"))
+
+    def callback(txn):
+        with allow_side_effects():
+            pool.submit(joined).result()
+            return pool.submit(run_with_retry, database, lambda txn: "its own").result()
+
+    assert (run_with_retry(database, callback), done) == ("its own", ["joined"])
+
+
 class TestWhatMustStillCommit:
+    def test_a_map_whose_first_error_was_caught(self, pool):
+        def callback(txn):
+            both = threading.Barrier(2)
+            with contextlib.suppress(KeyError):
+                list(pool.map(lambda key: (both.wait(), {}[key]), "ab"))
+
+        run_with_retry(FakeDatabase(), callback)
+
+    def test_an_async_generator_that_was_left_half_read(self, asyncio_bank):
+        async def numbers():
+            try:
+                yield 1
+            finally:
+                await asyncio.sleep(0.1)
+
+        async def callback(txn):
+            async for _ in numbers():
+                break
+            await asyncio.sleep(0.01)
+
+        asyncio_bank.run(callback)
+        asyncio_bank.finish(asyncio.sleep(0.15))
+
     def test_a_pools_thread_that_was_born_in_a_callback(self, pool, peer):
         served = threading.Event()
 

@@ -32,11 +32,11 @@ def no_collector():
 @pytest.mark.parametrize("handling", ["raises", "swallows", "rewraps"])
 def test_at_most_two_attempts_keep_their_locals(bank, no_collector, at, handling):
     bank.faults.abort(at, times=12)
-    alive, counts = weakref.WeakSet(), []
+    alive, counts = weakref.WeakSet(), bank.seen
 
     async def callback(txn):
         alive.add(local := Local())
-        counts.append(len(alive))
+        bank.seen.append(len(alive))
         after_commit(id, local)
         try:
             await rows(txn.execute_sql(SELECT))
@@ -106,17 +106,17 @@ def test_checkouts_that_fail_cost_a_fixed_pool_one_session_and_only_for_a_time(t
 
 @pytest.mark.parametrize("attempts", [1, 2])
 def test_a_lost_session_is_replaced_without_taking_another(threads_bank, pool, attempts):
-    bank, sizes = threads_bank, []
+    bank = threads_bank
     wire.lose_session(bank.faults, "dml")
 
     def callback(txn):
-        sizes.append(pool.qsize())
+        bank.seen.append(pool.qsize())
         txn.execute_update(DEBIT)
 
     with contextlib.suppress(RetriesExhausted):
         bank.run(callback, policy=RetryPolicy(max_attempts=attempts))
 
-    assert sizes == [4] * attempts
+    assert bank.seen == [4] * attempts
     eventually(lambda: pool.qsize() == 5)
     assert bank.wire("dml")[0].request.session not in [session.name for _, session in pool.queue]
 

@@ -76,11 +76,11 @@ def pay_alice(bank, balance):
 
 @pytest.mark.parametrize("name", mostly_long(FAULTS, every=3))
 def test_a_read_returns_or_fails_in_time(name, bank, sessions):
-    case, attempts = CASES[name], []
+    case = CASES[name]
     policy = case.policy or ROOMY
 
     async def callback(snapshot):
-        attempts.append(current_attempt().number)
+        bank.attempts.append(current_attempt().number)
         return await look(snapshot)
 
     case.inject(bank.faults)
@@ -91,7 +91,7 @@ def test_a_read_returns_or_fails_in_time(name, bank, sessions):
         with pytest.raises(case.raises):
             read(bank, callback, policy=policy)
     assert time.monotonic() - started < policy.deadline + policy.grace + SLACK
-    assert attempts == list(range(1, case.attempts + 1))
+    assert bank.attempts == list(range(1, case.attempts + 1))
     assert not {"Commit", "Rollback"} & set(sent(bank))
 
 

@@ -148,22 +148,25 @@ def test_get_or_create_and_an_object_from_outside_survive_a_retry(orm):
 
 
 def test_a_new_instance_is_still_new_in_a_retry(orm):
-    dave, seen = Account(id="dave", balance=4), []
+    dave, seen = Account(id="dave", balance=4), orm.seen
     orm.faults.abort("commit", times=2)
-    orm.run(lambda handle: (seen.append(dave._state.adding), dave.save()))
+    orm.run(lambda handle: (orm.seen.append(dave._state.adding), dave.save()))
     assert (seen, dave._state.adding, orm.balances()["dave"]) == ([True] * 3, False, 4)
 
 
 @pytest.mark.parametrize("reloads", [False, True])
-def test_an_instance_that_is_out_of_reach_is_never_debited_twice(orm, reloads):
-    service, amounts = types.SimpleNamespace(alice=Account.objects.get(id="alice")), [10, 20]
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_an_instance_that_is_out_of_reach_is_never_debited_twice(orm, reloads, in_bulk):
+    service = types.SimpleNamespace(alice=Account.objects.get(id="alice"))
 
     @atomic
     def debit():
         if reloads:
             service.alice.refresh_from_db()
-        service.alice.balance -= amounts.pop()
-        service.alice.save()
+        service.alice.balance -= 10
+        Account.objects.bulk_update(
+            [service.alice], ["balance"]
+        ) if in_bulk else service.alice.save()
 
     orm.faults.abort("commit")
     refusal = pytest.raises(TransactionUsageError, match=r"`balance`.*refresh_from_db")
@@ -264,7 +267,7 @@ def test_the_connection_is_left_as_it_was(orm, ending):
 
 def test_the_manuals_example_runs(orm, monkeypatch):
     monkeypatch.setitem(sys.modules, "myapp.models", django_app)
-    example, settings, _recipe_for_files = BLOCKS["django.md"]
-    exec(example + settings, page := {"__name__": "page"})
+    example, settings, view, _recipe_for_files = BLOCKS["django.md"]
+    exec(example + settings + view, page := {"__name__": "page"})
     assert all(map(pkgutil.resolve_name, [page["INSTALLED_APPS"][1], page["MIDDLEWARE"][1]]))
     assert orm.balances() == MOVED_ONCE

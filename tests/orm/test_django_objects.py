@@ -33,7 +33,7 @@ from django.views import View
 from rest_framework import serializers
 
 from spanner_retry import RetryPolicy, SideEffectError, TransactionUsageError, current_attempt
-from spanner_retry._orm.slate import body
+from spanner_retry._slate import body
 from spanner_retry.django import atomic
 
 from ..docs.test_docs import BLOCKS
@@ -188,7 +188,7 @@ def test_a_serializers_data_may_be_popped(orm, abort, way):
         atomic(lambda _, data: write(data, attempts))(serializer, serializer.validated_data)
     else:
         serializer.save()
-    assert (stored(), attempts) == (["kept"], [1, 2, 3])
+    assert (stored(), attempts) == (["kept"], [3])
 
 
 @pytest.mark.parametrize("way", ["self", "partial", "closure", "container", "lazy", "helper"])
@@ -257,7 +257,7 @@ def test_noting_sends_no_query_and_a_lazy_user_alone_leads_to_its_request(orm, a
     assert User.objects.get().username == "ann!"
 
 
-def test_what_threads_or_the_user_may_hold_is_left_alone(orm, abort):
+def test_what_threads_may_share_is_left_alone(orm, abort):
     built, own, given = [], [], []
     service = SimpleLazyObject(lambda: built.append(1) or types.SimpleNamespace(calls=[]))
 
@@ -282,7 +282,7 @@ def test_what_threads_or_the_user_may_hold_is_left_alone(orm, abort):
 
     SHARED.clear()
     abort()
-    assert Count.as_view(of_the_url=given)(RequestFactory().get("/")) == [1, 3, 3, 3, 3, 3]
+    assert Count.as_view(of_the_url=given)(RequestFactory().get("/")) == [1, 3, 3, 3, 1, 3]
     assert built == [1]
 
 

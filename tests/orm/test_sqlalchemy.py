@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import operator
 import types
 
 import pytest
@@ -8,6 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.ddl.impl import DefaultImpl
 from alembic.migration import MigrationContext
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy.orm.attributes import flag_modified
 
 from spanner_retry import (
     AfterCommitError,
@@ -51,12 +53,12 @@ def listen_to_everything(orm):
 
 def test_each_attempt_gets_a_new_session_of_the_maker_and_true_events(orm):
     orm.database.configure(autoflush=False, info={"tenant": 1})
-    events, sessions = listen_to_everything(orm), []
+    events, sessions = listen_to_everything(orm), orm.seen
     orm.faults.abort("commit")
 
     @transactional(orm.database)
     def move(session):
-        sessions.append(session)
+        orm.seen.append(session)
         after_commit(events.append, "hook")
         session.get(Account, "alice").balance -= 10
         session.get(Account, "bob").balance += 10  # Neither is flushed.
@@ -152,6 +154,24 @@ def test_one_that_is_out_of_reach_and_was_changed_by_an_aborted_attempt_is_refus
     with pytest.raises(TransactionUsageError, match=r"Account .* outside .* `balance`"):
         orm.run(callback)
     assert orm.balances() == UNTOUCHED
+
+
+def test_a_change_inside_a_json_array_is_put_back(orm):
+    class Document(alchemy.Base):
+        __table__ = Order.__table__
+
+    orm.run(lambda session: session.add(Document(Id=1, Extra=[{"n": 0}])))
+    document = orm.run(lambda session: session.get(Document, 1))
+
+    def callback(session):
+        session.add(document)
+        operator.methodcaller("update", n=next(iter(array(document)))["n"] + 1)(array(document)[0])
+        flag_modified(document, "Extra")
+
+    array = operator.attrgetter("Extra._array_value")  # So our reading of its code cannot help.
+    orm.faults.abort("commit", times=2)
+    orm.run(callback)
+    assert orm.table("SELECT TO_JSON_STRING(Extra) FROM Orders") == [['[{"n":1}]']]
 
 
 def test_a_value_that_was_changed_in_place_is_put_back_too(orm):

@@ -11,11 +11,12 @@ which it would begin and end a transaction of its own.
 import functools
 import inspect
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from django.db import OperationalError, connections, transaction
+from django.db import OperationalError, connections, router, transaction
 from django.db.backends.signals import connection_created
+from django.db.models import QuerySet
 from django.db.models.signals import pre_save
 
 from ... import _guard
@@ -26,6 +27,7 @@ from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
 from ..._rules.outcome import cause_of_rollback
 from ..._runtime.interruptions import ignoring
+from ..._runtime.patches import wrap_once
 from .model_instances import SavedInstances
 from .on_commit import OnCommit
 
@@ -192,4 +194,20 @@ def _note_save(instance: Any, using: str, **_: object) -> None:
         note(instance)
 
 
+def _noting_saves(save_in_bulk: Callable[..., Any]) -> Callable[..., Any]:
+    """`bulk_create` and `bulk_update` send no signal."""
+
+    @functools.wraps(save_in_bulk)
+    def wrapper(queryset: Any, /, objs: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+        if current.get() is not None:
+            using = queryset._db or router.db_for_write(queryset.model)
+            for instance in (objs := list(objs)):
+                _note_save(instance, using)
+        return save_in_bulk(queryset, objs, *args, **kwargs)
+
+    return wrapper
+
+
+wrap_once(QuerySet, "bulk_create", _noting_saves)
+wrap_once(QuerySet, "bulk_update", _noting_saves)
 pre_save.connect(_note_save)  # A listener for deletions would cost Django its fast deletes.

@@ -9,7 +9,7 @@ from django.db.models.base import ModelState
 
 from ..._core.context import AttemptContext
 from ..._core.participant import Participant
-from ..slate import puts_back
+from ..._slate import puts_back
 
 
 class _NotReloaded(ModelState):  # type: ignore[misc]

@@ -10,8 +10,8 @@ from sqlalchemy.orm import InstanceState, Session
 from ..._core.context import AttemptContext
 from ..._core.participant import Participant
 from ..._runtime.references import within_reach
-from ..slate import puts_back
-from ..slate.mapped import Snapshot
+from ..._slate import puts_back
+from ..._slate.mapped import Snapshot
 
 
 class AddedObjects(Participant):

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, deque, namedtuple
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 from uuid import UUID
 
@@ -17,8 +17,10 @@ from ..interruptions import ignoring
 MISSING: Any = object()
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _PLAIN_KEYS = str, int, bytes, UUID
+_FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
+_BUILT_IN_DESCRIPTORS = GetSetDescriptorType, MemberDescriptorType
 _LONGEST = 8
-_SAMPLE = 50
+SAMPLE = 50
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Item:
 
     key: object = MISSING
     variable: object = None  # The one that holds the key.
+    is_each: bool = False  # Whether the code goes through all of them, and does not pick one.
+    is_a_slice: bool = False
 
     @staticmethod
     def under(key: object) -> "Item":
@@ -47,6 +51,8 @@ class Result:
 
 
 ANY = Item()
+EACH = Item(is_each=True)
+SLICE = Item(is_a_slice=True)
 DEEP = Attribute("**")  # Any number of steps, as in a walk through a tree.
 
 Step = Attribute | Item
@@ -64,7 +70,7 @@ class Path:
             return Path(self.root, self.steps, self.wraps - 1) if type(step) is Item else None
         if DEEP in self.steps:
             return self
-        is_a_loop = step != ANY and step in self.steps
+        is_a_loop = step not in (ANY, EACH) and step in self.steps
         is_endless = is_a_loop or len(self.steps) >= _LONGEST
         return Path(self.root, (*self.steps, DEEP if is_endless else step))
 
@@ -98,13 +104,17 @@ def slots_of(kind: type) -> dict[str, Any]:
     }
 
 
+@cached_by_class
+def has_a_namespace(kind: type) -> bool:
+    """Whether `vars` gives an instance's own `__dict__`, and runs none of a proxy's code."""
+    descriptors = [vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)]
+    is_built_in = bool(descriptors) and type(descriptors[0]) in _BUILT_IN_DESCRIPTORS
+    return is_built_in and not issubclass(kind, type)
+
+
 def namespace_of(value: object) -> dict[str, Any]:
     """Its `__dict__`, or an empty one."""
-    if type(value).__dictoffset__:
-        with ignoring(AttributeError, TypeError):
-            if type(found := object.__getattribute__(value, "__dict__")) is dict:
-                return found
-    return {}
+    return object.__getattribute__(value, "__dict__") if has_a_namespace(type(value)) else {}
 
 
 def fields_of(value: object) -> dict[str, Any]:
@@ -134,7 +144,7 @@ def attribute_of(value: object, name: str) -> Any:
         return MethodType(found.__func__, kind)
     if is_a_class:
         return found
-    if type(found) is MemberDescriptorType:
+    if type(found) in (MemberDescriptorType, _FIELD_OF_A_NAMED_TUPLE):
         with ignoring(AttributeError):
             return found.__get__(value)
         return MISSING
@@ -143,73 +153,73 @@ def attribute_of(value: object, name: str) -> Any:
     return found
 
 
-def items_of(container: Any) -> Iterator[Any]:
-    """Of a dict, both its keys and its values. It reads a copy, which no thread can change."""
-    base = container_base(type(container))
+def items_of(container: Any, most: int | None = None) -> list[Any]:
+    """Of a dict, both its keys and its values. No other thread can run while they are copied."""
+    kind = type(container)
+    base = container_base(kind)
     if issubclass(base, dict):
-        return iter(list(itertools.chain.from_iterable(base.items(container))))
-    return iter(list(base.__iter__(container)))
+        items = [*itertools.islice(base.keys(container), most)]
+        items += itertools.islice(base.values(container), most)
+    else:
+        items = list(itertools.islice(base.__iter__(container), most))
+    return items if kind is base else items + _items_inside(container, most)
 
 
-def contents(value: object, is_opened: Callable[[type], object] = is_record) -> Iterable[Any]:
-    """The items of a container, or the attributes of an object whose class `is_opened`."""
-    if container_base(type(value)):
-        return items_of(value)
-    return fields_of(value).values() if is_opened(type(value)) else ()
+def _items_inside(value: object, most: int | None) -> list[Any]:
+    """A `UserList` keeps them in an attribute, and so does the client's JSON array."""
+    fields = fields_of(value).values()
+    return [item for each in fields if type(each) in _CONTAINERS for item in items_of(each, most)]
+
+
+def contents(value: object, most: int | None = None) -> list[Any]:
+    """The items of a container, or else the values of an object's attributes."""
+    return items_of(value, most) if container_base(type(value)) else [*fields_of(value).values()]
 
 
 def everything_in(
-    roots: Iterable[object], is_opened: Callable[[type], object] = is_record
-) -> Iterator[Any]:
-    """The roots and their contents at any depth, the nearest first."""
-    level, opened = list(roots), dict[int, object]()
-    yield from level
-    while level:
+    roots: Iterable[object],
+    is_opened: Callable[[type], object] = is_record,
+    most: int | None = None,
+) -> list[Any]:
+    """The roots and their contents at any depth, the nearest first, until there are `most`."""
+    found, opened = list(roots), set[int]()
+    level = found.copy()
+    while level and (most is None or len(found) < most):
         kinds = {kind for kind in set(map(type, level)) if container_base(kind) or is_opened(kind)}
         inner: list[Any] = []
         for each in itertools.compress(level, map(kinds.__contains__, map(type, level))):
-            if id(each) not in opened:
-                opened[id(each)] = each
-                inner += (found := list(contents(each, is_opened)))
-                yield from found
+            if id(each) not in opened and (most is None or len(inner) < most):
+                opened.add(id(each))
+                inner += contents(each, most)
+        found += inner
         level = inner
+    return found
 
 
-def follow(values: list[Any], step: Step) -> list[Any]:
-    """Where that step leads from each of `values`."""
+def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
+    """Where that step leads from each of `values`. `most` limits the items of one container."""
     if step == DEEP:
-        return list(_walk(values))
+        return everything_in(values, functools.partial(_is_akin, set(map(type, values))), most)
     if type(step) is Attribute:
-        found = [attribute_of(each, step.name) for each in values]
+        found = [MISSING]
+        if len(values) > SAMPLE and all(map(has_a_namespace, set(map(type, values)))):
+            found = [each.__dict__.get(step.name, MISSING) for each in values]  # The quick way.
+        if id(MISSING) in map(id, found):
+            found = [attribute_of(each, step.name) for each in values]
         return [each for each in found if each is not MISSING]
     key = step.key if type(step) is Item else MISSING
     items: list[Any] = []
     for each in values:
-        if key is not MISSING and issubclass(type(each), dict):
-            if dict.__contains__(each, key):
-                items.append(dict.__getitem__(each, key))
-        elif container_base(type(each)):  # A list's items may move, so a position says nothing.
-            items += items_of(each)
+        kind = type(each)
+        if key is not MISSING and issubclass(kind, dict) and dict.__contains__(each, key):
+            items.append(dict.__getitem__(each, key))
+        elif key is not MISSING and issubclass(kind, dict):
+            items += _items_inside(each, most) if kind is not dict else []
+        elif container_base(kind):  # A list's items may move, so a position says nothing.
+            items += items_of(each, most)
+        elif kind not in _PLAIN_KEYS and hasattr(kind, "__iter__"):
+            items += _items_inside(each, most)
     return items
-
-
-def one_of_each_class(path: Path, *, functions_too: bool = False) -> list[Any]:
-    """Of the objects on a bound path. Functions differ although they are of one class."""
-    if path.steps[-1:] == (DEEP,):  # The first levels of a tree show what it is made of.
-        values = list(itertools.islice(_walk(path.root.at(path.steps[:-1])), _SAMPLE))
-    else:
-        values = path.root.at(path.steps)
-    if len(values) < 2:
-        return values
-    samples = dict(zip(map(type, values), values, strict=True))
-    if functions_too and FunctionType in samples:
-        functions = {id(each.__code__): each for each in values if type(each) is FunctionType}
-        return [*samples.values(), *functions.values()]
-    return list(samples.values())
-
-
-def _walk(values: list[Any]) -> Iterator[Any]:
-    return everything_in(values, functools.partial(_is_akin, set(map(type, values))))
 
 
 def _is_akin(kinds: set[type], kind: type) -> bool:

@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .paths import ANY, DEEP, MISSING, Attribute, Item, Path, Result, Step
+from .paths import ANY, DEEP, EACH, MISSING, SLICE, Attribute, Item, Path, Result, Step
 
 Value = frozenset[Path]  # All that an expression may be.
 
 _NOTHING: Value = frozenset()
 _MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything below their roots.
-_TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
+TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
 # How many new containers these put around the items of their receiver, or of their arguments.
 _METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
 _METHODS |= {"copy": 1, "keys": 1, "values": 1, "items": 2}
@@ -54,6 +54,8 @@ class Call:
     keywords: dict[str, Value]
     spread: Value = _NOTHING  # The items of `*args` and `**kwargs`.
 
+    names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
+
     @property
     def passed(self) -> Value:
         return self.spread.union(*self.args, *self.keywords.values())
@@ -77,9 +79,7 @@ class Uses:
         """Whether it may change anything by itself, and not only through what it calls."""
         calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
         changed = [path for call in calls for path in call.target if not path.wraps]
-        changed += [
-            path for path, step in self.stores | self.deletions if step != ANY or path.steps
-        ]
+        changed += [path for path, _ in self.stores | self.deletions]
         return bool(self.assigned) or str in [type(path.root) for path in changed]
 
 
@@ -133,6 +133,7 @@ class _Flow:
                     [frozenset(self._given(each)) for each in call.args],
                     {name: frozenset(self._given(each)) for name, each in call.keywords.items()},
                     frozenset(self._given(call.spread)),
+                    call.names,
                 )
             uses.stores |= self._changes(found.stores)
             uses.deletions |= self._changes(found.deletions)
@@ -185,15 +186,14 @@ class _Flow:
                 for name, value in call.keywords.items():
                     self.sources[_Variable(name, code)] |= value
                 self.sources[Result(number)] |= self.found[code].returns
-            names = {call.method, *(getattr(path.root, "name", "") for path in call.target)}
             for code in self._functions_in(call.passed):
-                if not _TAKES_A_HOOK.isdisjoint(names):
+                if not TAKES_A_HOOK.isdisjoint(call.names):
                     hooks.add(code)
                     continue
-                if "partial" in names:
+                if "partial" in call.names:
                     self.sources[Result(number)].add(Path(code))
                 for name in code.co_varnames[: code.co_argcount]:  # As by `map`, or by `submit`.
-                    self.sources[_Variable(name, code)] |= call.passed | _then(call.passed, ANY)
+                    self.sources[_Variable(name, code)] |= call.passed | _then(call.passed, EACH)
         return hooks - others
 
     def _functions_in(self, value: Value) -> list[CodeType]:
@@ -264,7 +264,7 @@ class _Scanner:
             )
         self._stack = before
         if instruction.opname == "FOR_ITER":
-            self._stack.append(_then(self._top(), ANY))
+            self._stack.append(_then(self._top(), EACH))
         else:
             self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
 
@@ -274,7 +274,10 @@ class _Scanner:
         if name == "BINARY_OP" and instruction.argrepr == "[]":
             name = "BINARY_SUBSCR"
         if "_FAST" in name or name.endswith(("_DEREF", "_CLOSURE", "_GLOBAL")):
-            self._use_variables(name, value, effect)
+            # A global that is to be called comes with a NULL, on one side of it or the other.
+            self._grow(int(instruction.argrepr.startswith("NULL + ")))
+            self._use_variables(name, value)
+            self._grow(int(instruction.argrepr.endswith(" + NULL")))
         elif name.startswith("CALL") and not name.startswith("CALL_INTRINSIC"):
             self._call(name, instruction.arg or 0, effect)
         elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
@@ -319,7 +322,7 @@ class _Scanner:
             self._found.loops |= packed
             self._stack += [_then(packed, ANY)] * (effect + 1)
         elif name == "GET_ANEXT":
-            self._stack.append(_then(self._top(), ANY))
+            self._stack.append(_then(self._top(), EACH))
         elif name.startswith(_TESTS + _COMPUTES):
             operands = _NOTHING.union(*self._take(1 - effect))
             if name.startswith(_TESTS):
@@ -332,7 +335,7 @@ class _Scanner:
                 self._found.returns |= _wrapped(self._top(), int(name == "YIELD_VALUE"))
             self._grow(effect)
 
-    def _use_variables(self, opname: str, names: Any, effect: int) -> None:
+    def _use_variables(self, opname: str, names: Any) -> None:
         """From Python 3.13 on, one instruction can name two."""
         verbs = [word for word in opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
         if opname.startswith("LOAD_FROM"):
@@ -342,7 +345,6 @@ class _Scanner:
             variable = _Variable(name, None) if is_global else self._variables[name]
             if verb == "LOAD":
                 self._stack.append(frozenset([Path(variable)]))
-                self._grow(effect - 1 if is_global else 0)
             else:
                 self._assign(variable, self._take(1)[0] if verb == "STORE" else _NOTHING)
 
@@ -375,10 +377,11 @@ class _Scanner:
             [owner], step = self._take(1), Attribute(attribute)
         else:
             owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
-            if name.startswith("BINARY") and (len(key) == 2 or key == [self._constant(slice)]):
+            is_a_slice = len(key) == 2 or key == [self._constant(slice)]
+            if name.startswith("BINARY") and is_a_slice:
                 self._stack.append(_wrapped(_then(owner, ANY)))
                 return
-            self._change_or_load(name, owner, _item(key[0]) if len(key) == 1 else ANY)
+            self._change_or_load(name, owner, SLICE if is_a_slice else _item(key[0]))
             return
         if name.startswith("LOAD"):
             self._found.loads |= _then(owner, step)
@@ -422,6 +425,7 @@ class _Scanner:
         for path in call.target if len(call.target) == 1 else ():
             if type(path.root) is _Method and not path.steps:
                 call.target, call.method = path.root.receiver, path.root.name
+        call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
         number = next(self._flow.numbers)
         self._found.calls[number] = call
         self._stack.append(self._known_result(call) | {Path(Result(number))})
@@ -435,12 +439,12 @@ class _Scanner:
             )
         if call.method in _METHODS:
             is_keyed = _METHODS[call.method] == 0 and call.args
-            items = _then(call.target, _item(call.args[0]) if is_keyed else ANY)
+            items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
             return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
-        for name in [call.method or getattr(path.root, "name", "") for path in call.target]:
+        for name in call.names:
             if name in _FUNCTIONS:
                 self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
-                return _wrapped(_then(passed, ANY), _FUNCTIONS[name])
+                return _wrapped(_then(passed, EACH), _FUNCTIONS[name])
         return _NOTHING
 
     def _constant(self, value: Any) -> Value:

@@ -6,19 +6,21 @@ argument costs nothing until someone asks for a part of it.
 
 import enum
 import functools
+import gc
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 from ..callables import is_library_file
-from ..interruptions import ignoring
 from .paths import (
     ANY,
     DEEP,
+    EACH,
     MISSING,
+    SAMPLE,
     Attribute,
     Item,
     Path,
@@ -29,7 +31,6 @@ from .paths import (
     follow,
     is_record,
     namespace_of,
-    one_of_each_class,
 )
 from .scanning import Call, parameters_of, uses_of
 
@@ -43,7 +44,7 @@ class Role(enum.Enum):
     GIVEN = enum.auto()  # An argument, or a variable of the closure.
     SHARED = enum.auto()  # `self`, a global, or what a helper keeps for itself.
     RECEIVER = enum.auto()  # A record that was given, as one of its own methods sees it.
-    TRANSACTION = enum.auto()
+    NOTHING = enum.auto()  # The transaction, which has nothing to put back.
 
 
 @dataclass(eq=False)
@@ -53,20 +54,68 @@ class Origin:
     name: str
     values: list[Any]
     role: Role = Role.GIVEN
-    top: object = None  # The argument or the variable's value that it lies in, if it is not that.
-    reached: dict[tuple[Step, ...], list[Any]] = field(default_factory=dict)
+    is_enclosed: bool = False  # Whether it is a variable of a closure.
+    is_global: bool = False
+    _reached: dict[tuple[object, ...], list[Any]] = field(default_factory=dict)
+
+    @property
+    def top(self) -> object:
+        """The value of the variable."""
+        return self.values[0] if self.values else MISSING
 
     def at(self, steps: tuple[Step, ...]) -> list[Any]:
+        """All the objects at the end of those steps."""
+        return self._follow(steps, "all")
+
+    def sample(self, steps: tuple[Step, ...]) -> list[Any]:
+        """The same, but only a few of the items from among which the code picks one."""
+        return self._follow(steps, "sample")
+
+    def some_at(self, steps: tuple[Step, ...]) -> list[Any]:
+        """Only a few items of any container."""
+        return self._follow(steps, "some")
+
+    def _follow(self, steps: tuple[Step, ...], how_many: str) -> list[Any]:
         if not steps:
             return self.values
-        if steps not in self.reached:
-            self.reached[steps] = follow(self.at(steps[:-1]), steps[-1])
-        return self.reached[steps]
+        if (found := self._reached.get((steps, how_many))) is None:
+            owners, step = self._follow(steps[:-1], how_many), steps[-1]
+            is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
+            found = follow(
+                owners[:SAMPLE] if how_many == "some" else owners,
+                step,
+                None if is_whole else SAMPLE,
+            )
+            if type(step) is Attribute and len(found) < len(owners):
+                found += _through_properties(owners, step.name)
+            self._reached[steps, how_many] = found
+        return found
 
 
-def objects_at(path: Path) -> list[Any]:
-    """Those at the end of a bound path. A new container is none."""
-    return [] if path.wraps else path.root.at(path.steps)
+def _through_properties(owners: list[Any], name: str) -> list[Any]:
+    """What a property returns, if that is something which its object already holds."""
+    found = []
+    for kind in set(map(type, owners)):
+        getter = getattr(attribute_of(kind, name), "fget", None)
+        if type(getter) is FunctionType and getter.__code__.co_argcount:
+            for path in uses_of(getter.__code__).returns:
+                if path.root == getter.__code__.co_varnames[0] and not path.wraps:
+                    values = [each for each in owners if type(each) is kind]
+                    for step in path.steps:
+                        values = follow(values, step)
+                    found += values
+    return found
+
+
+def _one_of_each_class(path: Path) -> list[Any]:
+    """Of the objects on a bound path. Functions differ although they are of one class."""
+    values: list[Any] = path.root.sample(path.steps)
+    if len(values) < 2:
+        return values
+    samples: dict[object, Any] = dict(zip(map(type, values), values, strict=True))
+    if samples.pop(FunctionType, None) is not None:
+        samples |= {id(each.__code__): each for each in values if type(each) is FunctionType}
+    return list(samples.values())
 
 
 @dataclass
@@ -104,6 +153,7 @@ class Scope:
         self.closure_role = closure_role
         self.caller = caller
         self.depth: int = 0 if caller is None else caller.depth + 1
+        self.followed: set[int] = set()  # The calls that `callees` has found to be of user's code.
         self._package = package
         self._variables = parameters
         self._callees: dict[int, list[Scope]] = {}
@@ -124,29 +174,37 @@ class Scope:
         if type(step) is not Item or step.variable is None:
             return step
         keys = self._starts(step.variable)
-        if len(keys) != 1 or keys[0].steps or len(values := objects_at(keys[0])) != 1:
+        if (
+            len(keys) != 1
+            or keys[0].steps
+            or keys[0].wraps
+            or len(values := keys[0].root.values) != 1
+        ):
             return ANY
         return Item.under(values[0])
 
-    def receivers(self, call: Call) -> Iterator[tuple[Path, str]]:
+    def receivers(self, call: Call) -> list[tuple[Path, str]]:
         """What a call may be made on, each with the name of the method, or else with none."""
+        found = []
         for path in self.bound(call.target):
             last = path.steps[-1] if path.steps else None
-            if not call.method and type(last) is Attribute and last != DEEP and not path.wraps:
-                yield Path(path.root, path.steps[:-1]), last.name
-            elif not path.wraps:
-                yield path, call.method
+            if path.wraps:
+                continue
+            if not call.method and type(last) is Attribute and last != DEEP:
+                found.append((Path(path.root, path.steps[:-1]), last.name))
+            else:
+                found.append((path, call.method))
+        return found
 
-    def targets(self, call: Call) -> Iterator[tuple[Any, Path]]:
+    def targets(self, call: Call) -> list[tuple[Any, Path]]:
         """The callables that a call may be of, each with the path by which it was found."""
+        found = []
         for path, method in self.receivers(call):
             if not method:
-                for each in one_of_each_class(path, functions_too=True):
-                    yield each, path
-            elif method not in _BUILT_IN_METHODS or not path.steps or path.steps[-1] != ANY:
-                for each in one_of_each_class(path):
-                    if (found := attribute_of(each, method)) is not MISSING:
-                        yield found, path
+                found += [(each, path) for each in _one_of_each_class(path)]
+            elif method not in _BUILT_IN_METHODS or EACH not in path.steps:
+                found += [(attribute_of(each, method), path) for each in _one_of_each_class(path)]
+        return [(target, path) for target, path in found if target is not MISSING]
 
     def arguments(self, call: Call) -> Arguments:
         return Arguments(
@@ -162,6 +220,7 @@ class Scope:
             call = self.uses.calls.get(number)
             for target, path in self.targets(call) if call else ():
                 if call and _layers(target, self._package):
+                    self.followed.add(number)
                     found += enter(target, self.arguments(call), path, self, self._package)
         return self._callees[number]
 
@@ -170,14 +229,13 @@ class Scope:
             scopes = self.callees(root.call)
             return [path for each in scopes for path in each.bound(each.uses.returns)]
         if root not in self._variables:
-            value, role = MISSING, Role.SHARED
-            if root in self.cells:
-                role = Role.SHARED if root in _RECEIVERS else self.closure_role
-                with ignoring(ValueError):  # The cell is empty.
-                    value = self.cells[root].cell_contents
-            else:
-                value = self.function.__globals__.get(root, MISSING)
-            self._variables[root] = [] if value is MISSING else given(root, value, role)
+            origin = Origin(root, [], Role.SHARED, is_enclosed=root in self.cells)
+            if origin.is_enclosed:
+                origin.role = Role.SHARED if root in _RECEIVERS else self.closure_role
+                origin.values = gc.get_referents(self.cells[root])  # It may be empty.
+            elif root in self.function.__globals__:
+                origin.values, origin.is_global = [self.function.__globals__[root]], True
+            self._variables[root] = [Path(origin)] if origin.values else []
         return self._variables[root]
 
 
@@ -199,7 +257,7 @@ def enter(
     is_given = found_at is None or found_at.root.role is Role.GIVEN
     role = Role.GIVEN if is_given else Role.SHARED
     # A helper that gets the transaction is a part of the function. Any other keeps its own state.
-    has_the_transaction = Role.TRANSACTION in [path.root.role for path in arguments.paths()]
+    has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
     for layer in _layers(target, package):
         if issubclass(type(layer), functools.partial):
             positional[:0] = [given("", each, role) for each in layer.args]
@@ -270,15 +328,13 @@ def _repeats(function: FunctionType, caller: Scope) -> bool:
 
 def _receiver(instance: object, found_at: Path | None) -> list[Path]:
     """What `self` is, in a method of that instance or of others like it on that path."""
-    if found_at is None:
-        return given("self", instance, Role.SHARED)
+    if found_at is None or id(instance) not in map(id, found_at.root.sample(found_at.steps)):
+        return given("self", instance, Role.SHARED)  # It came with a method that was bound to it.
     origin, kind = found_at.root, type(instance)
     role = origin.role
     if role is Role.GIVEN and not container_base(kind):
         role = Role.RECEIVER if is_record(kind) else Role.SHARED
-    alike = [each for each in objects_at(found_at) if type(each) is kind] or [instance]
-    top = origin.values[0] if origin.top is None else origin.top
-    return [Path(Origin(origin.name, alike, role, top))]
+    return [replace(found_at, root=replace(origin, role=role))]
 
 
 def _bind(
@@ -303,6 +359,6 @@ def _bind(
             bound[name] = default + passed.spread
         for path in bound[name] if is_called_by_us else ():
             path.root.name = name
-            if name in _RECEIVERS:
+            if name in _RECEIVERS and path.root.role is Role.GIVEN:
                 path.root.role = Role.SHARED
     return {name: bound[name] for name in (*named, *starred)}

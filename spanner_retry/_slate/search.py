@@ -2,51 +2,37 @@
 
 import functools
 import gc
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-from ..._runtime.callables import cached_by_class
+from .._runtime.code.paths import container_base, items_of
 
+# What the function's own code leads to is found in any case. This look is for what a library
+# may change, and it must be quick however large an argument is.
 DEEPEST = 5  # How many containers may be around a value.
 FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
+_OF_EACH_CONTAINER = 10  # At least so many, so that a long one does not hide those beside it.
 
-_CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
-
-
-@cached_by_class
-def container_base(kind: type) -> Any:
-    """The built-in container that `kind` is, or `None`. Its methods bypass those of a subclass."""
-    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-
-
-def items_of(container: Any) -> Iterator[Any]:
-    """Of a dict, both its keys and its values."""
-    base = container_base(type(container))
-    if issubclass(base, dict):
-        return chain.from_iterable(base.items(container))
-    items: Iterator[Any] = base.__iter__(container)
-    return items
 
 
 def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
     """The roots, what the functions among them carry, and what is in the containers among those."""
     found: list[object] = []
-    for value in _with_what_functions_carry(roots):
-        if (base := container_base(type(value))) is None or not base.__len__(value):
+    for value in with_what_functions_carry(roots):
+        if container_base(type(value)) is None:
             found.append(value)
             continue
         values = _with_contents(value, FIRST_LOOK)
-        if len(values) > FIRST_LOOK and any(map(is_wanted, set(map(type, values)))):
+        if any(map(is_wanted, set(map(type, values)))):
             values = _with_contents(value, None)
         found += values
     return found
 
 
-def _with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
+def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
+    """The roots, and the closures, defaults and bound arguments of the callables among them."""
     found: dict[int, object] = {}
     pending: list[Any] = list(roots)
     while pending:
@@ -54,11 +40,14 @@ def _with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
             continue
         found[id(value)] = value
         if type(value) is FunctionType:
-            pending += gc.get_referents(*value.__closure__ or ())  # A cell may be empty.
+            cells = value.__closure__ or ()
+            pending += *cells, *gc.get_referents(*cells)  # A cell may be empty.
             pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
             pending.append(vars(value).get("__wrapped__"))
         elif type(value) is MethodType:
             pending += value.__self__, value.__func__
+        elif type(value) is BuiltinMethodType:
+            pending.append(value.__self__)
         elif issubclass(type(value), functools.partial):
             pending += value.func, *value.args, *value.keywords.values()
         elif issubclass(type(value), _DICT_VIEWS):
@@ -69,10 +58,15 @@ def _with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
 def _with_contents(root: object, most_at_a_depth: int | None) -> list[object]:
     found, level, opened = [root], [root], set[int]()
     for _ in range(DEEPEST):
-        containers = {id(each): each for each in level if container_base(type(each))}
+        kinds = set(filter(container_base, set(map(type, level))))
+        containers = {id(each): each for each in level if type(each) in kinds}
         if not (unopened := [each for key, each in containers.items() if key not in opened]):
             break
         opened.update(containers)
-        level = list(islice(chain.from_iterable(map(items_of, unopened)), most_at_a_depth))
+        most = None
+        if most_at_a_depth is not None:
+            del unopened[most_at_a_depth // _OF_EACH_CONTAINER :]
+            most = most_at_a_depth // len(unopened)
+        level = [item for each in unopened for item in items_of(each, most)]
         found += level
     return found

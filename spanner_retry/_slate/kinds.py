@@ -5,21 +5,17 @@ import io
 import os
 import shutil
 import sys
-from types import FunctionType
 from typing import Any
 
-from ..._core.arguments import Callback
-from ..._runtime import callables
-from ..._runtime.callables import cached_by_class, class_names
-from ..._runtime.interruptions import ignoring
+from .._runtime.callables import cached_by_class, class_names
+from .._runtime.code.paths import Attribute, Path, container_base, is_record
 from .body import Body
 from .files import FilePosition
 from .memory import Memory, Note
-from .search import container_base, search
+from .search import search
 
 # Where an upload keeps its stream: in Django and Starlette, in a FieldFile, and in Werkzeug.
 _STREAM_NAMES = "file", "_file", "stream"
-_DATA = "validated_data"
 
 
 @cached_by_class
@@ -32,6 +28,18 @@ def note_for(kind: type) -> Note | None:
 @cached_by_class
 def is_stream(kind: type) -> bool:
     return issubclass(kind, io.IOBase) or "tempfile._TemporaryFileWrapper" in class_names(kind)
+
+
+def services_on(path: Path) -> list[object]:
+    """The objects that a bound path leads through, and that are of no kind known to be data."""
+    services = []
+    for length, step in enumerate(path.steps):
+        if type(step) is Attribute:
+            owners = path.root.sample(path.steps[:length])
+            for kind, owner in dict(zip(map(type, owners), owners, strict=True)).items():
+                if not (is_record(kind) or container_base(kind) or note_for(kind)):
+                    services.append(owner)
+    return services
 
 
 def is_an_instance(value: object) -> bool:
@@ -52,22 +60,6 @@ def current_requests() -> list[object]:
     if not hasattr(flask, "has_request_context") or not flask.has_request_context():
         return []
     return [flask.globals.request_ctx._get_current_object()]
-
-
-def validated_data_of(callback: Callback) -> list[object]:
-    """A serializer's `save()` makes a new dict for `create()` or `update()`, which often pops it.
-
-    Nothing but the name of its variable tells that dict from one of the user's own.
-    """
-    if "rest_framework.serializers" not in sys.modules:
-        return []
-    fn = callables.innermost(callback.given)
-    names = fn.__code__.co_varnames + fn.__code__.co_freevars if type(fn) is FunctionType else ()
-    if _DATA in names:
-        with ignoring(TypeError, ValueError):  # The call itself will say what is wrong.
-            cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
-            return [cells[_DATA].cell_contents if _DATA in cells else callback.by_name().get(_DATA)]
-    return []
 
 
 def _plain(memory: Memory, value: object) -> None:

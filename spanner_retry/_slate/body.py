@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..._core.context import current
-from ..._rules.attempt import Stage
+from .._core.context import current
+from .._rules.attempt import Stage
 
 MOST_BYTES = 100 << 20
 _MOST_IN_MEMORY = 1 << 20

@@ -2,12 +2,12 @@
 
 # ruff: noqa: SIM115
 
-import csv
 import functools
 import gzip
 import io
 import itertools
 import os
+import shutil
 import tempfile
 import tracemalloc
 import types
@@ -16,10 +16,11 @@ import pytest
 from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
-from spanner_retry import current_attempt
-from spanner_retry._orm.slate.search import DEEPEST, FIRST_LOOK
+from spanner_retry import TransactionUsageError, current_attempt
+from spanner_retry._slate.search import DEEPEST, FIRST_LOOK
 
 TEXT = b"one\ntwo\nthree\n"
+READ = None
 
 
 @pytest.fixture
@@ -55,9 +56,9 @@ FILES = {
 
 @pytest.mark.parametrize("kind", FILES)
 def test_each_attempt_reads_from_where_the_call_began(twice_aborted, kind, path, caplog):
-    seen, file = [], FILES[kind](path)
+    seen, file = twice_aborted.seen, FILES[kind](path)
     file.readline()
-    twice_aborted.run(lambda txn, file: seen.append(os.fsencode(file.read())), file)
+    twice_aborted.run(lambda txn, file: twice_aborted.seen.append(os.fsencode(file.read())), file)
     file.close()
     assert (seen, caplog.text) == ([b"two\nthree\n"] * 3, "")
 
@@ -91,43 +92,31 @@ def nested(value, depth):
         (lambda file: types.SimpleNamespace(file=file), False),
     ],
 )
-def test_where_it_is_looked_for(twice_aborted, wrap, is_found):
+def test_where_it_is_looked_for(twice_aborted, wrap, is_found, monkeypatch):
     class Service:
         file = io.BytesIO(TEXT)
 
     held = wrap(Service.file)
-    assert twice_aborted.run(lambda txn, _: Service.file.read(), held) == (
-        TEXT if is_found else b""
-    )
+    monkeypatch.setitem(globals(), "READ", Service.file.read)  # Out of sight, as a library is.
+    assert twice_aborted.run(lambda txn, _: READ(), held) == (TEXT if is_found else b"")
 
 
-def test_the_users_own_containers_are_never_put_back(twice_aborted):
-    log, counts, cycle = [io.BytesIO()], {"n": 0}, []
-    cycle.append(cycle)
+def test_one_that_the_functions_code_leads_to_is_found_however_far_in(twice_aborted):
+    data = {"rows": [*range(5 * FIRST_LOOK), nested(io.BytesIO(TEXT), DEEPEST)]}
 
-    def callback(txn, log, cycle):
-        log.append(None)
-        counts["n"] += 1
+    def callback(txn, data):
+        return [row[0][0][0][0][0].read() for row in data["rows"] if isinstance(row, list)]
 
-    twice_aborted.run(callback, log, cycle)
-    assert (len(log), counts) == (4, {"n": 3})
-
-
-def test_one_whose_content_has_changed_stays_where_it_is_with_one_warning(twice_aborted, caplog):
-    def write(txn, out):
-        if current_attempt().number > 1:
-            out.write(b"x")
-
-    twice_aborted.run(write, out := io.BytesIO())
-    assert (out.getvalue(), caplog.text.count("argument 1 is a BytesIO")) == (b"xx", 1)
+    assert twice_aborted.run(callback, data) == [TEXT]
 
 
 @pytest.mark.parametrize("why", ["writable", "iterated", "pipe", "closed", "changed on disk"])
-def test_so_does_one_that_cannot_be_put_back(twice_aborted, why, path, caplog):
+def test_one_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path):
     reader, writer = os.pipe()
     os.close(writer)
 
     def callback(txn, file):
+        file.read(1)
         if why == "closed":
             file.close()
         elif why == "changed on disk":
@@ -136,19 +125,35 @@ def test_so_does_one_that_cannot_be_put_back(twice_aborted, why, path, caplog):
     with open(reader) as pipe, path.open("r+" if why == "writable" else "r") as file:
         if why == "iterated":
             next(file)  # tell() fails from here on.
-        twice_aborted.run(callback, pipe if why == "pipe" else file)
-    assert caplog.text.count("argument 1 is a TextIOWrapper") == 1
+        with pytest.raises(TransactionUsageError, match="TextIOWrapper in `file`"):
+            twice_aborted.run(callback, pipe if why == "pipe" else file)
 
 
-@pytest.mark.parametrize("rows", [lambda file: (line for line in file), csv.reader])
-def test_an_iterator_that_draws_on_it_gives_no_line_twice(twice_aborted, rows, caplog):
-    def callback(txn, file, rows):
+def test_unless_it_is_only_written_or_each_attempt_starts_it_anew(twice_aborted, path):
+    def callback(txn, log, out):
+        print("attempt", file=log)
+        out.seek(0), out.truncate(), shutil.copyfileobj(io.BytesIO(TEXT), out)
+
+    with path.open("w") as log, tempfile.TemporaryFile() as out:
+        twice_aborted.run(callback, log, out)
+        assert out.tell() == len(TEXT)
+
+
+@pytest.mark.parametrize("reads_it_too", [False, True])
+def test_an_iterator_that_draws_on_it_gives_no_line_twice(twice_aborted, reads_it_too):
+    def only_the_rows(txn, file, rows):
         return list(itertools.islice(rows, current_attempt().number))
 
+    def both(txn, file, rows):
+        return file.readline(), only_the_rows(txn, file, rows)
+
     file = io.StringIO("a\nb\nc\nd\ne\nf\n")
-    lines = twice_aborted.run(callback, file, rows(file))
-    assert len(set(map(str, lines))) == 3 and file.tell() > 4
-    assert "argument 1 is a StringIO" in caplog.text
+    if reads_it_too:
+        with pytest.raises(TransactionUsageError, match="StringIO in `file`"):
+            twice_aborted.run(both, file, (line for line in file))
+    else:
+        lines = twice_aborted.run(only_the_rows, file, (line for line in file))
+        assert lines == ["a\n", "b\n", "c\n"]
 
 
 def test_an_iterator_over_a_list_does_not_stand_in_the_way(twice_aborted):

@@ -1,12 +1,14 @@
 """Noting one of SQLAlchemy's mapped objects. Import this module only once there is one."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ClauseElement, inspect
 from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
+
+from .states import keeps_items_inside
 
 _LOGS = "added_items", "deleted_items"
 
@@ -88,14 +90,26 @@ def _copy_changes(changes: dict[str, Any]) -> dict[str, Any]:
 
 def _contents_of(value: Any) -> Any:
     """A JSON or an array value can be changed in place."""
+    if isinstance(value, dict) and keeps_items_inside(type(value)):
+        return _Inside(copy.deepcopy(dict(dict.items(value))), copy.deepcopy(vars(value)))
     for kind in dict, list, set:
         if isinstance(value, kind):
             return copy.deepcopy(kind(value))
     return value
 
 
+class _Inside(NamedTuple):
+    """The contents of the client's `JsonObject`, which keeps an array in an attribute."""
+
+    items: dict[str, Any]
+    attributes: dict[str, Any]
+
+
 def _refill(value: Any, contents: Any) -> None:
     """Through the builtin's own methods, which a `Mutable` does not take for a change."""
+    if type(contents) is _Inside:
+        vars(value).update(copy.deepcopy(contents.attributes))
+        contents = contents.items
     if contents is not value:
         type(contents).clear(value)
         type(contents).__init__(value, copy.deepcopy(contents))

@@ -1,11 +1,12 @@
 """Noting objects and the containers that they own, and putting them back in place."""
 
-import operator
+import io
 from collections.abc import Callable
 from typing import Any
 
+from .._runtime.code.paths import container_base, fields_of
 from .files import FilePosition
-from .search import container_base, items_of
+from .states import ITEMS, keeps_items_inside
 
 Note = Callable[["Memory", Any], None]  # Notes one object, of a kind that it knows.
 
@@ -20,7 +21,7 @@ class Memory:
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self._users_own = users_own  # The ids of containers that others hold too.
-        self._containers: dict[int, tuple[Any, list[Any]]] = {}
+        self._containers: dict[int, tuple[Any, Any]] = {}
         self._pending: list[tuple[object, bool]] = []
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
@@ -39,8 +40,15 @@ class Memory:
         """Notes that container alone. Returns its items, unless it had been noted already."""
         if id(container) in self._containers:
             return []
-        self._containers[id(container)] = container, (items := list(items_of(container)))
+        state = ITEMS.copy(container)
+        self._containers[id(container)] = container, state
+        items = [*state, *state.values()] if type(state) is dict else state
+        if keeps_items_inside(type(container)):
+            return [*items, *fields_of(container).values()]
         return items
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self.objects or id(value) in self._containers
 
     def own(self, *values: object, is_stored: bool = False) -> None:
         """Notes what a noted object holds.
@@ -56,26 +64,16 @@ class Memory:
     def restore(self) -> None:
         for step in self.before_restoring:
             step()
-        for container, items in self._containers.values():
-            _refill(container, items)
+        for container, state in self._containers.values():
+            # One that has not changed is not touched, in case another thread is reading it.
+            if ITEMS.restore and not ITEMS.is_same(state, ITEMS.copy(container), None):
+                ITEMS.restore(container, state, None)
         for step in self.after_restoring:
             step()
 
-
-def _refill(container: Any, items: list[Any]) -> None:
-    """One that has not changed is not touched, in case another thread is reading it."""
-    now = list(items_of(container))
-    if len(now) == len(items) and all(map(operator.is_, now, items)):
-        return
-    base = container_base(type(container))
-    if not issubclass(base, dict):
-        base.clear(container)
-        (base.update if base is set else base.extend)(container, items)
-        return
-    noted = dict(zip(items[::2], items[1::2], strict=True))
-    for key in base.keys(container) - noted.keys():
-        base.__delitem__(container, key)
-    if list(base.keys(container)) != list(noted):  # A key that was removed has lost its place.
-        base.clear(container)
-    for key, value in noted.items():
-        base.__setitem__(container, key, value)
+    def rewind_files(self, but_not: set[int]) -> set[int]:
+        """Returns the ids of those streams for which that could be done."""
+        files = [file for key, file in self.files.items() if key not in but_not]
+        # A text wrapper moves the file that it wraps, and has to have the last word.
+        files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
+        return {id(file.stream) for file in files if file.rewind()}

@@ -1,8 +1,8 @@
 """Arguments that can be read only once."""
 
 import collections
+import csv
 import functools
-import io
 import itertools
 import weakref
 
@@ -73,11 +73,11 @@ def test_an_async_generator(asyncio_bank):
 
 
 def test_an_endless_source_gives_only_what_is_asked_for(bank):
-    source, seen = itertools.count(), []
+    source, seen = itertools.count(), bank.seen
     bank.faults.abort(times=2)
 
     def callback(txn, ids, same):
-        seen.append([next(ids), *itertools.islice(same, current_attempt().number)])
+        bank.seen.append([next(ids), *itertools.islice(same, current_attempt().number)])
         load(txn, [])
 
     bank.run(callback, source, source)
@@ -108,12 +108,12 @@ def test_a_source_that_failed_does_not_look_finished_to_the_next_attempt(bank, e
 @pytest.mark.parametrize("wrap", [iter, enumerate], ids=["itself", "wrapped"])
 def test_an_error_of_the_source_comes_again_in_its_place(threads_bank, wrap):
     threads_bank.faults.abort()
-    seen = []
+    seen = threads_bank.seen
 
     def callback(txn, numbers):
         with pytest.raises(ValueError):
             list(numbers)
-        seen.append(len(list(numbers)))
+        threads_bank.seen.append(len(list(numbers)))
         load(txn, [])
 
     threads_bank.run(callback, wrap(map(int, "1x3")))
@@ -132,31 +132,32 @@ def test_a_generator_that_the_callback_closes_is_closed_after_the_last_attempt(b
     assert (stored(bank), list(source)) == (["a", "b"], [])
 
 
-@pytest.mark.parametrize("items", [[IDS, IDS], [("key", iter(IDS))]], ids=["reused", "one-shot"])
-def test_items_that_may_have_changed_get_a_warning(threads_bank, caplog, items):
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: (IDS for _ in range(2)),
+        lambda: iter([("key", iter(IDS))]),
+        lambda: itertools.groupby(IDS),
+        lambda: csv.reader(IDS),
+    ],
+    ids=["a reused buffer", "one-shot items", "groups", "another class"],
+)
+def test_one_that_cannot_be_replayed_refuses_only_a_rerun(source):
+    def callback(txn, source):
+        return list(source)
+
+    assert run_with_retry(FakeDatabase(), callback, source())
+    with pytest.raises(TransactionUsageError, match="`source`, which cannot be read again"):
+        run_with_retry(FakeDatabase(aborts=1), callback, source())
+
+
+def test_and_so_does_a_result_stream(threads_bank):
     threads_bank.faults.abort()
-    threads_bank.run(lambda txn, source: load(txn, []) or list(source), iter(items))
-    assert "argument 1 is a list_iterator" in caplog.text
-
-
-@pytest.mark.parametrize("aborts", [0, 2])
-def test_other_one_shot_arguments_are_passed_as_they_are_with_one_warning_each(
-    bank, caplog, aborts
-):
-    def callback(txn, file, *, found, safe):
-        load(txn, [])
-        file.write("changed")
-        return file
-
-    if aborts:
-        bank.faults.abort(times=aborts)
-    with bank.direct.snapshot() as snapshot:
-        file = io.StringIO("card-4242")
-        assert bank.run(callback, file, found=snapshot.execute_sql(SELECT), safe=IDS) is file
-
-    expected = ["argument 1 is a StringIO", "argument found is a StreamedResultSet"]
-    assert [record.levelname for record in caplog.records] == ["WARNING"] * (2 if aborts else 0)
-    assert all(text in caplog.text for text in expected) == bool(aborts)
+    with threads_bank.direct.snapshot() as snapshot, pytest.raises(TransactionUsageError):
+        threads_bank.run(
+            lambda txn, found: load(txn, [str(row) for row in found]), snapshot.execute_sql(SELECT)
+        )
+    assert stored(threads_bank) == []
 
 
 def test_the_items_are_let_go_when_the_call_ends():
