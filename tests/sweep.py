@@ -133,6 +133,12 @@ def is_inside_grpcs_lock(frame):
     return "_run_channel_spin_thread" in callers
 
 
+def is_in_a_task_of_grpcs(frame):
+    """Ctrl-C in any task ends the whole loop. Only in our own can we do anything about that."""
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+    return __file__ not in files and any("grpc/aio" in each for each in files)
+
+
 class Trap:
     """Raises `error` at the `point`th function entry of the package.
 
@@ -161,6 +167,8 @@ class Trap:
 
     def _trace(self, frame, event, argument):
         is_ours = frame.f_code.co_filename.startswith(PACKAGE) and _trap.get(None) is self
+        if is_ours and isinstance(self.error, KeyboardInterrupt) and is_in_a_task_of_grpcs(frame):
+            return
         if is_ours and not is_inside_grpcs_lock(frame) and next(self._entries) == 0:
             self.where = f"{frame.f_code.co_qualname}:{frame.f_lineno}"
             signal.raise_signal(signal.SIGUSR1)

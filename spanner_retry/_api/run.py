@@ -219,7 +219,9 @@ def _prepare_to_read(
     kwargs: dict[str, Any],
 ) -> Call:
     check_callback(fn, driver)
-    misplaced = (options.RESERVED | options.KEY_OPTIONS) & kwargs.keys()
+    misplaced = (
+        options.RESERVED | options.KEY_OPTIONS | options.SINGLE_READ_BOUNDS
+    ) & kwargs.keys()
     if misplaced:  # They are refused, unless the function has a parameter of that name.
         misplaced -= callables.keyword_parameters(fn)
     settings = options.parse_for_a_read(take_options(kwargs, options.READ_OPTIONS | misplaced, fn))

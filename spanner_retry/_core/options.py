@@ -16,6 +16,7 @@ RESERVED = _client.OPTIONS | _OURS | {"default_retry_delay", "timeout_secs"}
 KEY_OPTIONS = {"idempotency_key", "idempotency_fingerprint", "idempotency_retention"}
 DECORATOR_OPTIONS = {"join", "read_only", *KEY_OPTIONS}
 READ_OPTIONS = {"policy", "exact_staleness", "read_timestamp"}
+SINGLE_READ_BOUNDS = {"max_staleness", "min_read_timestamp"}  # Of the client's snapshots.
 _POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
 
 
@@ -54,6 +55,8 @@ def parse(options: Mapping[str, Any]) -> Options:
 
 def parse_for_a_read(options: Mapping[str, Any]) -> Options:
     given = {name: value for name, value in options.items() if value is not None}
+    if bounds := given.keys() & SINGLE_READ_BOUNDS:
+        raise TransactionUsageError(f"{right_place_for(min(bounds))} Nothing was sent.")
     if unfit := given.keys() - READ_OPTIONS:
         raise TransactionUsageError(
             f"A read-only call takes no `{min(unfit)}`, and nothing was sent. Leave it out. Its "
@@ -95,6 +98,11 @@ def right_place_for(keyword: str) -> str | None:
     """Advice on a setting of ours that was given where it does not belong."""
     if keyword in _POLICY_FIELDS:
         return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
+    if keyword in SINGLE_READ_BOUNDS:
+        return (
+            f"Spanner takes `{keyword}` only for a single read, and a read-only call may make "
+            "several. Pass exact_staleness, or read_timestamp, in its place."
+        )
     if keyword in RESERVED or keyword in DECORATOR_OPTIONS:
         return (
             f"`{keyword}` is an option of the decorator: @transactional(database, {keyword}=...)."

@@ -9,42 +9,62 @@ import functools
 import hashlib
 import inspect
 import json
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from .._rules.encoding import Path, Unfit
 from .._runtime.callables import name_of
+from .._runtime.code.scopes import Role, Scope, layers_of
 from .._runtime.interruptions import ignoring
+from .._storage.refusals import Location, Unfit
+from .hidden_inputs import hidden_input, scopes_of
 
 _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
 _TRANSACTION = object()
 MOST_BYTES = 256 << 20  # Well over the 100 MiB that one commit can carry.
+_MOST_REPEATED = 64 << 20  # Objects that share their children double in size with each level.
+_WORTH_KEEPING = 1 << 10
 _BYTES_BETWEEN_CHECKS = 1 << 14  # Of the deadline.
 
 
 class Request(NamedTuple):
-    """A function's name with its arguments, or no name and one value."""
+    """A function with its arguments, or no function and one value."""
 
-    function: str | None
     arguments: dict[str, object]
+    name: str | None = None  # All that keys of formats 1 and 2 know of the function.
+    full_name: str = ""
 
 
-def digest_of(request: Request, check_deadline: Callable[[], None]) -> str:
+class Fingerprint(NamedTuple):
+    """As each format has it. The two are the same if the request is one value."""
+
+    by_name: str
+    by_full_name: str
+
+
+def digest_of(request: Request, check_deadline: Callable[[], None]) -> Fingerprint:
     writer, arguments = _Writer(check_deadline), request.arguments.items()
-    if request.function is None:
-        text = _list('"value"', *[writer.whole(value, name) for name, value in arguments])
-    else:
-        texts = {name: writer.whole(value, f"`{name}`") for name, value in arguments}
-        text = _list('"call"', _json(request.function), _object(texts))
+    if request.name is None:
+        digest = _sha256(_list('"value"', *[writer.whole(each, name) for name, each in arguments]))
+        return Fingerprint(digest, digest)
+    passed = _object({name: writer.whole(each, f"`{name}`") for name, each in arguments})
+    return Fingerprint(
+        by_name=_sha256(_list('"call"', _json(request.name), passed)),
+        by_full_name=_sha256(_list('"call"', _json(request.full_name), passed)),
+    )
+
+
+def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def of_value(value: object) -> Request:
-    return Request(None, {"idempotency_fingerprint": value})
+    return Request({"idempotency_fingerprint": value})
 
 
 def of_call(
@@ -56,15 +76,68 @@ def of_call(
         fn = fn.func
     passed = _by_name(fn, (*before, _TRANSACTION, *after), kwargs)
     has_self = bool(before) and next(iter(passed), None) in ("self", "cls")
-    if has_self:
-        del passed[next(iter(passed))]
+    receiver = passed.pop(next(iter(passed))) if has_self else None
+    scopes = (
+        scopes_of(fn, before) if has_self or _has_hidden_inputs(fn) or _is_decorated(fn) else []
+    )
+    if variable := hidden_input(scopes, passed.keys()):
+        raise Unfit(
+            f"{name_of(fn)} reads `{variable}`, which is not one of its arguments, so a request "
+            "with another value there could be given this one's result",
+            "Pass it as an argument, or pass idempotency_fingerprint= with all that defines the "
+            "request",
+        )
     if not passed and (has_self or _has_hidden_inputs(fn)):
         raise Unfit(
             f"{name_of(fn)} is a closure or a method and was given no arguments, so nothing tells "
             "one request from another",
             "Pass its inputs as arguments, or pass idempotency_fingerprint=",
         )
-    return Request(getattr(fn, "__name__", type(fn).__name__), passed)
+    names = [_full_name(fn, receiver), *_passed_on_to(scopes)]
+    return Request(passed, getattr(fn, "__name__", type(fn).__name__), " ".join(names))
+
+
+def _full_name(fn: Any, receiver: object = None) -> str:
+    """The module and the name. A method goes by its instance's class, which may inherit it."""
+    if inspect.ismethod(fn):
+        receiver = fn.__self__
+    elif not hasattr(fn, "__qualname__"):  # An instance that can be called.
+        receiver = fn
+    if receiver is None:
+        return f"{_module_name(fn)}:{fn.__qualname__}"
+    kind = receiver if issubclass(type(receiver), type) else type(receiver)
+    return f"{_full_name(kind)}.{getattr(fn, '__name__', '__call__')}"
+
+
+def _module_name(definition: object) -> str:
+    """The same whether the module was imported or run as a script."""
+    name = str(getattr(definition, "__module__", None))
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    module = sys.modules.get(name)
+    if spec := getattr(module, "__spec__", None):
+        return str(spec.name)
+    return PurePath(getattr(module, "__file__", "__main__")).stem
+
+
+def _passed_on_to(scopes: list[Scope]) -> list[str]:
+    """The functions in its closure that a wrapper gives the transaction to, and so stands for."""
+    names = set()
+    for scope in scopes:
+        if "__wrapped__" in vars(scope.function):  # It has taken their name already.
+            continue
+        for call in scope.uses.calls.values():
+            roles = [path.root.role for path in scope.arguments(call).paths()]
+            for target, path in scope.targets(call) if Role.NOTHING in roles else ():
+                if path.root.is_enclosed and path.root.name != "self":
+                    layers = layers_of(target)
+                    layers = [each for each in layers if type(each) is not functools.partial]
+                    names.add(_full_name(layers[0]))
+    return sorted(names)
+
+
+def _is_decorated(fn: object) -> bool:
+    return hasattr(fn, "__wrapped__")
 
 
 def _by_name(
@@ -94,16 +167,25 @@ class _Writer:
 
     def __init__(self, check_deadline: Callable[[], None]) -> None:
         self._check_deadline = check_deadline
-        self._size = self._checked_at_size = 0
+        self._size = self._checked_at_size = self._repeated = 0
+        self._long_texts: dict[int, tuple[object, str]] = {}  # By id. The value keeps its id taken.
 
     def whole(self, value: object, name: str) -> str:
-        self._path = Path(name, _FIX)
+        self._path = Location(name, _FIX)
         return self._text(value)
 
     def _part(self, value: object, key: object = None) -> str:
+        if id(value) in self._long_texts:
+            text = self._long_texts[id(value)][1]
+            self._repeated += len(text)
+            if self._repeated > _MOST_REPEATED:
+                raise Unfit(f"{self._path.root} repeats over 64 MiB through shared parts", _FIX)
+            return text
         self._path.enter(key)
         text = self._text(value)
         self._path.leave()
+        if len(text) > _WORTH_KEEPING and not isinstance(value, str | bytes):
+            self._long_texts[id(value)] = value, text
         return text
 
     def _text(self, value: Any) -> str:

@@ -4,9 +4,9 @@ The key is read and written in the user's own transaction, so it is stored exact
 """
 
 import inspect
+import json
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -18,20 +18,22 @@ from .._core.own_requests import resend_until_answered
 from .._core.participant import Participant, Run
 from .._core.seam import SEAM
 from .._core.sessions import SessionLease
-from .._rules import encoding
 from .._rules.attempt import Attempt
 from .._rules.schedule import Schedule
 from .._rules.tables import Insert
-from .._rules.typed import RETURN, Annotation, AnnotationMismatch
 from .._runtime import checks
 from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.jobs import Event, run_to_end
+from .._storage.annotations import RETURN, annotation_of
+from .._storage.decoding import Decoder
+from .._storage.encoding import Encoder, hash_of_key
+from .._storage.refusals import AnnotationMismatch, Unfit
 from .._telemetry import Telemetry
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from .fingerprints import Request, digest_of
 from .settling import Marker
-from .tables import KEYS, TYPED, KeyRow
+from .tables import KEYS, KeyFormat, KeyRow
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
@@ -49,7 +51,7 @@ def retention_of(given: object) -> timedelta:
 
 def _hash_of(key: object) -> str:
     try:
-        return encoding.hash_of_key(key, "An idempotency key")
+        return hash_of_key(key, "An idempotency key")
     except TypeError as error:
         raise_if_interruption(error)
         raise TransactionUsageError(
@@ -58,7 +60,7 @@ def _hash_of(key: object) -> str:
         ) from None
 
 
-def _refusal(unfit: encoding.Unfit) -> TransactionUsageError:
+def _refusal(unfit: Unfit) -> TransactionUsageError:
     return TransactionUsageError(f"{unfit.problem}. Nothing was sent. {unfit.fix}.")
 
 
@@ -144,12 +146,12 @@ class Claim(Participant):
         retention: timedelta,
         fn: Callable[..., Any],
     ) -> None:
-        self._annotation = Annotation(fn, RETURN)
+        self._annotation = annotation_of(fn, RETURN)
         self._key_hash = _hash_of(key)
         self._retention = retention
         try:
             self._request = request()
-        except encoding.Unfit as unfit:
+        except Unfit as unfit:
             raise _refusal(unfit) from None
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
@@ -188,10 +190,12 @@ class Claim(Participant):
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
         if not KEYS.can_read(row.format_version):
             raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
-        if row.fingerprint != self._fingerprint:
+        is_older = int(row.format_version) < KeyFormat.EXTENDED
+        ours = self._fingerprint.by_name if is_older else self._fingerprint.by_full_name
+        if row.fingerprint != ours:
             raise fail(KeyReused(if_reused))
         try:
-            return encoding.rebuilt(encoding.decode(row.result), self._annotation)
+            return Decoder().decode(json.loads(row.result), self._annotation)
         except AnnotationMismatch as mismatch:
             fix = mismatch.fix or "Undo that change to the class, or give a new field a default"
             raise fail(_unreadable(f"{mismatch}. {fix}")) from None
@@ -202,7 +206,7 @@ class Claim(Participant):
     def _take_fingerprint(self, schedule: Schedule) -> None:
         try:
             self._fingerprint = digest_of(self._request, schedule.check_deadline)
-        except encoding.Unfit as unfit:
+        except Unfit as unfit:
             raise _refusal(unfit) from None
 
     async def _earlier_result(self, driver: Driver) -> object:
@@ -255,22 +259,22 @@ class Claim(Participant):
             return result
         try:
             text, version = self._encoded(result)
-        except encoding.Unfit as unfit:
+        except Unfit as unfit:
             discard(result)
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
         expires = SEAM.utc_now() + self._retention
-        row = KeyRow(self._key_hash, version, self._fingerprint, text, expires)
+        row = KeyRow(self._key_hash, version, self._fingerprint.by_full_name, text, expires)
         context.participant(Marker, context)
         context.participant(_Keys, context).new[self._key_hash] = row
         return result
 
     def _encoded(self, result: object) -> tuple[str, int]:
-        """With the oldest format that can hold it."""
-        with suppress(encoding.UnfitType):
-            return encoding.encode(result, "result"), KEYS.plain_format
-        typed = encoding.by_annotation(result, "result", self._annotation)
-        return encoding.encode(typed, "result"), TYPED
+        """Return the result as text, and the oldest format that can hold the row."""
+        encoder = Encoder("result")
+        text = encoder.text_of(encoder.encode(result, self._annotation))
+        is_plain = self._request.name is None and not encoder.needs_a_later_format
+        return text, (KeyFormat.PLAIN if is_plain else KeyFormat.EXTENDED).value
 
     def _let_others_in(self) -> None:
         context = current.get()  # An abandoned task is closed in someone else's context, or none.

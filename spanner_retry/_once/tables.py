@@ -1,5 +1,6 @@
 """The tables of markers and of keys. This is a stored format: see docs/tables.md."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,15 @@ from .._rules.tables import COMMIT_TIMESTAMP, Column, Expiry, Table
 
 MARKER, FENCE = "marker", "fence"  # The kinds of row in COMMITS.
 MARKER_DAYS = 7
-TYPED = 2  # The format of a key whose result needs its annotation.
+
+
+class KeyFormat(enum.IntEnum):
+    """A key is written in the oldest one that can hold it."""
+
+    PLAIN = 1
+    PYDANTIC = 2  # Its result is `$typed`. This is only read.
+    EXTENDED = 3  # Its fingerprint has the function's module and class, or its result a later tag.
+
 
 COMMITS = Table(
     "spanner_retry_commits",
@@ -33,7 +42,7 @@ KEYS = Table(
         Column("written_at", "commit timestamp"),
     ),
     plain_format=1,
-    readable_formats=frozenset({1, TYPED}),
+    readable_formats=frozenset(KeyFormat),
     expiry=Expiry("expires_at", 0),
 )
 

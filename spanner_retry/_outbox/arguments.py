@@ -1,45 +1,55 @@
 """A durable hook's arguments as text. This is a stored format: see docs/tables.md."""
 
+import functools
 import inspect
+import json
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from .._rules import encoding
-from .._rules.typed import Annotation
+from .._storage.annotations import Expected, annotation_of
+from .._storage.decoding import Decoder
+from .._storage.encoding import Encoder
 
-_WHERE = "the message"
-_Convert = Callable[[object, str, Annotation], object]
-
-
-def encode_call(call: partial[Any], fn: Any, signature: inspect.Signature) -> tuple[str, bool]:
-    """The text, and whether any of it needs an annotation."""
-    stored = {"args": list(call.args), "kwargs": call.keywords}
-    with suppress(encoding.UnfitType):
-        return encoding.encode(stored, _WHERE), False
-    return encoding.encode(_converted(stored, fn, signature, encoding.by_annotation), _WHERE), True
+# Takes "args" or "kwargs", the position or the keyword, the argument, and its annotation.
+_Convert = Callable[[str, object, object, Expected], object]
 
 
-def decode_call(text: str, fn: Any, signature: inspect.Signature) -> partial[Any]:
-    def rebuilt(value: object, _where: str, annotation: Annotation) -> object:
-        return encoding.rebuilt(value, annotation)
+def encode_call(
+    call: functools.partial[Any], fn: Any, signature: inspect.Signature
+) -> tuple[str, bool]:
+    """Return the text, and whether the first format is too old for it."""
+    encoder = Encoder("the message")
 
-    stored = _converted(encoding.decode(text), fn, signature, rebuilt)
-    return partial(fn, *stored["args"], **stored["kwargs"])
+    def encode(part: str, key: object, value: object, annotation: Expected) -> object:
+        encoder.location.keys = [part, key]
+        return encoder.encode(value, annotation)
+
+    args, kwargs = _converted(call.args, call.keywords, fn, signature, encode)
+    if [name for name in kwargs if name.startswith("$")]:  # It would be taken for a tag.
+        kwargs = {"$dict": list(kwargs.items())}
+    return encoder.text_of({"args": args, "kwargs": kwargs}), encoder.needs_a_later_format
 
 
-def _converted(stored: Any, fn: Any, signature: inspect.Signature, convert: _Convert) -> Any:
+def decode_call(text: str, fn: Any, signature: inspect.Signature) -> functools.partial[Any]:
+    def decode(_part: str, _key: object, plain: object, annotation: Expected) -> object:
+        return Decoder().decode(plain, annotation)
+
+    stored = json.loads(text)
+    keywords = dict(stored["kwargs"].get("$dict", stored["kwargs"]))
+    args, kwargs = _converted(stored["args"], keywords, fn, signature, decode)
+    return functools.partial(fn, *args, **kwargs)
+
+
+def _converted(
+    args: Any, kwargs: dict[str, Any], fn: Any, signature: inspect.Signature, convert: _Convert
+) -> tuple[list[object], dict[str, object]]:
     # Binding the arguments' positions and keywords shows which parameter takes each.
-    names: dict[object, str] = {}
-    keywords = {name: name for name in stored["kwargs"]}
-    for name, taken in signature.bind(*range(len(stored["args"])), **keywords).arguments.items():
-        names |= dict.fromkeys(taken if isinstance(taken, tuple | dict) else [taken], name)
-
-    def one(part: str, key: object, value: object) -> object:
-        return convert(value, f"{_WHERE}[{part!r}][{key!r}]", Annotation(fn, names[key]))
-
-    return {
-        "args": [one("args", *pair) for pair in enumerate(stored["args"])],
-        "kwargs": {key: one("kwargs", key, value) for key, value in stored["kwargs"].items()},
-    }
+    bound = signature.bind(*range(len(args)), **{name: name for name in kwargs})
+    annotations: dict[object, Expected] = {}
+    for name, taken in bound.arguments.items():
+        keys = taken if isinstance(taken, tuple | dict) else [taken]
+        annotations |= dict.fromkeys(keys, annotation_of(fn, name))
+    return (
+        [convert("args", at, value, annotations[at]) for at, value in enumerate(args)],
+        {key: convert("kwargs", key, value, annotations[key]) for key, value in kwargs.items()},
+    )

@@ -11,11 +11,12 @@ from .._core.databases import Mocked
 from .._core.participant import Participant
 from .._core.seam import SEAM, Fake
 from .._rules.attempt import Attempt
-from .._rules.encoding import Unfit, hash_of_key
 from .._rules.outcome import Ending, outcome_of
 from .._rules.tables import Insert
 from .._runtime import callables, checks
 from .._runtime.interruptions import raise_if_interruption
+from .._storage.encoding import hash_of_key
+from .._storage.refusals import Unfit
 from . import inline, ordering, rows
 from .arguments import encode_call
 from .messages import Durable, Message
@@ -32,7 +33,7 @@ def queue_durable(
     call: functools.partial[Any],
 ) -> None:
     attempt = context.attempt
-    arguments, is_typed = _checked_arguments(durable, context, call)
+    arguments, is_extended = _checked_arguments(durable, context, call)
     delay = _option(durable, "delay", checked_delay, attempt, call) or 0
     key_hash = _option(durable, "order_key", _hash_of_order_key, attempt, call)
     if SEAM.collect_hooks is not None:
@@ -40,7 +41,7 @@ def queue_durable(
         return
     message = Message(SEAM.new_id(), durable, arguments, context.telemetry.traceparent)
     row = rows.new(message.id, durable.name, arguments, message.traceparent, delay)
-    row = rows.typed(row) if is_typed else row
+    row = rows.extended(row) if is_extended else row
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
     if not is_stored or inline.may_run_inline(durable):
         if holder := inline.deliver_after_commit(message, context, is_stored=is_stored):

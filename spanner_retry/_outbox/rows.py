@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from .._rules.tables import COMMIT_TIMESTAMP
-from .tables import ORDERED, OUTBOX, TYPED
+from .tables import ORDERED_FORMATS, OUTBOX, Format
 
 Row = dict[str, Any]  # What to write, by column.
 
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 
     @property
     def is_ordered(self) -> bool:
-        return self.format_version in (1 + ORDERED, 1 + ORDERED + TYPED)
+        return self.format_version in ORDERED_FORMATS
 
     @property
     def is_in_line(self) -> bool:
@@ -100,11 +100,13 @@ def leased(row: Row, holder: str, lease: float) -> Row:
 
 def in_line(row: Row) -> Row:
     """A new row that has an order key. Releases that know no order leave its format alone."""
-    return row | {"format_version": row["format_version"] + ORDERED, "holder": IN_LINE}
+    is_plain = row["format_version"] == Format.PLAIN
+    ordered = Format.ORDERED if is_plain else Format.EXTENDED_ORDERED
+    return row | {"format_version": ordered.value, "holder": IN_LINE}
 
 
-def typed(row: Row) -> Row:
-    return row | {"format_version": row["format_version"] + TYPED}
+def extended(row: Row) -> Row:
+    return row | {"format_version": Format.EXTENDED.value}
 
 
 def blocked(id_: str) -> Row:

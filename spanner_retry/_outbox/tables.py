@@ -1,10 +1,22 @@
 """The tables of durable hooks. This is a stored format: see docs/tables.md."""
 
+import enum
+
 from .._rules.tables import Column, Expiry, Index, Table
 
-# A message's format is 1, plus each of these that applies.
-ORDERED = 1  # It has an order key.
-TYPED = 2  # An argument needs its annotation.
+
+class Format(enum.IntEnum):
+    """Of a message. It is written in the oldest one that can hold it."""
+
+    PLAIN = 1
+    ORDERED = 2  # It has an order key.
+    PYDANTIC = 3  # An argument is `$typed`. This and the next are only read.
+    PYDANTIC_ORDERED = 4
+    EXTENDED = 5  # It has baggage, or a tag that the first format lacks.
+    EXTENDED_ORDERED = 6
+
+
+ORDERED_FORMATS = Format.ORDERED, Format.PYDANTIC_ORDERED, Format.EXTENDED_ORDERED
 
 BY_TIME = Index(
     "spanner_retry_outbox_by_time",
@@ -32,7 +44,7 @@ OUTBOX = Table(
         Column("last_error", "text", is_nullable=True),
     ),
     plain_format=1,
-    readable_formats=frozenset({1, 1 + ORDERED, 1 + TYPED, 1 + ORDERED + TYPED}),
+    readable_formats=frozenset(Format),
     indexes=(BY_TIME,),
 )
 

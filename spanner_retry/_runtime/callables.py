@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
@@ -85,6 +86,13 @@ def package_of(fn: object) -> str:
 
 def is_library_file(name: str) -> bool:
     return "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
+
+
+def is_defined_by_a_library(kind: type) -> bool:
+    """Python's own modules count, also those that have no file."""
+    module = str(kind.__module__)
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in sys.stdlib_module_names or is_library_file(file)
 
 
 def is_plain_function(fn: object, *, may_await: bool) -> bool:

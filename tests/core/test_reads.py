@@ -274,3 +274,11 @@ def test_an_error_of_the_server_is_the_callers(bank):
 
     with pytest.raises(api.InvalidArgument):
         read(bank, callback)
+
+
+@pytest.mark.parametrize("option", ["max_staleness", "min_read_timestamp"])
+def test_a_bound_for_single_reads_is_refused_with_what_to_use(unit, option):
+    with pytest.raises(TransactionUsageError, match="Pass exact_staleness"):
+        unit.finish(unit.read(lambda snapshot: None, **{option: 10}))
+    with pytest.raises(TransactionUsageError, match="Pass exact_staleness"):
+        transactional(unit.database, read_only=True, **{option: 10})

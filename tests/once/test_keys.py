@@ -115,7 +115,7 @@ def test_of_concurrent_calls_one_commits_and_all_get_its_result(bank, level):
 def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row):
     """As under repeatable read, where the read can be older than a rival's commit."""
 
-    def callback(txn, order):
+    def callback(txn, users_row):
         bank.note()
         row = "same" if users_row == "collides too" else f"{len(bank.attempts)}"
         if users_row == "is gone":
@@ -128,10 +128,10 @@ def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row):
         rpc.request.key_set.keys[0] = ["no such key"]
         return rpc.forward(rpc.request)
 
-    bank.once("k", callback, 1)
+    bank.once("k", callback, users_row)
     bank.faults._inject("read", read_too_early)
 
-    assert bank.once("k", callback, 1) == 1
+    assert bank.once("k", callback, users_row) == 1
     assert (len(bank.attempts), bank.receipts, len(bank.table("SELECT Id FROM Ledger"))) == (
         2,
         [1],
@@ -199,7 +199,7 @@ def test_what_a_callback_returns_after_an_abort_is_not_judged(bank):
 def test_the_largest_result(threads_bank):
     largest = "é" * (2**19 - 1)
     for _ in range(2):
-        assert threads_bank.once("k", lambda txn, n: largest, 1) == largest
+        assert threads_bank.once("k", lambda txn, text: text, largest) == largest
 
 
 @pytest.mark.parametrize("retention", [None, 3600, timedelta(days=400)])
@@ -352,25 +352,7 @@ def test_fingerprinting_stops_at_the_deadline(unit, clock, joins):
     async def import_all(txn, items):
         unit.receipts.append("ran")
 
-    began, items = clock.now, [Slow("x" * 20_000)] * 1000
+    began, items = clock.now, [Slow("x" * 20_000) for _ in range(1000)]
     with pytest.raises(RetriesExhausted, match="deadline"), deadline(5):
         unit.run(lambda txn: import_all(items)) if joins else unit.finish(import_all(items))
     assert (clock.now - began, unit.receipts) == (5, [])
-
-
-def test_the_class_of_a_method_is_no_part_of_a_fingerprint(unit):
-    class Charge:
-        def execute(self, txn, order):
-            return "charged"
-
-    class Refund:
-        def execute(self, txn, order):
-            return "refunded"
-
-    def results(*keys):
-        return [
-            unit.once(k, kind().execute, 1) for k, kind in zip(keys, (Charge, Refund), strict=True)
-        ]
-
-    assert results("1", "1") == ["charged", "charged"]
-    assert results("charge:1", "refund:1") == ["charged", "refunded"]

@@ -40,7 +40,8 @@ def pay(bank):
             return call.decline()
 
         database = bank.database if options else bank.direct
-        decorate = transactional(database, join=True, idempotency_key=lambda _: "key", **options)
+        options |= {"idempotency_key": lambda _: "key", "idempotency_fingerprint": lambda n: n}
+        decorate = transactional(database, join=True, **options)
         return decorate(pay if is_async else as_plain_function(pay))
 
     def call(policy=ONE_ATTEMPT):

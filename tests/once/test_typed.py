@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import functools
+import ipaddress
 import itertools
+import pathlib
+import subprocess
 import sys
+import time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
 
+import attrs
 import pydantic
 import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from google.cloud.spanner_v1 import JsonObject
 
 from spanner_retry import TransactionUsageError, after_commit, run_with_retry, transactional
-from spanner_retry._rules import typed
 from spanner_retry.idempotency import run_once
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import FakeDatabase
@@ -72,7 +77,77 @@ class Special(Receipt):
 
 RECEIPT = Receipt(receiptId="r1", lines=[Line(Decimal("1.50"), b"x", 0.5)])
 NANOSECONDS = DatetimeWithNanoseconds(2026, 1, 1, nanosecond=1, tzinfo=UTC)
+T = TypeVar("T")
+LONDON_NOON = datetime(2026, 3, 28, 12, tzinfo=ZoneInfo("Europe/London"))
+Lines = NewType("Lines", list[Line])
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
+@dataclasses.dataclass(slots=True)
+class Box(Generic[T]):
+    item: T
+
+
+class LineBox(Box[Line]):
+    pass
+
+
+@dataclasses.dataclass
+class Tree:
+    children: list[Tree]
+
+
+class Totals(TypedDict):
+    currency: Currency
+    lines: Lines
+
+
+@attrs.frozen
+class Tagged:
+    currency: Currency = attrs.field(converter=lambda text: Currency(text.lower()))
+
+
+class OrderId(str):
+    pass
+
+
+class Loose(pydantic.BaseModel, extra="allow", use_enum_values=True):
+    currency: Currency
+    url: pydantic.HttpUrl
+    token: str = pydantic.Field("", exclude=True)
+    _line: Line | None = None
+
+    def model_post_init(self, context):
+        self._line = Line(Decimal(next(COUNTER)))
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+COUNTER = itertools.count()
 FITS = {
+    "Page[Line]": Page(items=[Line(Decimal(1))]),
+    "Page[Line] | None": Page[Line](items=[Line(Decimal(1))]),
+    "Page[Point] | Page[Line]": Page[Line](items=[Line(Decimal(1))]),
+    "Box[Currency]": Box(Currency.EUR),
+    "LineBox": LineBox(Line(Decimal(1))),
+    "Tree": Tree([Tree([]), Tree([Tree([])])]),
+    "Totals": {"currency": Currency.EUR, "lines": [Line(Decimal(1))]},
+    "Tagged": Tagged("EUR"),
+    "OrderId": OrderId("a"),
+    "Loose": Loose(currency="eur", url="http://127.0.0.1/a", more=Decimal(1)),
+    "pydantic.RootModel[list[Line]]": pydantic.RootModel[list[Line]]([Line(Decimal(1))]),
+    "Access": Access.READ | Access.WRITE,
+    "Box[datetime]": Box(NANOSECONDS),
+    "Box[int]": Box(None),
+    "Box[Any]": Box([Decimal(1), pathlib.Path("a"), ipaddress.ip_network("127.0.0.0/8")]),
+    "collections.deque[Point]": collections.deque([Point(1, Currency.EUR)], 3),
+    "dict[str, list[Level]]": collections.defaultdict(list, a=[Level.HIGH]),
     "Receipt": RECEIPT,
     "Receipt | None": RECEIPT,
     "Line": Line(Decimal(2)),
@@ -127,7 +202,12 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     def ordered(receipt: Receipt | list[str], currency: Currency | None) -> None:
         got.append((receipt, currency))
 
-    @decorated(bank, bank.database, idempotency_key=lambda key, value: key)
+    @decorated(
+        bank,
+        bank.database,
+        idempotency_key=lambda key, value: key,
+        idempotency_fingerprint=lambda *_: 1,
+    )
     async def pay(txn: Transaction, key, value) -> Receipt | list[str]:
         after_commit(plain, value)
         after_commit(ordered, value, currency=Currency.EUR if value is RECEIPT else None)
@@ -137,8 +217,8 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     values = [("typed", RECEIPT), ("plain", ["r1"])] * 2
     assert [bank.finish(pay(*each)) for each in values] == [value for _, value in values]
     keys = dict(bank.table("SELECT format_version, result FROM spanner_retry_keys"))
-    assert keys[1] == '["r1"]' and keys[2].startswith('{"$typed":{"value":{"id":"r1",')
-    assert "Receipt" not in keys[2] and stored(bank.direct, "format_version") == [2, 4]
+    assert keys[1] == '["r1"]' and keys[3].startswith('{"$class":"Receipt","id":"r1",')
+    assert stored(bank.direct, "format_version") == [2, 6]
     Relay(bank.direct).drain()
     assert got == [RECEIPT, ["r1"], (RECEIPT, Currency.EUR), (["r1"], None)]
 
@@ -149,14 +229,14 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     [
         (None, RECEIPT, "Annotate the function's result"),
         (Any, RECEIPT, "Annotate the function's result"),
-        ("dict", {"a": {1}}, "does not fit"),
-        ("Receipt", Special(receiptId="r"), "does not fit"),
-        ("int", Level.HIGH, "does not fit"),
-        ("list[int]", [1, Level.HIGH], "the Level at '1' would come back as another int"),
-        ("tuple[Currency, Any]", (Currency.EUR, Decimal(1)), "Decimal at '1'"),
-        ("tuple[Currency, datetime]", (Currency.EUR, NANOSECONDS), "Nanoseconds at '1'"),
-        ("Secret", Secret(card="4242"), "does not fit"),
-        ("Line", Line(Decimal(1), ratio=float("nan")), "does not fit"),
+        ("dict", {"a": RECEIPT}, r"result\['a'\] is a Receipt, which no annotation names"),
+        ("Receipt", Special(receiptId="r"), "is a Special"),
+        ("int", Level.HIGH, "is a Level"),
+        ("list[int]", [1, Level.HIGH], r"result\[1\] is a Level"),
+        ("Box[Any]", Box(OrderId("a")), "is a OrderId"),
+        ("Loose", Loose(currency="eur", url="http://127.0.0.1", token="4242"), "excluded field"),
+        ("Secret", Secret(card="4242"), "is a secret"),
+        ("Line", Line(Decimal(1), ratio=float("nan")), "would not come back equal"),
         ("Transaction", RECEIPT, "NameError.*top of the module"),
         ("set[str]", {"x" * (1 << 20)}, "over 1 MiB"),
     ],
@@ -210,10 +290,6 @@ def test_a_field_that_its_class_computes_is_not_computed_again():
     once(database := FakeDatabase(), value, "dict[str, list[Charge]]")
     assert once(database, ..., "dict[str, list[Charge]]") == value
 
-    row = {"value": {"amount": "2"}, "derived": {".fee": {"price": "9"}, ".number": -1}}
-    rebuilt = typed.Annotation(returning(..., Charge), typed.RETURN).rebuild(row)
-    assert (rebuilt.fee, rebuilt.number) == (Line(Decimal(9)), -1)
-
     without = define("dataclass", ("amount", Decimal), ("number", int, 0))
     with pytest.raises(TransactionUsageError, match=r"did commit.*fee' that its annotation lacks"):
         once(database, ..., dict[str, list[without]])
@@ -236,7 +312,10 @@ def test_a_class_may_gain_a_default_and_a_row_that_no_longer_fits_never_reruns(k
     assert once(database, ..., list[new]) == [new(a=1, b="secret", c=3)]
     for annotation, said in [
         (list[define(kind, ("a", int))], "field 'b' that its annotation lacks"),
-        (list[define(kind, ("a", int), ("b", int))], "int_parsing at '0.b'"),
+        (
+            list[define(kind, ("a", int), ("b", int))],
+            "at 'b', a str that its annotation does not allow",
+        ),
         (list[define(kind, ("a", int), ("b", str), ("c", int))], "missing"),
         (None, "no annotation"),
     ]:
@@ -258,7 +337,7 @@ def test_a_message_that_no_longer_fits_is_a_failed_delivery(direct):
     hook_for(Point)
     assert Relay(direct).drain() == 0
     [[version, deliveries, error]] = stored(direct, "format_version, deliveries, last_error")
-    assert (version, deliveries) == (3, 1) and error.endswith("AnnotationMismatch")
+    assert (version, deliveries) == (5, 1) and error.endswith("AnnotationMismatch")
 
 
 def test_methods_partials_and_local_classes():
@@ -279,9 +358,137 @@ def test_methods_partials_and_local_classes():
         assert run_once(Service.database, 2, functools.partial(pay, n=2)) == Local(2)
 
 
-def test_without_pydantic_the_error_names_the_extra(monkeypatch):
-    typed._cached_adapter_for.cache_clear()
+def test_a_dataclass_and_an_enum_need_no_pydantic(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic", None)
-    assert once(FakeDatabase(), {"a": 1}, "dict") == {"a": 1}
-    with pytest.raises(TransactionUsageError, match=r"spanner-retry\[typed\]"):
-        once(FakeDatabase(), Currency.EUR, "Currency")
+    once(database := FakeDatabase(), Box(Currency.EUR), "Box[Currency]")
+    assert once(database, ..., "Box[Currency]") == Box(Currency.EUR)
+
+
+def back(value, annotation, later=None):
+    """What a duplicate gets, perhaps after a deploy that changed the annotation."""
+    once(database := FakeDatabase(), value, annotation)
+    return once(database, ..., later or annotation)
+
+
+def test_no_validator_or_constructor_runs_again():
+    rates = iter([2, 3])
+
+    @dataclasses.dataclass
+    class Quote:
+        units: int
+        total: int = 0
+
+        def __post_init__(self):
+            self.total = self.hidden = self.units * next(rates)
+
+    class Hold(pydantic.BaseModel):
+        until: pydantic.FutureDatetime
+        total: int
+
+        @pydantic.field_validator("total")
+        def priced(cls, units):
+            return units * next(rates)
+
+    hold = Hold(until=datetime.now(UTC) + timedelta(seconds=0.2), total=5)
+    time.sleep(0.2)
+    got = back((hold, Quote(5)), tuple[Hold, Quote])
+    assert (got[0], got[0].total, got[1].total, got[1].hidden) == (hold, 10, 15, 15)
+
+
+def alike(*names, kind=int):
+    return [dataclasses.make_dataclass(name, [("n", kind)], frozen=True) for name in names]
+
+
+@pytest.mark.parametrize("names", [("Charge", "Refund"), ("Item", "Item")])
+def test_classes_that_look_alike_come_back_as_themselves(names):
+    one, other = alike(*names)
+    for annotation in list[one | other], list[other | one]:
+        assert back([one(1), other(1)], annotation) == [one(1), other(1)]
+
+
+def test_a_class_may_be_renamed_unless_that_leaves_a_doubt():
+    charge, refund, payment, credit = alike("Charge", "Refund", "Payment", "Credit")
+    assert back(charge(1), charge, payment) == payment(1)
+    assert back(charge(1), charge, refund | charge) == charge(1)
+    assert back(charge(1), charge | refund, refund | payment) == payment(1)
+    for later, said in (refund, "no annotation"), (payment | credit, "any of several"):
+        with pytest.raises(TransactionUsageError, match=f"did commit.*{said}"):
+            back(charge(1), charge | refund, later)
+
+    [one, new_one] = alike("A", "B", kind=Literal[1])
+    [two, new_two] = alike("C", "D", kind=Literal[2])
+    assert back(two(2), one | two, new_one | new_two) == new_two(2)
+
+
+def test_an_enum_may_be_renumbered():
+    old, new = enum.Enum("Side", "DEBIT CREDIT"), enum.Enum("Side", "FEE CREDIT2 DEBIT")
+    assert back(old.DEBIT, old, new) is new.DEBIT
+    with pytest.raises(TransactionUsageError, match="a member that Side lacks"):
+        back(old.CREDIT, old, new)
+
+
+def test_a_time_keeps_its_zone_inside_an_object():
+    later = back(Box(LONDON_NOON), Box[datetime]).item + timedelta(days=7)
+    assert later.isoformat() == "2026-04-04T12:00:00+01:00"
+
+
+@pytest.mark.parametrize("cell", [[1, {"a": [2]}], {"a": 1}, {}, [], None])
+@pytest.mark.parametrize("annotation", ["Box[Any]", "Box[dict]"])
+def test_a_json_cell_is_kept(cell, annotation):
+    got = back(Box(JsonObject(cell)), annotation).item
+    assert (type(got), got.serialize()) == (JsonObject, JsonObject(cell).serialize())
+
+
+def test_what_django_returns_is_accepted_as_the_type_that_it_extends():
+    safestring = pytest.importorskip("django.utils.safestring")
+    from django.utils.datastructures import MultiValueDict
+    from rest_framework.utils.serializer_helpers import ReturnDict
+
+    html = safestring.mark_safe("<p>")
+    assert repr(back(html, str)) == "'<p>'"
+    assert repr(back(ReturnDict({"html": html}, serializer=object()), dict)) == "{'html': '<p>'}"
+    with pytest.raises(TransactionUsageError, match="would not come back equal"):
+        back(MultiValueDict({"a": [1, 2]}), dict)
+
+
+def test_a_table_of_sqlmodel_comes_back_as_a_new_object():
+    sqlmodel = pytest.importorskip("sqlmodel")
+
+    class Hero(sqlmodel.SQLModel, table=True):
+        id: int = sqlmodel.Field(primary_key=True)
+        name: str = "Ann"
+
+    hero = back(Hero(id=1), Hero)
+    hero.name += "a"
+    assert hero.model_dump() == {"id": 1, "name": "Anna"}
+
+
+@pytest.mark.long
+def test_a_huge_value_is_refused_with_little_time_and_memory():
+    script = """
+import dataclasses, resource, time, pytest
+from spanner_retry import TransactionUsageError
+from spanner_retry.idempotency import run_once
+from spanner_retry.testing import FakeDatabase
+
+@dataclasses.dataclass
+class Node:
+    children: list["Node"]
+
+def returning(txn, value) -> list[Node]:
+    return value
+
+shared = []
+for _ in range(31):
+    shared = [Node(shared)] * 2
+many = [Node([]) for _ in range(300_000)]
+resource.setrlimit(resource.RLIMIT_AS, (1_500_000_000, -1))
+for value, fingerprint in (shared, 1), (many, 1), (shared, None):
+    began = time.process_time()
+    with pytest.raises(TransactionUsageError, match="over .* MiB"):
+        run_once(FakeDatabase(), "k", returning, value, idempotency_fingerprint=fingerprint)
+    print(time.process_time() - began)
+"""
+    seconds = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=50)
+    print(seconds)
+    assert len(seconds.split()) == 3

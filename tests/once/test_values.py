@@ -19,8 +19,20 @@ from hypothesis import strategies as st
 from werkzeug.datastructures import MultiDict
 
 from spanner_retry._once import fingerprints
-from spanner_retry._rules import encoding
-from spanner_retry._rules.encoding import Unfit, decode, encode
+from spanner_retry._storage import encoding
+from spanner_retry._storage.annotations import Expected
+from spanner_retry._storage.decoding import Decoder
+from spanner_retry._storage.refusals import Unfit
+
+
+def encode(value, where):
+    encoder = encoding.Encoder(where)
+    return encoder.text_of(encoder.encode(value, Expected(list)))
+
+
+def decode(text):
+    return Decoder().decode(json.loads(text), Expected(list))
+
 
 LONDON = ZoneInfo("Europe/London")
 scalars = st.one_of(
@@ -88,11 +100,11 @@ def looped():
 @pytest.mark.parametrize(
     ("value", "words"),
     [
-        ({"a": [0, {1}]}, "result['a'][1] is a set"),
-        ({frozenset(): 1}, "a key of result is a frozenset"),
+        ({"a": [0, range(1)]}, "result['a'][1] is a range"),
+        ({range(1): 1}, "a key of result is a range"),
         ({"\x1b[0m": object()}, "result['\\x1b[0m'] is a object"),
         (Colour.RED, "Colour"),
-        (collections.OrderedDict(), "OrderedDict"),
+        (collections.ChainMap(), "ChainMap"),
         (collections.namedtuple("Pair", "a")(1), "Pair"),
         (bytearray(), "bytearray"),
         (Line(1), "Annotate"),
@@ -114,7 +126,8 @@ def test_anything_else_is_refused_with_its_type_and_place(value, words):
 
 
 def of_call(*arguments):
-    return fingerprints.digest_of(fingerprints.of_call(*arguments), lambda: None)
+    """Without the function's module and class, which `test_requests.py` covers."""
+    return fingerprints.digest_of(fingerprints.of_call(*arguments), lambda: None).by_name
 
 
 def of_value(value):

@@ -3,16 +3,21 @@
 import dataclasses
 import enum
 import json
-from collections import defaultdict
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from fractions import Fraction
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
+from google.cloud.spanner_v1 import JsonObject
 
 from spanner_retry import after_commit, run_with_retry, schema
 from spanner_retry._once import commit_ids
@@ -51,6 +56,37 @@ ONLY_ARGUMENTS = [Currency.EUR, Order(lines=[Line(Decimal(2))]), {"b", "a"}, tim
 
 Typed = tuple[Currency, Order, set[bytes], timedelta]
 TYPED = Currency.EUR, Order(lines=[Line(Decimal("2.50"))]), {b"\xff"}, timedelta(1, 2, 3)
+
+
+T = TypeVar("T")
+
+
+class Page(pydantic.BaseModel, Generic[T], extra="allow"):
+    items: list[T]
+    _seen: int = 0
+
+
+class Point(NamedTuple):
+    x: float
+
+
+Extended = tuple[Typed, Page[Line], list[Point | Line], Line, list[object]]
+EXTENDED = (
+    TYPED,
+    Page(items=[Line(Decimal(1))], cursor="a"),
+    [Point(1), Line(Decimal(2))],
+    Line(None),
+    [
+        *(frozenset([1]), OrderedDict(a=1), Counter("a"), deque([1], 2), defaultdict(list, a=[1])),
+        *(time(13), JsonObject([1]), ZoneInfo("UTC"), re.compile("a"), Path("a"), Fraction(1, 3)),
+        *(1j, ip_address("127.0.0.1")),
+    ],
+)
+
+
+class Shop:
+    def pay(self, txn, order) -> Extended:
+        pytest.fail("it ran again")
 
 
 def pay(txn, order, *more, **fields):
@@ -146,3 +182,16 @@ def test_stored_typed_values_are_rebuilt(spanner_emulator):
     got.append(run_once(database, "typed", pay, idempotency_fingerprint=1))
     Relay(database).drain()
     assert got == [TYPED] * 3 and got[0][1].model_fields_set == {"lines"}
+
+
+def test_stored_objects_are_rebuilt(spanner_emulator):
+    fixture = FIXTURE.with_name("stored-extended.json")
+    database, got = load(spanner_emulator, fixture, "googlesql"), []
+
+    def hook(value: Extended):
+        got.append(value)
+
+    durable("extended")(hook), durable("ordered")(hook)
+    got.append(run_once(database, "extended", Shop().pay, 7))
+    Relay(database).drain()
+    assert list(map(repr, got)) == [repr(EXTENDED)] * 3

@@ -1,0 +1,186 @@
+"""Rebuilding a stored value, for classes that a deploy may have changed since."""
+
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from .._runtime.callables import name_of
+from .._runtime.code.paths import MISSING, is_record
+from . import objects, pydantic_rows, scalars
+from .annotations import Expected, Member
+from .refusals import AnnotationMismatch
+
+# What a stored `defaultdict` may have.
+FACTORIES: dict[str, Any] = {"": None}
+FACTORIES |= {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, Decimal)}
+_COLLECTIONS: dict[str, Callable[[Any], object]] = {"$set": set, "$frozenset": frozenset}
+_MAPPINGS: dict[str, Callable[[Any], object]] = {
+    "$dict": dict,
+    "$ordereddict": OrderedDict,
+    "$counter": Counter,
+}
+_NEED_NO_NAME = "builtins", "collections", "collections.abc", "typing", "types"
+
+
+def classes_in(expected: Expected) -> dict[str, list[Member]]:
+    """The classes that an annotation names, by the name under which each is stored.
+
+    That is the short name, unless two have the same. One class may be there several times, as in
+    `Page[Item] | Page[User]`.
+    """
+    if expected.classes is None:
+        by_class: dict[type, list[Member]] = defaultdict(list)
+        for member in expected.members:
+            kind = member.unparametrized
+            is_built_in = kind.__module__ in _NEED_NO_NAME and not is_record(kind)
+            if not is_built_in and scalars.codec_for(kind) is None:
+                by_class[kind].append(member)
+        names = [kind.__name__ for kind in by_class]
+        expected.classes = {}
+        for kind, members in by_class.items():
+            name = kind.__name__ if names.count(kind.__name__) == 1 else _full_name(kind)
+            while name in expected.classes:  # Classes from one factory differ only by position.
+                name += "'"
+            expected.classes[name] = members
+    return expected.classes
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+class Decoder:
+    """Raises `AnnotationMismatch`, or whatever a damaged row causes."""
+
+    def __init__(self) -> None:
+        self._fields: list[str] = []  # The way to the place that it has got to.
+
+    def decode(self, plain: Any, expected: Expected) -> Any:
+        if type(plain) is dict and "$as_is" in plain:
+            return self._value(plain["$as_is"], expected)
+        value = self._value(plain, expected)
+        is_an_instance = type(plain) is dict and "$class" in plain
+        if self._fields and not is_an_instance and not expected.admits(value):
+            raise self._mismatch(f"a {name_of(type(value))} that its annotation does not allow")
+        return value
+
+    def _value(self, plain: Any, expected: Expected) -> Any:
+        if type(plain) is list:
+            item = expected.item()
+            return [self.decode(each, item) for each in plain]
+        if type(plain) is not dict:
+            return plain
+        if "$class" in plain:
+            return self._instance(plain, expected)
+        tag = next(iter(plain), "")
+        if len(plain) != 1 or not tag.startswith("$"):
+            return self._mapping(plain.items(), expected)
+        inner = plain[tag]
+        if tag == "$tuple":
+            return tuple([self.decode(each, expected.item(at)) for at, each in enumerate(inner)])
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](self._value(inner, expected))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](self._mapping(inner, expected))
+        if tag == "$deque":
+            return deque(self._value(inner[0], expected), maxlen=inner[1])
+        if tag == "$defaultdict":
+            return defaultdict(FACTORIES[inner[1]], self._mapping(inner[0], expected))
+        if tag == "$typed":
+            return pydantic_rows.rebuild(self._value(inner, Expected(list)), expected)
+        return scalars.BY_TAG[tag].read(inner)
+
+    def _mapping(self, pairs: Any, expected: Expected) -> dict[Any, Any]:
+        mapping = {}
+        for stored_key, each in pairs:
+            key = self.decode(stored_key, expected.key())
+            mapping[key] = self.decode(each, expected.value(key))
+        return mapping
+
+    def _instance(self, stored: dict[str, Any], expected: Expected) -> object:
+        """Find the class by its name. If it was renamed, it must be the only new one that fits."""
+        classes = classes_in(expected)
+        name = stored["$class"]
+        if name in classes:
+            return self._build(stored, classes[name], expected)
+        others = stored.get("$others", ())
+        candidates = [members for each, members in classes.items() if each not in others]
+        short = name.rpartition(".")[2]
+        namesakes = [each for each in candidates if each[0].unparametrized.__name__ == short]
+        built, errors = [], []
+        depth = len(self._fields)
+        for members in namesakes or candidates:
+            try:
+                built.append(self._build(stored, members, expected))
+            except AnnotationMismatch as error:
+                errors.append(error)
+                del self._fields[depth:]
+        if len(built) == 1:
+            return built[0]
+        if built:
+            raise self._mismatch(f"a {name!a:.60} that could now be any of several classes")
+        if len(errors) == 1:
+            raise errors[0]
+        raise self._mismatch(f"a {name!a:.60}, and no annotation there has a class for it")
+
+    def _build(self, stored: dict[str, Any], members: list[Member], expected: Expected) -> object:
+        kind = self._class_among(members, stored)
+        if issubclass(kind, enum.Enum):
+            return self._member(kind, stored)
+        declared = objects.declared_fields(kind)
+        if "$member" in stored or ("$value" in stored) != objects.is_a_value(kind):
+            raise self._mismatch(f"a {stored['$class']!a:.60} that is now another kind of class")
+
+        def decoded(named: dict[str, Any]) -> dict[str, Any]:
+            found = {}
+            for name, plain in named.items():
+                self._fields.append(name)
+                found[name] = self.decode(plain, expected.field(members, name))
+                self._fields.pop()
+            return found
+
+        fields = {name: plain for name, plain in stored.items() if not name.startswith("$")}
+        for name in fields.keys() - declared.keys():
+            raise self._mismatch(f"a field {name!a:.60} that its annotation lacks")
+        fields = decoded(fields)
+        parts = objects.Parts(
+            attributes=decoded(stored.get("$attributes", {})),
+            extra=decoded(stored.get("$extra", {})),
+            unset=list(stored.get("$unset", ())),
+        )
+        for name, default in declared.items():
+            # What was not declared then may have become a field since.
+            holders = [each for each in (fields, parts.extra, parts.attributes) if name in each]
+            parts.fields[name] = holders[0].pop(name) if holders else default(parts.fields)
+            if parts.fields[name] is MISSING:
+                raise self._mismatch(f"the field {name!a:.60} missing, which has no default")
+            if not holders:
+                parts.unset.append(name)
+        if "$value" in stored:
+            parts.value = self._value(stored["$value"], expected)
+        return objects.put_together(kind, parts)
+
+    def _class_among(self, members: list[Member], stored: dict[str, Any]) -> type:
+        """They differ only for a generic model, of which pydantic makes a subclass for each use."""
+        if "$bare" in stored:
+            return members[0].unparametrized
+        kinds = {member.kind.__name__: member.kind for member in members}
+        if len(kinds) == 1:
+            return members[0].kind
+        return kinds.get(stored.get("$generic", ""), members[0].unparametrized)
+
+    def _member(self, kind: Any, stored: dict[str, Any]) -> object:
+        if issubclass(kind, enum.Flag) and type(stored.get("$value")) is int:
+            return kind(stored["$value"])
+        if stored.get("$member") in kind.__members__:
+            return kind[stored["$member"]]
+        for member in kind:
+            if "$member" in stored and member.value == stored.get("$value", MISSING):
+                return member
+        raise self._mismatch(f"a member that {name_of(kind)} lacks")
+
+    def _mismatch(self, what: str) -> AnnotationMismatch:
+        where = f", at {'.'.join(self._fields)!a:.60}," if self._fields else ""
+        return AnnotationMismatch(f"has{where} {what}")

@@ -1,0 +1,261 @@
+"""A key answers only the request that it was first used for."""
+
+import dataclasses
+import enum
+import functools
+import logging
+import subprocess
+import sys
+import threading
+import types
+from decimal import Decimal
+from uuid import UUID
+
+import pydantic
+import pytest
+
+from spanner_retry import TransactionUsageError, after_commit, transactional
+from spanner_retry.idempotency import KeyReused, run_once
+from spanner_retry.testing import FakeDatabase
+
+from ..harness import UNTOUCHED, set_balance
+
+
+def handler_in(module):
+    names = {"__name__": module}
+    exec("def handle(txn, event): return __name__", names)
+    return names["handle"]
+
+
+class Command:
+    def execute(self, txn, order):
+        return type(self).__name__
+
+    __call__ = execute
+
+    @classmethod
+    def run(cls, txn, order):
+        return cls.__name__
+
+
+class Charge(Command):
+    pass
+
+
+class Refund(Command):
+    pass
+
+
+def timed(fn):
+    """A decorator that forgot `functools.wraps`."""
+    return lambda *args: fn(*args)
+
+
+def subscriber(handle):
+    def on_event(txn, event):
+        return handle(txn, event)
+
+    return on_event
+
+
+PAIRS = {
+    "modules": lambda: (handler_in("charges"), handler_in("emails")),
+    "classes": lambda: (Charge().execute, Refund().execute),
+    "class methods": lambda: (Charge.run, Refund.run),
+    "instances": lambda: (Charge(), Refund()),
+    "partials": lambda: [functools.partial(Command.execute, k()) for k in (Charge, Refund)],
+    "decorators": lambda: (timed(handler_in("charges")), timed(handler_in("emails"))),
+    "wrappers": lambda: (subscriber(Charge().execute), subscriber(Refund().execute)),
+}
+
+
+@pytest.mark.parametrize("pair", PAIRS.values(), ids=PAIRS)
+def test_another_function_of_the_same_name_is_another_request(unit, pair):
+    first = unit.once("event-1", pair()[0], 1)
+    assert unit.once("event-1", pair()[0], 1) == first
+    with pytest.raises(KeyReused):
+        unit.once("event-1", pair()[1], 1)
+
+
+def test_so_is_an_inherited_method_under_the_decorator():
+    class Base:
+        @transactional(FakeDatabase(), idempotency_key=lambda self, order: order)
+        def execute(self, txn, order):
+            return "done"
+
+    one, other = type("One", (Base,), {}), type("Other", (Base,), {})
+    assert one().execute(1) == one().execute(1) == "done"
+    with pytest.raises(KeyReused):
+        other().execute(1)
+
+
+def test_a_script_has_the_name_that_it_has_when_imported(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from spanner_retry._once import fingerprints\n"
+        "def pay(txn, n): ...\n"
+        "print(fingerprints.of_call(pay, (), (1,), {}).full_name)\n"
+    )
+    script = "import runpy, job; runpy.run_module('job', run_name='__main__', alter_sys=True);"
+    script += "runpy.run_path('job.py', run_name='__main__')"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.split() == ["job:pay"] * 3
+
+
+@dataclasses.dataclass
+class User:
+    name: str
+
+
+class Model(pydantic.BaseModel):
+    name: str
+    note: str | None = None
+
+
+class Role(enum.Enum):
+    ADMIN = 1
+
+
+PLAIN = ["ann", 7, 0, True, 1.5, b"a", Decimal(1), UUID(int=1), Role.ADMIN, ("ann", 1)]
+PLAIN += [{"id": "ann"}, User("ann"), Model(name="ann")]
+
+
+class Payments:
+    TABLE = "Accounts"
+
+    def __init__(self, user):
+        self.user = user
+
+    def directly(self, txn, amount):
+        return f"{self.user} paid"
+
+    def through_a_method(self, txn, amount):
+        return self._receipt()
+
+    def _receipt(self):
+        return str(self.user)
+
+    def through_a_helper(self, txn, amount):
+        return receipt_of(self)
+
+    @property
+    def payer(self):
+        return self.user
+
+    def through_a_property(self, txn, amount):
+        return str(self.payer)
+
+    def in_a_hook(self, txn, amount):
+        after_commit(lambda: print(self.user))
+
+    def in_a_closure(self):
+        return lambda txn, amount: str(self.user)
+
+
+def receipt_of(service):
+    return str(service.user)
+
+
+def with_a_local_helper(user):
+    def who():
+        return str(user)
+
+    return lambda txn, amount: who()
+
+
+HIDDEN = {
+    "closure": (lambda user: lambda txn, amount: str(user), "user"),
+    "default": (lambda user: lambda txn, amount, who=user: str(who), "who"),
+    "local helper": (with_a_local_helper, "user"),
+    "self": (lambda user: Payments(user).directly, "self.user"),
+    "method": (lambda user: Payments(user).through_a_method, "self.user"),
+    "helper": (lambda user: Payments(user).through_a_helper, "self.user"),
+    "property": (lambda user: Payments(user).through_a_property, "self.payer"),
+    "hook": (lambda user: Payments(user).in_a_hook, "self.user"),
+    "captured self": (lambda user: Payments(user).in_a_closure(), "self.user"),
+}
+
+
+@pytest.mark.parametrize(("make", "name"), HIDDEN.values(), ids=HIDDEN)
+def test_a_plain_value_outside_the_arguments_is_refused_by_name(make, name):
+    for user in PLAIN:
+        with pytest.raises(TransactionUsageError, match=rf"reads `{name}`.*Nothing was sent"):
+            run_once(FakeDatabase(), "k", make(user), 10)
+        run_once(FakeDatabase(), "k", make(user), 10, idempotency_fingerprint=(str(user), 10))
+
+
+def test_so_is_one_that_is_inside_an_ordinary_object():
+    request = types.SimpleNamespace(session=Payments("ann"))
+    with pytest.raises(TransactionUsageError, match=r"reads `request\.session\.user`"):
+        run_once(FakeDatabase(), "k", lambda txn, n: request.session.user, 10)
+
+
+@pytest.mark.with_tables
+def test_the_refusal_comes_before_any_request(bank):
+    user = "alice"
+    with pytest.raises(TransactionUsageError, match="reads `user`"):
+        bank.once("k", lambda txn, amount: set_balance(txn, user, amount), 10)
+    assert bank.balances() == UNTOUCHED and not bank.wire("read") + bank.wire("commit")
+
+
+class Repository:
+    def __init__(self):
+        self.table = "Accounts"
+
+    def save(self, txn):
+        return self.table
+
+
+class Service:
+    FEE = 3
+
+    def __init__(self, database):
+        self.database, self.lock, self.log = database, threading.Lock(), logging.getLogger("x")
+        self.repository, self.name, self.nothing = Repository(), "never read", None
+        self.requests, self.memo, self.sent = 0, {}, []
+
+    @functools.cached_property
+    def limit(self):
+        return 100
+
+    def pay(self, txn, amount):
+        with self.lock:
+            self.requests += 1
+        self.log.debug(self.log.name)
+        self.memo[amount] = self.memo.get(amount, self.limit)
+        after_commit(self.sent.append, amount)
+        return self.repository.save(txn), amount + self.FEE, self.nothing
+
+
+def test_a_services_own_things_are_no_inputs():
+    service, results, count = Service(database := FakeDatabase()), [], 0
+
+    def retrying(fn, times=3):
+        return functools.wraps(fn)(lambda *args: times and fn(*args))
+
+    @retrying
+    def pay(txn, amount):
+        nonlocal count
+        count += 1
+        after_commit(lambda: results.append(amount))
+        return service.pay(txn, amount)
+
+    for number in range(3):
+        assert run_once(database, number, service.pay, 1) == ("Accounts", 4, None)
+        assert run_once(database, f"{number}!", pay, 1) == ("Accounts", 4, None)
+    assert (results, count) == ([1, 1, 1], 3)
+
+
+class Region(str, enum.Enum):  # noqa: UP042
+    EU = "eu"
+
+
+@pytest.mark.parametrize("key", [Region.EU, enum.Enum("Number", "ONE", type=int).ONE])
+def test_a_key_whose_text_is_not_its_value_is_refused(unit, key):
+    with pytest.raises(TransactionUsageError, match=r"is not its value.*\.value"):
+        unit.once(key, Charge().execute, 1)
+
+
+def test_and_one_whose_text_is_its_value_is_that_key(unit):
+    unit.once(enum.StrEnum("Region", "EU").EU, Charge().execute, 1)
+    with pytest.raises(KeyReused):
+        unit.once("eu", Charge().execute, 2)
