@@ -117,6 +117,9 @@ class CleanSlate(Participant):
         if self._memory is None:
             shared = getattr(callables.innermost(self._callback.given), "__globals__", {})
             held = *self._containers, *list(shared.values())
+            # A global that a request only refers to stays shared.
+            given = set(map(id, self._callback.arguments()))
+            self._holdings.shared |= set(map(id, list(shared.values()))) - given
             self._memory = Memory(note_for, {id(v) for v in held if container_base(type(v))})
         return self._memory
 

@@ -75,10 +75,10 @@ class Survey:
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         is_worth_following = bool(call.passed)  # It may be the transaction.
         receivers = scope.receivers(call)
+        if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
+            self._hand_on(passed, names)
+            return
         for path, method in receivers:
-            if path.root.role is Role.NOTHING:
-                self._hand_on(passed, names)
-                return
             is_worth_following |= not path.root.is_global
             if method in CHANGING_METHODS:
                 self.changes.append(Change(path, ANY, method in TAKING_METHODS))

@@ -10,6 +10,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from .._api.decorator import transactional
 from .._api.run import check_callback
 from .._runtime import callables, checks
+from .._runtime.code.scopes import DROPPED_PARAMETER
 from .._runtime.drivers import THREADED
 from ..errors import TransactionUsageError
 
@@ -90,6 +91,6 @@ def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:
         return f(*args[:place], *args[place + 1 :], **kwargs)
 
     kind = parameters[0].kind if place else inspect.Parameter.POSITIONAL_ONLY
-    parameters.insert(place, inspect.Parameter("_connection", kind))
+    parameters.insert(place, inspect.Parameter(DROPPED_PARAMETER, kind))
     vars(callback)["__signature__"] = signature.replace(parameters=parameters)
     return callback

@@ -34,6 +34,7 @@ from .paths import (
 )
 from .scanning import Call, parameters_of, uses_of
 
+DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
 _RECEIVERS = "self", "cls"
 _MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
@@ -275,6 +276,10 @@ def enter(
             scopes.append(Scope(layer, parameters, closure_role, caller, package))
         if names is None and (signature := namespace_of(layer).get("__signature__")):
             names = list(signature.parameters)
+            if DROPPED_PARAMETER in names:
+                place = names.index(DROPPED_PARAMETER)
+                del positional[place : place + 1]
+                names = None
     return scopes
 
 
