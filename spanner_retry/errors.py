@@ -7,7 +7,8 @@ failure. No message quotes the server, whose own messages can hold row keys.
 import math
 import pickle
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
 from ._health_states import Health
@@ -157,21 +158,30 @@ class GiveUp(SpannerRetryError):
 class RetryLater(SpannerRetryError):
     """Raised by a durable hook, makes its message due again then, and uses up no delivery.
 
-    `seconds` may be the text of a number, as in a Retry-After header. It is kept between a second
-    and a year.
+    `seconds` may be the text of a Retry-After header, which is a number or a date. The wait is kept
+    between a second and a year.
     """
 
     def __init__(self, seconds: float | timedelta | str) -> None:
         try:
             given = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
         except (TypeError, ValueError):
-            given = math.nan
+            given = _seconds_until(seconds)
         if math.isnan(given):
             raise ValueError(
-                f"RetryLater needs a number of seconds or a timedelta, not {seconds!r}"
+                f"RetryLater needs a number of seconds, a timedelta or a date, not {seconds!r}"
             )
         self.seconds = min(max(given, 1.0), 365 * 86_400.0)
         super().__init__(f"The hook asked to be delivered again in {self.seconds:g} s.")
+
+
+def _seconds_until(http_date: object) -> float:
+    """NaN if it is no date."""
+    try:
+        moment = parsedate_to_datetime(str(http_date))
+    except ValueError:
+        return math.nan
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
 
 
 class DatabaseUnhealthy(SpannerRetryError):

@@ -5,6 +5,7 @@ import pytest
 from google.cloud import spanner_v1
 from google.cloud.spanner_v1 import CommitResponse
 
+from spanner_retry import schema
 from spanner_retry.__main__ import main
 from spanner_retry._cli.check import findings
 
@@ -50,7 +51,7 @@ def change(bank, *statements):
 @BOTH
 def test_by_default_it_only_reads(bank, check):
     assert check(as_json=False) is None
-    assert [line[:6] for line in check.output.splitlines()] == ["ok    "] * 23
+    assert [line[:6] for line in check.output.splitlines()] == ["ok    "] * 24
     assert not bank.wire("commit") and not bank.wire("begin")
 
 
@@ -76,7 +77,7 @@ def test_what_is_missing_is_reported_as_the_features_that_need_it(bank, check):
     assert "idempotency keys cannot work" in failures[f"table {KEYS}"]
     assert "durable hooks cannot work" in failures[f"index {INDEX}"]
     assert all(f"schema --apply --database {bank.database.name}" in f for f in failures.values())
-    assert check(as_json=False) == "spanner-retry: 3 of 19 checks failed."
+    assert check(as_json=False) == "spanner-retry: 3 of 20 checks failed."
     assert "schema --apply" in check("--exercise")["concurrent duplicates"]
 
 
@@ -159,3 +160,37 @@ def test_each_exercise_fails_on_a_server_that_breaks_its_rule(bank, check, sessi
 def test_the_times_fail_if_a_call_does(bank, check):
     bank.faults.fail("PERMISSION_DENIED", "commit", times=None)
     assert "Grant" in check("--exercise")["times"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            "INDEX IF NOT EXISTS spanner_retry_outbox",
+            "NULL_FILTERED INDEX spanner_retry_outbox",
+            "filtered",
+        ),
+        ("queued_at, ordinal)", "queued_at DESC, ordinal)", "sorts queued_at in descending"),
+        ("(lane, shard,", "(shard, lane,", "its key is (shard, lane,"),
+        ("INDEX IF NOT EXISTS spanner_retry_lines", "UNIQUE INDEX spanner_retry_lines", "unique"),
+        ("result STRING(MAX)", "result STRING(100)", "result has the type STRING(100)"),
+        ("wait_ms INT64", "wait_ms FLOAT64", "wait_ms has the type FLOAT64"),
+        ("holder STRING(64)", "holder STRING(64) NOT NULL", "holder is NOT NULL"),
+        ("  kind STRING", "  mine INT64 NOT NULL, kind STRING", "mine is NOT NULL"),
+        ("PRIMARY KEY (key_hash)", "PRIMARY KEY (key_hash, format_version)", "its key is"),
+    ],
+)
+def test_a_definition_that_differs_fails(spanner_emulator, capsys, old, new, said):
+    database = spanner_emulator.create_database([each.replace(old, new) for each in schema.ddl()])
+    with pytest.raises(SystemExit, match="checks failed"):
+        main(["check", "--database", database.name])
+    assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dialect", ["googlesql", "postgresql"])
+def test_a_change_stream_for_all_tables_is_named(spanner_emulator, capsys, dialect):
+    ddl = [*schema.ddl(dialect), "CREATE CHANGE STREAM everything FOR ALL"]
+    database = spanner_emulator.create_database(ddl, dialect=dialect)
+    with pytest.raises(SystemExit, match="1 of"):
+        main(["check", "--database", database.name])
+    assert "ALTER CHANGE STREAM everything SET FOR" in capsys.readouterr().out

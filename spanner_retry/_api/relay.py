@@ -7,7 +7,8 @@ import contextvars
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Self
 
 from .. import _client, _orm
 from .._core import databases
@@ -18,11 +19,13 @@ from .._outbox.calling import HookCaller
 from .._outbox.relay.run import RelayRun
 from .._outbox.relay.state import Settings
 from .._outbox.relay.survey import Surveyor
+from .._outbox.rows import LONGEST_WAIT
 from .._outbox.store import Store
 from .._outbox.telemetry import OutboxTelemetry
 from .._runtime import checks
 from .._runtime.drivers import ASYNCIO, THREADED, Driver
-from .._runtime.jobs import TaskJob, run_to_end
+from .._runtime.fork import reset_now_and_after_fork
+from .._runtime.jobs import Job, TaskJob, run_to_end
 from ..errors import TransactionUsageError
 
 if TYPE_CHECKING:
@@ -69,22 +72,66 @@ class Relay:
                 "runs each durable hook in the call that queues it."
             )
         self._telemetry = OutboxTelemetry(_client.tracer_provider(found), found.name)
-        self._caller = HookCaller(_orm.around_delivery)
-        self._runs: list[RelayRun] = []
+        self._caller = HookCaller(_orm.around_deliveries(database))
+        reset_now_and_after_fork(self, Relay._forget_runs)
         self._last_survey: Surveyor | None = None  # A drain's gauges last while it is kept.
         self._was_stopped = False  # Before `run` could begin.
+
+    def _forget_runs(self) -> None:
+        self._runs: list[RelayRun] = []
+        self._blocks: list[tuple[RelayRun, Job]] = []  # One for each `with` that is open.
+
+    def __enter__(self) -> Self:
+        """Run it on a thread for the length of the block. Raises if the outbox cannot be read."""
+        self._require_a_synchronous_database()
+        run_to_end(self._enter(THREADED))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop it, and wait for the hooks that are running."""
+        run_to_end(self._exit())
+
+    async def __aenter__(self) -> Self:
+        """The same, with async hooks on the caller's event loop."""
+        await self._enter(ASYNCIO)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._exit()
+
+    async def _enter(self, driver: Driver) -> None:
+        self._was_stopped = False
+        run = self._new_run(driver, self._settings)
+        try:
+            await run.check()
+            job = driver.background_job(run.work)
+            contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
+        except BaseException:
+            self._forget(run)
+            raise
+        self._blocks.append((run, job))
+
+    async def _exit(self) -> None:
+        if self._blocks:  # A child that was forked inside the block has none.
+            run, job = self._blocks.pop()
+            run.stop()
+            await self._wait_for(run, job)
 
     def run(self) -> None:
         """Deliver messages until `stop()`. It waits out an outage of the database.
 
         Raises at its start if it cannot read the outbox, as when the table is missing.
         """
-        self._run_in_this_thread(drains=False)
+        self._run_in_this_thread(self._settings)
 
     async def run_async(self) -> None:
         """`run`, with async hooks on the caller's event loop. Cancelling it is a `stop()`."""
-        run = self._new_run(ASYNCIO, drains=False)
-        job, cancelled = TaskJob(run.work), None
+        run = self._new_run(ASYNCIO, self._settings)
+        await self._wait_for(run, TaskJob(run.work))
+
+    async def _wait_for(self, run: RelayRun, job: Job) -> None:
+        """A cancellation stops the run, and is raised once that has ended."""
+        cancelled = None
         try:
             contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
             while job.is_running:
@@ -100,9 +147,18 @@ class Relay:
             run.stop()
             self._forget(run)
 
-    def drain(self) -> int:
-        """Deliver what is due now, once, and return how many deliveries succeeded."""
-        return self._run_in_this_thread(drains=True)
+    def drain(self, *, advance: checks.Duration = 0) -> int:
+        """Deliver what is due now, once, and return how many deliveries succeeded.
+
+        Args:
+            advance: For tests. Also deliver what would be due within that time, after a delay or
+                a backoff.
+        """
+        seconds = min(checks.seconds("advance", advance, allow_zero=True), 2 * LONGEST_WAIT)
+        ahead = timedelta(seconds=seconds)
+        return self._run_in_this_thread(
+            dataclasses.replace(self._settings, drains=True, advance=ahead)
+        )
 
     def stop(self) -> None:
         """Make `run`, `run_async` or `drain` return, once its running hooks have finished.
@@ -118,13 +174,16 @@ class Relay:
         """Whether it is running, has reached the database lately, and can take work."""
         return any(run.is_healthy() for run in self._runs.copy())
 
-    def _run_in_this_thread(self, *, drains: bool) -> int:
+    def _require_a_synchronous_database(self) -> None:
         if self._database_driver.asynchronous:
             raise TransactionUsageError(
-                "This Relay has a database of AsyncClient. Await its run_async(), or give it a "
-                "database of the synchronous Client, which serves async hooks too."
+                "This Relay has a database of AsyncClient. Use `async with` or run_async(), or "
+                "give it a database of the synchronous Client, which serves async hooks too."
             )
-        run = self._new_run(THREADED, drains=drains)
+
+    def _run_in_this_thread(self, settings: Settings) -> int:
+        self._require_a_synchronous_database()
+        run = self._new_run(THREADED, settings)
         try:
             # The caller's deadline and span are not ours.
             contextvars.Context().run(run_to_end, run.work())
@@ -132,7 +191,7 @@ class Relay:
             self._forget(run)
         return run.state.delivered
 
-    def _new_run(self, driver: Driver, *, drains: bool) -> RelayRun:
+    def _new_run(self, driver: Driver, settings: Settings) -> RelayRun:
         if running_callbacks():
             raise TransactionUsageError(
                 "A Relay cannot run inside a transaction callback. Run it after the call."
@@ -142,11 +201,10 @@ class Relay:
                 f"No @durable function is named {min(unknown)!r}. Correct the name, or import the "
                 f"module that defines it. The names here are {sorted(registry.by_name)}."
             )
-        settings = dataclasses.replace(self._settings, drains=drains)
         store = Store(self._database, self._database_driver)
         run = RelayRun(settings, store, driver, self._caller, self._telemetry)
         self._runs.append(run)
-        if self._was_stopped and not drains:
+        if self._was_stopped and not settings.drains:
             run.stop()
         return run
 

@@ -4,13 +4,17 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 from .._outbox.inspection import STATES, CannotChange, Outbox
+from .._outbox.rows import Entry
 from .._outbox.store import Store
 from .._runtime.callables import printable
 from .._runtime.drivers import THREADED
 from .._runtime.jobs import run_to_end
+from .._storage.encoding import hash_of_key
 from .common import Databases, Refusal, add_command, add_names
 
 _Action = Callable[[argparse.Namespace], Coroutine[Any, Any, None]]
@@ -36,6 +40,7 @@ def add_to(commands: Any, databases: Databases) -> None:
     for command in status, listing:
         command.add_argument("--json", action="store_true", help="print JSON")
     listing.add_argument("--dead", action="store_true", help="only the dead ones")
+    listing.add_argument("--order-key", metavar="KEY", help="only those with that key, in order")
     listing.add_argument("--arguments", action="store_true", help="also show the arguments")
     for command in retry, discard:
         command.add_argument("ids", nargs="*", metavar="ID")
@@ -70,16 +75,38 @@ async def _status(given: argparse.Namespace) -> None:
 
 async def _list(given: argparse.Namespace) -> None:
     outbox = await _open(given)
-    entries = sorted(
-        await outbox.entries(only_dead=given.dead, names=given.names), key=lambda entry: entry.due
-    )
+    if given.order_key is None:
+        entries = await outbox.entries(only_dead=given.dead, names=given.names)
+        entries.sort(key=lambda entry: entry.due)
+    else:
+        entries = await _with_the_order_key(outbox, given)
     messages = await outbox.describe(entries, arguments=given.arguments)
-    is_any_blocked = any(message["blocked_by"] for message in messages)
-    columns = [*_COLUMNS, *["blocked_by"] * is_any_blocked, *["arguments"] * given.arguments]
+    columns = list(_COLUMNS)
+    if any(message["blocked_by"] for message in messages):
+        columns.append("blocked_by")
+    if given.arguments:
+        columns.append("arguments")
     if given.json:
         print(json.dumps(messages).replace("\x7f", "\\u007f"))  # The one that JSON leaves as it is.
     else:
         _print_table(columns, [[message[name] for name in columns] for message in messages])
+
+
+async def _with_the_order_key(outbox: Outbox, given: argparse.Namespace) -> list[Entry]:
+    """A key is compared as text. If none has it as typed, it may have been pasted untidily."""
+    typed = given.order_key
+    tidy = typed.strip().strip("'\"")
+    if not tidy.strip():
+        given.usage_error("--order-key must not be blank")
+    spellings = [typed, tidy]
+    with suppress(ValueError):
+        spellings.append(str(UUID(tidy)))
+    for key in dict.fromkeys(spellings):
+        if entries := await outbox.entries_of(hash_of_key(key, "--order-key")):
+            break
+    if given.dead:
+        entries = [entry for entry in entries if outbox.state_of(entry) == "dead"]
+    return [entry for entry in entries if given.names is None or entry.name in given.names]
 
 
 async def _retry(given: argparse.Namespace) -> None:

@@ -149,7 +149,7 @@ def _commit_request(session: str) -> tuple[Any, Any]:
 
     request = CommitRequest(
         session=session,
-        single_use_transaction={"read_write": {}},
+        single_use_transaction={"read_write": {}, "exclude_txn_from_change_streams": True},
         request_options={"transaction_tag": _TAG},
     )
     return request, CommitRequest.pb(request).mutations.add()

@@ -52,7 +52,17 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, 
     return binding.database, binding
 
 
-def around_delivery(hook: Callable[[], Any]) -> Any:
+def around_deliveries(source: object) -> Callable[[Callable[[], Any]], Any]:
+    """How a relay that was given `source` calls each hook."""
+    if _kind_of(type(source)) in _SQLALCHEMY:
+        from .sqlalchemy.deliveries import around_deliveries_for
+
+        if (with_a_session := around_deliveries_for(source)) is not None:
+            return lambda hook: _around_delivery(functools.partial(with_a_session, hook))
+    return _around_delivery
+
+
+def _around_delivery(hook: Callable[[], Any]) -> Any:
     """Calls a relay's hook, and looks after the connections of an ORM that is in use."""
     if "django.db" not in sys.modules:
         return hook()

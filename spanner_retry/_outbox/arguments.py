@@ -6,9 +6,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from .._runtime.interruptions import ignoring
 from .._storage.annotations import Expected, annotation_of
 from .._storage.decoding import Decoder
 from .._storage.encoding import Encoder
+from . import baggage
 
 # Takes "args" or "kwargs", the position or the keyword, the argument, and its annotation.
 _Convert = Callable[[str, object, object, Expected], object]
@@ -27,7 +29,18 @@ def encode_call(
     args, kwargs = _converted(call.args, call.keywords, fn, signature, encode)
     if [name for name in kwargs if name.startswith("$")]:  # It would be taken for a tag.
         kwargs = {"$dict": list(kwargs.items())}
-    return encoder.text_of({"args": args, "kwargs": kwargs}), encoder.needs_a_later_format
+    stored = {"args": args, "kwargs": kwargs}
+    if entries := baggage.current():
+        return encoder.text_of({"baggage": entries, **stored}), True
+    return encoder.text_of(stored), encoder.needs_a_later_format
+
+
+def baggage_in(text: str) -> dict[str, object]:
+    """It comes first, if at all. A row that is damaged fails when its arguments are decoded."""
+    if text.startswith('{"baggage":'):
+        with ignoring(ValueError, TypeError, RecursionError):
+            return dict(json.loads(text)["baggage"])
+    return {}
 
 
 def decode_call(text: str, fn: Any, signature: inspect.Signature) -> functools.partial[Any]:

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,7 @@ from typing import Any, Generic, TypeVar
 from .._core.seam import SEAM
 from .._runtime import callables
 from .._runtime.drivers import Driver, discard
+from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.jobs import Event
 from .messages import Durable
 
@@ -58,6 +60,9 @@ class InAThread(Generic[T]):
 class HookCaller:
     def __init__(self, around: Around = lambda hook: hook()) -> None:
         self._around = around
+        reset_now_and_after_fork(self, HookCaller._forget_threads)
+
+    def _forget_threads(self) -> None:
         self._overdue: set[InAThread[Any]] = set()
         self._loop = _HookLoop()
 
@@ -73,8 +78,12 @@ class HookCaller:
         hook: Callable[[], Any],
         durable: Durable,
         insists: Callable[[], bool] = lambda: False,
+        left_running: Callable[[Event], None] = lambda _: None,
     ) -> object:
-        """Raises `TimeoutError` once the hook has had its time."""
+        """Raises `TimeoutError` once the hook has had its time.
+
+        If its thread goes on, `left_running` is first given the event of that thread's end.
+        """
         until = SEAM.clock() + (durable.timeout or math.inf)
         may_block_here = not driver.asynchronous and durable.timeout is None
         if may_block_here or callables.is_coroutine_function(durable.fn):
@@ -83,6 +92,7 @@ class HookCaller:
             running = InAThread(functools.partial(self._around, hook))
             if not await running.wait(driver, until, insists):
                 self._overdue.add(running)
+                left_running(running.ended)
                 raise _timed_out(durable)
             result = running.result()
         if not inspect.isawaitable(result):
@@ -99,7 +109,10 @@ class HookCaller:
                 future = asyncio.run_coroutine_threadsafe(_outcome_of(result), self._loop.started())
                 has_ended = concurrent.futures.wait([future], timeout).done
         finally:
-            discard(result) if future is None else future.cancel()
+            if future is None:
+                discard(result)
+            else:
+                future.cancel()
         if not has_ended:
             raise _timed_out(durable)
         value, error = future.result()
@@ -133,17 +146,32 @@ class _HookLoop:
     def started(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             if self._loop is None:
-                loop = asyncio.new_event_loop()
-                unused, name = loop.create_future(), "spanner_retry.relay.loop"
-                threading.Thread(target=_run, args=[unused], name=name, daemon=True).start()
-                weakref.finalize(
-                    self, loop.call_soon_threadsafe, unused.set_result, None
-                ).atexit = False
-                self._loop = loop
+                made: concurrent.futures.Future[asyncio.Future[None]] = concurrent.futures.Future()
+                _start_a_real_thread(functools.partial(_run_a_loop, made))
+                unused = made.result()
+                self._loop = unused.get_loop()
+                stop = self._loop.call_soon_threadsafe
+                weakref.finalize(self, stop, unused.set_result, None).atexit = False
             return self._loop
 
 
-def _run(until: asyncio.Future[None]) -> None:
+def _start_a_real_thread(run: Callable[[], None]) -> None:
+    """gevent's threads are greenlets, and all the greenlets of a thread would see its loop."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and monkey.is_module_patched("threading"):
+        monkey.get_original("_thread", "start_new_thread")(run, ())
+    else:
+        threading.Thread(target=run, name="spanner_retry.relay.loop", daemon=True).start()
+
+
+def _run_a_loop(made: concurrent.futures.Future[asyncio.Future[None]]) -> None:
+    """Until the future that it hands over is done."""
+    try:
+        until: asyncio.Future[None] = asyncio.new_event_loop().create_future()
+    except Exception as error:  # As when the process has no file descriptor left.
+        made.set_exception(error)
+        return
+    made.set_result(until)
     while not until.done():
         with suppress(SystemExit, KeyboardInterrupt):  # A hook's, which is told so by its task.
             until.get_loop().run_until_complete(until)

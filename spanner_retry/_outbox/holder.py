@@ -29,8 +29,8 @@ def next_renewal(held: Iterable[Message]) -> float:
 class Holder:
     """One thread or task at a time may use it. Others may only end the messages in `held`."""
 
-    def __init__(self, kind: str, store: Store, telemetry: OutboxTelemetry) -> None:
-        self.name = kind + SEAM.new_id()
+    def __init__(self, name: str, store: Store, telemetry: OutboxTelemetry) -> None:
+        self.name = name
         self.held: dict[str, Message] = {}
         self._store = store
         self._telemetry = telemetry
@@ -41,22 +41,27 @@ class Holder:
         time_left = min(shortest / 4, until - SEAM.clock())
         self._store.patience = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
 
-    async def write(self, also: Also[T] | None = None, *, insist: bool = False) -> T | None:
+    async def write(
+        self,
+        also: Also[T] | None = None,
+        *,
+        insist: bool = False,
+        only: list[Message] | None = None,
+    ) -> T | None:
         """Record the messages that have ended, and renew the rest if any is due for it.
 
         `also` runs in the transaction, if one is needed or we `insist`. After a failure, it is
         safe to call this again.
         """
         began = SEAM.clock()
-        renews = began >= next_renewal(self.held.values())
-        ended = {message for message in self.held.values() if message.has_ended}
-        unread = {message for message in ended if message.is_delivered and not message.is_ordered}
-        delivered = [message.id for message in self.held.values() if message in unread]
-        changing = {
-            message.id: message
-            for message in self.held.values()
-            if (message not in unread if message in ended else renews and not message.is_lost)
-        }
+        messages = list(self.held.values()) if only is None else only
+        ended = {each for each in messages if each.has_ended}
+        to_record = [each for each in messages if each in ended]
+        delivered = [each.id for each in to_record if each.is_delivered and not each.is_ordered]
+        changing = {each.id: each for each in to_record if each.id not in delivered}
+        if began >= next_renewal(messages):
+            to_renew = [each for each in messages if each not in ended and not each.is_lost]
+            changing |= {each.id: each for each in to_renew}
 
         async def work(edit: Edit) -> tuple[set[str], T | None]:
             ours = {

@@ -12,7 +12,6 @@ from .._core.participant import Participant
 from .._core.seam import SEAM
 from .._rules.attempt import Attempt
 from .._runtime import callables
-from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import raise_if_interruption
 from .._runtime.jobs import Event, Job
 from . import rows
@@ -29,19 +28,11 @@ _PAUSE = 0.25  # After a renewal that failed.
 _DEEPEST = 10  # A hook that this many deliveries have led to, one inside the next, is a relay's.
 
 
-class _Shared:
-    def __init__(self) -> None:
-        reset_now_and_after_fork(self, _Shared._renew)
-
-    def _renew(self) -> None:
-        self.caller = HookCaller()
-
-
-_shared = _Shared()
+_caller = HookCaller()
 
 
 def may_run_inline(durable: Durable) -> bool:
-    lacks_threads = durable.timeout and _shared.caller.overdue_threads() >= MOST_OVERDUE_THREADS
+    lacks_threads = durable.timeout and _caller.overdue_threads() >= MOST_OVERDUE_THREADS
     return durable.inline and delivery_depth() < _DEEPEST and not lacks_threads
 
 
@@ -89,7 +80,7 @@ class _Deliveries(Participant):
         if durable.timeout is None and (durable.inline or self.driver.asynchronous):
             return await self.driver.call_blocking(hook)  # A blocked loop could renew no lease.
         try:
-            return await _shared.caller.call(self.driver, hook, durable)
+            return await _caller.call(self.driver, hook, durable)
         except TimeoutError:
             self._has_timed_out = True
             raise
@@ -101,7 +92,7 @@ class _LeasedDeliveries(_Deliveries):
     def __init__(self, context: AttemptContext) -> None:
         super().__init__(context)
         self._holder = Holder(
-            rows.CALL, Store(context.sender.database, self.driver), self._telemetry
+            rows.CALL + SEAM.new_id(), Store(context.sender.database, self.driver), self._telemetry
         )
         self._messages: list[Message] = []
         self._hooks_are_over = Event()

@@ -5,11 +5,13 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
+from .._client import by_key
+from .._storage.refusals import MOST_BYTES
 from . import ordering, rows
 from .rows import Entry, Lane
 from .scan import PAGE, Scan
 from .store import Edit, Store
-from .tables import OUTBOX
+from .tables import LINES, OUTBOX, PLACES
 
 State = Literal["due", "running", "waiting", "dead", "blocked"]
 Names = Container[str] | None  # `None` stands for all.
@@ -18,7 +20,7 @@ STATES: tuple[State, ...] = "due", "running", "waiting", "dead", "blocked"
 _Found = dict[str, tuple[Entry, list[Any]]]
 
 _LONGEST_READ = 300.0
-_ROWS_WITH_ARGUMENTS = 8  # One reply may hold 10 MiB.
+_MOST_IN_A_REPLY = 3 << 20  # Bytes of arguments. A channel may refuse a reply of over 4 MiB.
 
 
 class CannotChange(Exception):
@@ -39,7 +41,7 @@ class Outbox:
     def state_of(self, entry: Entry) -> State:
         if entry.lane == Lane.DEAD:
             return "dead"
-        if entry.id in self._blockers:
+        if entry.id in self._blockers or entry.lane == Lane.BLOCKED:
             return "blocked"
         if entry.due <= self.now or entry.is_in_line:
             return "due"
@@ -59,15 +61,32 @@ class Outbox:
             self._blockers = await ordering.blockers(self._store, found.values())
         return [entry for entry in found.values() if names is None or entry.name in names]
 
+    async def entries_of(self, key_hash: str) -> list[Entry]:
+        """Those with one order key, in order."""
+        ids = [place.id for place in await ordering.places_of(self._store, key_hash)]
+        found: dict[str, Entry] = {}
+        for part in _parts(ids, PAGE):
+            entries, _ = await self._store.entries_and_time(part)
+            found |= {entry.id: entry for entry in entries}
+        in_order = [found[id_] for id_ in ids if id_ in found]
+        self._blockers |= {entry.id: in_order[0].id for entry in in_order[1:]}
+        return in_order
+
     async def describe(self, entries: Sequence[Entry], *, arguments: bool) -> list[dict[str, Any]]:
         details: dict[str, dict[str, Any]] = {}
-        columns = ["id", "created_at", "last_error", *["arguments"] * arguments]
-        for part in _parts(entries, _ROWS_WITH_ARGUMENTS if arguments else PAGE):
+        columns = ["id", "created_at", "last_error"]
+        if arguments:
+            columns.append("arguments")
+        for part in _parts_by_size(entries) if arguments else _parts(entries, PAGE):
             found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
 
     async def retry(self, ids: Sequence[str]) -> None:
+        """Make them due. If one is in a line that is stuck, mend that line."""
+        entries, _ = await self._store.entries_and_time(ids)
+        stuck, behind_the_stuck = await self._stuck_lines(entries)
+
         async def work(edit: Edit) -> None:
             found = await _existing(edit, ids)
             for entry, _ in found.values():
@@ -75,13 +94,35 @@ class Outbox:
                     raise CannotChange(f"message {entry.id} needs a newer spanner-retry")
                 if self.state_of(entry) == "running":
                     raise CannotChange(f"message {entry.id} is being delivered right now")
-                if entry.lane == Lane.BLOCKED:
+                if self.state_of(entry) == "blocked" and entry.id not in behind_the_stuck:
                     raise CannotChange(
                         f"message {entry.id} is blocked; retry or discard the one that blocks it"
                     )
             edit.update([_due_again(*each) for each in found.values() if not each[0].is_in_line])
+            by_key.delete(edit.txn, LINES.name, stuck)  # Its places are then all admitted anew.
 
         await self._store.transact(work)
+        for key_hash in stuck:
+            await self._admit_all(key_hash)
+
+    async def _stuck_lines(self, entries: list[Entry]) -> tuple[list[str], set[str]]:
+        """The keys of those messages whose lines are stuck, and the messages that can then go."""
+        ordered = [entry.id for entry in entries if entry.is_ordered]
+        places = await self._store.read(PLACES, ["key_hash"], ordered) if ordered else []
+        keys, ids = [], set[str]()
+        for key_hash in sorted({key_hash for [key_hash] in places}):
+            line = await self.entries_of(key_hash)
+            if line and await ordering.is_stuck(self._store, key_hash, line[0]):
+                keys.append(key_hash)
+                if line[0].lane == Lane.BLOCKED:  # Otherwise, that one still blocks the rest.
+                    ids.update([entry.id for entry in line])
+        return keys, ids
+
+    async def _admit_all(self, key_hash: str) -> None:
+        last = [place.id for place in await ordering.places_of(self._store, key_hash)][-1:]
+        while last:
+            moves = await self._store.transact(partial(_move_on, last, set()))
+            last = [id_ for id_ in last if id_ not in moves.admitted]
 
     async def retry_the_dead(self, names: Names) -> int:
         parts = await self._dead(names)
@@ -101,14 +142,19 @@ class Outbox:
     ) -> int:
         async def work(edit: Edit) -> tuple[int, set[str]]:
             found = await choose(edit, ids)
-            edit.delete(list(found))
             ordered = [entry for entry, _ in found.values() if entry.is_ordered]
+            for entry in ordered:
+                if self.state_of(entry) == "running":  # The next one would overtake it.
+                    raise CannotChange(f"message {entry.id} is being delivered right now")
+            edit.delete(list(found))
             new = [each.id for each in ordered if each.is_in_line]  # That removes their places.
-            return len(found), await _move_on(new, {entry.id for entry in ordered}, edit)
+            moves = await _move_on(new, {entry.id for entry in ordered}, edit)
+            return len(found), moves.missing
 
         count, missing_heads = await self._store.transact(work)
         while missing_heads:
-            missing_heads = await self._store.transact(partial(_move_on, [], missing_heads))
+            moves = await self._store.transact(partial(_move_on, [], missing_heads))
+            missing_heads = moves.missing
         return count
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
@@ -146,11 +192,11 @@ async def _still_dead(edit: Edit, ids: Sequence[str]) -> _Found:
     return {id_: row for id_, row in (await edit.read(ids)).items() if row[0].lane == Lane.DEAD}
 
 
-async def _move_on(new: list[str], gone: set[str], edit: Edit) -> set[str]:
-    """Returns the heads of lines that are missing now."""
+async def _move_on(new: list[str], gone: set[str], edit: Edit) -> ordering.Moves:
+    """Move the lines, and make each new head due."""
     moves = await ordering.move_lines(edit, new, gone)
     edit.update([rows.changed(entry.id, 0, 0, None, None) for entry in moves.freed])
-    return moves.missing
+    return moves
 
 
 def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
@@ -161,3 +207,17 @@ def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
 
 def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _parts_by_size(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    part: list[Entry] = []
+    total = 0
+    for entry in entries:
+        size = min(4 * entry.arguments_size, MOST_BYTES)  # A character takes up to four bytes.
+        if total + size > _MOST_IN_A_REPLY or len(part) == PAGE:
+            yield part
+            part, total = [], 0
+        part.append(entry)
+        total += size
+    if part:
+        yield part

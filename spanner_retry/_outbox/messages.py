@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from .._core.seam import SEAM
 from .._runtime import checks
 from .._runtime.callables import printable
-from .._runtime.interruptions import ignoring, is_interruption
+from .._runtime.interruptions import ignoring, is_interruption, raise_if_interruption
+from .._runtime.jobs import Event
 from .._telemetry import logs
 from ..backoff import Backoff
 from ..errors import GiveUp, RetryLater, TransactionUsageError
-from .arguments import decode_call
+from . import baggage
+from .arguments import baggage_in, decode_call
 from .telemetry import OutboxTelemetry
 
 _LONGEST_REASON = 500
@@ -46,6 +48,13 @@ class Release(NamedTuple):
     error: str | None = None
 
 
+class Overdue(NamedTuple):
+    """An ordered message that has timed out. It ends, with that release, once its thread has."""
+
+    thread_ended: Event
+    release: Release
+
+
 @dataclass(eq=False)
 class Message:
     """Its times are by this host's clock."""
@@ -64,6 +73,8 @@ class Message:
     started_at: float | None = None
     ended_at: float | None = None
     release: Release | None = None  # If it has ended without one, it was delivered.
+    thread_ended: Event | None = None  # Of a sync hook that has timed out.
+    overdue: Overdue | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -85,8 +96,19 @@ class Message:
         self.release = release  # First, since another thread reads it once it sees `ended_at`.
         self.ended_at = now
 
+    def left_running(self, thread_ended: Event) -> None:
+        self.thread_ended = thread_ended
+
+    def fail(self, now: float, release: Release) -> None:
+        if self.is_ordered and self.thread_ended is not None:
+            self.overdue = Overdue(self.thread_ended, release)
+        else:
+            self.end(now, release)
+
     def hand_back(self, now: float) -> None:
         """Unless it has ended. A hook that was interrupted may have left work under way."""
+        if self.overdue is not None:
+            return
         if self.started_at is None and not self.has_ended:
             self.end(now, Release(0, self.number - 1))
         elif not self.has_ended:
@@ -131,24 +153,33 @@ async def deliver(
     """Run the hook through `call`, and note on the message how that ended."""
     durable, started = message.durable, SEAM.clock()
     message.started_at = started
-    with telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span:
+    with (
+        baggage.restored(baggage_in(message.arguments)),
+        telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span,
+    ):
         try:
             await _call_hook(message, call, telemetry.database)
         except BaseException as raised:
             if can_be_interrupted and is_interruption(raised, called=durable.fn):
                 span.fail(raised)
                 raise
-            error = _only_error_in(raised)
-            release = _release_after(error, message, SEAM.clock() - started)
+            try:
+                error = _only_error_in(raised)
+                release = _release_after(error, message, SEAM.clock() - started)
+            except Exception as broken:  # As from a `GiveUp` that never called its `__init__`.
+                raise_if_interruption(broken)
+                error = broken
+                release = _release_after(broken, message, SEAM.clock() - started)
             if SEAM.skip_backoff and release.wait is not None:
                 release = release._replace(wait=0.0)
-            message.end(SEAM.clock(), release)
-            if isinstance(error, RetryLater):
-                telemetry.postponed(span, durable.name, error.seconds)
-            else:
-                telemetry.failed(
-                    span, durable.name, message.id, message.number, error, release.wait
-                )
+            message.fail(SEAM.clock(), release)
+            with ignoring(Exception):  # Reporting the user's error may run its code.
+                if isinstance(error, RetryLater):
+                    telemetry.postponed(span, durable.name, error.seconds)
+                else:
+                    telemetry.failed(
+                        span, durable.name, message.id, message.number, error, release.wait
+                    )
         else:
             message.end(SEAM.clock())
             telemetry.delivered(span, durable.name)
@@ -179,7 +210,7 @@ def _only_error_in(error: BaseException) -> BaseException:
 def _release_after(error: BaseException, message: Message, duration: float) -> Release:
     durable, number = message.durable, message.number
     if isinstance(error, RetryLater):
-        return Release(error.seconds, number - 1)
+        return Release(checks.number("seconds", error.seconds), number - 1)
     if isinstance(error, GiveUp):
         return Release(None, number, f"GiveUp: {printable(error.reason[:_LONGEST_REASON])}")
     if number >= durable.max_deliveries:

@@ -1,9 +1,9 @@
 """Messages that share an order key. This is a stored format: see docs/tables.md.
 
 The commit that queues one also inserts its *place*: its key, the commit timestamp and an ordinal.
-It reads nothing, so such commits never conflict. A relay that polls the message *admits* it: it
-links each new place of that key, in order, to the end of the key's *line*. Only the head of a line
-can be claimed. The rest are blocked, in a lane that is never polled.
+It reads nothing. A relay that polls the message *admits* it: it links each new place of that key,
+in order, to the end of the key's *line*. Only the head of a line can be claimed. The rest are
+blocked, in a lane that is never polled.
 
 Every change to a line is made in a transaction that reads its row, so those of one key take turns.
 A message that commits just as the one before it finishes is either linked in time to be freed, or
@@ -25,7 +25,7 @@ from .store import Edit, Store
 from .tables import BLOCKING, IN_ORDER, LINES, OUTBOX, PLACES
 
 _MOST_ADMITTED = 400  # In one transaction.
-_MOST_SKIPPED = 10  # Discarded messages of one line that one transaction passes over.
+_MOST_SKIPPED = 400  # Discarded messages that one transaction passes over.
 
 
 class Place(NamedTuple):
@@ -143,14 +143,41 @@ class _Lines:
         heads = [id_ for id_ in sorted(ids) if (line := self._line_of(id_)) and line.head_id == id_]
         existing = await self._edit.read(heads)
         gone = [id_ for id_ in heads if id_ not in existing]
-        for _ in range(_MOST_SKIPPED):
-            await self.load(gone)
-            places = [self._places[id_] for id_ in gone if id_ in self._places]
-            heads = [head for place in places if (head := self._remove(place))]
-            existing = await self._edit.read(heads)
-            self.freed |= {id_: entry for id_, (entry, _) in existing.items()}
-            gone = [id_ for id_ in heads if id_ not in existing]
-        return set(gone)
+        gone = await self._remove_heads(gone)
+        if not gone:
+            return set()
+        # Those were discarded, and more may have been. Two reads show them all, however many.
+        await self.load(gone)
+        places = [self._places[id_] for id_ in gone if id_ in self._places]
+        ahead = [place.id for place in await self._places_after(places)]
+        existing = await self._edit.read(ahead)
+        gone = [place.id for place in places]
+        unknown = set()
+        while gone:
+            head = self._remove(self._places[gone.pop()])
+            if head in existing:
+                self.freed[head] = existing[head][0]
+            elif head in ahead:
+                gone.append(head)
+            elif head is not None:
+                unknown.add(head)
+        return unknown
+
+    async def _remove_heads(self, ids: list[str]) -> list[str]:
+        """Free the message after each. Returns those of them that no longer exist."""
+        heads = [head for id_ in ids if (head := self._remove(self._places[id_]))]
+        existing = await self._edit.read(heads)
+        self.freed |= {id_: entry for id_, (entry, _) in existing.items()}
+        return [id_ for id_ in heads if id_ not in existing]
+
+    async def _places_after(self, places: list[Place]) -> list[Place]:
+        """Those that are behind them in their lines."""
+        ranges = []
+        for place in sorted(places, key=lambda place: place.key_hash):
+            key, end = place.key_hash, self._lines[place.key_hash].last_queued_at
+            after = [key, rows.on_the_wire(place.queued_at), place.ordinal]
+            ranges.append((after, [key, rows.on_the_wire(end)]))
+        return await self._read_places([], index=IN_ORDER.name, ranges=ranges, limit=_MOST_SKIPPED)
 
     def write(self) -> None:
         edit, txn = self._edit, self._edit.txn
@@ -238,6 +265,29 @@ async def missing_heads(store: Store, after: str) -> tuple[set[str], str]:
     heads = [head for _, head in lines]
     existing = {id_ for (id_,) in await store.read(OUTBOX, ["id"], heads)}
     return set(heads) - existing, lines[-1][0] if len(lines) == PAGE else ""
+
+
+async def places_of(store: Store, key_hash: str) -> list[Place]:
+    """All of one key's, in order. Some may be those of messages that were discarded."""
+    places: list[Place] = []
+    after = [key_hash, rows.on_the_wire(rows.EPOCH)]
+    while True:
+        where = {"index": IN_ORDER.name, "ranges": [(after, [key_hash])], "limit": PAGE}
+        page = list(map(Place.of, await store.read(PLACES, Place._fields, [], **where)))
+        places += page
+        if len(page) < PAGE:
+            return places
+        after = [key_hash, rows.on_the_wire(page[-1].queued_at), page[-1].ordinal]
+
+
+async def is_stuck(store: Store, key_hash: str, first: Entry) -> bool:
+    """Whether a line will never move, as after a deletion by hand. `first` is its first message."""
+    lines = await store.read(LINES, ["head_id", "format_version"], [key_hash])
+    if lines and not LINES.can_read(lines[0][1]):
+        return False
+    if first.lane == rows.Lane.BLOCKED:
+        return True
+    return not first.is_in_line and [first.id] != [head for head, _ in lines]
 
 
 async def blockers(store: Store, entries: Iterable[Entry]) -> dict[str, str]:

@@ -39,7 +39,8 @@ def queue_durable(
     if SEAM.collect_hooks is not None:
         attempt.queue_hook(hook)
         return
-    message = Message(SEAM.new_id(), durable, arguments, context.telemetry.traceparent)
+    new_rows = context.participant(_NewRows, context)
+    message = Message(new_rows.new_id(), durable, arguments, context.telemetry.traceparent)
     row = rows.new(message.id, durable.name, arguments, message.traceparent, delay)
     row = rows.extended(row) if is_extended else row
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
@@ -48,8 +49,8 @@ def queue_durable(
             row = rows.leased(row, holder, durable.lease)
     elif key_hash is not None:
         row = rows.in_line(row)
-        context.participant(_NewRows, context).keys[message.id] = key_hash
-    context.participant(_NewRows, context).rows.append(row)
+        new_rows.keys[message.id] = key_hash
+    new_rows.rows.append(row)
 
 
 def checked_delay(delay: object) -> float:
@@ -132,6 +133,11 @@ class _NewRows(Participant):
         self.rows: list[rows.Row] = []
         self.keys: dict[str, str] = {}  # By the id of each ordered message, in the order queued.
         self._telemetry = context.telemetry
+
+    def new_id(self) -> str:
+        """An id's last digit is its shard. With one shard, the Commit touches fewer splits."""
+        id_ = SEAM.new_id()
+        return id_[:-1] + self.rows[0]["id"][-1] if self.rows else id_
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
         transaction = next(iter(self.keys), "")  # Any id that no other transaction has.

@@ -1,15 +1,18 @@
 """`@durable`, and the names that a stored message can have run."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
+from .._core.context import AttemptContext
 from .._core.stored_hooks import stored_functions
 from .._guard import side_effect
 from .._runtime import callables, checks
+from .._runtime.code.scopes import layers_of
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
 from .messages import Durable
@@ -79,12 +82,49 @@ def durable(
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
         wrapper = side_effect(_own_wrapper(fn))
-        stored_functions[wrapper] = functools.partial(queue_durable, new)
+        stored_functions[wrapper] = functools.partial(_queue_unless_replaced, new)
         by_name[name] = new
         watch_on_commit()
         return cast(F, wrapper)
 
     return decorate
+
+
+def _queue_unless_replaced(
+    given: Durable,
+    context: AttemptContext,
+    hook: functools.partial[Any],
+    call: functools.partial[Any],
+) -> None:
+    """A relay runs the latest definition of a name. A factory may have given that other values."""
+    latest = by_name.get(given.name, given)
+    if latest is not given and _is_made_for_something_else(given, latest):
+        raise context.attempt.misuse(
+            f"The durable hook {given.name!r} has been defined again with other values in its "
+            "closure, and a relay would run that definition in place of this one",
+            "Pass what differs as an argument of the hook, or give each definition its own name",
+        )
+    queue_durable(given, context, hook, call)
+
+
+def _is_made_for_something_else(one: Durable, other: Durable) -> bool:
+    """A reload, or a script that is also imported, defines the same hook for the same purpose."""
+    modules = [getattr(inspect.unwrap(each.fn), "__globals__", None) for each in (one, other)]
+    if one.import_ is not other.import_ or modules[0] is not modules[1]:
+        return False
+    return _captured_by(one.fn) != _captured_by(other.fn)
+
+
+def _captured_by(fn: Callable[..., Any]) -> list[object]:
+    """Text and numbers stand for themselves, and anything else is known by its id."""
+    layers = layers_of(fn)
+    values: list[object] = []
+    for layer in layers:
+        if type(layer) is FunctionType:
+            values += gc.get_referents(*layer.__closure__ or ())
+            values += [*(layer.__defaults__ or ()), *(layer.__kwdefaults__ or {}).values()]
+    own = set(map(id, layers))
+    return [v if type(v) in (str, int) else (id(v),) for v in values if id(v) not in own]
 
 
 def _checked_name(name: object) -> str:

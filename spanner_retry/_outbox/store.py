@@ -101,7 +101,8 @@ class Store:
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.
-        given = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
+        given: dict[str, Any] = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
+        given["exclude_txn_from_change_streams"] = True
         policy = RetryPolicy(deadline=self.patience, grace=self.patience / 4, side_effects="off")
         return options.parse({**given, "policy": policy})
 

@@ -8,6 +8,8 @@ from .._runtime.callables import short_name
 from .._runtime.interruptions import ignoring
 from .._telemetry import logs, metrics
 from .._telemetry.spans import Span, tracer_for
+from ..errors import TransactionUsageError
+from .tables import FLOORS, LINES, OUTBOX, PLACES
 
 _NAME = "spanner_retry.outbox.name"
 _OUTCOME = "spanner_retry.outcome"
@@ -30,6 +32,10 @@ class OutboxTelemetry:
         attributes = {
             **self._common,
             _NAME: name,
+            "messaging.system": "spanner_retry",
+            "messaging.operation.name": "deliver",
+            "messaging.operation.type": "process",
+            "messaging.destination.name": name,
             "messaging.message.id": message_id,
             "spanner_retry.outbox.delivery": number,
         }
@@ -100,6 +106,35 @@ class OutboxTelemetry:
             "one that was delivered may be delivered again"
         )
         logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
+
+    def denied(self, error: BaseException, *, needs_order: bool) -> None:
+        """Spanner's own message is withheld like any other, so this says what the role needs."""
+        needed = (PLACES, LINES) if needs_order else (OUTBOX, FLOORS)
+        message = (
+            "the relay was denied access, so %(waiting)s wait; grant its role SELECT, INSERT, "
+            "UPDATE and DELETE on %(tables)s"
+        )
+        waiting = "ordered messages" if needs_order else "messages"
+        tables = " and ".join([table.name for table in needed])
+        shows = self._shows_messages
+        logs.log(
+            logging.WARNING, message, error, with_message=shows, waiting=waiting, tables=tables
+        )
+
+    def unhandled(self, name: str, message_id: str, error: BaseException) -> None:
+        message = f"{_MESSAGE}: its delivery broke off with %(error_type)s, and counts as failed"
+        with ignoring(Exception):
+            logs.log(logging.ERROR, message, error, hook=name, message_id=short_name(message_id))
+
+    def relay_failed(self, error: BaseException) -> None:
+        """Its caller gets the error too, but may not look until it shuts down."""
+        message = "the relay has stopped, since it cannot use the outbox (%(error_type)s)"
+        shows = self._shows_messages or isinstance(error, TransactionUsageError)
+        logs.log(logging.ERROR, message, error, with_message=shows)
+
+    def out_of_threads(self) -> None:
+        message = "the drain is ending early, since too many hooks that timed out are still running"
+        logs.log(logging.WARNING, message)
 
     @property
     def _shows_messages(self) -> bool:

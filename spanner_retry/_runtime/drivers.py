@@ -103,7 +103,13 @@ class Asyncio(Driver):
         return anext(iterator, None)
 
     async def call_blocking(self, fn: Callable[[], Any]) -> Any:
-        result = fn() if inspect.iscoroutinefunction(fn) else await asyncio.to_thread(fn)
+        def in_a_thread() -> Any:
+            try:
+                return fn()
+            except StopIteration as error:  # No future can hold it, so its waiter would hang.
+                raise RuntimeError("a function raised StopIteration") from error
+
+        result = fn() if inspect.iscoroutinefunction(fn) else await asyncio.to_thread(in_a_thread)
         return await result if inspect.isawaitable(result) else result
 
     async def sleep(self, seconds: float) -> None:

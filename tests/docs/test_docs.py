@@ -62,8 +62,8 @@ def test_the_pubsub_hook_publishes_with_the_real_client(direct, monkeypatch):
     reply = pubsub_v1.types.PublishResponse(message_ids=["1"])
     with servers.Grpc(type(reply).serialize(reply)) as server:
         monkeypatch.setenv("PUBSUB_EMULATOR_HOST", server.host)
-        hook = page["hand_over_to"](pubsub_v1.PublisherClient(), "projects/p/topics/t")
-        run_with_retry(direct, lambda txn: after_commit(hook, "order-7"))
+        hook = page["hand_over_to"](pubsub_v1.PublisherClient())
+        run_with_retry(direct, lambda txn: after_commit(hook, "projects/p/topics/t", "order-7"))
     [(_, request)] = server.received
     [message] = pubsub_v1.types.PublishRequest.deserialize(request).messages
     assert (message.data, len(message.attributes["outbox_id"])) == (b"order-7", 32)

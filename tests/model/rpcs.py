@@ -54,6 +54,7 @@ class Rpcs:
 
     async def read(self, request, sender):
         async def rows_of(txn):
+            self._server.check_access(sender, "read", request.table)
             rows = table = self._server.table(request.table)
             if request.index and (rows := table.indexes.get(request.index)) is None:
                 raise api.NotFound(f"Index not found on table {table.name}: {request.index}")
@@ -80,6 +81,9 @@ class Rpcs:
     async def commit(self, request, sender):
         server, session = self._server, self._session(request.session)
         reply = types.CommitResponse.pb()()
+        for mutation in request.mutations:
+            kind = mutation.WhichOneof("operation")
+            server.check_access(sender, kind, getattr(mutation, kind).table)
         if is_single_use := request.HasField("single_use_transaction"):
             txn = server.begin()  # A resend of this is applied again: `CommitRequest`.
         else:

@@ -38,6 +38,7 @@ class Spanner:
         # Each is told of each commit as it finishes: its timestamp, the process that sent it, and
         # its changes, as the name of a table, the old row and the new one.
         self.observers = []
+        self.denied = set()  # Each is a process, "read" or a kind of mutation, and a table.
         self.last_finished = 0
         self._numbers = itertools.count(1)
         self._unfinished = {}  # Commits, each with its timestamp.
@@ -50,6 +51,11 @@ class Spanner:
         if name not in self.tables:
             raise api.NotFound(f"Table not found: {name}")
         return self.tables[name]
+
+    def check_access(self, sender, action, table):
+        """A role needs a grant for each action on each table: "Fine-grained access control"."""
+        if (sender, action, table) in self.denied:
+            raise api.PermissionDenied(f"Role does not have required privileges on table {table}.")
 
     def load(self, name, rows):
         for row in rows:

@@ -1,5 +1,6 @@
 """A `scoped_session`, and Flask's current request."""
 
+import asyncio
 import contextlib
 import io
 
@@ -10,6 +11,7 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from spanner_retry import TransactionUsageError, after_commit, run_with_retry, transactional
+from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import DEBIT, UNTOUCHED
@@ -192,3 +194,33 @@ def test_and_its_body(app, orm, read):
 def test_the_extension_itself_is_refused(orm):
     with pytest.raises(TransactionUsageError, match=r"Pass db\.session"):
         run_with_retry(db, orm.transfer)
+
+
+@pytest.mark.with_tables
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_flasks", [False, True])
+def test_each_delivery_has_a_clean_session(app, orm, is_flasks, is_async):
+    scoped = db.session if is_flasks else scoped_session(sessionmaker(orm.engine))
+
+    def start(name):
+        assert not is_flasks or flask.current_app.name == app.name
+        scoped.add(alchemy.Account(id=name, balance=1))
+
+    def finish(name):
+        if name == "fails":
+            raise ConnectionError
+        scoped.commit()
+
+    def hook(name):
+        start(name), finish(name)
+
+    async def async_hook(name):
+        start(name)
+        await asyncio.sleep(0.2)  # The other adds its row meanwhile.
+        finish(name)
+
+    marked = durable("open", inline=False)(async_hook if is_async else hook)
+    for name in "fails", "works":
+        run_with_retry(scoped, lambda session, name: after_commit(marked, name), name)
+    assert Relay(scoped, concurrency=1 + is_async).drain() == 1
+    assert orm.balances() == UNTOUCHED | {"works": 1}

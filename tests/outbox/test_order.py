@@ -1,5 +1,4 @@
 import enum
-import json
 import time
 from uuid import UUID
 
@@ -48,16 +47,6 @@ def fails_on(*names, error=None):
 
     then.names = set(names)
     return then
-
-
-@pytest.fixture
-def outbox(direct, capsys):
-    def command(*words):
-        main(["outbox", *words, "--database", direct.name])
-        out = capsys.readouterr().out
-        return json.loads(out) if "--json" in words else out
-
-    return command
 
 
 @both_dialects
@@ -140,9 +129,9 @@ def test_one_message_holds_back_its_key_alone_until_an_operator_acts(
         ("blocked", head, 0)
     ] * 3
     assert outbox("list").count(head) == 4
-    with pytest.raises(SystemExit, match="retry or discard the one that blocks it"):
-        outbox("retry", id_of(direct, "a1"))
-    outbox("retry", id_of(direct, "a2"))
+    for to in "a1", "a2":
+        with pytest.raises(SystemExit, match="retry or discard the one that blocks it"):
+            outbox("retry", id_of(direct, to))
 
     then.names.clear()
     outbox(remedy, head)

@@ -36,7 +36,7 @@ def run(scenario):
         await relaying
 
     # Once another test has set Django up, this would wait for real threads.
-    with mock.patch.object(_orm, "around_delivery", lambda hook: hook()):
+    with mock.patch.object(_orm, "around_deliveries", lambda _: lambda hook: hook()):
         world.run(main())
 
 

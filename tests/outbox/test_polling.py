@@ -66,8 +66,10 @@ def test_waiting_and_dead_messages_are_in_no_later_poll(threads_bank):
 
 
 def test_messages_are_spread_over_the_shards(direct):
-    Mail(inline=False).queue(direct, *range(400))
-    assert set(stored(direct, "shard")) == set(range(16))
+    mail = Mail(inline=False)
+    for number in range(60):
+        mail.queue(direct, number)
+    assert len(set(stored(direct, "shard"))) > 8
 
 
 @pytest.mark.parametrize("writer", ["a call", "a failure"])

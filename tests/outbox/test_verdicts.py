@@ -139,7 +139,7 @@ def test_in_a_call_those_behind_it_are_handed_to_a_relay(bank):
 
 
 def test_with_too_many_threads_left_running_a_call_starts_no_more(direct, monkeypatch):
-    eventually(lambda: not inline_module._shared.caller.overdue_threads())
+    eventually(lambda: not inline_module._caller.overdue_threads())
     monkeypatch.setattr(inline_module, "MOST_OVERDUE_THREADS", 2)
     hung = Mail(then=(gate := Gate()), timeout=0.02)
     for number in range(4):

@@ -24,6 +24,7 @@ from . import bank
 from .bank import AlreadyPaid, Bank, Call, InsufficientFunds
 from .history import History
 
+_DENIALS = ("read", "spanner_retry_lines"), ("delete", "spanner_retry_places")
 _TIME_TO_FINISH = 120  # Once the faults have stopped.
 _LATEST_REQUEST = 100  # By then, every request that was late has arrived.
 
@@ -34,7 +35,7 @@ def simulate(seed, calls=300):
     with (
         mock.patch.dict(registry.by_name, clear=True),
         # Once another test has set Django up, this would wait for real threads.
-        mock.patch.object(_orm, "around_delivery", lambda hook: hook()),
+        mock.patch.object(_orm, "around_deliveries", lambda _: lambda hook: hook()),
         mock.patch.object(deciding, "_SAVE_FLOOR_EVERY", 2.0),
         mock.patch.object(logging.getLogger("spanner_retry"), "disabled", True),
     ):
@@ -60,7 +61,7 @@ class Simulation:
             lost_sessions=choose(0, 0.0005),
         )
         self.server = Spanner(world, (*ddl.TABLES, *bank.TABLES), self._settings)
-        self.network = Network(self.server, hop=choose(0.0005, 0.002))
+        self.network = Network(self.server, hop=choose(0.0005, 0.002, 0.002, 0.03))
         self._accounts = choose(4, 20, 200, 200, 1000, 1000)
         self.server.load("accounts", [{"id": n, "balance": 100} for n in range(self._accounts)])
         self.history = History(self.server)
@@ -68,6 +69,7 @@ class Simulation:
         # How many calls have each of these.
         self._shares = {name: choose(0.03, 0.03, 0.15, 0.5) for name in ("key", "hooks", "dml")}
         self._order_keys = choose(3, 10, 100)
+        self._denial = choose(None, None, None, *_DENIALS)  # It lasts until near the end.
         self._processes, self._numbers = [], itertools.count(1)
         self._repeats = []  # Orders that their customers have sent again.
         self._calls_running = 0
@@ -92,6 +94,8 @@ class Simulation:
         self.server.settings = Settings(clock_uncertainty=self._settings.clock_uncertainty)
         self.network.fault_rate = self._bank.hook_failure_rate = 0
         self._has_faults = False
+        if self.server.denied:
+            await self._wait_for_the_plain_messages()
         until = self.world.now + _TIME_TO_FINISH
         while (left := self._work_left()) and self.world.now < until:
             await asyncio.sleep(1)
@@ -104,6 +108,17 @@ class Simulation:
         until, self._processes = self.world.now + _TIME_TO_FINISH, [self._start_process()]
         while not left and self._work_left() and self.world.now < until:
             await asyncio.sleep(1)
+
+    async def _wait_for_the_plain_messages(self):
+        """No ordered one can finish meanwhile, and that must hold up none of them."""
+        until, outbox = self.world.now + _TIME_TO_FINISH, self.server.tables["spanner_retry_outbox"]
+        while self.world.now < until:
+            await asyncio.sleep(1)
+            left = [row for row in outbox.all() if "order_key" not in bank.HOOKS[row["name"]]]
+            if not (left or self._calls_running):
+                break
+        self.history.require(not left, "A healthy message waited for others", left[:3])
+        self.server.denied.clear()
 
     def _work_left(self):
         messages = self.server.tables["spanner_retry_outbox"].all()
@@ -134,6 +149,8 @@ class Simulation:
     def _start_process(self):
         clock_error = self.world.rng.uniform(-0.5, 0.5)
         process = self.world.start_process(f"process {next(self._numbers)}", clock_error)
+        if self._denial and self._has_faults:
+            self.server.denied.add((process, *self._denial))
         process.start(self._serve())
         return process
 
@@ -269,6 +286,9 @@ class Simulation:
             chosen = [self.world.rng.choice(entries).id]
             discard = self._choose(outbox.discard, store.delete)  # The latter as older releases do.
             await (discard if chance(0.3) else outbox.retry)(chosen)
+        elif self._has_faults and chance(0.3) and (entries := await outbox.entries()):
+            blocked = [each.id for each in entries if outbox.state_of(each) == "blocked"]
+            await outbox.discard(blocked[: self.world.rng.randrange(30)])
         elif self._has_faults and chance(0.1):
             await outbox.discard_the_dead({"short-lived", "fragile"})
         elif chance(0.2) and (dead := await outbox.entries(only_dead=True)):

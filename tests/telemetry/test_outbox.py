@@ -28,6 +28,8 @@ def test_each_delivery_is_a_span_that_links_to_its_call(direct, backend, caplog)
     for number, span in enumerate([inline, relayed], start=1):
         assert [link.context.span_id for link in span.links] == [call.context.span_id]
         assert span.status.status_code is StatusCode.ERROR
+        assert span.attributes["messaging.system"] == "spanner_retry"
+        assert span.attributes["messaging.operation.name"] == "deliver"
         assert span.attributes["messaging.message.id"] == mail.deliveries[0].id
         assert span.attributes["spanner_retry.outbox.delivery"] == number
         assert span.attributes["spanner_retry.outcome"] == ["failed", "dead"][number - 1]

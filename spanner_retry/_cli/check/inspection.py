@@ -11,6 +11,7 @@ from ..._client import single_use
 from ..._once.tables import COMMITS, KEYS
 from ..._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 from ..._rules.tables import Table
+from .definitions import Definitions
 from .findings import Failed, Finding, check, send
 
 _DAYS = {"day": 1, "week": 7, "mon": 30, "year": 365}  # PostgreSQL has 30 days as 4 WEEKS 2 DAYS.
@@ -48,19 +49,41 @@ class Inspection:
             yield check(f"row deletion policy of {table.name}", self._expiry, table)
             if shape.ok and all(each.ok for each in findings):
                 yield check(f"reading {table.name}", self._read, table)
+        if self.database is not None:
+            yield check("change streams", self._change_streams)
 
     def _connect(self) -> str:
         database = self._open()
         self._syntax = ddl.DIALECTS[dialect := send(database, single_use.dialect)]
         query = functools.partial(send, database, single_use.query_strongly)
-        self._found, self.database = ddl.look(query, self._syntax), database
+        self._found = ddl.look(query, self._syntax)
+        self._definitions, self.database = Definitions(query, self._syntax), database
         return f"a {dialect} database answers"
 
     def _table(self, table: Table) -> str:
-        return self._lacks(table, ddl.additions_to_table(table, self._found, self._syntax))
+        in_place = self._lacks(table, ddl.additions_to_table(table, self._found, self._syntax))
+        if faults := " and ".join(self._definitions.faults_of_table(table)):
+            fix = "Alter it to match what `spanner-retry schema` prints."
+            raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
+        return in_place
 
     def _indexes(self, table: Table) -> str:
-        return self._lacks(table, ddl.additions_to_indexes(table, self._found, self._syntax))
+        in_place = self._lacks(table, ddl.additions_to_indexes(table, self._found, self._syntax))
+        for index in table.indexes:
+            if faults := " and ".join(self._definitions.faults_of_index(table, index)):
+                fix = f"Drop the index {index.name}. {self._apply}"
+                raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
+        return in_place
+
+    def _change_streams(self) -> str:
+        streams = self._definitions.streams_for_all
+        if not (streams and self._found.expiries):
+            return "none is FOR ALL tables, or we have no table"
+        raise Failed(
+            f"being FOR ALL tables, {' and '.join(streams)} will also receive our rows, with the "
+            "arguments of hooks and the stored results",
+            f"Narrow each to your own tables: ALTER CHANGE STREAM {streams[0]} SET FOR table, ...",
+        )
 
     def _lacks(self, table: Table, additions: Iterable[ddl.Addition]) -> str:
         if missing := " and ".join(each.what for each in additions):

@@ -58,7 +58,7 @@ def _engine_of(maker: Any) -> Engine:
     return engine
 
 
-def _scoped_session_of(source: Any) -> scoped_session[Any] | None:
+def scoped_session_of(source: Any) -> scoped_session[Any] | None:
     """A sessionmaker of Flask-SQLAlchemy leads to its `db.session`, which `Model.query` uses."""
     if isinstance(source, scoped_session):
         return source
@@ -94,7 +94,7 @@ class _Binding(Binding):
                 found.open(self._engine)
             if context.function and context.function.is_read_only:
                 run = functools.partial(found.without_writing, run)
-            return found.run(run, _scoped_session_of(self._source))
+            return found.run(run, scoped_session_of(self._source))
         except StatementError as error:
             if error.orig is not None:  # It wraps whatever is raised while it builds a statement.
                 raise_if_interruption(error.orig)

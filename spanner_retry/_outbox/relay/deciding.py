@@ -4,15 +4,18 @@ Each kind of step has a time at which it is due, and the one that is most overdu
 renewing, claiming and polling take turns, and none can keep another waiting.
 """
 
+import functools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ..holder import next_renewal
 from ..messages import Message
 from ..scan import PAGE
 from . import choosing
 from .state import State
+from .troubles import Kind
 
 _SECONDS_AHEAD = 0.5  # Of work, that is claimed before a worker is free for it.
 _MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
@@ -39,6 +42,14 @@ class Write:
     """Record what has ended, renew what runs, and carry out the plan, in one transaction."""
 
     plan: choosing.Plan
+    held: list[Message] = field(default_factory=list)  # Those to record or to renew.
+
+    def work(self) -> dict[str, Kind]:
+        """The messages that it is for, by id."""
+        work = dict.fromkeys([*self.plan.to_write, *[each.id for each in self.held]], Kind.PLAIN)
+        finished = [each.id for each in self.held if each.is_ordered and each.is_delivered]
+        ordered = [*finished, *self.plan.to_admit, *sorted(self.plan.missing_heads)]
+        return work | dict.fromkeys(ordered, Kind.ORDERED)
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,7 @@ def next_step(state: State, now: float) -> Step:
     if state.outage is not None and now < state.outage.resume_at:
         return Sleep(min(*timers, state.outage.resume_at))
 
-    candidates = [_write(state, unfinished, now)]
+    candidates = _writes(state, unfinished, now)
     if state.stop_by is None:
         candidates += _poll(state), _look_ahead(state, now), _refresh(state), *_upkeep(state)
     due_at, step = min(candidates, key=lambda candidate: candidate[0])
@@ -106,8 +117,9 @@ def is_healthy(state: State, now: float) -> bool:
     """Whether the relay has reached its database lately, and can take work."""
     if state.stop_by is not None or state.reached_at is None:
         return False
-    heard_at = state.reached_at if state.outage is None else state.outage.since
-    if now - min(heard_at, state.reached_at) > _heartbeat(state) + _LONGEST_SILENCE:
+    outages = state.outage, state.troubles.paces.get(Kind.PLAIN)
+    heard_at = min([state.reached_at, *[each.since for each in outages if each is not None]])
+    if now - heard_at > _heartbeat(state) + _LONGEST_SILENCE:
         return False
     stuck = [message for message in list(state.held.values()) if _is_stuck(message, now)]
     return len(stuck) + state.excess_threads < state.settings.concurrency
@@ -127,30 +139,75 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
         return state.settings.drains and state.is_caught_up and not (has_work or has_lines_to_move)
     if unfinished and now < state.stop_by:
         return False
-    has_given_up = state.outage is not None and state.outage.failures >= 2  # The leases run out.
-    return len(unfinished) == len(state.held) or has_given_up
+    # If it gives up on recording an ending, that lease runs out.
+    if state.outage is not None and state.outage.is_hopeless:
+        return True
+    ended = {message.id for message in state.held.values() if message.has_ended}
+    return ended <= state.troubles.hopeless_ids()
 
 
-def _write(state: State, unfinished: list[Message], now: float) -> tuple[float, Step]:
-    plan, ended = choosing.Plan(), [each for each in state.held.values() if each.has_ended]
-    frees_another = any(each.is_ordered and each.is_delivered for each in ended)
+def _writes(state: State, unfinished: list[Message], now: float) -> list[tuple[float, Step]]:
+    """One for all the work that has not failed, and one for a batch of each kind that has."""
+    troubles = state.troubles
+    troubled = troubles.ids()
+    if not troubled:
+        return [_write(state, unfinished, now, lambda _id, _kind: True)]
+    writes: list[tuple[float, Step]] = []
+    for kind in Kind:  # New work of the two kinds stays apart too.
+        is_new = functools.partial(_is_new, troubled, kind)
+        writes.append(_write(state, unfinished, now, is_new))
+        for batch in sorted(troubles.batches, key=troubles.due_at):
+            if batch.kind is kind:
+                due_at, write = _write(state, unfinished, now, functools.partial(_is_in, batch.ids))
+                if write.work():
+                    writes.append((max(due_at, troubles.due_at(batch)), write))
+                    break
+    return writes
+
+
+def _is_new(troubled: set[str], wanted: Kind, id_: str, kind: Kind) -> bool:
+    return kind is wanted and id_ not in troubled
+
+
+def _is_in(ids: frozenset[str], id_: str, _kind: Kind) -> bool:
+    return id_ in ids
+
+
+def _write(
+    state: State, unfinished: list[Message], now: float, takes: Callable[[str, Kind], bool]
+) -> tuple[float, Write]:
+    """For the messages that `takes` chooses, by their id and the kind of work that they need."""
+
+    def kind_if(moves_a_line: bool) -> Kind:
+        return Kind.ORDERED if moves_a_line else Kind.PLAIN
+
+    held = [
+        each
+        for each in state.held.values()
+        if takes(each.id, kind_if(each.is_ordered and each.is_delivered))
+    ]
+    plan, ended = choosing.Plan(), [each for each in held if each.has_ended]
+    frees_another = [each for each in ended if each.is_ordered and each.is_delivered]
     if state.stop_by is None:
-        if state.refresh_at > now and ((entries := state.backlog.entries()) or frees_another):
+        entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
+        heads = [id_ for id_ in sorted(state.missing_heads.copy()) if takes(id_, Kind.ORDERED)]
+        if state.refresh_at > now and (entries or frees_another):
             room = _room(state, unfinished, now)
-            plan = choosing.plan(entries, state.server_time, state.known, state.held, room)
-        plan.missing_heads = frozenset(sorted(state.missing_heads.copy())[:PAGE])
-    if state.outage is not None and state.outage.kind is Write and (plan.to_write or state.held):
-        # Perhaps only the tables for order are out of reach, which must not stop other messages.
-        plan.to_admit, plan.missing_heads = {}, frozenset()
+            running = state.held.keys() | state.overdue.keys()
+            plan = choosing.plan(entries, state.server_time, state.known, running, room)
+        plan.missing_heads = frozenset(heads[:PAGE])
     may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
-    if frees_another and len(unfinished) < state.settings.concurrency:
+    started = [each for each in unfinished if each.started_at is not None]
+    if frees_another and len(started) < state.settings.concurrency:
         may_linger = False  # A worker is waiting for the next message of that key.
     endings = [each.ended_at for each in ended if each.ended_at is not None]
     record_at = min(endings, default=math.inf) + (_RECORD_WITHIN if may_linger else 0)
-    due_at = min(record_at, next_renewal(state.held.values()))
+    renew_at = next_renewal(held)
+    due_at = min(record_at, renew_at)
     if plan.needs_a_transaction or plan.to_skip or state.in_doubt:
         due_at = -math.inf
-    return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan)
+    to_write = held if renew_at <= now else ended
+    return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan, to_write)
 
 
 def _room(state: State, unfinished: list[Message], now: float) -> choosing.Room:
@@ -198,7 +255,7 @@ def _poll(state: State) -> tuple[float, Step]:
 
 
 def _look_ahead(state: State, now: float) -> tuple[float, Step]:
-    if state.behind_since is None or len(state.known) == 1:
+    if state.behind_since is None:
         return math.inf, LookAhead(False)
     if not (lacking := state.known.keys() - state.backlog.count_by_name()):
         return math.inf, LookAhead(False)

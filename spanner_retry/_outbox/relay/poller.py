@@ -46,15 +46,21 @@ class Poller:
         page_size: int,
         cursor: datetime = rows.EPOCH,
         latest: datetime | None = None,
+        advance: timedelta = timedelta(0),
     ) -> None:
         self.cursor = cursor  # Every row up to this time has been read.
         self.latest = latest  # If set, nothing after it is read.
         self.now = rows.EPOCH  # The server's, when it last asked.
         self.is_caught_up = False
+        self._advance = advance  # For a drain, which also reads what will be due that much later.
         self._store = store
         self._page_size = page_size
         self._scan: Scan | None = None
         self._window = ScanWindow()
+
+    def again(self, page_size: int, cursor: datetime) -> "Poller":
+        """Another with the same end, that starts from `cursor`."""
+        return Poller(self._store, page_size, cursor, self.latest, self._advance)
 
     @property
     def starts_a_scan(self) -> bool:
@@ -73,8 +79,17 @@ class Poller:
         if scan.is_done:
             self.cursor, self._scan = max(self.cursor, scan.seen_until), None
             self.is_caught_up = scan.until == self._end
-        return entries
+        return list(filter(self._may_be_taken_early, entries)) if self._advance else entries
+
+    @property
+    def _present(self) -> datetime:
+        return min(self.now, self.latest or self.now)
 
     @property
     def _end(self) -> datetime:
-        return min(self.now, self.latest or self.now)
+        return self._present + self._advance
+
+    def _may_be_taken_early(self, entry: Entry) -> bool:
+        """Not one that someone is running, nor one that has failed in this drain."""
+        is_leased = entry.holder is not None and not entry.is_in_line and entry.due > self._present
+        return not is_leased and entry.written_at <= self._present

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from google.api_core.exceptions import PermissionDenied
+
 from ..._core.seam import SEAM
 from ..._rules import failures
 from ..._runtime.drivers import Driver
@@ -16,16 +18,17 @@ from ...errors import TransactionUsageError
 from .. import registry, rows, running
 from ..calling import HookCaller, InAThread
 from ..holder import Holder
-from ..scan import PAGE
+from ..scan import PAGE, TICK, Scan
 from ..store import FAILURES, Store
 from ..telemetry import OutboxTelemetry
 from . import deciding
-from .choosing import Plan
 from .claiming import Done, carry_out
 from .deciding import Finish, HandBack, LookAhead, Poll, Refresh, SaveFloor, Sleep, Survey, Write
+from .overdue import hold_until_it_ends
 from .poller import Poller
 from .state import Settings, State
 from .survey import Surveyor
+from .troubles import Kind
 from .workers import Workers
 
 _PAGE_AHEAD = 1000
@@ -47,11 +50,11 @@ class RelayRun:
         self._store = store
         self._driver = driver
         self._telemetry = telemetry
-        self._holder = Holder(rows.RELAY, store, telemetry)
+        self._holder = Holder(rows.RELAY + SEAM.new_id(), store, telemetry)
         self._began = SEAM.clock()
         self.state = State(settings, {}, self._holder.held, last_taken={SaveFloor: self._began})
         self.surveyor = Surveyor(store.database, store.driver, telemetry)
-        self._poller = self._poller_ahead = Poller(store, PAGE)
+        self._poller = self._poller_ahead = Poller(store, PAGE, advance=settings.advance)
         self._workers = Workers(self.state, driver, caller, telemetry, self._wake_loop)
         self._loop = asyncio.get_running_loop() if driver.asynchronous else None
         self._woken, self._ended = Event(), Event()
@@ -75,6 +78,16 @@ class RelayRun:
             pass
 
     # The loop
+
+    async def check(self) -> None:
+        """Raise unless the outbox can be read."""
+
+        async def read() -> None:
+            _, now = await self._store.floor_and_time()
+            await Scan(now - TICK, now).page(self._store)
+
+        await self._without_blocking(read)
+        self.state.reached_at = SEAM.clock()
 
     async def work(self) -> None:
         try:
@@ -104,6 +117,8 @@ class RelayRun:
             self._woken = Event()  # Before the state is read, so that no change to it is missed.
             self._learn_names()
             self._workers.start_more()
+            self._part_with_overdue_hooks()
+            state.forget_vanished_troubles()
             match step := deciding.next_step(state, now := SEAM.clock()):
                 case Finish():
                     return
@@ -126,8 +141,8 @@ class RelayRun:
         self._holder.limit_requests(math.inf if state.stop_by is None else state.stop_by)
         try:
             match step:
-                case Write(plan):
-                    await self._write(plan, began)
+                case Write():
+                    await self._write(step, began)
                 case Poll():
                     entries = await self._page(self._poller)
                     state.polled(entries, self._poller.is_caught_up, began, SEAM.clock(), SEAM.rng)
@@ -140,18 +155,19 @@ class RelayRun:
                     return
         except FAILURES as error:
             raise_if_interruption(error)
-            self._back_off(type(step), error)
+            self._back_off(step, error)
         else:
             state.succeeded(type(step), SEAM.clock())
 
-    async def _write(self, plan: Plan, began: float) -> None:
-        state, holder = self.state, self._holder
-        before = list(state.held.values())
+    async def _write(self, write: Write, began: float) -> None:
+        state, holder, plan = self.state, self._holder, write.plan
+        work = write.work()
         also = functools.partial(carry_out, plan, state.known, holder.name, state.in_doubt)
         insist = plan.needs_a_transaction or bool(state.in_doubt)
-        done = await holder.write(also, insist=insist) or Done()
-        recorded = [message for message in before if message.id not in state.held]
+        done = await holder.write(also, insist=insist, only=write.held) or Done()
+        recorded = [message for message in write.held if message.id not in state.held]
         state.wrote(plan, done, recorded, began)
+        state.troubles.succeeded(work)
         self._workers.add(done.claimed)
         for entry in done.marked_dead:
             self._telemetry.marked_dead(entry.name, entry.id)
@@ -166,14 +182,13 @@ class RelayRun:
         try:
             return await poller.page()
         finally:
-            state.server_time = max(state.server_time, poller.now)
+            state.server_time = max(state.server_time, poller.now + state.settings.advance)
             if state.settings.drains and poller.latest is None and poller.now > rows.EPOCH:
                 poller.latest = poller.now  # It delivers what is due now, and only once.
 
     async def _look_ahead(self, from_the_cursor: bool) -> None:
         if from_the_cursor:
-            cursor, latest = self._poller.cursor, self._poller.latest
-            self._poller_ahead = Poller(self._store, _PAGE_AHEAD, cursor, latest)
+            self._poller_ahead = self._poller.again(_PAGE_AHEAD, self._poller.cursor)
             self.state.backlog.passed_over.clear()
         entries = await self._page(self._poller_ahead)
         self.state.looked_ahead(entries, self._poller_ahead.is_caught_up)
@@ -185,14 +200,42 @@ class RelayRun:
         state.server_time = max(state.server_time, server_time)
         state.refreshed(ids, entries)
 
-    def _back_off(self, kind: type, error: Exception) -> None:
-        state, now = self.state, SEAM.clock()
-        outage = state.failed(kind, now, self._store.patience, SEAM.rng)
+    def _back_off(self, step: deciding.Request, error: Exception) -> None:
+        state, now, patience = self.state, SEAM.clock(), self._store.patience
         is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
-        has_lasted = state.settings.drains and now - outage.since > _LONGEST_OUTAGE_OF_A_DRAIN
+        work = step.work() if isinstance(step, Write) else {}
+        kinds = set(work.values())
+        if not work:
+            since = state.failed(type(step), now, patience, SEAM.rng).since
+        elif state.settings.drains and is_permanent and kinds == {Kind.ORDERED}:
+            state.leave_for_later(work)
+            since = now
+        else:
+            state.troubles.failed(work, now, patience, SEAM.rng)
+            since = min([now, *[pace.since for pace in state.troubles.paces.values()]])
+        has_lasted = state.settings.drains and now - since > _LONGEST_OUTAGE_OF_A_DRAIN
         if state.stop_by is None and (has_lasted or (is_permanent and state.reached_at is None)):
+            self._telemetry.relay_failed(error)
             raise error
-        self._telemetry.unreachable(error)
+        if isinstance(error, PermissionDenied) and kinds != set(Kind):
+            self._telemetry.denied(error, needs_order=Kind.ORDERED in kinds)
+        else:
+            self._telemetry.unreachable(error)
+
+    def _part_with_overdue_hooks(self) -> None:
+        """Deal with sync hooks that have timed out, and whose threads go on."""
+        state = self.state
+        state.overdue = {id_: each for id_, each in state.overdue.items() if not each.has_ended}
+        for message in list(state.held.values()):
+            if message.overdue is not None:
+                state.overdue[message.id] = state.held.pop(message.id)
+                store = Store(self._store.database, self._store.driver)
+                given = message, message.overdue, self._holder.name, store, self._telemetry
+                store.driver.background_job(functools.partial(hold_until_it_ends, *given)).start()
+        has_no_worker = state.excess_threads >= state.settings.concurrency
+        if state.settings.drains and has_no_worker and state.stop_by is None:
+            self._telemetry.out_of_threads()
+            self.stop()
 
     # Around it
 
@@ -203,7 +246,7 @@ class RelayRun:
         state, names = self.state, self.state.settings.names
         known = {n: each for n, each in registry.by_name.copy().items() if not names or n in names}
         if known.keys() - state.known.keys():  # It may have skipped messages that it now knows.
-            self._poller = Poller(self._store, PAGE, latest=self._poller.latest)
+            self._poller = self._poller.again(PAGE, rows.EPOCH)
             state.is_caught_up, state.poll_at = False, -math.inf
         state.known = known
 

@@ -7,21 +7,20 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from random import Random
 
-from ...backoff import EqualJitter
 from .. import rows
 from ..messages import Durable, Message
 from ..rows import Entry
 from ..scan import PAGE
 from .choosing import Plan, is_suspect
 from .claiming import Done
+from .troubles import Outage, Troubles
 
 MOST_AHEAD = 100  # Messages that are held while they wait for a worker.
 _MOST_FOUND_AHEAD = 300  # Of one name.
 _SHORTEST_POLL_PAUSE = 0.02  # However many commits wake the relay.
-_OUTAGE_BACKOFF = EqualJitter(initial=0.2, max_delay=5.0)
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Settings:
     shutdown_timeout: float = math.inf
     names: frozenset[str] | None = None
     drains: bool = False
+    advance: timedelta = timedelta(0)  # How far into the future a drain looks.
 
 
 @dataclass
@@ -65,16 +65,6 @@ class Backlog:
 
 
 @dataclass
-class Outage:
-    """Requests that have failed since one of that kind last succeeded."""
-
-    kind: type
-    since: float
-    failures: int = 0
-    resume_at: float = 0.0
-
-
-@dataclass
 class State:
     settings: Settings
     known: Mapping[str, Durable]  # The hooks that this relay serves.
@@ -86,6 +76,7 @@ class State:
     # For messages with an order key.
     has_met_order: bool = False  # Until it has, it asks for none of their tables.
     missing_heads: set[str] = field(default_factory=set)  # Ids. A survey adds to them too.
+    overdue: dict[str, Message] = field(default_factory=dict)  # See `overdue.py`.
     in_doubt: set[str] = field(default_factory=set)  # See `claiming.carry_out`.
 
     finishes: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))
@@ -101,14 +92,17 @@ class State:
     refresh_at: float = math.inf
 
     reached_at: float | None = None  # When the database last answered.
-    outage: Outage | None = None
+    outage: Outage | None = None  # Nothing is sent while it backs off.
+    failed_step: type | None = None  # The kind of step whose success ends the outage.
+    troubles: Troubles = field(default_factory=Troubles)
     stop_by: float | None = None  # Set once it is stopping.
 
     def stop(self, now: float) -> None:
         if self.stop_by is None:
             self.stop_by = now + self.settings.shutdown_timeout
-            if (outage := self.outage) is not None:  # What has finished gets one more try, now.
-                outage.failures, outage.resume_at = 1, now
+            self.troubles.allow_a_last_try(now)  # What has finished may yet be recorded.
+            if self.outage is not None:
+                self.outage.allow_a_last_try(now)
 
     def handed_back(self, messages: Iterable[Message]) -> None:
         if self.settings.drains and self.stop_by is None:  # Its cursor will not come by again.
@@ -175,17 +169,35 @@ class State:
 
     def succeeded(self, kind: type, now: float) -> None:
         self.reached_at = now
-        if self.outage is not None and self.outage.kind is kind:
+        if self.failed_step is kind:
             self.outage = None
 
     def failed(self, kind: type, now: float, longest_pause: float, rng: Random) -> Outage:
-        outage = self.outage = self.outage or Outage(kind, now)
-        outage.kind, outage.failures = kind, outage.failures + 1
-        pause = _OUTAGE_BACKOFF.delay(
-            attempt=outage.failures, attempt_duration=0, previous_delay=0, rng=rng
-        )
-        outage.resume_at = now + min(pause, longest_pause)
+        """A request has failed, and no message can be to blame."""
+        outage = self.outage = self.outage or Outage(now)
+        outage.extend(now, rng, longest_pause)
+        self.failed_step = kind
+        self.troubles.merge(now)
         return outage
+
+    def leave_for_later(self, ids: Iterable[str]) -> None:
+        """A drain gives up on those messages. The lease of any that it holds runs out."""
+        for id_ in ids:
+            message = self.held.pop(id_, None)
+            self.delivered += message is not None and message.is_delivered
+            self.backlog.remove([id_])
+            self.missing_heads.discard(id_)
+
+    def forget_vanished_troubles(self) -> None:
+        if self.troubles.batches:
+            waiting = [entry.id for entry in self.backlog.entries()]
+            self.troubles.keep_only({*waiting, *self.held, *self.missing_heads.copy()})
+
+    def lines_about_to_move(self) -> list[Message]:
+        """Ordered messages that were delivered, and whose successors the next write will claim."""
+        messages = [each for each in list(self.held.values()) if each.is_ordered]
+        troubled = self.troubles.ids()
+        return [each for each in messages if each.is_delivered and each.id not in troubled]
 
     def went_idle(self, now: float) -> None:
         """Nothing is left to try again, as when a rival has taken what we failed to claim."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import queue
 import threading
 from collections import Counter, deque
@@ -63,6 +64,8 @@ class Workers:
             most = state.settings.concurrency - state.excess_threads
             while self._waiting and self._running.total() < most and state.stop_by is None:
                 name = min(self._waiting, key=self._running.__getitem__)
+                if self._running.total() + self._kept_from(name) >= most:
+                    break
                 message = (line := self._waiting.pop(name)).popleft()
                 if line:
                     self._waiting[name] = line
@@ -76,6 +79,14 @@ class Workers:
             task.cancel()
         for _ in range(self._threads):
             self._for_threads.put(None)
+
+    def _kept_from(self, name: str) -> int:
+        """How many workers wait for the next message of a key, whose name has fewer than this.
+
+        That message cannot be claimed in advance, so it would otherwise never find a worker free.
+        """
+        names = [each.durable.name for each in self._state.lines_about_to_move()]
+        return len([each for each in names if self._running[each] < self._running[name]])
 
     def _start(self, message: Message) -> None:
         if not self._driver.asynchronous and self._threads <= self._running.total():
@@ -109,14 +120,20 @@ class Workers:
             if may_start := message.may_start(now := SEAM.clock()):
                 message.started_at = now
         if may_start:
-            await deliver(message, self._call, self._telemetry, can_be_interrupted=False)
+            call = functools.partial(self._call, message)
+            try:
+                await deliver(message, call, self._telemetry, can_be_interrupted=False)
+            except Exception as error:  # The worker must go on. `_finished` ends the message.
+                self._telemetry.unhandled(message.durable.name, message.id, error)
         else:
             self._telemetry.lease_ran_short(message.durable.name, message.id)
 
-    async def _call(self, hook: Callable[[], object], durable: Durable) -> object:
+    async def _call(self, message: Message, hook: Callable[[], object], durable: Durable) -> object:
         try:
             # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
-            return await self._caller.call(self._driver, hook, durable, lambda: self._is_open)
+            return await self._caller.call(
+                self._driver, hook, durable, lambda: self._is_open, message.left_running
+            )
         except RuntimeError as error:
             if threading.main_thread().is_alive() or "shutdown" not in str(error):
                 raise
