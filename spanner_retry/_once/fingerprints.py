@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from .._runtime.callables import name_of
-from .._runtime.code.scopes import Role, Scope, layers_of
+from .._runtime.code.paths import Path, attribute_of, namespace_of
+from .._runtime.code.scopes import Role, Scope
 from .._runtime.interruptions import ignoring
 from .._storage.refusals import Location, Unfit
 from .hidden_inputs import hidden_input, scopes_of
@@ -99,8 +101,8 @@ def of_call(
 
 def _full_name(fn: Any, receiver: object = None) -> str:
     """The module and the name. A method goes by its instance's class, which may inherit it."""
-    if inspect.ismethod(fn):
-        receiver = fn.__self__
+    if inspect.ismethod(method := inspect.unwrap(fn, stop=inspect.ismethod)):
+        receiver = method.__self__
     elif not hasattr(fn, "__qualname__"):  # An instance that can be called.
         receiver = fn
     if receiver is None:
@@ -121,19 +123,39 @@ def _module_name(definition: object) -> str:
 
 
 def _passed_on_to(scopes: list[Scope]) -> list[str]:
-    """The functions in its closure that a wrapper gives the transaction to, and so stands for."""
+    """The functions that a wrapper holds and passes all of its arguments on to.
+
+    It stands for those. A method of an object in `self`, such as a repository, is not one of them.
+    """
     names = set()
     for scope in scopes:
         if "__wrapped__" in vars(scope.function):  # It has taken their name already.
             continue
+        code = scope.function.__code__
+        count = code.co_argcount - (code.co_varnames[:1] == ("self",))
         for call in scope.uses.calls.values():
             roles = [path.root.role for path in scope.arguments(call).paths()]
-            for target, path in scope.targets(call) if Role.NOTHING in roles else ():
-                if path.root.is_enclosed and path.root.name != "self":
-                    layers = layers_of(target)
-                    layers = [each for each in layers if type(each) is not functools.partial]
-                    names.add(_full_name(layers[0]))
+            has_all = call.spread or len(call.args) + len(call.keywords) >= count
+            for path, attribute in (
+                scope.receivers(call) if has_all and Role.NOTHING in roles else ()
+            ):
+                names.update(_held_functions(path, attribute))
     return sorted(names)
+
+
+def _held_functions(path: Path, attribute: str) -> list[str]:
+    """The name of what is called, if the closure has it or its owner, or if `self` holds it."""
+    origin = path.root
+    if path.steps or origin.is_global:
+        return []
+    if origin.name == "self":
+        held = namespace_of(origin.top).get(attribute)
+    else:
+        held = origin.top if origin.is_enclosed else None
+        held = attribute_of(held, attribute) if attribute else held
+    while isinstance(held, functools.partial):
+        held = held.func
+    return [_full_name(held)] if type(held) in (FunctionType, MethodType) else []
 
 
 def _is_decorated(fn: object) -> bool:

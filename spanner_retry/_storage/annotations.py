@@ -11,7 +11,7 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from types import NoneType, SimpleNamespace, UnionType
+from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
 from .._runtime.callables import cached_by_class, innermost
@@ -21,6 +21,7 @@ from . import scalars
 from .refusals import AnnotationMismatch
 
 RETURN = "return"  # In place of a parameter's name.
+_SELF = "<Self>"  # Among the local names of a field's annotation, its class.
 _BUILT_IN = NoneType, bool, int, str, list, tuple, dict, set, frozenset
 _WRAPPERS = "Annotated", "Final", "ClassVar", "Required", "NotRequired", "ReadOnly"
 
@@ -36,7 +37,7 @@ class Hint(NamedTuple):
         return self._replace(written=part)
 
     def resolved(self) -> Any:
-        holder = SimpleNamespace(__annotations__={"value": self.written})
+        holder = type("Holder", (), {"__annotations__": {"value": self.written}})
         return typing.get_type_hints(holder, self.module, self.local, include_extras=True)["value"]
 
 
@@ -120,8 +121,10 @@ class Expected:
 
         return self._part(("value", name), hints)
 
-    def field(self, owners: list[Member], name: str) -> "Expected":
+    def field(self, owners: list[Member], name: str, *, is_extra: bool = False) -> "Expected":
         """Of an object, for which those are our members."""
+        if is_extra:
+            return self.field(owners, "__pydantic_extra__").value(name)
         key = name, *[(owner.kind, *map(id, owner.args)) for owner in owners]
         if key not in self._fields:
             self._fields[key] = Expected(
@@ -177,6 +180,8 @@ def _members(hint: Hint) -> list[Member]:
     args = typing.get_args(written)
     if isinstance(written, str | typing.ForwardRef):
         return _members(hint.of(hint.resolved()))
+    if written is typing.Self:
+        return _members(hint.of(hint.local.get(_SELF, Any)))
     if origin is typing.Literal:
         return [Member(type(each), (), hint, each) for each in args]
     if origin in (typing.Union, UnionType):
@@ -185,6 +190,8 @@ def _members(hint: Hint) -> list[Member]:
         parts = args[:1]
     elif isinstance(written, typing.TypeVar):
         parts = written.__constraints__ or (written.__bound__ or Any,)
+        if hasattr(written, "has_default") and written.has_default():
+            parts = (*parts, getattr(written, "__default__", Any))
     elif isinstance(written, typing.NewType):
         parts = (written.__supertype__,)
     elif isinstance(written, dataclasses.InitVar):
@@ -237,18 +244,24 @@ def _mapping_hints(member: Member, index: int) -> list[Hint]:
 
 
 def _field_hints(owner: Member, name: str) -> list[Hint]:
+    source = owner.source._replace(local=owner.source.local | {_SELF: owner.kind})
     fields = getattr(owner.kind, "__pydantic_fields__", {})
     if name in fields and not owner.args:  # Pydantic has resolved it, local names included.
-        return [owner.source.of(fields[name].annotation)]
+        return [source.of(fields[name].annotation)]
     for base in _ancestry(owner):
         annotations = inspect.get_annotations(base.kind)
-        if name in annotations:
+        if name in annotations and base.kind.__module__ != "pydantic.main":
             module = getattr(sys.modules.get(base.kind.__module__), "__dict__", {})
             parameters = getattr(base.kind, "__parameters__", ())
             local = {each.__name__: each for each in (base.kind, *parameters)}
-            hint = Hint(annotations[name], module, owner.source.local | local)
+            local |= {n: each for n, each in vars(base.kind).items() if _is_nested_class(n, each)}
+            hint = Hint(annotations[name], module, source.local | local)
             return [hint.of(_substituted(hint.resolved(), parameters, base.args))]
     return []
+
+
+def _is_nested_class(name: str, value: object) -> bool:
+    return isinstance(value, type) and value.__name__ == name
 
 
 def _also_fits(kind: type) -> tuple[type, ...]:

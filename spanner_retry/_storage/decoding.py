@@ -1,6 +1,8 @@
 """Rebuilding a stored value, for classes that a deploy may have changed since."""
 
 import enum
+import functools
+import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from decimal import Decimal
@@ -14,7 +16,8 @@ from .refusals import AnnotationMismatch
 
 # What a stored `defaultdict` may have.
 FACTORIES: dict[str, Any] = {"": None}
-FACTORIES |= {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, Decimal)}
+FACTORIES |= {kind.__name__: kind for kind in (list, dict, set, tuple, frozenset, Counter, deque)}
+FACTORIES |= {kind.__name__: kind for kind in (int, float, str, bytes, bool, Decimal)}
 _COLLECTIONS: dict[str, Callable[[Any], object]] = {"$set": set, "$frozenset": frozenset}
 _MAPPINGS: dict[str, Callable[[Any], object]] = {
     "$dict": dict,
@@ -27,7 +30,7 @@ _NEED_NO_NAME = "builtins", "collections", "collections.abc", "typing", "types"
 def classes_in(expected: Expected) -> dict[str, list[Member]]:
     """The classes that an annotation names, by the name under which each is stored.
 
-    That is the short name, unless two have the same. One class may be there several times, as in
+    It has the module only if two have the same name. One class may be there several times, as in
     `Page[Item] | Page[User]`.
     """
     if expected.classes is None:
@@ -37,18 +40,40 @@ def classes_in(expected: Expected) -> dict[str, list[Member]]:
             is_built_in = kind.__module__ in _NEED_NO_NAME and not is_record(kind)
             if not is_built_in and scalars.codec_for(kind) is None:
                 by_class[kind].append(member)
-        names = [kind.__name__ for kind in by_class]
+        names = list(map(_short_name, by_class))
         expected.classes = {}
         for kind, members in by_class.items():
-            name = kind.__name__ if names.count(kind.__name__) == 1 else _full_name(kind)
+            name = _short_name(kind) if names.count(_short_name(kind)) == 1 else _full_name(kind)
             while name in expected.classes:  # Classes from one factory differ only by position.
                 name += "'"
             expected.classes[name] = members
     return expected.classes
 
 
+def _short_name(kind: type) -> str:
+    return kind.__qualname__.rpartition("<locals>.")[2]
+
+
 def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return f"{kind.__module__}:{_short_name(kind)}"
+
+
+def _candidates(classes: dict[str, list[Member]], stored: dict[str, Any]) -> list[list[Member]]:
+    """The classes that a stored name may stand for, when none has that name today."""
+    name, others = stored["$class"], set(stored.get("$others", ()))
+    left = []
+    for members in classes.values():
+        kind = members[0].unparametrized
+        if _full_name(kind) == name:
+            return [members]
+        if known := others & {_full_name(kind), _short_name(kind)}:
+            others -= known
+        else:
+            left.append(members)
+    short = name.rpartition(":")[2]
+    if short in [other.rpartition(":")[2] for other in others]:  # Its namesake has moved too.
+        return left
+    return [each for each in left if _short_name(each[0].unparametrized) == short] or left
 
 
 class Decoder:
@@ -105,13 +130,9 @@ class Decoder:
         name = stored["$class"]
         if name in classes:
             return self._build(stored, classes[name], expected)
-        others = stored.get("$others", ())
-        candidates = [members for each, members in classes.items() if each not in others]
-        short = name.rpartition(".")[2]
-        namesakes = [each for each in candidates if each[0].unparametrized.__name__ == short]
         built, errors = [], []
         depth = len(self._fields)
-        for members in namesakes or candidates:
+        for members in _candidates(classes, stored):
             try:
                 built.append(self._build(stored, members, expected))
             except AnnotationMismatch as error:
@@ -133,11 +154,11 @@ class Decoder:
         if "$member" in stored or ("$value" in stored) != objects.is_a_value(kind):
             raise self._mismatch(f"a {stored['$class']!a:.60} that is now another kind of class")
 
-        def decoded(named: dict[str, Any]) -> dict[str, Any]:
+        def decoded(named: dict[str, Any], *, is_extra: bool = False) -> dict[str, Any]:
             found = {}
             for name, plain in named.items():
                 self._fields.append(name)
-                found[name] = self.decode(plain, expected.field(members, name))
+                found[name] = self.decode(plain, expected.field(members, name, is_extra=is_extra))
                 self._fields.pop()
             return found
 
@@ -147,7 +168,7 @@ class Decoder:
         fields = decoded(fields)
         parts = objects.Parts(
             attributes=decoded(stored.get("$attributes", {})),
-            extra=decoded(stored.get("$extra", {})),
+            extra=decoded(stored.get("$extra", {}), is_extra=True),
             unset=list(stored.get("$unset", ())),
         )
         for name, default in declared.items():
@@ -172,8 +193,11 @@ class Decoder:
         return kinds.get(stored.get("$generic", ""), members[0].unparametrized)
 
     def _member(self, kind: Any, stored: dict[str, Any]) -> object:
-        if issubclass(kind, enum.Flag) and type(stored.get("$value")) is int:
-            return kind(stored["$value"])
+        if issubclass(kind, enum.Flag) and "$flags" in stored:
+            names = [each for each in stored["$flags"] if type(each) is str]
+            if kind.__members__.keys() >= set(names):
+                parts = [kind[each] if each in names else kind(each) for each in stored["$flags"]]
+                return functools.reduce(operator.or_, parts, kind(0))
         if stored.get("$member") in kind.__members__:
             return kind[stored["$member"]]
         for member in kind:

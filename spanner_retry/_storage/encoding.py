@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -177,22 +176,32 @@ class Encoder:
         parts = objects.take_apart(value)
         self._leave_out_excluded(kind, parts)
 
-        def encoded(named: Iterable[tuple[str, object]]) -> dict[str, object]:
+        def encoded(named: dict[str, object], *, is_extra: bool = False) -> dict[str, object]:
             self._objects_entered += 1
             found = {}
-            for name, each in named:
+            for name, each in named.items():
                 self._count(len(name) + 4)
-                found[name] = self._part(each, expected.field(members, name), name)
+                found[name] = self._part(
+                    each, expected.field(members, name, is_extra=is_extra), name
+                )
             self._objects_entered -= 1
             return found
 
-        stored = encoded(parts.fields.items())
-        # What a `cached_property` holds is worked out again when it is next used.
-        attributes = [each for each in parts.attributes.items() if not _is_cached(kind, each[0])]
+        stored = encoded(parts.fields)
+        attributes: dict[str, object] = {}
+        for name, each in parts.attributes.items():
+            before = self._size, self._objects_entered, self.location.keys.copy()
+            try:
+                attributes |= encoded({name: each})
+            except Unfit:
+                if not _is_cached(kind, name) or self._size > MOST_BYTES:
+                    raise
+                # A `cached_property`, such as a client, is made again when it is next used.
+                self._size, self._objects_entered, self.location.keys = before
         if attributes:
-            stored["$attributes"] = encoded(attributes)
+            stored["$attributes"] = attributes
         if parts.extra:
-            stored["$extra"] = encoded(parts.extra.items())
+            stored["$extra"] = encoded(parts.extra, is_extra=True)
         if parts.unset:
             stored["$unset"] = parts.unset
         if parts.value is not MISSING:
@@ -221,7 +230,9 @@ class Encoder:
             named = [each.kind for each in expected.members if each.kind is not object]
             is_named = [each for each in named if each in base.__mro__ or _is_abstract(each, base)]
             is_annotated = [each for each in self._annotation.members if each.kind is not object]
-            if is_named or (is_annotated and is_defined_by_a_library(kind)):
+            if is_named or (
+                is_annotated and is_defined_by_a_library(kind) and kind is not defaultdict
+            ):
                 if base is datetime:
                     return self._scalar(value, scalars.BY_TAG["$datetime"])
                 plain = objects.BUILT_IN_BASES[base](value)
@@ -253,7 +264,10 @@ class Encoder:
 def _member_of_enum(member: enum.Enum) -> dict[str, object]:
     """By name, since `auto()` renumbers. A text value finds a member that has been renamed."""
     if isinstance(member, enum.Flag):
-        return {"$value": member.value}
+        flags = list(member)
+        unnamed = member.value - sum([flag.value for flag in flags])
+        names: list[object] = [flag.name for flag in flags]
+        return {"$flags": [*names, unnamed] if unnamed else names}
     if type(member.value) is str:
         return {"$member": member.name, "$value": member.value}
     return {"$member": member.name}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 
 from .._runtime.callables import cached_by_class, class_names
@@ -79,7 +80,10 @@ def declared_fields(kind: Any) -> dict[str, Default]:
 def _model_default(info: Any, others: dict[str, Any]) -> object:
     if info.is_required():
         return MISSING
-    return info.get_default(call_default_factory=True, validated_data=others)
+    default = info.get_default(call_default_factory=True, validated_data=others)
+    if info.validate_default:  # As in `Field("0.00", validate_default=True)`, for a Decimal.
+        return sys.modules["pydantic"].TypeAdapter(info.annotation).validate_python(default)
+    return default
 
 
 def _dataclass_default(info: Any, others: dict[str, Any]) -> object:
@@ -94,11 +98,14 @@ def _tuple_default(kind: Any, name: str, _others: dict[str, Any]) -> object:
     return kind._field_defaults.get(name, MISSING)
 
 
-def _attrs_default(info: Any, _others: dict[str, Any]) -> object:
-    attrs = sys.modules["attr"]
-    if isinstance(info.default, attrs.Factory):
-        return MISSING if info.default.takes_self else info.default.factory()
-    return MISSING if info.default is attrs.NOTHING else info.default
+def _attrs_default(info: Any, others: dict[str, Any]) -> object:
+    attrs, default = sys.modules["attr"], info.default
+    if default is attrs.NOTHING:
+        return MISSING
+    if isinstance(default, attrs.Factory):
+        arguments = [SimpleNamespace(**others)] if default.takes_self else []
+        default = default.factory(*arguments)
+    return info.converter(default) if callable(info.converter) else default
 
 
 def take_apart(value: Any) -> Parts:
@@ -172,7 +179,9 @@ def _fill_model(model: Any, attributes: dict[str, Any], parts: Parts) -> None:
         "__pydantic_extra__": parts.extra if allows_extra or parts.extra else None,
         "__pydantic_private__": private if kind.__private_attributes__ else None,
     }
-    model.__setstate__(state)
+    pydantics = [base for base in kind.__mro__ if base.__module__.startswith("pydantic.")]
+    own: list[Any] = [base for base in pydantics if "__setstate__" in vars(base)]
+    own[0].__setstate__(model, state)
 
 
 @cached_by_class

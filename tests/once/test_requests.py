@@ -58,7 +58,24 @@ def subscriber(handle):
     return on_event
 
 
+class UseCase:
+    def __init__(self, operation):
+        self.operation = operation
+
+    def run(self, txn, event):
+        return self.operation(txn, event)
+
+
+def wrapping(fn):
+    return functools.wraps(fn)(lambda *args: fn(*args))
+
+
 PAIRS = {
+    "captured handlers": lambda: [
+        (lambda h: lambda t, e: h.execute(t, e))(k()) for k in (Charge, Refund)
+    ],
+    "held by self": lambda: [UseCase(handler_in(name)).run for name in ("charges", "emails")],
+    "wrapped methods": lambda: (wrapping(Charge().execute), wrapping(Refund().execute)),
     "modules": lambda: (handler_in("charges"), handler_in("emails")),
     "classes": lambda: (Charge().execute, Refund().execute),
     "class methods": lambda: (Charge.run, Refund.run),
@@ -162,7 +179,64 @@ def with_a_local_helper(user):
     return lambda txn, amount: who()
 
 
+class Checked(Payments):
+    def directly(self, txn, amount):
+        return super().directly(txn, amount)
+
+    @functools.cached_property
+    def label(self):
+        return f"<{self.user}>"
+
+    def through_a_cached_property(self, txn, amount):
+        return self.label
+
+    def through_a_collaborator(self, txn, amount):
+        return REPOSITORY.receipt_for(txn, self)
+
+
+class Receipts:
+    def receipt_for(self, txn, service):
+        return str(service.user)
+
+
+REPOSITORY = Receipts()
+
+
+def in_a_row(user):
+    row = {"user": user}
+
+    def pay(txn, amount):
+        row["amount"] = amount
+        return str(row)
+
+    return pay
+
+
+def beside_a_lock(user):
+    context = {"user": user, "lock": threading.Lock()}
+    return lambda txn, amount: str(context["user"])
+
+
+def in_a_partial(user):
+    who = functools.partial(str, user)
+    return lambda txn, amount: who()
+
+
+def injected(user):
+    def pay(txn, amount, who):
+        return str(who)
+
+    return functools.wraps(pay)(lambda *args: pay(*args, user))
+
+
 HIDDEN = {
+    "super": (lambda user: Checked(user).directly, "self.user"),
+    "collaborator": (lambda user: Checked(user).through_a_collaborator, "self.user"),
+    "cached": (lambda user: Checked(user).through_a_cached_property, "self.user"),
+    "row": (in_a_row, "row"),
+    "item": (beside_a_lock, "context"),
+    "partial": (in_a_partial, "who"),
+    "decorator": (injected, "user"),
     "closure": (lambda user: lambda txn, amount: str(user), "user"),
     "default": (lambda user: lambda txn, amount, who=user: str(who), "who"),
     "local helper": (with_a_local_helper, "user"),
@@ -243,6 +317,15 @@ def test_a_services_own_things_are_no_inputs():
         assert run_once(database, number, service.pay, 1) == ("Accounts", 4, None)
         assert run_once(database, f"{number}!", pay, 1) == ("Accounts", 4, None)
     assert (results, count) == ([1, 1, 1], 3)
+
+
+def test_a_collaborator_or_a_missing_callback_is_no_part_of_a_request():
+    def pay_with(repository, audit=None):
+        return lambda txn, amount: (audit and audit(txn, amount)) or repository.save(txn)
+
+    database, cached = FakeDatabase(), type("Cached", (Repository,), {})
+    for repository in Repository(), cached():
+        assert run_once(database, "k", pay_with(repository), 1) == "Accounts"
 
 
 class Region(str, enum.Enum):  # noqa: UP042

@@ -14,7 +14,17 @@ import sys
 import time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NewType,
+    Self,
+    TypedDict,
+    TypeVar,
+)
 from zoneinfo import ZoneInfo
 
 import attrs
@@ -492,3 +502,46 @@ for value, fingerprint in (shared, 1), (many, 1), (shared, None):
     seconds = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=50)
     print(seconds)
     assert len(seconds.split()) == 3
+
+
+@pytest.mark.parametrize("how", ["nested", "in modules"])
+def test_renaming_one_of_two_namesakes_never_gives_the_other(how):
+    def named(owner, name):
+        [kind] = alike(name)
+        setattr(
+            kind,
+            *(("__qualname__", f"{owner}.{name}") if how == "nested" else ("__module__", owner)),
+        )
+        return kind
+
+    charge, refund, made = named("Charge", "Done"), named("Refund", "Done"), named("Refund", "Made")
+    assert back(refund(1), charge | refund, charge | made) == made(1)
+    assert back(charge(1), charge | refund, charge | made) == charge(1)
+
+
+def test_so_may_flags():
+    old, new = enum.IntFlag("Access", "READ WRITE"), enum.IntFlag("Access", "READ ADMIN WRITE")
+    assert back(old.WRITE | old.READ | 64, old, new) == new.WRITE | new.READ | 64
+
+
+def test_a_cached_property_is_kept_if_it_can_be():
+    rates = iter([2, 3])
+
+    @dataclasses.dataclass
+    class Quote:
+        following: Self | None
+        total = functools.cached_property(lambda self: next(rates))
+        client = functools.cached_property(lambda self: object())
+
+    quote = Quote(Quote(None))
+    assert quote.total == 2 and quote.client
+    got = back(quote, Quote)
+    assert (got, got.total, "client" in vars(got)) == (quote, 2, False)
+
+
+def test_the_default_of_a_new_field_is_converted_as_its_class_would():
+    old = pydantic.create_model("Item")
+    new = pydantic.create_model(
+        "Item", fee=(Decimal, pydantic.Field("0.10", validate_default=True))
+    )
+    assert back(old(), old, new).fee == Decimal("0.10")

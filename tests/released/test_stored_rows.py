@@ -18,6 +18,7 @@ import pydantic
 import pytest
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 from google.cloud.spanner_v1 import JsonObject
+from opentelemetry import baggage
 
 from spanner_retry import after_commit, run_with_retry, schema
 from spanner_retry._once import commit_ids
@@ -66,15 +67,19 @@ class Page(pydantic.BaseModel, Generic[T], extra="allow"):
     _seen: int = 0
 
 
+Access = enum.IntFlag("Access", "READ WRITE")
+
+
 class Point(NamedTuple):
     x: float
 
 
-Extended = tuple[Typed, Page[Line], list[Point | Line], Line, list[object]]
+Extended = tuple[Typed, Page[Line], list[Point | Line], Access, Line, list[object]]
 EXTENDED = (
     TYPED,
     Page(items=[Line(Decimal(1))], cursor="a"),
     [Point(1), Line(Decimal(2))],
+    Access.READ | 8,
     Line(None),
     [
         *(frozenset([1]), OrderedDict(a=1), Counter("a"), deque([1], 2), defaultdict(list, a=[1])),
@@ -189,6 +194,7 @@ def test_stored_objects_are_rebuilt(spanner_emulator):
     database, got = load(spanner_emulator, fixture, "googlesql"), []
 
     def hook(value: Extended):
+        assert baggage.get_all() == {"tenant": "ann"}
         got.append(value)
 
     durable("extended")(hook), durable("ordered")(hook)
