@@ -31,6 +31,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation
 	$(BIN)/python -m tests.rivals
 	$(BIN)/python -m tests.crashes
+	$(BIN)/python -m tests.payments
 	$(BIN)/python -m tests.sweep
 
 lint: $(VENV)/.test

@@ -2,6 +2,7 @@
 
 import uuid
 
+from fastapi import HTTPException
 from google.cloud.spanner import KeySet
 from google.cloud.spanner_v1.snapshot import Snapshot
 from google.cloud.spanner_v1.transaction import Transaction
@@ -9,14 +10,6 @@ from pydantic import BaseModel, Field
 
 from spanner_retry import after_commit
 from spanner_retry.outbox import current_delivery, durable
-
-
-class UnknownAccount(Exception):
-    pass
-
-
-class InsufficientFunds(Exception):
-    pass
 
 
 class Payment(BaseModel):
@@ -38,17 +31,16 @@ class Account(BaseModel):
 def look_up(snapshot: Snapshot, account: str) -> Account:
     for (balance,) in list(snapshot.read("Accounts", ["Balance"], KeySet([[account]]))):
         return Account(id=account, balance=balance)
-    raise UnknownAccount
+    raise HTTPException(404, "There is no such account.")
 
 
 def pay(txn: Transaction, payment: Payment) -> Receipt:
-    """A repeated request gets the same `Receipt`, which is rebuilt by this annotation."""
     payer, payee, amount = payment.payer, payment.payee, payment.amount
     balances = dict(txn.read("Accounts", ["Id", "Balance"], KeySet([[payer], [payee]])))
     if payer not in balances or payee not in balances:
-        raise UnknownAccount
+        raise HTTPException(404, "There is no such account.")
     if balances[payer] < amount:
-        raise InsufficientFunds
+        raise HTTPException(402, "The payer's balance is too low.")
     balances[payer] -= amount
     balances[payee] += amount
     receipt = Receipt(id=uuid.uuid4().hex, balance=balances[payer])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -95,6 +96,29 @@ def transactional(
         options: Those of `run_with_retry`. `contention_key` may also be a function of the
             call's arguments.
     """
+    make = transactional_of(
+        database,
+        join=join,
+        read_only=read_only,
+        idempotency_key=idempotency_key,
+        idempotency_fingerprint=idempotency_fingerprint,
+        idempotency_retention=idempotency_retention,
+        **options,
+    )
+    return cast(_Decorator, lambda f, /: make(f).wrapper())
+
+
+def transactional_of(
+    database: Any,
+    *,
+    join: bool = False,
+    read_only: bool = False,
+    idempotency_key: object = None,
+    idempotency_fingerprint: object = None,
+    idempotency_retention: object = None,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], Transactional]:
+    """Check the options of a decorator, and return what applies them to a function."""
     if unknown := options.keys() - RESERVED - READ_OPTIONS:
         advice = right_place_for(min(unknown))
         raise TransactionUsageError(
@@ -116,12 +140,12 @@ def transactional(
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
     parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
-    def decorate(f: Callable[..., Any], /) -> Callable[..., Any]:
+    def make(f: Callable[..., Any]) -> Transactional:
         if type(f) in (classmethod, staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @transactional.")
-        return _Transactional(f, database, options, key_of, keying, join, read_only).wrapper()
+        return Transactional(f, database, options, key_of, keying, join, read_only)
 
-    return cast(_Decorator, decorate)
+    return make
 
 
 class _Keying(NamedTuple):
@@ -142,7 +166,7 @@ def _keying(key: Any, fingerprint: Any, retention: object) -> _Keying | None:
     return _Keying(key, fingerprint, keys.retention_of(retention))
 
 
-class _Transactional:
+class Transactional:
     """One decorated function."""
 
     def __init__(
@@ -162,8 +186,9 @@ class _Transactional:
         self._options = options
         self._key_of = key_of
         self._keying = keying
+        self._given_claim: keys.Claim | None = None
         self._name = callables.name_of(f)
-        self._signature, self._before = _without_transaction(f)
+        self.signature, self._before = _without_transaction(f)
         self._read_only = read_only
         staleness = parse_for_a_read(options).for_the_client if read_only else {}
         joined = JoinedFunction(self._name, options.get("isolation_level"), read_only, staleness)
@@ -192,10 +217,16 @@ class _Transactional:
 
         wrapper: Any = call_async if self._driver.asynchronous else call_sync
         functools.update_wrapper(wrapper, self._f)
-        wrapper.__signature__ = self._signature
+        wrapper.__signature__ = self.signature
         if self._driver.asynchronous and self._joined is not None:
             wrapper = MustBeAwaited(wrapper, self._name)
         return cast(Callable[..., Any], wrapper)
+
+    def with_claim(self, claim: keys.Claim) -> Callable[..., Any]:
+        """The wrapper for one call, whose key comes from elsewhere than its arguments."""
+        one_call = copy.copy(self)
+        one_call._given_claim = claim
+        return one_call.wrapper()
 
     def _has_factory(self) -> bool:
         return is_factory(self._database) and not _orm.is_orm(self._database)
@@ -252,7 +283,7 @@ class _Transactional:
         if self._key_of is not None:
             hot_keys = contention_keys(self._key_of(*args, **kwargs))
             settings = dataclasses.replace(settings, keys=hot_keys)
-        claim = self._claim(args, kwargs) if self._keying else None
+        claim = self._claim(args, kwargs) if self._keying else self._given_claim
         callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
         return new_call(self._driver, database, binding, callback, settings, claim)
 

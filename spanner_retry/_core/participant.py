@@ -21,6 +21,7 @@ class Participant:
 
     lasts_one_attempt = False  # Otherwise, it stays until the call ends.
     serves_mocks = False  # Whether `around` also applies when a mock runs the callback.
+    answers_declines = False  # Whether its caller takes a rollback in its stride, and goes on.
 
     def around(self, run: Run, driver: Driver) -> Run:
         """Wraps the callback. The first participant's wrapper is the innermost."""

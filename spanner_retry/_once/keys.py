@@ -28,7 +28,7 @@ from .._runtime.jobs import Event, run_to_end
 from .._storage.annotations import RETURN, annotation_of
 from .._storage.decoding import Decoder
 from .._storage.encoding import Encoder, hash_of_key
-from .._storage.refusals import AnnotationMismatch, Unfit
+from .._storage.refusals import MOST_BYTES, AnnotationMismatch, Unfit
 from .._telemetry import Telemetry
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from .fingerprints import Request, digest_of
@@ -37,6 +37,7 @@ from .tables import KEYS, KeyFormat, KeyRow
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
+NOTHING = object()  # In place of a result that is not to be stored.
 _NEW = object()
 
 
@@ -139,6 +140,8 @@ class _Keys(Participant):
 class Claim(Participant):
     """A key, and the request that it is claimed for."""
 
+    most_bytes = MOST_BYTES  # Of its stored result.
+
     def __init__(
         self,
         key: object,
@@ -147,7 +150,7 @@ class Claim(Participant):
         fn: Callable[..., Any],
     ) -> None:
         self._annotation = annotation_of(fn, RETURN)
-        self._key_hash = _hash_of(key)
+        self.key_hash = _hash_of(key)
         self._retention = retention
         try:
             self._request = request()
@@ -187,6 +190,10 @@ class Claim(Participant):
 
         return once_async if driver.asynchronous else once
 
+    def to_store(self, result: Any) -> object:
+        """What a duplicate is to get. With `NOTHING`, the work commits and the key stays free."""
+        return result
+
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
         if not KEYS.can_read(row.format_version):
             raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
@@ -213,16 +220,16 @@ class Claim(Participant):
         context = this_attempt()
         attempt, keys = context.attempt, context.participant(_Keys, context)
         mine = weakref.ref(context), Event()
-        user, ended = first_use = keys.first_uses.setdefault(self._key_hash, mine)
+        user, ended = first_use = keys.first_uses.setdefault(self.key_hash, mine)
         if first_use is mine:
             try:
-                row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self._key_hash)
+                row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self.key_hash)
                 if row is None:
-                    keys.absent[self._key_hash] = self
+                    keys.absent[self.key_hash] = self
                     if context.function is None:
-                        keys.of_the_call = self._key_hash
+                        keys.of_the_call = self.key_hash
                     return _NEW
-                keys.found[self._key_hash] = KeyRow(*row)
+                keys.found[self.key_hash] = KeyRow(*row)
             except BaseException:
                 ended.set()
                 raise
@@ -238,8 +245,8 @@ class Claim(Participant):
 
     def _duplicate(self, context: AttemptContext, keys: _Keys) -> object:
         attempt = context.attempt
-        stored = keys.found.get(self._key_hash)
-        if (row := stored or keys.new.get(self._key_hash)) is None:
+        stored = keys.found.get(self.key_hash)
+        if (row := stored or keys.new.get(self.key_hash)) is None:
             attempt.check_may_send()
             raise attempt.misuse(
                 "An earlier function with this idempotency key failed in this transaction",
@@ -255,23 +262,24 @@ class Claim(Participant):
         context = this_attempt()
         attempt = context.attempt
         attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
-        if attempt.wants_rollback:
+        stored = self.to_store(result)
+        if attempt.wants_rollback or stored is NOTHING:
             return result
         try:
-            text, version = self._encoded(result)
+            text, version = self._encoded(stored)
         except Unfit as unfit:
             discard(result)
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
         expires = SEAM.utc_now() + self._retention
-        row = KeyRow(self._key_hash, version, self._fingerprint.by_full_name, text, expires)
+        row = KeyRow(self.key_hash, version, self._fingerprint.by_full_name, text, expires)
         context.participant(Marker, context)
-        context.participant(_Keys, context).new[self._key_hash] = row
+        context.participant(_Keys, context).new[self.key_hash] = row
         return result
 
     def _encoded(self, result: object) -> tuple[str, int]:
         """Return the result as text, and the oldest format that can hold the row."""
-        encoder = Encoder("result")
+        encoder = Encoder("result", self.most_bytes)
         text = encoder.text_of(encoder.encode(result, self._annotation))
         is_plain = self._request.name is None and not encoder.needs_a_later_format
         return text, (KeyFormat.PLAIN if is_plain else KeyFormat.EXTENDED).value
@@ -279,8 +287,8 @@ class Claim(Participant):
     def _let_others_in(self) -> None:
         context = current.get()  # An abandoned task is closed in someone else's context, or none.
         keys = context and context.participants.get(_Keys)
-        if isinstance(keys, _Keys) and self._key_hash in keys.first_uses:
-            keys.first_uses[self._key_hash][1].set()
+        if isinstance(keys, _Keys) and self.key_hash in keys.first_uses:
+            keys.first_uses[self.key_hash][1].set()
 
 
 _REUSED = (

@@ -31,7 +31,8 @@ _USE_ANOTHER = "Use a plain value or a dataclass in its place, and no NaN"
 class Encoder:
     """Encodes the values of one row, which share its limit on size."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, most_bytes: int = MOST_BYTES) -> None:
+        self._most_bytes = most_bytes
         self.location = Location(where, "Flatten it")
         self.needs_a_later_format = False  # Whether it wrote a tag that the first one lacks.
         self._size = 0  # Of the JSON, at least. A huge value is refused before all of it is read.
@@ -58,7 +59,7 @@ class Encoder:
     def text_of(self, plain: object) -> str:
         text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
         data = text.encode(errors="backslashreplace")  # A lone surrogate becomes a JSON escape.
-        if len(data) > MOST_BYTES:
+        if len(data) > self._most_bytes:
             raise self._too_big()
         return data.decode()
 
@@ -127,7 +128,7 @@ class Encoder:
         ]
 
     def _scalar(self, value: Any, codec: scalars.Codec) -> object:
-        if type(value) is bytes and len(value) > MOST_BYTES:
+        if type(value) is bytes and len(value) > self._most_bytes:
             raise self._too_big()
         if codec.tag == "$json":  # The client would write all of it, however large.
             self._measure(value)
@@ -194,7 +195,7 @@ class Encoder:
             try:
                 attributes |= encoded({name: each})
             except Unfit:
-                if not _is_cached(kind, name) or self._size > MOST_BYTES:
+                if not _is_cached(kind, name) or self._size > self._most_bytes:
                     raise
                 # A `cached_property`, such as a client, is made again when it is next used.
                 self._size, self._objects_entered, self.location.keys = before
@@ -249,7 +250,7 @@ class Encoder:
 
     def _count(self, size: int) -> None:
         self._size += size
-        if self._size > MOST_BYTES:
+        if self._size > self._most_bytes:
             raise self._too_big()
 
     def _too_big(self) -> Unfit:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from .._api.decorator import transactional
+from .._api.decorator import Transactional, transactional_of
 from .._api.run import check_callback
 from .._runtime import callables, checks
 from .._runtime.code.scopes import DROPPED_PARAMETER
@@ -25,12 +25,20 @@ def is_under_atomic(f: object, alias: str) -> bool:
     return alias in getattr(f, _ALIASES, ())
 
 
-class _Atomic:
-    def __init__(self, alias: str, decorate: Callable[[Any], Any]) -> None:
+class Atomic:
+    """What `atomic(...)` returns."""
+
+    def __init__(self, alias: str, options: dict[str, Any]) -> None:
+        checks.instance("using", alias, str)
         self._alias = alias
-        self._decorate = decorate
+        self._make = transactional_of(lambda: connections[alias], **options)
 
     def __call__(self, f: Callable[P, R], /) -> Callable[P, R]:
+        decorated = self.marked(self.transactional(f).wrapper())
+        vars(decorated)["__wrapped__"] = f
+        return decorated
+
+    def transactional(self, f: Callable[..., Any]) -> Transactional:
         if isinstance(f, classmethod | staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @atomic.")
         if callable(f) and callables.is_coroutine_function(f):
@@ -39,10 +47,12 @@ class _Atomic:
                 "through sync_to_async()."
             )
         check_callback(f, THREADED)
-        decorated: Any = self._decorate(_taking_a_connection(f))
-        decorated.__wrapped__ = f
-        vars(decorated)[_ALIASES] = {*vars(decorated).get(_ALIASES, ()), self._alias}
-        return decorated  # type: ignore[no-any-return]
+        return self._make(_taking_a_connection(f))
+
+    def marked(self, view: Callable[..., Any]) -> Callable[..., Any]:
+        """Tell the middleware that this has a transaction of its own."""
+        vars(view)[_ALIASES] = {*vars(view).get(_ALIASES, ()), self._alias}
+        return view
 
     def __enter__(self) -> NoReturn:
         raise TransactionUsageError(
@@ -59,7 +69,7 @@ def atomic(using: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
 def atomic(
     using: str | None = None, *, savepoint: bool = True, durable: bool = False, **options: Any
-) -> _Atomic: ...
+) -> Atomic: ...
 def atomic(
     using: Any = None, *, savepoint: bool = True, durable: bool = False, **options: Any
 ) -> Any:
@@ -75,9 +85,8 @@ def atomic(
     """
     if callable(using) or isinstance(using, classmethod):
         return atomic(savepoint=savepoint, durable=durable, **options)(using)
-    checks.instance("using", alias := DEFAULT_DB_ALIAS if using is None else using, str)
     options.setdefault("join", not durable)
-    return _Atomic(alias, transactional(lambda: connections[alias], **options))
+    return Atomic(DEFAULT_DB_ALIAS if using is None else using, options)
 
 
 def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from google.cloud import pubsub_v1, spanner_v1
 
-from spanner_retry import after_commit, run_with_retry
+from spanner_retry import after_commit, run_with_retry, schema
 
 from .. import servers
 
@@ -18,6 +18,7 @@ BLOCKS = {
     for name, page in PAGES.items()
 }
 [GEVENT] = [block for block in BLOCKS["service.md"] if "patch_all" in block]  # Needs a process.
+ENDPOINTS = {"FastAPI": BLOCKS["endpoints.md"][:2], "Django": BLOCKS["endpoints.md"][2:]}
 CODE = {name: "\n".join(blocks).replace(GEVENT, "") for name, blocks in BLOCKS.items() if blocks}
 
 
@@ -26,7 +27,7 @@ def spanner_ddl():
     return (ROOT / "emulator/schema.sql").read_text()
 
 
-@pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md", "django.md"}))
+@pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md", "django.md", "endpoints.md"}))
 def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_async_database):
     names = {
         "__name__": "page",
@@ -34,6 +35,13 @@ def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_asyn
         "async_database": spanner_async_database,
     }
     exec(compile(CODE[name], name, "exec"), names)
+
+
+def test_the_fastapi_endpoint_passes_its_test(direct, capsys):
+    direct.update_ddl(schema.ddl()).result()
+    exec(compile("\n".join(ENDPOINTS["FastAPI"]), "page", "exec"), page := {"database": direct})
+    page["test_a_repeat_pays_once"]()
+    assert capsys.readouterr().out == "alice paid 10\n"
 
 
 def test_the_example_of_testing_a_hook_passes(direct, capsys):
@@ -46,7 +54,8 @@ def test_the_example_of_testing_a_hook_passes(direct, capsys):
 @pytest.mark.skipif(spanner_v1.__version__ == "3.64.0", reason="mypy cannot find its `spanner`")
 def test_the_examples_pass_strict_mypy_but_for_their_missing_annotations(tmp_path):
     given = "from google.cloud.spanner_v1.database import Database\ndatabase: Database\n"
-    for name, code in CODE.items():
+    parts = {name: "\n".join(blocks) for name, blocks in ENDPOINTS.items()}
+    for name, code in (CODE | {"endpoints.md": ""} | parts).items():
         (tmp_path / f"page_{re.sub(r'[.-]', '_', name)}.py").write_text(given + code)
     # The examples leave out annotations, and use names that stand for the reader's own.
     excused = "no-untyped-def", "no-untyped-call", "name-defined", "var-annotated", "no-redef"

@@ -87,8 +87,8 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         )
         worker = service.start_a_worker()
 
-        refused = [("a", 101), ("a", 10, "nobody"), ("a", -1), (None,)]
-        assert [service.pay(*each).status_code for each in refused] == [402, 404, 422, 422]
+        refused = [("a", 101), ("b", 10, "nobody"), ("c", -1), (None,)]
+        assert [service.pay(*each).status_code for each in refused] == [402, 404, 422, 400]
         faults.outage("query")
         reply = service.pay("aborted")
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")

@@ -7,7 +7,6 @@ import functools
 import json
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal, localcontext
-from unittest import mock
 from zoneinfo import ZoneInfo
 
 import freezegun
@@ -265,8 +264,8 @@ def test_a_huge_value_is_refused_after_about_a_mebibyte_of_it_is_read(item):
 @given(values)
 def test_and_a_value_that_just_fits_is_not(value):
     size = len(encode(value, "result").encode())
-    with mock.patch.object(encoding, "MOST_BYTES", size):
-        encode(value, "result")
+    encoder = encoding.Encoder("result", size)
+    assert decode(encoder.text_of(encoder.encode(value, Expected(list)))) == value
 
 
 def test_a_request_over_the_limit_is_refused_and_one_of_a_whole_commit_is_not():

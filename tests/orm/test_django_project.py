@@ -85,7 +85,7 @@ def test_the_commands(run, direct):
 def test_a_projects_own_tests(run, has_app):
     selection = [] if has_app else ["-k", "not flush"]
     output = run("pytest", "-q", "-p", "no:cacheprovider", "checks.py", *selection, HAS_APP=has_app)
-    assert f"{14 if has_app else 12} passed" in output
+    assert f"{16 if has_app else 14} passed" in output
 
 
 @pytest.mark.long

@@ -121,16 +121,20 @@ def an_ordered_message_is_deleted_unread(patch):
 
 # Each with the rule that it breaks, and a seed that shows it. After a change, later ones are tried.
 PLANTED = [
-    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 12),
+    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 13),
     (the_last_statement_is_kept, "An error that no fault explains", 0),
     (a_cursor_outruns_its_read, "A message landed behind a cursor or a floor", 5),
-    (the_marker_is_upserted, "It committed, and said that it had not", 3),
-    (the_fence_is_skipped, "It committed, and said that it had not", 15),
+    (the_marker_is_upserted, "It committed, and said that it had not", 37),
+    (the_fence_is_skipped, "It committed, and said that it had not", 17),
     (the_lease_is_not_checked, "A leased message was changed by another process", 0),
     (the_floor_is_too_high, "A message is under the floor", 1),
     (a_line_admits_in_any_order, "A message started out of turn", 0),
-    (a_missing_head_is_not_looked_for, "It did not finish once the faults had stopped", 7),
-    (an_ordered_message_is_deleted_unread, "An ordered message was finished by another process", 2),
+    (a_missing_head_is_not_looked_for, "It did not finish once the faults had stopped", 51),
+    (
+        an_ordered_message_is_deleted_unread,
+        "An ordered message was finished by another process",
+        24,
+    ),
 ]
 
 

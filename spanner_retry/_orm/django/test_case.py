@@ -40,8 +40,12 @@ class BlockInATest(AtomicBlock):
         super().attempt_closed(attempt)
         outcome = outcome_of(attempt)
         if outcome.ending is Ending.NOT_COMMITTED and not attempt.is_read_only:
-            self._wrapper.set_rollback(True)
-            self._wrapper.rollback_exc = outcome.error
+            goes_on = [
+                each for each in self._context.participants.values() if each.answers_declines
+            ]
+            if self._driver.may_have_written or not goes_on:
+                self._wrapper.set_rollback(True)
+                self._wrapper.rollback_exc = outcome.error
         elif SEAM.collect_hooks is None:
             entries = {id(hook): entry for entry, hook in self._on_commit.hooks}
             for hook in attempt.hooks:

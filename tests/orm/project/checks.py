@@ -9,10 +9,11 @@ from bank.hooks import send
 from bank.models import Account
 from django.core.management import call_command
 from django.db import connection, transaction
-from django.test import TestCase
+from django.http import Http404, JsonResponse
+from django.test import RequestFactory, TestCase
 
 from spanner_retry import SideEffectError, TransactionUsageError, after_commit, after_rollback
-from spanner_retry.django import atomic
+from spanner_retry.django import atomic, idempotent
 
 calls = []
 
@@ -57,6 +58,32 @@ class InATestCase(TestCase):
     def test_a_block_of_the_tests_own_code_is_still_refused(self):
         with pytest.raises(TransactionUsageError, match="open Django"), transaction.atomic():
             open_account("bob")
+
+
+@idempotent(scope=lambda request: "ann")
+def open_by_post(request):
+    name = request.POST["name"]
+    if name != "nobody":
+        Account.objects.create(id=name, balance=1)
+    if name != "bob":
+        raise Http404
+    return JsonResponse({"opened": name})
+
+
+def post(name):
+    request = RequestFactory().post("/", {"name": name}, headers={"Idempotency-Key": name})
+    response = open_by_post(request)
+    return response.status_code, response.get("Idempotent-Replayed")
+
+
+def test_an_endpoint_and_its_decline_are_replayed(db):
+    answers = [post(name) for name in ("nobody", "nobody", "bob", "bob")]
+    assert answers == [(404, None), (404, "true"), (200, None), (200, "true")]
+    assert Account.objects.count() == 1
+
+
+def test_an_endpoint_that_wrote_and_declined_marks_the_transaction(db):
+    assert post("cy") == (404, None) and transaction.get_rollback()
 
 
 def fail():
