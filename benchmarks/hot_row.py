@@ -151,7 +151,7 @@ def run(emulator):
     report.target(f"{KEYED}: 1.00 attempts per commit", f"{attempts:.2f}", attempts == 1)
     rate, _, tail, attempts = got[LEARNING]
     rate, tail = rate / got[KEYED][0], tail / got[DEFAULT][2]
-    report.target(f"{LEARNING}: 0.85x the throughput of a key", f"{rate:.2f}x", rate >= 0.85)
+    report.target(f"{LEARNING}: 0.90x the throughput of a key", f"{rate:.2f}x", rate >= 0.9)
     report.target(f"{LEARNING}: 1.15 attempts per commit", f"{attempts:.2f}", attempts <= 1.15)
     report.target(f"{LEARNING}: a third of the default's p99", f"{tail:.2f}x", tail <= 1 / 3)
     return got

@@ -2,15 +2,20 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from random import Random
 from statistics import quantiles
 from typing import NamedTuple
+from unittest import mock
 
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import RetryPolicy, run_with_retry_async
+from spanner_retry import RetryPolicy, after_commit, run_with_retry_async
+from spanner_retry._api import ddl
+from spanner_retry._outbox import registry
 from spanner_retry._rules.tables import Column, Table
-from tests.model import Network, Spanner, World, connect
+from spanner_retry.outbox import durable
+from tests.model import Network, Settings, Spanner, World, connect
 
 from . import report
 from .counter import Tally
@@ -19,6 +24,8 @@ THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commi
 CALLS = 3000
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
 _TABLES = [Table(name, _COLUMNS, 1, frozenset()) for name in ("accounts", "settings")]
+_PROFILES = Table("profiles", (*_COLUMNS, Column("name", "text")), 1, frozenset())
+_HINTED = "@{LOCK_SCANNED_RANGES=exclusive} SELECT balance FROM profiles WHERE id = @id"
 _JOIN = "SELECT a.balance FROM accounts a, settings b WHERE a.id = @id AND b.id = @other"
 
 
@@ -27,7 +34,6 @@ class Plan(NamedTuple):
 
     reads: list  # Each is a table and a key, or a query and its parameters.
     writes: list  # Accounts.
-    has_its_own_function: bool = False
 
 
 def updating(*accounts, after=()):
@@ -57,8 +63,8 @@ def joined(rows):
     return plan
 
 
-def mostly_read(share, elsewhere=False):
-    return lambda rng, now: Plan(HOT.reads, [], elsewhere) if rng.random() < share else HOT
+def mostly_read(share):
+    return lambda rng, now: Plan(HOT.reads, []) if rng.random() < share else HOT
 
 
 HOT = updating(0)
@@ -79,7 +85,6 @@ WORKLOADS = {
     "One hot row, joined with a settings row": (1, 16, joined(1)),
     "The same, in 8 processes": (8, 4, joined(1)),
     "A hot row that 9 calls in 10 only read": (1, 16, mostly_read(0.9)),
-    "The same, from another function": (1, 16, mostly_read(0.9, elsewhere=True)),
     "A hot row that half of the calls only read": (1, 16, mostly_read(0.5)),
 }
 
@@ -105,14 +110,10 @@ def measure(workload, learns, seed=0, calls=CALLS):
         for key in plan.writes:
             txn.insert_or_update("accounts", ["id", "balance"], [[key, 1]])
 
-    async def another(txn, plan):
-        await callback(txn, plan)
-
     async def worker(database):
         while next(numbers) < calls:
             started, plan = world.now, choose(rng, world.now)
-            function = another if plan.has_its_own_function else callback
-            await run_with_retry_async(database, function, plan, policy=policy)
+            await run_with_retry_async(database, callback, plan, policy=policy)
             latencies.append(world.now - started)
 
     async def process():
@@ -129,21 +130,115 @@ def measure(workload, learns, seed=0, calls=CALLS):
     return calls / seconds, quantiles(latencies, n=100)[98] * 1000, len(attempts) / calls
 
 
+def for_a_while(world, network, seconds, processes, works):
+    """Each process has a worker for each of `works`. Returns their calls a second, by function."""
+    counts = Counter()
+
+    async def worker(database, work):
+        while world.now < seconds:
+            await work(database)
+            counts[work] += 1
+
+    async def process():
+        database = await connect(network)
+        await asyncio.gather(*[worker(database, work) for work in works])
+
+    async def main():
+        tasks = [world.start_process(number).start(process()) for number in range(processes)]
+        while not all(task.done() for task in tasks):
+            await asyncio.sleep(0.002)
+        return world.now
+
+    took = world.run(main())
+    return {work: count / took for work, count in counts.items()}, counts
+
+
+class Rates(NamedTuple):
+    writers: float
+    attempts: float  # For each of their commits.
+    others: float
+
+
+def beside_bystanders(way, processes=1, seconds=5):
+    """Eight writers read a hot row whole and update its balance. Eight others read its name."""
+    network = Network(Spanner(world := World(0), [_PROFILES]))
+    network.server.load("profiles", [{"id": 0, "balance": 0, "name": "a"}])
+    policy, attempts = RetryPolicy(learn_contention=way == "learn", side_effects="off"), Tally()
+
+    async def read(txn, *columns):
+        return [row async for row in await txn.read("profiles", columns, KeySet([[0]]))]
+
+    async def update(txn):
+        attempts.add_one()
+        if way == "hint":
+            [row async for row in await txn.execute_sql(_HINTED, {"id": 0})]
+        else:
+            await read(txn, "balance", "name")
+        await asyncio.sleep(world.about(THINKING))
+        txn.update("profiles", ["id", "balance"], [[0, 1]])
+
+    async def look(txn):
+        await read(txn, "name")
+        await asyncio.sleep(world.about(THINKING))
+
+    def writer(database):
+        return run_with_retry_async(database, update, policy=policy)
+
+    def other(database):
+        return run_with_retry_async(database, look, policy=policy)
+
+    works = [writer, other] * (8 // processes)
+    rates, counts = for_a_while(world, network, seconds, processes, works)
+    return Rates(rates[writer], len(attempts) / counts[writer], rates[other])
+
+
+def with_durable_hooks(messages, locks_prefixes, seconds=0.4):
+    """Commits a second of 64 workers that share no row. No relay runs."""
+    settings = Settings(locks_timestamp_prefixes=locks_prefixes)
+    network = Network(Spanner(world := World(0), [*_TABLES, *ddl.TABLES], settings))
+    policy = RetryPolicy(side_effects="off")
+
+    async def callback(txn):
+        key = world.rng.getrandbits(60)
+        [row async for row in await txn.read("accounts", ["balance"], KeySet([[key]]))]
+        txn.insert_or_update("accounts", ["id", "balance"], [[key, 1]])
+        for _ in range(messages):
+            after_commit(hook)
+
+    def work(database):
+        return run_with_retry_async(database, callback, policy=policy)
+
+    with mock.patch.dict(registry.by_name):
+        hook = durable("nothing", inline=False)(lambda: None)
+        return for_a_while(world, network, seconds, 1, [work] * 64)[0][work]
+
+
 def run():
-    rows, rates, tails, attempts = [], {}, {}, {}
+    rows, ratios = [], {}
     for name, workload in WORKLOADS.items():
         off, on = measure(workload, False), measure(workload, True)
-        rates[name], tails[name], attempts[name] = on[0] / off[0], on[1] / off[1], on[2]
+        ratios[name] = on[0] / off[0]
         pairs = f"{off[0]:,.0f} / {on[0]:,.0f}", f"{off[1]:,.0f} / {on[1]:,.0f}"
         rows.append([name, *pairs, f"{off[2]:.2f} / {on[2]:.2f}"])
     header = ["Workload", "Commits/s", "p99, ms", "Attempts per commit"]
     report.table("On a model of Spanner: learn_contention off / on", header, rows)
-    hot, skewed = "One hot row, 8 processes", "Zipf transfers, 1,000 accounts"
-    report.target(f"{hot}: at most 1.2 attempts", f"{attempts[hot]:.2f}", attempts[hot] <= 1.2)
-    for name in skewed, f"{skewed}, 8 processes":
-        report.target(f"{name}: 1.15x the throughput", f"{rates[name]:.2f}x", rates[name] >= 1.15)
-    for name in hot, skewed, f"{skewed}, 8 processes":
-        report.target(f"{name}: half the p99", f"{tails[name]:.2f}x", tails[name] <= 0.5)
-    rate, tail = min(rates.values()), max(tails.values())
-    report.target("Every workload: at least 0.95x the throughput", f"{rate:.2f}x", rate >= 0.95)
-    report.target("Every workload: at most 1.1x the p99", f"{tail:.2f}x", tail <= 1.1)
+
+    rows = []
+    for processes in 1, 8:
+        found = {way: beside_bystanders(way, processes) for way in ("default", "learn", "hint")}
+        for way, (writers, attempts, others) in found.items():
+            rows.append([processes, way, f"{writers:,.0f}", f"{attempts:.2f}", f"{others:,.0f}"])
+        ratios[f"writers, {processes}"] = found["learn"].writers / found["default"].writers
+        ratios[f"bystanders, {processes}"] = found["learn"].others / found["default"].others
+    header = ["Processes", "Way", "Writers a second", "Attempts per commit", "The others"]
+    report.table("A hot row, and others that read another of its columns", header, rows)
+    worst = min(ratios, key=ratios.get)
+    measured = f"{ratios[worst]:.2f}x, for {worst}"
+    report.target("the learned queue: 0.95x on every workload", measured, ratios[worst] >= 0.95)
+
+    rows = [
+        [messages, *[f"{with_durable_hooks(messages, locks):,.0f}" for locks in (False, True)]]
+        for messages in (0, 1, 10)
+    ]
+    header = ["Messages in a commit", "The lock is on the whole key", "It is on the prefix"]
+    report.table("Commits a second with durable hooks", header, rows)

@@ -16,11 +16,17 @@ from unittest import mock
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from spanner_retry import RetryPolicy, run_with_retry, run_with_retry_async, transactional
+from spanner_retry import (
+    RetryPolicy,
+    read_with_retry,
+    run_with_retry,
+    run_with_retry_async,
+    transactional,
+)
 from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
 
 from . import report
-from .counter import Tally, fresh_counter, increment, increment_async
+from .counter import ROW, Tally, fresh_counter, increment, increment_async
 from .delay import delayed
 
 ROUNDS = 3000
@@ -66,6 +72,20 @@ def compare(emulator, driver, *, multiplexed=True, traced=False, learns=False, v
         return asyncio.run(alternate(calls, callback))
 
 
+def compare_reads(emulator):
+    def look(snapshot, _):
+        list(snapshot.read("Counter", ["Value"], ROW))
+
+    def in_a_snapshot(callback, tally):
+        with database.snapshot(multi_use=True) as snapshot:
+            callback(snapshot, tally)
+
+    variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS": "true"}
+    with fresh_counter(emulator, 0) as direct, mock.patch.dict(os.environ, variable):
+        database = emulator.connect(direct)
+        return asyncio.run(alternate([in_a_snapshot, partial(read_with_retry, database)], look))
+
+
 def import_time(statement):
     """The median milliseconds that it adds to importing the client, with bytecode cached."""
     script = (
@@ -102,6 +122,10 @@ def run(emulator):
     header = ["Session", "Driver", "Tracing", "Wall, ms", "Ratio", "CPU, ms", "Ratio"]
     report.table("No contention, guard on: the plain client / ours", header, rows)
     report.target("at most 1.10x the plain client", f"{max(ratios):.3f}x", max(ratios) <= 1.10)
+
+    plain, ours = compare_reads(emulator)
+    ratio = ours[1] / plain[1]
+    report.target("a read takes 1.15x a snapshot's CPU", f"{ratio:.3f}x", ratio <= 1.15)
 
     with delayed(emulator.host, 0.001) as host:
         times = {driver: compare(emulator, driver, via=host) for driver in DRIVERS}

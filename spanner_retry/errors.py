@@ -53,7 +53,14 @@ class RetriesExhausted(SpannerRetryError):
             "budget": ("retry budget", "Many calls are failing: shed load and come back later."),
         }[reason]
         place = f"column {column} in table {table}" if column else f"table {table}"
-        conflict = f"It kept losing to other transactions over {place}. " if table else ""
+        conflict = ""
+        if table:
+            conflict = (
+                f"It kept losing to other transactions over {place}. To make them wait instead, "
+                "read just the columns that you will write, exclusively: "
+                f"@{{LOCK_SCANNED_RANGES=exclusive}} SELECT {column or '...'} FROM {table} "
+                "WHERE ... (in PostgreSQL, /*@ lock_scanned_ranges=exclusive */). "
+            )
         super().__init__(
             f"The transaction ran out of {limit} after {attempts} attempt(s) in {elapsed:.3f} s. "
             f"{conflict}Nothing was committed; the last error is the __cause__. {advice}"

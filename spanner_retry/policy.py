@@ -33,8 +33,8 @@ class RetryPolicy:
             class, a tuple of them, or a function that is given the error.
         settle_commits: Write a marker row with each Commit, by which one that gets no answer is
             settled. It needs the tables of `spanner_retry.schema`.
-        learn_contention: Experimental. Notice hot rows, and have their transactions take turns, by
-            marking reads as exclusive or by queueing attempts.
+        learn_contention: Experimental. Notice hot rows, and have their transactions take turns
+            within this process.
         error_messages: Put the messages of errors on spans and in logs. They can hold row keys
             and other data of yours.
     """

@@ -41,8 +41,8 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
-from spanner_retry._load.learning.hot_statements import Place
-from spanner_retry._load.learning.turns import _shared
+from spanner_retry._load.hot_statements import Place
+from spanner_retry._load.learned_queue import _shared
 from spanner_retry._runtime import jobs
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import schema
 from .._api.ddl import DIALECTS, additions_for
-from .._client.single_use import DIALECT_QUERY
+from .._client.own_rows import DIALECT_QUERY
 from .._runtime.callables import printable
 from .common import Databases, Refusal, add_command, open_client, open_database
 

@@ -3,7 +3,7 @@
 The client is imported on first use, so that importing this package stays cheap.
 """
 
-from . import by_key, cells, single_use
+from . import cells, own_rows
 from .classes import (
     database_behind,
     forbid_plain_transactions,
@@ -29,7 +29,6 @@ __all__ = [
     "Sender",
     "Snapshot",
     "Transaction",
-    "by_key",
     "cells",
     "database_behind",
     "forbid_plain_transactions",
@@ -37,8 +36,8 @@ __all__ = [
     "is_patched",
     "is_result_set",
     "isolation",
+    "own_rows",
     "refusals_to_write",
-    "single_use",
     "skip_region_lookup",
     "supported_version",
     "tracer_provider",

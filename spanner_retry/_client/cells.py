@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from .._rules.tables import COMMIT_TIMESTAMP
 from .._runtime.drivers import Driver
+from .own_rows import query_strongly
 from .sender import Sender
-from .single_use import query_strongly
 
-OWN_READ = {"request_tag": "spanner_retry"}  # The request options of a read that is not the user's.
+COMPARING = {"request_tag": "spanner_retry.cells"}  # The options of our read of the user's rows.
 _PRIMARY_KEYS = (
     "SELECT table_schema, table_name, column_name, spanner_type "
     "FROM information_schema.index_columns WHERE index_type = 'PRIMARY_KEY' "
@@ -66,7 +66,7 @@ async def read(
     driver: Driver, txn: Any, table: str, columns: Sequence[str], keys: Any
 ) -> list[str]:
     """Those cells as the transaction sees them now, in a form that can be compared."""
-    rows = txn.read(table, columns, keys, request_options=OWN_READ)
+    rows = txn.read(table, columns, keys, request_options=COMPARING)
     found = [row async for row in await rows] if driver.asynchronous else list(rows)
     return list(map(repr, found))
 

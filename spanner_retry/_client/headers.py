@@ -1,12 +1,14 @@
 """The headers that the client would put on a request, for the requests that we build ourselves."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, cast
 
 from opentelemetry import propagate, trace
 
 from .classes import require_names
-from .routes import Metadata
+
+Metadata = Sequence[tuple[str, Any]]
 
 _REQUEST_ID = "x-goog-spanner-request-id"
 

@@ -7,23 +7,18 @@ from typing import Any, Protocol
 from .._rules.availability import Availability
 from .._rules.schedule import Schedule
 from .._runtime.drivers import Driver
-from . import headers, routes
-from .routes import Metadata
+from . import headers
+from .headers import Metadata
 
 # Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
 
 
-class WatchedRead(Protocol):
-    def answered(self, result: Any) -> None: ...
-    def take_back_mark(self) -> bool: ...
-
-
 class Watcher(Protocol):
     """Sees the fields of each request of an attempt before it is first sent."""
 
-    async def sending(self, method: str, request: Any) -> WatchedRead | None:
-        """It may hold the request back, and may mark a read as exclusive."""
+    async def sending(self, method: str, request: Any) -> None:
+        """It may hold the request back."""
 
     def committing(self, request: Any) -> None: ...
 
@@ -74,7 +69,9 @@ class Rpc:
         if self.sends:
             self._metadata = headers.for_resend(self._metadata)
         self.sends += 1
-        api, timeout = sender.database.spanner_api, until - sender.schedule.now()
+        # The transport's own stubs cost less, but only these methods know the client's headers.
+        method = getattr(sender.database.spanner_api, self.method)
+        timeout = until - sender.schedule.now()
         return sender.driver.call(
-            routes.send, api, self.method, self.message, self._metadata, timeout
+            method, request=self.message, metadata=self._metadata, retry=None, timeout=timeout
         )

@@ -10,7 +10,7 @@ from .._rules.attempt import Attempt
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.jobs import Event
 from ..errors import RetriesExhausted
-from .sender import Rpc, Sender, WatchedRead, Watcher
+from .sender import Rpc, Sender, Watcher
 
 # gRPC's clock is not ours, so its timeout can fire a little before our deadline.
 _CLOCK_SLACK = 0.05
@@ -87,7 +87,6 @@ class StatementRpc:
         self._sender = sender
         self._gate = gate
         self._token = token
-        self._watched: WatchedRead | None = None
         self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
 
     @property
@@ -137,8 +136,6 @@ class StatementRpc:
         """A result set, or a part of one."""
         self.began(result.metadata.transaction)
         self._token.offer(result, was_due=True)
-        if self._watched is not None:
-            self._watched.answered(result)
 
     async def recover(self, error: api.GoogleAPICallError) -> None:
         """Return when it is time to send again. Otherwise, raise what the callback gets."""
@@ -157,8 +154,6 @@ class StatementRpc:
         if not self._is_worth_resending(error):
             sender.availability.saw_refusal(error)
             attempt.refused(self.phase, error)
-            if self._watched and attempt.may_commit and self._watched.take_back_mark():
-                return
             raise error
         sender.availability.saw_outage(error)
         try:
@@ -198,7 +193,7 @@ class StatementRpc:
         schedule, since = self._sender.schedule, self.waiting_since
         try:
             fields = type(self.message).pb(self.message)
-            self._watched = await watcher.sending(self._rpc.method, fields)
+            await watcher.sending(self._rpc.method, fields)
         finally:
             self.waiting_since = schedule.now()
         self._until = min(schedule.deadline, self._until + (self.waiting_since - since))

@@ -119,3 +119,33 @@ class Stream:
     def _failed(self, error: BaseException) -> None:
         self.statement.abandon(error)
         self.close()
+
+
+class WholeResult:
+    """The reply to a unary `Read`, as the stream of one part that the client expects."""
+
+    def __init__(self, reply: Any) -> None:
+        from google.cloud.spanner_v1 import PartialResultSet
+
+        result = type(reply).pb(reply)
+        part = PartialResultSet.pb()(metadata=result.metadata)
+        for row in result.rows:
+            part.values.extend(row.values)
+        self._parts = [PartialResultSet.wrap(part)]
+        self.cancel = self._parts.clear  # In C, like that of a `Stream`.
+
+    def __iter__(self) -> WholeResult:
+        return self
+
+    def __aiter__(self) -> WholeResult:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._parts:
+            raise StopIteration
+        return self._parts.pop()
+
+    async def __anext__(self) -> Any:
+        if not self._parts:
+            raise StopAsyncIteration
+        return self._parts.pop()

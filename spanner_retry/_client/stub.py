@@ -9,11 +9,11 @@ from google.api_core import exceptions as api
 from .._rules.attempt import Attempt, AttemptAborted, Stage
 from .._runtime.interruptions import is_interruption
 from .commit import Commit, NotSettled, roll_back
-from .headers import with_new_request_id
-from .routes import Metadata
+from .headers import Metadata, with_new_request_id
+from .own_rows import TAG
 from .sender import Rpc, Sender
 from .statement_rpc import BeginGate, PrecommitToken, StatementRpc
-from .streams import Stream
+from .streams import Stream, WholeResult
 
 _ABORTED = 10  # google.rpc.Code
 _LAST = {
@@ -51,13 +51,17 @@ class TransactionStub:
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
     ) -> Any:
         self._attempt.check_may_run_statement()
+        fields = type(request).pb(request)
+        if method == "streaming_read" and fields.request_options.request_tag == TAG:
+            self.opened.append(fields.table)
+            statement = self._statement("read", request, metadata, timeout)
+            return self._run_or_return_awaitable(self._read_whole(statement))
         stream = self.streams.get(id(request))  # The client resumes with the same message.
         if stream is None:
             statement = self._statement(method, request, metadata, timeout)
             stream = self.streams[id(request)] = Stream(
                 statement, self._attempt, self._sender.driver, self.streams
             )
-            fields = type(request).pb(request)
             self.opened.append(fields.table if method == "streaming_read" else fields.sql)
         return self._run_or_return_awaitable(stream.open())
 
@@ -123,6 +127,10 @@ class TransactionStub:
                 error,
             )
         return reply
+
+    async def _read_whole(self, statement: StatementRpc) -> WholeResult:
+        """Our own reads are small, and the unary RPC takes less CPU than a stream."""
+        return WholeResult(await self._send(statement))
 
     async def _begin(self, request: Any, metadata: Metadata) -> Any:
         statement = self._statement("begin_transaction", request, metadata)

@@ -15,7 +15,7 @@ from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.references import within_reach
-from .cells import OWN_READ
+from .cells import COMPARING
 from .classes import is_result_set
 from .stub import TransactionStub
 
@@ -167,7 +167,7 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
-                    if not dml and kwargs.get("request_options") is not OWN_READ:
+                    if not dml and kwargs.get("request_options") is not COMPARING:
                         self._note_read(text, _columns_in(name, args, kwargs))
                 return result
             except BaseException as error:

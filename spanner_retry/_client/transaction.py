@@ -11,7 +11,7 @@ from .._rules.commit_state import CommitState
 from .._rules.tables import Insert
 from .._runtime.interruptions import ignoring
 from .._runtime.jobs import Job
-from . import by_key
+from . import own_rows
 from .classes import require_names, unsupported
 from .sender import Sender
 from .stub import TransactionStub
@@ -102,7 +102,7 @@ class Transaction:
             database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
 
     async def read_row(self, table: str, columns: Sequence[str], key: str) -> Sequence[Any] | None:
-        rows = await by_key.read(self._sender.driver, self.txn, table, columns, [key])
+        rows = await own_rows.read_in(self._sender.driver, self.txn, table, columns, [key])
         return rows[0] if rows else None
 
     async def stop_committing(self) -> None:

@@ -24,7 +24,7 @@ from .._rules import sql
 from .._rules.attempt import Attempt
 from .._runtime.callables import printable
 from .context import AttemptContext, current
-from .own_requests import send_outside_a_call
+from .own_requests import on_its_own_session
 from .participant import Participant
 
 _MOST_DATABASES = 256
@@ -189,7 +189,7 @@ class Overwrites(Participant):
         sender, database = self._sender, self._attempt.database
         keys = _primary_keys.get(database, {})
         if table not in keys:
-            keys = await send_outside_a_call(
+            keys = await on_its_own_session(
                 lambda session: cells.primary_keys(sender, session, sender.schedule.deadline),
                 sender,
                 "query",

@@ -18,25 +18,24 @@ from .sessions import SessionLease
 T = TypeVar("T")
 
 
-async def send_alone(
-    database: Any,
-    driver: Driver,
-    options: Options,
-    request: Callable[..., Awaitable[T]],
-    *args: Any,
+def sender_for(database: Any, driver: Driver, options: Options) -> Sender:
+    """For requests that belong to no call. Its deadline starts now, and it reports nothing."""
+    return Sender(database, driver, schedule_for(options), lambda *_: nullcontext())
+
+
+async def send(
+    sender: Sender, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
 ) -> T:
-    """With no telemetry. `request` takes a sender, a session, `args` and a deadline."""
-    schedule = schedule_for(options)
-    sender = Sender(database, driver, schedule, lambda *_: nullcontext())
+    """Send one of `own_rows`'s requests, on a session of its own, until the sender's deadline."""
 
     def step(session: str) -> Awaitable[T]:
-        return request(sender, session, *args, schedule.deadline)
+        return request(sender, session, *args, sender.schedule.deadline, **kwargs)
 
-    return await send_outside_a_call(step, sender, "own")
+    return await on_its_own_session(step, sender, "own")
 
 
-async def send_outside_a_call(step: Callable[[str], Awaitable[T]], sender: Sender, phase: str) -> T:
-    """`resend_until_answered`, on a session of its own and until the sender's deadline."""
+async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender, phase: str) -> T:
+    """`resend_until_answered`, until the sender's deadline."""
     lease, schedule = SessionLease(sender), sender.schedule
     try:
         return await resend_until_answered(step, sender, lease, lambda: schedule.deadline, phase)

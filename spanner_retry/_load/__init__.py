@@ -5,7 +5,7 @@ from .._core.options import Options
 from .._core.participant import Participant
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
-from .learning import Learner
+from .learned_queue import Turn
 
 
 def participants_for(options: Options, function_name: str) -> list[Participant]:
@@ -18,5 +18,5 @@ def participants_for(options: Options, function_name: str) -> list[Participant]:
     if options.keys:
         participants.append(QueueEntry(options.keys))
     if policy.learn_contention and not (options.is_read_only or running_callbacks()):
-        participants.append(EachAttempt(Learner, function_name))
+        participants.append(EachAttempt(Turn, function_name))
     return participants

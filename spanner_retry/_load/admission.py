@@ -4,7 +4,7 @@ from contextvars import ContextVar
 
 from google.api_core.exceptions import DeadlineExceeded, GoogleAPICallError
 
-from .._client import Rpc, Sender
+from .._client import Sender, own_rows
 from .._core.deadlines import leave_shared_deadline
 from .._core.participant import Participant
 from .._core.sessions import SessionLease
@@ -105,9 +105,9 @@ class HealthGate(Participant):
         """Whether a read that takes no lock gets an answer."""
         lease = self._ping_lease = SessionLease(self._sender)
         try:
-            query = {"session": (await lease.session()).name, "sql": "SELECT 1"}
+            session = await lease.session()
             until = min(self._schedule.now() + _LONGEST_PING, self._schedule.deadline)
-            await Rpc(self._sender, "execute_sql", query).send(until)
+            await own_rows.query_strongly(self._sender, session.name, "SELECT 1", until)
         except (GoogleAPICallError, RetriesExhausted) as error:
             raise_if_interruption(error)
             if not failures.is_lost_session(error):

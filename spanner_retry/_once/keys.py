@@ -12,7 +12,7 @@ from typing import Any
 
 from google.api_core import exceptions as api
 
-from .._client import Sender, single_use
+from .._client import Sender, own_rows
 from .._core.context import AttemptContext, current, this_attempt
 from .._core.own_requests import resend_until_answered
 from .._core.participant import Participant, Run
@@ -129,9 +129,7 @@ class _Keys(Participant):
 
         async def read(session: str) -> list[Any]:
             until = (now() + limit) / 2  # One that hangs leaves time for another.
-            rows, _ = await single_use.read_strongly(
-                sender, session, KEYS.name, columns, keys, until
-            )
+            rows, _ = await own_rows.read_strongly(sender, session, KEYS.name, columns, keys, until)
             return rows
 
         return await resend_until_answered(read, sender, lease, lambda: limit, "settle")

@@ -12,11 +12,11 @@ from typing import Any
 from google.api_core import exceptions as api
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
-from .._client import Observability, Rpc, Sender, single_use
+from .._client import Observability, Rpc, Sender, own_rows
 from .._core import options
 from .._core.context import AttemptContext
 from .._core.deadlines import schedule_for
-from .._core.own_requests import resend_until_answered, send_outside_a_call
+from .._core.own_requests import on_its_own_session, resend_until_answered
 from .._core.participant import Participant
 from .._core.seam import SEAM
 from .._core.sessions import SessionLease
@@ -102,7 +102,7 @@ async def resolve_commit(driver: Driver, database: Any, text: object) -> datetim
     settler = _Settler(sender, commit_id, lambda: schedule.deadline)
     try:
         schedule.check_deadline()
-        timestamp = await send_outside_a_call(settler.read_or_fence, sender, "settle")
+        timestamp = await on_its_own_session(settler.read_or_fence, sender, "settle")
     except (api.GoogleAPIError, RetriesExhausted) as error:
         raise_if_interruption(error)
         if failures.is_permanent(error):
@@ -137,7 +137,7 @@ class _Settler:
         """
         sender, marker = self._sender, self._commit_id.marker
         table, columns = COMMITS.name, COMMITS.column_names
-        rows, server_time = await single_use.read_strongly(
+        rows, server_time = await own_rows.read_strongly(
             sender, session, table, columns, [marker], self._part_of_the_time(1 / 2)
         )
         if rows:
@@ -148,7 +148,7 @@ class _Settler:
             self._has_rolled_back = True
             await self._roll_back(self._attempt)
         fence, until = commit_row(marker, FENCE), self._part_of_the_time(1 / 2)
-        await single_use.insert(sender, session, table, columns, fence, until)
+        await own_rows.insert(sender, session, table, columns, fence, until)
         return None
 
     async def _roll_back(self, attempt: Attempt) -> None:

@@ -6,7 +6,7 @@ An ordered one may be running again elsewhere, and the next must not start until
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from .._core.seam import SEAM
@@ -47,6 +47,7 @@ class Holder:
         *,
         insist: bool = False,
         only: list[Message] | None = None,
+        read_ahead: Sequence[str] = (),
     ) -> T | None:
         """Record the messages that have ended, and renew the rest if any is due for it.
 
@@ -64,6 +65,7 @@ class Holder:
             changing |= {each.id: each for each in to_renew}
 
         async def work(edit: Edit) -> tuple[set[str], T | None]:
+            await edit.read_ahead(read_ahead)
             ours = {
                 changing[id_]: last_error
                 for id_, (entry, [last_error]) in (await edit.read(changing, "last_error")).items()

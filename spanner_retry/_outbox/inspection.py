@@ -5,12 +5,11 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
 
-from .._client import by_key
-from .._storage.refusals import MOST_BYTES
+from .._client import own_rows
 from . import ordering, rows
 from .rows import Entry, Lane
 from .scan import PAGE, Scan
-from .store import Edit, Store
+from .store import Edit, Store, parts_by_size
 from .tables import LINES, OUTBOX, PLACES
 
 State = Literal["due", "running", "waiting", "dead", "blocked"]
@@ -20,7 +19,6 @@ STATES: tuple[State, ...] = "due", "running", "waiting", "dead", "blocked"
 _Found = dict[str, tuple[Entry, list[Any]]]
 
 _LONGEST_READ = 300.0
-_MOST_IN_A_REPLY = 3 << 20  # Bytes of arguments. A channel may refuse a reply of over 4 MiB.
 
 
 class CannotChange(Exception):
@@ -77,7 +75,7 @@ class Outbox:
         columns = ["id", "created_at", "last_error"]
         if arguments:
             columns.append("arguments")
-        for part in _parts_by_size(entries) if arguments else _parts(entries, PAGE):
+        for part in parts_by_size(entries) if arguments else _parts(entries, PAGE):
             found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
@@ -99,7 +97,9 @@ class Outbox:
                         f"message {entry.id} is blocked; retry or discard the one that blocks it"
                     )
             edit.update([_due_again(*each) for each in found.values() if not each[0].is_in_line])
-            by_key.delete(edit.txn, LINES.name, stuck)  # Its places are then all admitted anew.
+            own_rows.delete_in(
+                edit.txn, LINES.name, stuck
+            )  # Its places are then all admitted anew.
 
         await self._store.transact(work)
         for key_hash in stuck:
@@ -207,17 +207,3 @@ def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
 
 def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
-
-
-def _parts_by_size(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    part: list[Entry] = []
-    total = 0
-    for entry in entries:
-        size = min(4 * entry.arguments_size, MOST_BYTES)  # A character takes up to four bytes.
-        if total + size > _MOST_IN_A_REPLY or len(part) == PAGE:
-            yield part
-            part, total = [], 0
-        part.append(entry)
-        total += size
-    if part:
-        yield part

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from .._client import by_key
+from .._client import own_rows
 from .._rules.tables import COMMIT_TIMESTAMP
 from . import rows
 from .rows import Entry
@@ -25,6 +25,7 @@ from .store import Edit, Store
 from .tables import BLOCKING, IN_ORDER, LINES, OUTBOX, PLACES
 
 _MOST_ADMITTED = 400  # In one transaction.
+_MOST_LINKS = 10_000
 _MOST_SKIPPED = 400  # Discarded messages that one transaction passes over.
 
 
@@ -86,9 +87,34 @@ class Moves(NamedTuple):
     missing: set[str]  # New heads that may be gone too, and are left for another transaction.
 
 
-async def move_lines(edit: Edit, new: Collection[str], gone: Collection[str]) -> Moves:
+class Links:
+    """The places that a relay has seen linked, so that a busy key need not read each one again.
+
+    No place can come between two that are linked. So if the next message still exists, and its
+    line has not been started again, it is still the next.
+    """
+
+    def __init__(self) -> None:
+        self.places: dict[str, Place] = {}
+
+    def remember(self, places: Iterable[Place]) -> None:
+        if len(self.places) > _MOST_LINKS:
+            self.places.clear()
+        self.places |= {place.id: place for place in places if place.next_id is not None}
+
+    def worth_reading_ahead(self, finished: list[str]) -> list[str]:
+        """If just one message has finished: it and the next, which one request can read."""
+        place = self.places.get(finished[0]) if len(finished) == 1 else None
+        return [place.id, place.next_id] if place and place.next_id else []
+
+
+async def move_lines(
+    edit: Edit, new: Collection[str], gone: Collection[str], links: Links | None = None
+) -> Moves:
     """Admit the `new` messages, and move on from each of `gone` that is a head and is no more."""
     lines = _Lines(edit)
+    if links is not None and not new and len(gone) == 1:
+        await lines.load_through(links, *gone)
     await lines.load([*new, *gone])
     admitted, heads = await lines.admit(new)
     missing = await lines.advance({*gone, *heads})
@@ -120,6 +146,21 @@ class _Lines:
             line.last_queued_at = rows.moment(line.last_queued_at)
             if not LINES.can_read(line.format_version):
                 self._too_new.add(line.key_hash)
+
+    async def load_through(self, links: Links, id_: str) -> None:
+        """`load` a head, from the links if they can be trusted. Otherwise, learn those after it."""
+        place = links.places.pop(id_, None)
+        if place is not None and place.next_id is not None:
+            self._places[id_] = place
+            await self.load([])
+            is_linked = self._lines[place.key_hash].tail_id != id_
+            if is_linked and await self._edit.read([place.next_id]):
+                return
+            del self._places[id_]
+        await self.load([id_])
+        place, line = self._places.get(id_), self._line_of(id_)
+        if place and line and line.head_id == id_ and line.tail_id not in (id_, place.next_id):
+            links.remember(await self._places_after([place]))
 
     async def admit(self, ids: Collection[str]) -> tuple[set[str], set[str]]:
         """Returns the ids that are now admitted, and the heads that it found to be gone."""
@@ -184,7 +225,7 @@ class _Lines:
         edit.update([rows.blocked(id_) for id_ in self._blocked if id_ not in self.freed])
         if links := [link for link in self._links.items() if link[0] not in self._removed]:
             txn.update(PLACES.name, ["id", "next_id"], links)
-        by_key.delete(txn, PLACES.name, list(self._removed))
+        own_rows.delete_in(txn, PLACES.name, list(self._removed))
         if lines := [line.row() for line in self._changed.values()]:
             txn.insert_or_update(LINES.name, list(lines[0]), [[*row.values()] for row in lines])
 
@@ -251,7 +292,7 @@ class _Lines:
         self, table: str, columns: Sequence[str], keys: Iterable[str], **where: Any
     ) -> list[list[Any]]:
         edit = self._edit
-        return await by_key.read(edit.driver, edit.txn, table, columns, sorted(keys), **where)
+        return await own_rows.read_in(edit.driver, edit.txn, table, columns, sorted(keys), **where)
 
 
 async def missing_heads(store: Store, after: str) -> tuple[set[str], str]:

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from .._client.single_use import Key, KeyRange
+from .._client.own_rows import Key, KeyRange
 from .._core.seam import SEAM
 from . import rows
 from .rows import Entry, Lane

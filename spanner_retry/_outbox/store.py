@@ -1,21 +1,20 @@
 """The outbox's requests to one database. Each ends in time, or raises one of `FAILURES`."""
 
 import dataclasses
-import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from google.api_core.exceptions import GoogleAPIError
 from google.auth.exceptions import GoogleAuthError
 
-from .._client import by_key, single_use
-from .._core import options
+from .._client import own_rows
+from .._core import options, own_requests
 from .._core.arguments import Callback
 from .._core.call import Call
-from .._core.own_requests import send_alone
 from .._rules.tables import Table
 from .._runtime.drivers import Driver
+from .._storage.refusals import MOST_BYTES
 from .._telemetry import SilentTelemetry
 from ..errors import SpannerRetryError
 from ..policy import RetryPolicy
@@ -27,6 +26,9 @@ T = TypeVar("T")
 
 FAILURES = GoogleAPIError, GoogleAuthError, SpannerRetryError
 LONGEST_REQUEST = 5.0
+_MOST_IN_A_REPLY = 3 << 20  # Bytes of arguments. A channel may refuse a reply of over 4 MiB.
+_MOST_ROWS_IN_A_REPLY = 200
+_DETAILS = "last_error", "arguments", "traceparent"
 _TAG = "spanner_retry.outbox"
 _FLOOR = "outbox"
 
@@ -51,7 +53,7 @@ class Store:
         return list(map(Entry.of, found)), rows.moment(now)
 
     async def read_index(
-        self, ranges: Sequence[single_use.KeyRange], limit: int
+        self, ranges: Sequence[own_rows.KeyRange], limit: int
     ) -> tuple[list[Entry], datetime]:
         """The rows, and the time as of which they were read."""
         where = {"index": BY_TIME.name, "ranges": ranges, "limit": limit}
@@ -67,19 +69,19 @@ class Store:
     async def save_floor(self, floor: datetime) -> None:
         """A floor stays true for good, so relays may overwrite each other's."""
         row = _FLOOR, FLOORS.plain_format, rows.on_the_wire(floor)
-        await self._send(single_use.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
+        await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
     async def count_dead(self) -> int:
         """Through the index. Spanner might otherwise scan the table, with every message in it."""
-        self._dialect = self._dialect or await self._send(single_use.dialect)
+        self._dialect = self._dialect or await self._send(own_rows.dialect)
         force = f"FORCE_INDEX={BY_TIME.name}"
         hint = f"/*@ {force} */" if self._dialect == "postgresql" else f"@{{{force}}}"
         sql = f"SELECT COUNT(*) FROM {OUTBOX.name} {hint} WHERE lane = {Lane.DEAD.value}"
-        [[count]] = await self._send(single_use.query_strongly, sql)
+        [[count]] = await self._send(own_rows.query_strongly, sql)
         return int(count)
 
     async def delete(self, ids: Sequence[str]) -> None:
-        await self._send(single_use.delete, OUTBOX.name, ids)
+        await self._send(own_rows.delete, OUTBOX.name, ids)
 
     async def transact(self, work: Callable[["Edit"], Coroutine[Any, Any, T]]) -> T:
         def callback(txn: Any) -> Any:
@@ -93,11 +95,11 @@ class Store:
         return cast(T, call.outcome.result)
 
     async def _read(self, *args: Any, **where: Any) -> tuple[list[Any], datetime]:
-        return await self._send(single_use.read_strongly, *args, **where)
+        return await self._send(own_rows.read_strongly, *args, **where)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        bound = functools.partial(request, **kwargs)
-        return await send_alone(self.database, self.driver, self._options(), bound, *args)
+        sender = own_requests.sender_for(self.database, self.driver, self._options())
+        return await own_requests.send(sender, request, *args, **kwargs)
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.
@@ -114,13 +116,27 @@ class Edit:
     txn: Any
     driver: Driver
     _deleted: set[str] = dataclasses.field(default_factory=set)
+    _whole: dict[str, tuple[Entry, list[Any]] | None] = dataclasses.field(default_factory=dict)
 
     async def read(self, ids: Iterable[str], *more: str) -> dict[str, tuple[Entry, list[Any]]]:
         """By id, each row that still exists, with the values of its `more` columns."""
-        ids = [id_ for id_ in ids if id_ not in self._deleted]
+        wanted = [id_ for id_ in ids if id_ not in self._deleted]
+        unknown = [id_ for id_ in wanted if id_ not in self._whole]
         count, columns = len(Entry._fields), (*Entry._fields, *more)
-        found = await by_key.read(self.driver, self.txn, OUTBOX.name, columns, ids)
-        return {(entry := Entry.of(row)).id: (entry, row[count:]) for row in found}
+        found = {}
+        for row in await own_rows.read_in(self.driver, self.txn, OUTBOX.name, columns, unknown):
+            entry = Entry.of(row)
+            found[entry.id] = entry, row[count:]
+        for id_ in wanted:
+            if known := self._whole.get(id_):
+                entry, details = known
+                found[id_] = entry, [details[_DETAILS.index(name)] for name in more]
+        return found
+
+    async def read_ahead(self, ids: Sequence[str]) -> None:
+        """Read two or three rows whole, so that no later read of them needs a request."""
+        found = await self.read(ids, *_DETAILS)
+        self._whole |= {id_: found.get(id_) for id_ in ids}
 
     def update(self, changes: Sequence[rows.Row]) -> None:
         """They must all have the same columns."""
@@ -129,4 +145,19 @@ class Edit:
 
     def delete(self, ids: Sequence[str]) -> None:
         self._deleted.update(ids)
-        by_key.delete(self.txn, OUTBOX.name, ids)
+        own_rows.delete_in(self.txn, OUTBOX.name, ids)
+
+
+def parts_by_size(entries: Iterable[Entry]) -> Iterator[Sequence[Entry]]:
+    """Groups of messages whose arguments fit into one reply."""
+    part: list[Entry] = []
+    total = 0
+    for entry in entries:
+        size = min(4 * entry.arguments_size, MOST_BYTES)  # A character takes up to four bytes.
+        if total + size > _MOST_IN_A_REPLY or len(part) == _MOST_ROWS_IN_A_REPLY:
+            yield part
+            part, total = [], 0
+        part.append(entry)
+        total += size
+    if part:
+        yield part

@@ -125,9 +125,6 @@ class Telemetry:
     def in_attempt(self) -> bool:
         return bool(self._attempt)
 
-    def reads_marked(self, count: int) -> None:
-        self._attempt.set({"spanner_retry.exclusive_reads": count})
-
     def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
         if not (span := self._attempt):
             return

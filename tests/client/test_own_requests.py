@@ -47,7 +47,10 @@ def test_last_statement_never_goes_with_our_mutations(bank, monkeypatch, feature
             await done(joined("key"))
 
     options = {"policy": SETTLED} if feature == "marker" else {}
-    bank.once("key", transfer, 1) if feature == "key" else bank.run(transfer, 1, **options)
+    if feature == "key":
+        bank.once("key", transfer, 1, idempotency_fingerprint=1)
+    else:
+        bank.run(transfer, 1, **options)
     commit = bank.wire("commit")[0]
     assert bank.balances() == MOVED_ONCE
     assert (

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanner_retry._load.learning.hot_statements import HotStatements, Place
+from spanner_retry._load.hot_statements import HotStatements, Place
 
 
 def started(hot, now, fingerprint="hot"):
@@ -74,13 +74,12 @@ def test_whatever_happened_a_line_that_all_have_left_is_open(steps):
     assert started(hot, now)[1]
 
 
-@pytest.mark.parametrize("reason", ["some only read", "marks may help"])
-def test_no_queue_forms_where_it_would_do_harm(reason):
+def test_no_queue_forms_where_some_calls_only_read():
     (hot := HotStatements()).aborted(Place("hot", 0))
     for number in range(20):
         place, _ = started(hot, 0)
-        has_written = reason != "some only read" or number != 10
+        has_written = number != 10
         hot.committing(place, 0), hot.committed(place, 0.01, has_written), hot.leave(place)
     for _ in range(10):
-        hot.aborted(Place("hot", 0), marks_may_help=reason == "marks may help")
+        hot.aborted(Place("hot", 0))
     assert [started(hot, 0)[1] for _ in range(5)] == [True] * 5

@@ -19,9 +19,15 @@ def compare(name, calls=600):
     return on[0] / off[0], on[1] / off[1], on[2]
 
 
-def test_processes_queue_in_spanner_for_a_hot_row():
-    rate, tail, attempts = compare("One hot row, 8 processes")
-    assert rate > 1 and tail <= 0.5 and attempts <= 1.2
+def test_the_users_own_exclusive_read_queues_processes_and_spares_other_columns():
+    default, exclusive = (locks.beside_bystanders(way, seconds=1) for way in ("default", "hint"))
+    assert exclusive.attempts <= 1.2 < default.attempts
+    assert exclusive.others >= 0.95 * default.others
+
+
+def test_the_learned_queue_spares_them_too():
+    default, learned = (locks.beside_bystanders(way, seconds=1) for way in ("default", "learn"))
+    assert learned.others >= 0.95 * default.others
 
 
 @pytest.mark.parametrize(
@@ -34,7 +40,7 @@ def test_processes_queue_in_spanner_for_a_hot_row():
         "A hot row that half of the calls only read",
     ],
 )
-def test_it_does_no_harm_where_locking_every_read_would(name):
+def test_it_does_no_harm_where_queueing_every_call_would(name):
     assert compare(name)[0] >= 0.95
 
 

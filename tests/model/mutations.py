@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from google.api_core import exceptions as api
 
+from .locks import EXISTS, Cells
 from .storage import Span, Table, from_wire
 
 MOST_MUTATIONS = 80_000  # "Quotas & limits"
@@ -14,6 +15,15 @@ class Write(NamedTuple):
     table: Table
     span: Span
     values: dict | None = None
+
+    @property
+    def cells(self):
+        """An update only needs its row to exist. An insert needs it not to, and makes it."""
+        exists = frozenset([EXISTS])
+        if self.kind == "update":
+            return Cells(exists, self.table.cells_among(self.values))
+        written = exists | self.table.cells_among(self.table.columns)
+        return Cells(exists if self.kind == "insert" else frozenset(), written)
 
     @property
     def cost(self):

@@ -60,7 +60,7 @@ class Rpcs:
                 raise api.NotFound(f"Index not found on table {table.name}: {request.index}")
             columns = [rows.column(name) for name in request.columns]
             spans, exclusive = rows.spans(request.key_set), request.lock_hint == _EXCLUSIVE
-            found = await txn.read(rows, spans, request.limit, exclusive)
+            found = await txn.read(rows, spans, request.columns, request.limit, exclusive)
             return columns, [[row[name] for name in request.columns] for row in found], None
 
         return await self._result(request, rows_of)

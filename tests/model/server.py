@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from google.api_core import exceptions as api
 
-from .locks import Locks
+from .locks import EXISTS, Cells, Locks
 from .mutations import Write
 from .storage import Span, Table, microseconds
 from .transactions import ReadWrite
@@ -19,6 +19,9 @@ DAY = 86_400_000_000
 class Settings:
     commit_seconds: float = 0.004
     clock_uncertainty: float = 0.0
+    # A new key that holds a commit timestamp takes a lock that conflicts with itself: "Lock
+    # statistics". It does not say whether the columns after the timestamp keep writers apart.
+    locks_timestamp_prefixes: bool = False
     # The rest are probabilities.
     silent_aborts: float = 0.0  # An aborted transaction can go on reading.
     lost_locks: float = 0.0  # A transaction is aborted for no fault of its own.
@@ -87,7 +90,9 @@ class Spanner:
     async def make_durable(self, changes, sender):
         """A commit finishes once its timestamp is sure to be in the past."""
         written = [rows for table, _ in changes for rows in (table, *table.indexes.values())]
-        at = max([self.now + self._clock_error(0), *[rows.read_until for rows in written]]) + 1
+        earlier = [table.last_written(key) for table, key in changes]  # They may still be waiting.
+        earlier += [rows.read_until for rows in written]
+        at = max([self.now + self._clock_error(0), *earlier]) + 1
         applied = [
             (table.name, *table.write(key, row, at)) for (table, key), row in changes.items()
         ]
@@ -109,7 +114,9 @@ class Spanner:
             for row in table.all() if table.expiry else ():
                 if self._has_expired(table, row) and self.world.chance(share):
                     txn, span = self.begin(), Span.of(table.key_of(row))
-                    await self.locks.take(txn, table, span, exclusive=True)
+                    await self.locks.take(
+                        txn, table, span, Cells.exclusive([EXISTS, *table.columns])
+                    )
                     is_expired = (row := table.get(span.low)) and self._has_expired(table, row)
                     txn.writes = [Write("delete", table, span)] if is_expired else []
                     await txn.commit(self.process)

@@ -4,7 +4,7 @@ import re
 
 from google.api_core import exceptions as api
 
-from spanner_retry._client.single_use import DIALECT_QUERY
+from spanner_retry._client.own_rows import DIALECT_QUERY
 from spanner_retry._rules.tables import Column
 
 from .storage import Span, from_wire
@@ -30,9 +30,9 @@ class _Context:
     def param(self, name, column):
         return from_wire(column, self._params[name])
 
-    async def row(self, table, param="id"):
+    async def row(self, table, columns, param="id"):
         key = table.key([self.param(param, table.key_columns[0])])
-        return await self.txn.read(table, [Span.of(key)], exclusive=self._is_exclusive)
+        return await self.txn.read(table, [Span.of(key)], columns, exclusive=self._is_exclusive)
 
 
 async def _one(context):
@@ -45,19 +45,23 @@ async def _dialect(context):
 
 async def _select(context, column, name):
     table = context.table(name)
-    return [table.column(column)], [[row[column]] for row in await context.row(table)], None
+    return (
+        [table.column(column)],
+        [[row[column]] for row in await context.row(table, [column])],
+        None,
+    )
 
 
 async def _join(context, column, name, other_name):
     table = context.table(name)
-    others = await context.row(context.table(other_name), "other")
-    rows = [[row[column]] for row in await context.row(table) for _ in others]
+    others = await context.row(context.table(other_name), [], "other")
+    rows = [[row[column]] for row in await context.row(table, [column]) for _ in others]
     return [table.column(column)], rows, None
 
 
 async def _add(context, name, column):
     table = context.table(name)
-    for row in (rows := await context.row(table)):
+    for row in (rows := await context.row(table, [column])):
         total = row[column] + context.param("amount", table.column(column))
         await context.txn.write("update", table, {"id": row["id"], column: total})
     return [], [], len(rows)

@@ -79,9 +79,14 @@ class Rows:
     def key_of(self, row):
         return self.key(row[column.name] for column in self.key_columns)
 
-    def entry_of(self, row):
+    def cells_among(self, names):
+        return frozenset(names) - {column.name for column in self.key_columns}
+
+    def entry_of(self, row, whole_prefix):
         """A commit timestamp is not known yet, and will be later than any that can be read."""
         values = [row[column.name] for column in self.key_columns]
+        if whole_prefix and COMMIT_TIMESTAMP in values:
+            values = values[: values.index(COMMIT_TIMESTAMP) + 1]
         return Span.of(self.key(LATEST if each == COMMIT_TIMESTAMP else each for each in values))
 
     def key(self, values):

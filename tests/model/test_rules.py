@@ -77,8 +77,34 @@ async def test_a_younger_one_waits_and_an_older_one_wounds(client):
     await client.write(older, 2)
     with pytest.raises(api.Aborted) as raised:
         await blocked
-    assert aborts.abort_of(raised.value) == ("conflict", "accounts", "PRIMARY KEY")
+    assert aborts.abort_of(raised.value) == ("conflict", "accounts", "balance")
     assert failures.server_delay(raised.value) is not None
+
+
+@on_the_model()
+async def test_locks_are_on_cells_and_blind_writes_share_theirs(client):
+    async def commit(txn, **values):
+        write = {"table": "ledger", "columns": ["id", *values], "values": [["a", *values.values()]]}
+        begun = await client.api.read(session=client.session, transaction={"id": txn}, **where([]))
+        request = {"mutations": [{"update": write}], "precommit_token": begun.precommit_token}
+        await client.api.commit(session=client.session, transaction_id=txn, **request)
+
+    def where(columns):
+        return {"table": "ledger", "columns": ["id", *columns], "key_set": {"keys": [["a"]]}}
+
+    client.server.load("ledger", [{"id": "a", "request": "", "source": 0, "target": 0, "sum": 0}])
+    reader, *writers = [await client.begin() for _ in range(5)]
+    await client.api.read(session=client.session, transaction={"id": reader}, **where(["sum"]))
+    began = client.server.world.now
+    await asyncio.gather(
+        commit(writers[0], source="1"),
+        commit(writers[1], target="2"),
+        commit(writers[2], target="2"),
+    )
+    assert client.server.world.now - began < 0.015
+    [row] = client.server.tables["ledger"].all()
+    assert (row["source"], row["target"]) == (1, 2)
+    await waits(commit(writers[3], sum="3"))
 
 
 @on_the_model()

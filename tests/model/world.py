@@ -11,8 +11,7 @@ from random import Random
 from unittest import mock
 
 from spanner_retry._core.seam import SEAM
-from spanner_retry._load import contention
-from spanner_retry._load.learning import marking, turns
+from spanner_retry._load import contention, learned_queue
 from spanner_retry._outbox import running
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -20,8 +19,7 @@ _MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in (""
 # What the package keeps for a whole process, and how to make a new one of each.
 PROCESS_WIDE = [
     (running, "relays", dict),
-    (turns, "_shared", turns._Shared),
-    (marking, "_shared", marking._Shared),
+    (learned_queue, "_shared", learned_queue._Shared),
     (contention, "_queue", contention._Queue),
 ]
 

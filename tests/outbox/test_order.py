@@ -345,3 +345,16 @@ def test_a_fake_database_runs_both_kinds_at_once_in_the_order_queued(unit):
 
     unit.run(callback)
     assert sent == list(range(8))
+
+
+def test_a_message_of_a_busy_key_takes_two_reads_and_a_commit(threads_bank):
+    (mail := ordered()).queue(threads_bank.direct, *series("a", 60))
+    assert Relay(threads_bank.database).drain() == 60 and mail.sent == series("a", 60)
+    assert len(threads_bank.wire("read")) < 2 * 60 + 20 and len(threads_bank.wire("commit")) < 65
+
+
+def test_large_messages_are_claimed_in_several_reads(direct):
+    mail = Mail(inline=False)
+    for letter in "abcdef":
+        mail.queue(direct, letter * 1_000_000)
+    assert Relay(direct).drain() == 6

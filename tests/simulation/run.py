@@ -59,6 +59,7 @@ class Simulation:
             stuck_commits=choose(0, 0.003),
             forgotten_commits=choose(0, 0.5),
             lost_sessions=choose(0, 0.0005),
+            locks_timestamp_prefixes=bool(seed % 2),
         )
         self.server = Spanner(world, (*ddl.TABLES, *bank.TABLES), self._settings)
         self.network = Network(self.server, hop=choose(0.0005, 0.002, 0.002, 0.03))
@@ -91,7 +92,10 @@ class Simulation:
         self.history.check(self.calls)
 
     async def _finish(self):
-        self.server.settings = Settings(clock_uncertainty=self._settings.clock_uncertainty)
+        self.server.settings = Settings(
+            clock_uncertainty=self._settings.clock_uncertainty,
+            locks_timestamp_prefixes=self._settings.locks_timestamp_prefixes,
+        )
         self.network.fault_rate = self._bank.hook_failure_rate = 0
         self._has_faults = False
         if self.server.denied:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from spanner_retry._client import Rpc, single_use
+from spanner_retry._client import Rpc, own_rows
 from spanner_retry._once import keys, settling
 from spanner_retry._outbox import holder, ordering, store
 from spanner_retry._outbox.messages import Message
@@ -67,13 +67,13 @@ def the_marker_is_upserted(patch):
 
 
 def the_fence_is_skipped(patch):
-    insert = single_use.insert
+    insert = own_rows.insert
 
     async def unless_a_fence(sender, session, table, *args, **kwargs):
         if table != settling.COMMITS.name:
             await insert(sender, session, table, *args, **kwargs)
 
-    patch.setattr(single_use, "insert", unless_a_fence)
+    patch.setattr(own_rows, "insert", unless_a_fence)
 
 
 def the_lease_is_not_checked(patch):

@@ -19,8 +19,8 @@ from spanner_retry import (
     after_rollback,
     side_effect,
 )
-from spanner_retry._load.learning.hot_statements import Place
-from spanner_retry._load.learning.turns import _shared
+from spanner_retry._load.hot_statements import Place
+from spanner_retry._load.learned_queue import _shared
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, done, rows
@@ -359,15 +359,6 @@ def test_a_learned_wait_is_a_queue_span_that_names_no_statement(bank, backend):
     assert queue in backend.below(backend.spans("attempt")[-1]) and wait.sum > 0
     said = "".join(span.to_json() for span in backend.spans())
     assert not [text for text in (str(fingerprint), "card-4242", "SELECT") if text in said]
-
-
-def test_an_attempt_says_how_many_of_its_reads_were_marked(bank, backend):
-    bank.faults.abort(times=3)
-    bank.run(bank.transfer, policy=RetryPolicy(learn_contention=True))
-    spans = backend.spans("attempt")
-    assert [span.attributes.get("spanner_retry.exclusive_reads") for span in spans] == [
-        *(None, None, None, 2)
-    ]
 
 
 def test_reads_have_spans_and_metrics_of_their_own(bank, backend):

@@ -14,7 +14,7 @@ from typing import Any
 from google.api_core import exceptions as api
 
 from ..._api.run import run_with_retry
-from ..._client import Sender, single_use
+from ..._client import Sender, own_rows
 from ..._core.inside import after_commit
 from ..._core.seam import SEAM
 from ..._once.tables import COMMITS, FENCE, MARKER, commit_row
@@ -104,7 +104,7 @@ async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
 async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> str:
     commit = await _begin_with_marker(sender, session, marker := SEAM.new_id(), until)
     fence = commit_row(marker, FENCE)
-    await single_use.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
+    await own_rows.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
     answer = await _answer_to(commit)
     if not isinstance(answer, datetime | api.AlreadyExists):  # The emulator has ended it already.
         answer = await _answer_to(await _begin_with_marker(sender, session, marker, until))
@@ -118,9 +118,7 @@ def _begin_with_marker(
     sender: Sender, session: str, marker: str, until: float
 ) -> Awaitable[Callable[[], Awaitable[datetime]]]:
     row = commit_row(marker, MARKER)
-    return single_use.begin_to_insert(
-        sender, session, COMMITS.name, COMMITS.column_names, row, until
-    )
+    return own_rows.begin_to_insert(sender, session, COMMITS.name, COMMITS.column_names, row, until)
 
 
 async def _answer_to(commit: Callable[[], Awaitable[datetime]]) -> datetime | Exception:

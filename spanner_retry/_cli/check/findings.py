@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from google.api_core.exceptions import PermissionDenied
 
-from ..._core import options
+from ..._core import options, own_requests
 from ..._core.deadlines import deadline
-from ..._core.own_requests import send_alone
 from ..._outbox.store import FAILURES
 from ..._runtime.drivers import THREADED
 from ..._runtime.jobs import run_to_end
@@ -54,5 +53,6 @@ def check(name: str, look: Callable[..., str], *args: Any) -> Finding:
 
 
 def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
-    result: T = run_to_end(send_alone(database, THREADED, options.parse({}), request, *args))
+    sender = own_requests.sender_for(database, THREADED, options.parse({}))
+    result: T = run_to_end(own_requests.send(sender, request, *args))
     return result

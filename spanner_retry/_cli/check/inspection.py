@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import _client
 from ..._api import ddl
-from ..._client import single_use
+from ..._client import own_rows
 from ..._once.tables import COMMITS, KEYS
 from ..._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 from ..._rules.tables import Table
@@ -54,8 +54,8 @@ class Inspection:
 
     def _connect(self) -> str:
         database = self._open()
-        self._syntax = ddl.DIALECTS[dialect := send(database, single_use.dialect)]
-        query = functools.partial(send, database, single_use.query_strongly)
+        self._syntax = ddl.DIALECTS[dialect := send(database, own_rows.dialect)]
+        query = functools.partial(send, database, own_rows.query_strongly)
         self._found = ddl.look(query, self._syntax)
         self._definitions, self.database = Definitions(query, self._syntax), database
         return f"a {dialect} database answers"
@@ -110,9 +110,9 @@ class Inspection:
         return policy
 
     def _read(self, table: Table) -> str:
-        send(self.database, single_use.read_strongly, table.name, table.column_names, [""])
+        send(self.database, own_rows.read_strongly, table.name, table.column_names, [""])
         for index in table.indexes:  # This also fails while Spanner is still filling it.
             ranges = [(["0"], ["0"])]
-            read = functools.partial(single_use.read_strongly, index=index.name, ranges=ranges)
+            read = functools.partial(own_rows.read_strongly, index=index.name, ranges=ranges)
             send(self.database, read, table.name, [*index.key, *index.stored], [])
         return "allowed"

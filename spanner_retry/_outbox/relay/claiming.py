@@ -4,11 +4,12 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Any
 
 from .. import ordering, rows
 from ..messages import Durable, Message
 from ..rows import Entry
-from ..store import Edit
+from ..store import Edit, parts_by_size
 from . import choosing
 from .choosing import Plan
 
@@ -30,6 +31,7 @@ async def carry_out(
     known: Mapping[str, Durable],
     holder: str,
     in_doubt: set[str],
+    links: ordering.Links,
     edit: Edit,
     finished: list[str],
 ) -> Done:
@@ -38,7 +40,7 @@ async def carry_out(
     No poll has seen a message whose turn comes here. So it is added to `in_doubt`, in case this
     Commit is applied and its answer never comes.
     """
-    moves = await ordering.move_lines(edit, plan.to_admit, [*finished, *plan.missing_heads])
+    moves = await ordering.move_lines(edit, plan.to_admit, [*finished, *plan.missing_heads], links)
     done = Done(admitted=moves.admitted, missing_heads=moves.missing)
     freed = {entry.id: entry for entry in moves.freed}
     doubted = await edit.read(sorted(in_doubt - freed.keys() - plan.to_claim.keys()))
@@ -71,7 +73,10 @@ async def _claim(
     wanted: Mapping[str, Entry], known: Mapping[str, Durable], holder: str, edit: Edit
 ) -> list[Message]:
     claimed, changes = [], []
-    found = await edit.read(wanted, "last_error", "arguments", "traceparent")
+    found: dict[str, tuple[Entry, list[Any]]] = {}
+    for part in parts_by_size(wanted.values()):
+        ids = [entry.id for entry in part]
+        found |= await edit.read(ids, "last_error", "arguments", "traceparent")
     for id_, polled in wanted.items():
         if id_ not in found:
             continue

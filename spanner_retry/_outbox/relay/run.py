@@ -15,7 +15,7 @@ from ..._runtime.interruptions import raise_if_interruption
 from ..._runtime.jobs import Event, run_to_end
 from ..._telemetry import metrics
 from ...errors import TransactionUsageError
-from .. import registry, rows, running
+from .. import ordering, registry, rows, running
 from ..calling import HookCaller, InAThread
 from ..holder import Holder
 from ..scan import PAGE, TICK, Scan
@@ -51,6 +51,7 @@ class RelayRun:
         self._driver = driver
         self._telemetry = telemetry
         self._holder = Holder(rows.RELAY + SEAM.new_id(), store, telemetry)
+        self._links = ordering.Links()
         self._began = SEAM.clock()
         self.state = State(settings, {}, self._holder.held, last_taken={SaveFloor: self._began})
         self.surveyor = Surveyor(store.database, store.driver, telemetry)
@@ -162,9 +163,13 @@ class RelayRun:
     async def _write(self, write: Write, began: float) -> None:
         state, holder, plan = self.state, self._holder, write.plan
         work = write.work()
-        also = functools.partial(carry_out, plan, state.known, holder.name, state.in_doubt)
+        also = functools.partial(
+            carry_out, plan, state.known, holder.name, state.in_doubt, self._links
+        )
         insist = plan.needs_a_transaction or bool(state.in_doubt)
-        done = await holder.write(also, insist=insist, only=write.held) or Done()
+        finished = [each.id for each in write.held if each.is_ordered and each.is_delivered]
+        ahead = self._links.worth_reading_ahead(finished)
+        done = await holder.write(also, insist=insist, only=write.held, read_ahead=ahead) or Done()
         recorded = [message for message in write.held if message.id not in state.held]
         state.wrote(plan, done, recorded, began)
         state.troubles.succeeded(work)

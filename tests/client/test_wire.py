@@ -1,4 +1,4 @@
-"""The first request of a kind goes through the generated client, and later ones go direct."""
+"""Our requests look like those of the plain client."""
 
 import logging
 from unittest import mock
@@ -12,7 +12,7 @@ VARYING = "x-goog-spanner-request-id", "grpc-timeout"
 
 
 @pytest.mark.parametrize("callback", ["transfer", "blind_transfer"])
-def test_both_routes_send_the_plain_clients_headers(bank, sessions, callback):
+def test_we_send_the_plain_clients_headers(bank, sessions, callback):
     def headers_of(call):
         bank.faults._log.clear()
         call()
@@ -90,3 +90,10 @@ def test_a_query_that_is_never_sent_leaves_no_placeholder_behind(bank, then):
 
     bank.run(callback)
     assert bank.balances() == MOVED_ONCE
+
+
+@pytest.mark.with_tables
+def test_our_own_read_is_unary_and_the_users_is_still_a_stream(bank):
+    bank.once("k", bank.transfer, idempotency_fingerprint=1)
+    reads = [(rpc.request.table, rpc.method) for rpc in bank.wire("read")]
+    assert reads == [("spanner_retry_keys", "Read"), ("Accounts", "StreamingRead")]

@@ -1,5 +1,6 @@
-"""The queue for a hot row: an attempt waits before its first statement, while it holds no locks.
+"""`learn_contention`: a queue for a hot row, which changes no statement.
 
+An attempt waits before its first statement, while it holds no locks.
 It has its contention keys by then, and never asks for one later. A call inside another one's
 callback does not wait here. So no cycle of waiters can form, unless statements that run side by
 side after an explicit begin take locks meanwhile. That ends with the longest turn.
@@ -11,17 +12,20 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from ..._core.context import AttemptContext
-from ..._rules import tables
-from ..._rules.attempt import Attempt
-from ..._rules.commit_state import CommitState
-from ..._runtime.fork import reset_now_and_after_fork
-from ..._runtime.jobs import Event
+from .._core.context import AttemptContext
+from .._core.participant import Participant
+from .._rules import sql, tables
+from .._rules.attempt import Attempt
+from .._rules.commit_state import CommitState
+from .._runtime.fork import reset_now_and_after_fork
+from .._runtime.jobs import Event
 from .hot_statements import HotStatements, Place
 
 
-class Turn:
+class Turn(Participant):
     """One attempt's turn at a hot row. It gets a place once its first statement is known."""
+
+    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext, name: str) -> None:
         self._attempt = context.attempt
@@ -30,8 +34,17 @@ class Turn:
         self._telemetry = context.telemetry
         self._now = context.attempt.schedule.now
         self._place: Place | None = None
+        self._has_written = False
+        context.sender.watcher = self
 
-    async def wait_if_first(self, request: Any) -> None:
+    async def sending(self, method: str, request: Any) -> None:
+        if method == "begin_transaction":  # It takes no locks, so it need not wait.
+            return
+        await self._wait_if_first(request)
+        is_dml = hasattr(request, "sql") and sql.may_write(request.sql)
+        self._has_written |= is_dml or method == "execute_batch_dml"
+
+    async def _wait_if_first(self, request: Any) -> None:
         if self._place is not None:
             return
         statement = _fingerprint(request)
@@ -50,21 +63,22 @@ class Turn:
                 attempt.queued_for(self._now() - started)
                 attempt.check_may_send()
 
-    def committing(self) -> None:
+    def committing(self, request: Any) -> None:
+        self._has_written |= bool(request.mutations)
         if (place := self._place) is not None and place.line is not None:
             with _shared.lock:
                 _shared.hot.committing(place, self._now())
             _wake_those_behind(place)
 
-    def end(self, attempt: Attempt, has_written: bool, *, marks_may_help: bool) -> None:
+    def attempt_closed(self, attempt: Attempt) -> None:
         if (place := self._place) is None:
             return
         reason = attempt.retry_reason
         with _shared.lock:
             if attempt.commit_state is CommitState.COMMITTED:
-                _shared.hot.committed(place, self._now(), has_written)
+                _shared.hot.committed(place, self._now(), self._has_written)
             elif reason is not None and reason.cause == "aborted":
-                _shared.hot.aborted(place, marks_may_help=marks_may_help)
+                _shared.hot.aborted(place)
             else:
                 _shared.hot.rolled_back(place)
             _shared.hot.leave(place)

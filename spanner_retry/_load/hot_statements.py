@@ -13,7 +13,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from ..._runtime.jobs import Event
+from .._runtime.jobs import Event
 
 _MOST_LINES = 1024
 _ABORTS_TO_QUEUE = 3  # The abort score at which a queue forms. Each abort adds 1.
@@ -145,12 +145,10 @@ class HotStatements:
         if place.line is not None and place not in place.line.waiting:
             place.line.saw_no_abort()
 
-    def aborted(self, place: Place, *, marks_may_help: bool = False) -> None:
+    def aborted(self, place: Place) -> None:
         line = place.line or self.lines.setdefault(place.fingerprint, _Line())
         while len(self.lines) > _MOST_LINES:
             self.lines.popitem(last=False)
-        if marks_may_help and line.width == math.inf:
-            return  # A queue here would put this process behind those that queue in Spanner.
         if place.had_rival or place.line is None:
             line.saw_abort()
         else:

@@ -1,6 +1,8 @@
-"""Reads and writes of our own rows, outside any user's transaction and with no resends.
+"""The requests by which we read and write rows of our own. Each table's key is one string.
 
-Values are as they are on the wire, where integers and timestamps travel as text.
+Those that take a `sender` and a `session` stand alone, and are sent once: `_core/own_requests.py`
+resends them. Their values are as on the wire, where integers and timestamps travel as text. The
+two that take a `txn` are part of that transaction.
 """
 
 import functools
@@ -11,6 +13,7 @@ from typing import Any, cast
 from google.api_core.exceptions import Aborted
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Value
 
+from .._runtime.drivers import Driver
 from .sender import Rpc, Sender
 
 Key = Sequence[str | None]
@@ -20,10 +23,11 @@ DIALECT_QUERY = (
     "SELECT option_value FROM information_schema.database_options "
     "WHERE option_name = 'database_dialect'"
 )
-_TAG = "spanner_retry"
+TAG = "spanner_retry"
+OWN_READ = {"request_tag": TAG}  # In a transaction, `TransactionStub` sends it as a unary Read.
 _STRONG = {
     "transaction": {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}},
-    "request_options": {"request_tag": _TAG},
+    "request_options": {"request_tag": TAG},
 }
 
 
@@ -119,6 +123,36 @@ async def delete(
     await _commit(sender, request, until)
 
 
+async def read_in(
+    driver: Driver,
+    txn: Any,
+    table: str,
+    columns: Sequence[str],
+    keys: Iterable[str],
+    *,
+    ranges: Sequence[KeyRange] = (),
+    **options: Any,
+) -> list[list[Any]]:
+    """The rows, with locks. They must fit into one reply."""
+    wanted = list(keys)
+    if not wanted and not ranges:
+        return []
+    rows = txn.read(table, columns, _key_set(wanted, ranges), request_options=OWN_READ, **options)
+    return [row async for row in await rows] if driver.asynchronous else list(rows)
+
+
+def delete_in(txn: Any, table: str, keys: Sequence[str]) -> None:
+    if keys:
+        txn.delete(table, _key_set(keys))
+
+
+def _key_set(keys: Iterable[str], ranges: Sequence[KeyRange] = ()) -> Any:
+    from google.cloud import spanner_v1
+
+    spans = [spanner_v1.KeyRange(start_open=after, end_closed=last) for after, last in ranges]
+    return spanner_v1.KeySet([[key] for key in keys], spans)
+
+
 def _fill(write: Any, table: str, columns: Sequence[str], row: Sequence[object]) -> None:
     write.table = table
     write.columns.extend(columns)
@@ -150,7 +184,7 @@ def _commit_request(session: str) -> tuple[Any, Any]:
     request = CommitRequest(
         session=session,
         single_use_transaction={"read_write": {}, "exclude_txn_from_change_streams": True},
-        request_options={"transaction_tag": _TAG},
+        request_options={"transaction_tag": TAG},
     )
     return request, CommitRequest.pb(request).mutations.add()
 
