@@ -21,16 +21,24 @@ class Tally:
         return len(self._marks)
 
 
+def add(txn, amount):
+    [[value]] = txn.read("Counter", ["Value"], ROW)
+    txn.update("Counter", ["Id", "Value"], [[1, value + amount]])
+
+
+async def add_async(txn, amount):
+    [[value]] = [row async for row in await txn.read("Counter", ["Value"], ROW)]
+    txn.update("Counter", ["Id", "Value"], [[1, value + amount]])
+
+
 def increment(txn, attempts):
     attempts.add_one()
-    [[value]] = txn.read("Counter", ["Value"], ROW)
-    txn.update("Counter", ["Id", "Value"], [[1, value + 1]])
+    add(txn, 1)
 
 
 async def increment_async(txn, attempts):
     attempts.add_one()
-    [[value]] = [row async for row in await txn.read("Counter", ["Value"], ROW)]
-    txn.update("Counter", ["Id", "Value"], [[1, value + 1]])
+    await add_async(txn, 1)
 
 
 @contextmanager

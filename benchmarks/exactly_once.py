@@ -15,14 +15,14 @@ from spanner_retry.fastapi import idempotent
 from spanner_retry.idempotency import run_once
 
 from . import report
-from .counter import Tally, fresh_counter, increment
+from .counter import add, fresh_counter
 
 ROUNDS = 1000
 SETTLING = RetryPolicy(settle_commits=True)
 
 
 def add_one(txn, order):
-    increment(txn, Tally())
+    add(txn, 1)
     return {"order": order}
 
 

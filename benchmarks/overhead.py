@@ -26,7 +26,7 @@ from spanner_retry import (
 from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
 
 from . import report
-from .counter import ROW, Tally, fresh_counter, increment, increment_async
+from .counter import ROW, Tally, add, add_async, fresh_counter, increment
 from .delay import delayed
 
 ROUNDS = 3000
@@ -38,29 +38,32 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-async def alternate(calls, callback):
+async def alternate(calls, callback, argument=1):
     """The median wall time and CPU time of each, in milliseconds, from calls that take turns."""
     samples = [([], []) for _ in calls]
     for _ in range(ROUNDS):
         for call, (walls, cpus) in zip(calls, samples, strict=True):
             wall, cpu = time.perf_counter(), time.process_time()
-            if inspect.isawaitable(result := call(callback, Tally())):
+            if inspect.isawaitable(result := call(callback, argument)):
                 await result
             cpus.append(time.process_time() - cpu)
             walls.append(time.perf_counter() - wall)
     return [(median(walls) * 1000, median(cpus) * 1000) for walls, cpus in samples]
 
 
-def compare(emulator, driver, *, multiplexed=True, traced=False, learns=False, via=None):
+def compare(
+    emulator, driver, *, multiplexed=True, traced=False, learns=False, with_helpers=False, via=None
+):
     """The plain client against ours, or with `learns`, ours without that option and with it."""
     options = {}
     if traced:
         options["tracer_provider"] = TracerProvider()
         options["tracer_provider"].add_span_processor(BatchSpanProcessor(Discard()))
     connect, ours, callback = {
-        "threads": (emulator.connect, run_with_retry, increment),
-        "asyncio": (emulator.connect_async, run_with_retry_async, increment_async),
+        "threads": (emulator.connect, run_with_retry, add),
+        "asyncio": (emulator.connect_async, run_with_retry_async, add_async),
     }[driver]
+    callback, argument = (increment, Tally()) if with_helpers else (callback, 1)
     variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW": str(multiplexed)}
     with fresh_counter(emulator, 2 * ROUNDS) as direct, mock.patch.dict(os.environ, variable):
         database = connect(direct, via=via, observability_options=options)
@@ -68,17 +71,17 @@ def compare(emulator, driver, *, multiplexed=True, traced=False, learns=False, v
         if learns:
             policies = RetryPolicy(), RetryPolicy(learn_contention=True)
             calls = [transactional(database, policy=each)(callback) for each in policies]
-            calls = [lambda _, attempts, call=call: call(attempts) for call in calls]
-        return asyncio.run(alternate(calls, callback))
+            calls = [lambda _, amount, call=call: call(amount) for call in calls]
+        return asyncio.run(alternate(calls, callback, argument))
 
 
 def compare_reads(emulator):
     def look(snapshot, _):
         list(snapshot.read("Counter", ["Value"], ROW))
 
-    def in_a_snapshot(callback, tally):
+    def in_a_snapshot(callback, amount):
         with database.snapshot(multi_use=True) as snapshot:
-            callback(snapshot, tally)
+            callback(snapshot, amount)
 
     variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS": "true"}
     with fresh_counter(emulator, 0) as direct, mock.patch.dict(os.environ, variable):
@@ -122,6 +125,9 @@ def run(emulator):
     header = ["Session", "Driver", "Tracing", "Wall, ms", "Ratio", "CPU, ms", "Ratio"]
     report.table("No contention, guard on: the plain client / ours", header, rows)
     report.target("at most 1.10x the plain client", f"{max(ratios):.3f}x", max(ratios) <= 1.10)
+
+    plain, ours = compare(emulator, "threads", with_helpers=True)
+    print(f"With a helper function and an object as its argument: {ours[0] / plain[0]:.3f}x")
 
     plain, ours = compare_reads(emulator)
     ratio = ours[1] / plain[1]

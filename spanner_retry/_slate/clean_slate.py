@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from .. import _guard
@@ -14,7 +15,7 @@ from .._core.seam import Replay
 from .._rules.attempt import Attempt
 from .._runtime import callables
 from .._runtime.code.paths import SAMPLE, Path, container_base, follow
-from .._runtime.code.scopes import Origin, Role
+from .._runtime.code.scopes import SCALARS, Origin, Role
 from .._runtime.drivers import Driver
 from . import sharing
 from .files import FilePosition
@@ -27,7 +28,6 @@ from .spent import check_nothing_is_spent
 from .survey import Survey
 
 _FEW = 3
-_SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 class CleanSlate(Participant):
@@ -76,10 +76,13 @@ class CleanSlate(Participant):
     def _note(self, *, is_first: bool) -> None:
         survey = self._survey = Survey(self._callback)
         given = [*self._callback.arguments(), *survey.cells, *_contents(survey.cells)]
+        given = [each for each in given if type(each) not in SCALARS]
+        if not (given or survey.changes or survey.handed_on or self._may_hold_more()):
+            return
         if is_first:
             self._note_the_frameworks_objects(survey)
             self._recordings.start(survey)
-        self._holdings.hold([each for each in given if type(each) not in _SCALARS], to_change=False)
+        self._holdings.hold(given, to_change=False)
         own = self._own_data = OwnData(self.is_put_back)
         for variable in survey.variables:
             own.note_variable(variable)
@@ -91,6 +94,12 @@ class CleanSlate(Participant):
         if changed := own.to_put_back():
             self._holdings.hold(changed, to_change=True)
         self._recordings.replay()
+
+    def _may_hold_more(self) -> bool:
+        """Whether anything but its arguments can lead the function to something of its own."""
+        fn = self._callback.given
+        is_plain = type(fn) is FunctionType and not (fn.__closure__ or vars(fn))
+        return not is_plain or bool(fn.__defaults__ or fn.__kwdefaults__ or current_requests())
 
     def _note_the_frameworks_objects(self, survey: Survey) -> None:
         """Those that a quick look finds, and all that the function's code leads to."""
@@ -138,7 +147,7 @@ class CleanSlate(Participant):
                 if file.position_now() != position:
                     self._read_by_an_iterator.add(id(file.stream))
         item = recording.items[-1:]
-        if type(item[0]) in _SCALARS:
+        if type(item[0]) in SCALARS:
             return
         if own := {id(each): each for each in search(item, note_for) if note_for(type(each))}:
             # The iterator may go on to change a related instance, and would not do that again.

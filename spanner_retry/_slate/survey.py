@@ -7,7 +7,7 @@ paths, and no object is looked at that none of them leads to.
 from typing import Any, NamedTuple
 
 from .._core.arguments import Callback
-from .._runtime.code.paths import ANY, Attribute, Path, Step
+from .._runtime.code.paths import ANY, Attribute, Path, Result, Step
 from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, Call
 from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given
 
@@ -67,8 +67,12 @@ class Survey:
             takes = (target, step) in uses.deletions or target.then(step) in uses.loads
             for path in scope.bound([target]):
                 self.changes.append(Change(path, scope.bound_step(step), takes))
+        inert = scope.inert_parameters()
         for number, call in uses.calls.items():
-            self._read_call(scope, number, call)
+            if _can_change_nothing(call, scope, inert):
+                inert.add(Result(number))
+            else:
+                self._read_call(scope, number, call)
 
     def _read_call(self, scope: Scope, number: int, call: Call) -> None:
         names = call.names
@@ -99,6 +103,17 @@ class Survey:
     def _hand_on(self, passed: list[Path], names: frozenset[str]) -> None:
         if names.isdisjoint(_ONLY_LOOKS):
             self.handed_on += [Path(path.root, path.steps) for path in passed]
+
+
+def _can_change_nothing(call: Call, scope: Scope, inert: set[object]) -> bool:
+    """A quick yes for most calls: of the transaction or of a builtin, and with plain values."""
+    targets, passed = call.roots
+    for root in targets - inert:
+        if not scope.is_global(root) or root in scope.function.__globals__:
+            return False
+    others = passed - inert
+    # A builtin such as `setattr` may change a global that it is given. The transaction does not.
+    return not others or (targets <= inert and all(map(scope.is_global, others)))
 
 
 def _arguments_of(callback: Callback) -> Arguments:

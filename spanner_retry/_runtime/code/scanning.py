@@ -56,9 +56,14 @@ class Call:
 
     names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
 
-    @property
+    @functools.cached_property
     def passed(self) -> Value:
         return self.spread.union(*self.args, *self.keywords.values())
+
+    @functools.cached_property
+    def roots(self) -> tuple[set[object], set[object]]:
+        """The variables and the results that its target comes from, and those of its arguments."""
+        return {path.root for path in self.target}, {path.root for path in self.passed}
 
 
 @dataclass

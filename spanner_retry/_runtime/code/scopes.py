@@ -35,6 +35,7 @@ from .paths import (
 from .scanning import Call, parameters_of, uses_of
 
 DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
+SCALARS = {type(None), bool, int, float, str, bytes}
 _RECEIVERS = "self", "cls"
 _MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
@@ -156,6 +157,7 @@ class Scope:
         self.depth: int = 0 if caller is None else caller.depth + 1
         self.followed: set[int] = set()  # The calls that `callees` has found to be of user's code.
         self._package = package
+        self._parameters = set(parameters)
         self._variables = parameters
         self._callees: dict[int, list[Scope]] = {}
 
@@ -170,6 +172,20 @@ class Scope:
                 if end is not None:
                     found.append(end.wrapped(path.wraps) if path.wraps else end)
         return found
+
+    def inert_parameters(self) -> set[object]:
+        """Those that hold only a transaction, a number or text, of which nothing can change."""
+        names = set[object]()
+        for name, paths in self._variables.items():
+            if len(paths) == 1 and not paths[0].steps:
+                origin = paths[0].root
+                if origin.role is Role.NOTHING or set(map(type, origin.values)) <= SCALARS:
+                    names.add(name)
+        return names
+
+    def is_global(self, root: object) -> bool:
+        """Whether it is a global or a builtin."""
+        return type(root) is str and root not in self.cells and root not in self._parameters
 
     def bound_step(self, step: Step) -> Step:
         if type(step) is not Item or step.variable is None:
