@@ -10,10 +10,9 @@ from unittest import mock
 
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import RetryPolicy, after_commit, run_with_retry_async
-from spanner_retry._api import ddl
+from spanner_retry import RetryPolicy, after_commit, run_with_retry_async, schema
 from spanner_retry._outbox import registry
-from spanner_retry._rules.tables import Column, Table
+from spanner_retry._storage.tables import Column, Table
 from spanner_retry.outbox import durable
 from tests.model import Network, Settings, Spanner, World, connect
 
@@ -195,7 +194,7 @@ def beside_bystanders(way, processes=1, seconds=5):
 def with_durable_hooks(messages, locks_prefixes, seconds=0.4):
     """Commits a second of 64 workers that share no row. No relay runs."""
     settings = Settings(locks_timestamp_prefixes=locks_prefixes)
-    network = Network(Spanner(world := World(0), [*_TABLES, *ddl.TABLES], settings))
+    network = Network(Spanner(world := World(0), [*_TABLES, *schema.TABLES], settings))
     policy = RetryPolicy(side_effects="off")
 
     async def callback(txn):

@@ -4,14 +4,13 @@ None of these is a Google API error, so a retry layer above never mistakes one f
 failure. No message quotes the server, whose own messages can hold row keys.
 """
 
+import enum
 import math
 import pickle
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
-
-from ._health_states import Health
 
 _Reason = Literal["deadline", "attempts", "budget"]
 _ADVICE = "Queue it with after_commit(fn, ...)."
@@ -26,11 +25,10 @@ class SpannerRetryError(Exception):
 
 
 class RetriesExhausted(SpannerRetryError):
-    """The call ran out of time, attempts or budget. The last error is the `__cause__`."""
+    """The call ran out of time, attempts or budget. The last error is the `__cause__`.
 
-    # Where its attempts most often lost to another transaction, if Spanner said.
-    table: str | None = None
-    column: str | None = None
+    `table` and `column` are where its attempts most often lost to another, if Spanner said.
+    """
 
     def __init__(
         self,
@@ -74,8 +72,6 @@ class RetriesExhausted(SpannerRetryError):
 
 class CommitOutcomeUnknown(SpannerRetryError):
     """A Commit was sent and got no definite answer."""
-
-    commit_id: str | None = None  # For a pickle that has none.
 
     def __init__(
         self,
@@ -192,9 +188,9 @@ def _seconds_until(http_date: object) -> float:
 
 
 class DatabaseUnhealthy(SpannerRetryError):
-    """The health monitor refused the call."""
+    """The health monitor refused the call. `state` is a `Health`."""
 
-    def __init__(self, state: Health, since: datetime) -> None:
+    def __init__(self, state: enum.Enum, since: datetime) -> None:
         super().__init__(
             f"The call was refused: the database has been {state.name} since "
             f"{since.isoformat()}. Nothing was committed. Shed the work, or come back later."
@@ -204,7 +200,7 @@ class DatabaseUnhealthy(SpannerRetryError):
 
 
 def _restore(kind: type[SpannerRetryError], args: tuple[Any, ...]) -> SpannerRetryError:
-    """Users' pickles name this function, so it must stay here."""
+    """Rebuild a pickled error. Its constructor takes other arguments than its `args`."""
     error = kind.__new__(kind)
     error.args = args
     return error

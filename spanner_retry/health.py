@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ._guard import Unwatched
-from ._health_states import Health, HealthEvent
-from ._rules.health import HealthStates
+from ._rules.health import Health, HealthEvent, HealthStates
 from ._runtime import callables, checks
 from ._runtime.fork import reset_now_and_after_fork
 from ._runtime.interruptions import ignoring

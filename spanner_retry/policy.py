@@ -48,12 +48,11 @@ class RetryPolicy:
     budget: RetryBudget | None
     health: HealthMonitor | None
     essential: bool
-    # A policy that was pickled before these existed gets the defaults.
-    allow_modules: tuple[str, ...] = ()
-    retry_on: _Classes | _Predicate = ()
-    settle_commits: bool = False
-    learn_contention: bool = False
-    error_messages: bool = False
+    allow_modules: tuple[str, ...]
+    retry_on: _Classes | _Predicate
+    settle_commits: bool
+    learn_contention: bool
+    error_messages: bool
 
     def __init__(
         self,

@@ -1,13 +1,17 @@
 """The tables for settled commits, idempotency keys and durable hooks. No call creates them."""
 
-from ._api.ddl import DIALECTS, Dialect, statements_to_create
+from ._once.tables import COMMITS, KEYS
+from ._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
 from ._runtime import checks
+from ._storage.tables import DIALECTS, Dialect, statements_to_create
 
 __all__ = ["ddl"]
+
+TABLES = COMMITS, KEYS, OUTBOX, FLOORS, LINES, PLACES  # No order key works until the last exists.
 
 
 def ddl(dialect: Dialect = "googlesql") -> list[str]:
     """The statements that create the tables, for `update_ddl`. They are safe to apply twice."""
     name = dialect.strip().lower() if isinstance(dialect, str) else dialect
     checks.choice("dialect", name, *DIALECTS)
-    return statements_to_create(DIALECTS[name])
+    return statements_to_create(TABLES, DIALECTS[name])

@@ -41,7 +41,7 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
-from spanner_retry._load.hot_statements import Place
+from spanner_retry._load.hot_statements import Ticket
 from spanner_retry._load.learned_queue import _shared
 from spanner_retry._runtime import jobs
 from spanner_retry.outbox import Relay, durable
@@ -82,7 +82,7 @@ def form_a_queue(run):
     run.faults.abort("commit")
     for line in _shared.hot.lines.values():
         line.width = 1
-        line.running[Place(None, 0)] = time.monotonic() + 0.02
+        line.running[Ticket(None, 0)] = time.monotonic() + 0.02
 
 
 @dataclass

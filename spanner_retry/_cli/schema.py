@@ -4,9 +4,10 @@ import argparse
 from typing import Any
 
 from .. import schema
-from .._api.ddl import DIALECTS, additions_for
 from .._client.own_rows import DIALECT_QUERY
 from .._runtime.callables import printable
+from .._storage.tables import DIALECTS, additions_for
+from ..schema import TABLES
 from .common import Databases, Refusal, add_command, open_client, open_database
 
 _TIMEOUT = 30
@@ -48,7 +49,7 @@ def _apply(name: str, role: str | None, expected_dialect: str | None) -> None:
     dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
     if expected_dialect not in (None, dialect):
         raise Refusal(f"this is a {dialect} database. Leave out --dialect.")
-    if additions := additions_for(database, DIALECTS[dialect]):
+    if additions := additions_for(database, TABLES, DIALECTS[dialect]):
         statements = [each.statement for each in additions]
         update = admin.update_database_ddl(database=name, statements=statements, timeout=_TIMEOUT)
         update.result(_SCHEMA_TIMEOUT)

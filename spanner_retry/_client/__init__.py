@@ -16,7 +16,7 @@ from .classes import (
 )
 from .observability import Observability, tracer_provider
 from .pool import Pool
-from .sender import Rpc, Sender
+from .sender import Rpc, Sender, Watcher
 from .tracker import Listener
 from .transaction import OPTIONS, Snapshot, Transaction, refusals_to_write
 
@@ -29,6 +29,7 @@ __all__ = [
     "Sender",
     "Snapshot",
     "Transaction",
+    "Watcher",
     "cells",
     "database_behind",
     "forbid_plain_transactions",

@@ -28,8 +28,6 @@ class Commit:
 
     async def send(self, rpc: Rpc) -> Any:
         """The reply. If this is interrupted, `await_interrupted_commit` takes over."""
-        if self._sender.watcher is not None:
-            self._sender.watcher.committing(type(rpc.message).pb(rpc.message))
         self._job = self._sender.driver.protected_job(lambda: self._send_until_answered(rpc))
         await self._job.finish(insist=True)
         self._job = None

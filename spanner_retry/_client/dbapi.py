@@ -13,7 +13,7 @@ from google.cloud.spanner_dbapi.cursor import Cursor
 from google.cloud.spanner_dbapi.exceptions import Error
 
 from .._rules import sql
-from .._rules.attempt import Attempt
+from .._rules.attempt import Attempt, cannot_write
 from .classes import isolation, require_names
 
 _ENDINGS = "commit", "rollback", "close"
@@ -52,10 +52,10 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     def cursor(self) -> "_Cursor":
         return _Cursor(self)
 
-    def transaction_checkout(self) -> "_Transaction":
+    def transaction_checkout(self) -> "_DriverTransaction":
         """`_transaction` stays `None`, or the driver would resend a failed first statement."""
         self.apply_settings()
-        return _Transaction(self._txn)
+        return _DriverTransaction(self._txn)
 
     def apply_settings(self) -> None:
         """Give the transaction the connection's isolation level and tag."""
@@ -92,7 +92,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                 "Pass exact_staleness or read_timestamp to the call instead",
             )
         if self._refuses_writes and sql.is_dml(text):
-            raise attempt.cannot_write("sent DML")
+            raise cannot_write(attempt, "sent DML")
         match sql.first_word(text):
             case "commit" | "end" | "rollback" | "begin" as word:
                 raise self.ended_by_hand(f"sent a SQL {word.upper()}")
@@ -218,7 +218,7 @@ def _noting_errors(connection: AttemptConnection) -> Iterator[None]:
         raise
 
 
-class _Transaction:
+class _DriverTransaction:
     """What the driver sees of the attempt's transaction."""
 
     _transaction_id = b"begun"  # Otherwise it resends a first batch after any exception.

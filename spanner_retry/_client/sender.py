@@ -33,7 +33,6 @@ class Sender:
         self.driver = driver
         self.schedule = schedule
         self.availability = Availability(schedule)
-        self.watcher: Watcher | None = None  # Of the latest attempt.
         self._report = report
 
     async def pause_to_resend(

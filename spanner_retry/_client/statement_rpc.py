@@ -77,6 +77,7 @@ class StatementRpc:
         sender: Sender,
         gate: BeginGate,
         token: PrecommitToken,
+        watcher: Watcher | None,
     ) -> None:
         self.message = rpc.message
         self.key = object()  # For others to hold: the request itself would make a cycle.
@@ -87,6 +88,7 @@ class StatementRpc:
         self._sender = sender
         self._gate = gate
         self._token = token
+        self._watcher = watcher
         self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
 
     @property
@@ -110,8 +112,8 @@ class StatementRpc:
         try:
             if not await self._join():
                 return None
-            if self._sender.watcher is not None and not self._rpc.sends:
-                await self._show_to(self._sender.watcher)
+            if self._watcher is not None and not self._rpc.sends:
+                await self._show_to(self._watcher)
             while True:
                 self._attempt.check_may_send()
                 self.fruitless_sends += 1

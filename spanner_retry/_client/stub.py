@@ -11,7 +11,7 @@ from .._runtime.interruptions import is_interruption
 from .commit import Commit, NotSettled, roll_back
 from .headers import Metadata, with_new_request_id
 from .own_rows import TAG
-from .sender import Rpc, Sender
+from .sender import Rpc, Sender, Watcher
 from .statement_rpc import BeginGate, PrecommitToken, StatementRpc
 from .streams import Stream, WholeResult
 
@@ -31,6 +31,7 @@ class TransactionStub:
         self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
         self.opened: list[str] = []  # Streams, by their SQL or table.
         self.committing = Commit(attempt, sender)
+        self.watcher: Watcher | None = None
         self.rollback_limit: float | None = None
         self._attempt = attempt
         self._sender = sender
@@ -102,7 +103,9 @@ class TransactionStub:
         if (flag := _LAST.get(method)) and getattr(fields := type(request).pb(request), flag):
             setattr(fields, flag, self._attempt.may_send_last_statement())
         rpc = Rpc(self._sender, method, request, metadata)
-        return StatementRpc(rpc, timeout, self._attempt, self._sender, self.gate, self._token)
+        return StatementRpc(
+            rpc, timeout, self._attempt, self._sender, self.gate, self._token, self.watcher
+        )
 
     async def _send(self, statement: StatementRpc) -> Any:
         reply = await statement.send()
@@ -147,6 +150,8 @@ class TransactionStub:
             if not self._token.was_due:
                 await self._ask_for_a_token(request, metadata)
             self._token.put_on(request)
+        if self.watcher is not None:
+            self.watcher.committing(type(request).pb(request))
         return await self.committing.send(Rpc(self._sender, "commit", request, metadata))
 
     async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from .._rules import failures, sql
-from .._rules.attempt import Attempt
+from .._rules.attempt import Attempt, cannot_write
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._runtime.references import within_reach
@@ -149,7 +149,7 @@ class StatementTracker:
             args = (list(args[0] if args else kwargs.pop("statements")), *args[1:])
         dml = _dml_in(name, args, kwargs)
         if dml and attempt.is_read_only:
-            raise attempt.cannot_write("sent DML")
+            raise cannot_write(attempt, "sent DML")
         self._unfinished.add(marker)
 
         async def statement() -> Any:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from .._rules.attempt import Attempt
+from .._rules.attempt import Attempt, cannot_write
 from .._rules.commit_state import CommitState
 from .._rules.tables import Insert
 from .._runtime.interruptions import ignoring
 from .._runtime.jobs import Job
 from . import own_rows
 from .classes import require_names, unsupported
-from .sender import Sender
+from .sender import Sender, Watcher
 from .stub import TransactionStub
 from .tracker import Listener, StatementTracker
 
@@ -73,6 +73,9 @@ class Transaction:
 
     def follow(self, listener: Listener) -> None:
         self._tracker.follow(listener)
+
+    def watch(self, watcher: Watcher) -> None:
+        self._stub.watcher = watcher
 
     def callback_ended(self) -> None:
         self._tracker.detach()
@@ -171,7 +174,7 @@ def refusals_to_write(attempt: Attempt) -> dict[str, Callable[..., None]]:
     """By name, something to take the place of each method by which a transaction writes."""
 
     def refuse(name: str, /, *_: object, **__: object) -> None:
-        raise attempt.cannot_write(f"called {name}()")
+        raise cannot_write(attempt, f"called {name}()")
 
     return {name: functools.partial(refuse, name) for name in _WRITES}
 

@@ -22,11 +22,11 @@ from .._telemetry import Telemetry
 from .arguments import Callback
 from .branches import check_branches, note_a_write
 from .callback import run_callback
-from .context import AttemptContext, Transaction, nested_transaction
+from .context import AnyTransaction, AttemptContext, nested_transaction
 from .deadlines import schedule_for
 from .hooks import CommitHooks, Hooks, RollbackHooks
 from .options import Options
-from .participant import Participant, Run
+from .participant import AttemptParticipant, Participant, Participants, Run
 from .seam import SEAM
 from .sessions import SessionLease
 from .stored_hooks import stored_functions
@@ -50,7 +50,7 @@ class Call:
     ) -> None:
         self._callback = callback
         self._run_callback: Run = callback
-        self._participants: dict[object, Participant] = {each: each for each in participants}
+        self._participants = Participants(participants)
         for participant in participants:
             self._run_callback = participant.around(self._run_callback, driver)
         if SEAM.rewrite_call is not None:
@@ -78,7 +78,7 @@ class Call:
 
         # What the call holds.
         self._lease: SessionLease | None = None
-        self._transaction: Transaction | None = None
+        self._transaction: AnyTransaction | None = None
         self._context: AttemptContext | None = None
         self._hooks: Hooks | None = None
 
@@ -110,7 +110,7 @@ class Call:
         while True:
             session = await self._session()
             schedule.check_deadline()
-            for participant in self._participants.values():
+            for participant in self._participants.all():
                 participant.attempt_starting()
             started = schedule.now()
             await self._run_attempt(session)
@@ -131,14 +131,14 @@ class Call:
     async def _start(self) -> None:
         self._telemetry.call_started()
         self._schedule.check_deadline()
-        for participant in self._participants.values():
+        for participant in self._participants.all():
             await participant.call_starting(self._sender, self._telemetry)
 
     async def _session(self) -> Any:
         self._lease = self._lease or SessionLease(self._sender)
         return await self._lease.session()
 
-    def _open_transaction(self, session: Any) -> Transaction:
+    def _open_transaction(self, session: Any) -> AnyTransaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
         return (_client.Snapshot if attempt.is_read_only else _client.Transaction)(
@@ -150,10 +150,8 @@ class Call:
             observability_options=self._observability.options,
         )
 
-    def _context_of(self, attempt: Attempt, transaction: Transaction) -> AttemptContext:
-        self._participants = {
-            key: each for key, each in self._participants.items() if not each.lasts_one_attempt
-        }
+    def _context_of(self, attempt: Attempt, transaction: AnyTransaction) -> AttemptContext:
+        self._participants = self._participants.for_the_next_attempt()
         return AttemptContext(
             attempt,
             transaction,
@@ -193,17 +191,17 @@ class Call:
             attempt.raised(error)
         await self._close_attempt()
         if attempt.was_declined:
-            for participant in self._participants.values():
+            for participant in self._participants.all():
                 await participant.attempt_declined(attempt)
 
     def _rows_to_commit(self) -> list[Insert]:
-        participants = self._participants.values()
+        participants = self._participants.all()
         return [rows for each in participants for rows in each.rows_to_commit(self._attempt)]
 
     async def _close_attempt(self) -> None:
         if self._transaction is None:
             return
-        attempt, participants = self._attempt, list(self._participants.values())
+        attempt, participants = self._attempt, self._participants.all()
         attempt.enter(Stage.OVER)
         await self._transaction.stop_committing()
         for participant in participants:
@@ -233,7 +231,8 @@ class Call:
         add_notes(self._attempt, outcome, self._handled_before, sys.exception())
 
     async def _tell_of_the_end(self) -> None:
-        for participant in list(self._participants.values()):
+        self._schedule.call_ended()
+        for participant in self._participants.all():
             await participant.call_ended()
 
     async def _release(self) -> None:
@@ -241,7 +240,7 @@ class Call:
             self._telemetry.attempt_ended(outcome_of(self._attempt))
         if self._lease is not None:
             await self._lease.release()
-        for participant in reversed(list(self._participants.values())):
+        for participant in reversed(self._participants.all()):
             await participant.attempts_ended(self._attempt)
 
     async def _run_hooks(self) -> None:
@@ -249,7 +248,7 @@ class Call:
         if context is None or context.attempt is not attempt:
             return
         if attempt.commit_state is CommitState.COMMITTED:
-            if attempt.hooks or context.participants_of_this_attempt():
+            if attempt.hooks or context.participants.of_class(AttemptParticipant):
                 self._hooks = self._hooks or CommitHooks(context, self._driver)
         elif attempt.rollback_hooks and not attempt.commit_is_open:
             self._hooks = self._hooks or RollbackHooks(context, self._driver)

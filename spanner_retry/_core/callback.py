@@ -51,7 +51,7 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
                 result = await result
             told = 0
             while told < len(context.participants):  # Telling one can bring in another.
-                await list(context.participants.values())[told].callback_returned(result, attempt)
+                await context.participants.all()[told].callback_returned(result, attempt)
                 told += 1
     except Exception as raised:
         raise_if_interruption(raised)
@@ -61,7 +61,7 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
             current.reset(tokens[0])
             _guard.watched.reset(tokens[1])
     attempt.callback_ended(result, error)
-    for participant in list(context.participants.values()):
+    for participant in context.participants.all():
         participant.callback_ended(attempt)
     if timer is not None and timer.expired():
         schedule.last_error = schedule.last_error or error

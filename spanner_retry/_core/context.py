@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
-from .._client import Listener, Sender
+from .._client import Listener, Sender, Watcher
 from .._rules.attempt import Attempt, Stage
 from .._rules.tables import Insert
 from .._runtime.drivers import Driver
@@ -16,18 +16,19 @@ from .._runtime.jobs import Event
 from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
 from .options import Options
-from .participant import Participant, Run
+from .participant import Participant, Participants, Run
 from .sessions import SessionLease
 
 P = TypeVar("P", bound=Participant)
 
 
-class Transaction(Protocol):
+class AnyTransaction(Protocol):
     """`_client.Transaction`, or what stands in for it in a unit test."""
 
     txn: Any
 
     def follow(self, listener: Listener) -> None: ...
+    def watch(self, watcher: Watcher) -> None: ...
     def callback_ended(self) -> None: ...
     async def commit(
         self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
@@ -58,13 +59,13 @@ def running_callbacks() -> list[AttemptContext]:
 @dataclass(eq=False)
 class AttemptContext:
     attempt: Attempt
-    transaction: Transaction
+    transaction: AnyTransaction
     options: Options
     telemetry: Telemetry
     sender: Sender
     lease: SessionLease | None  # A stand-in for a database has no sessions.
     package: str  # The one that the callback is defined in.
-    participants: dict[object, Participant]  # Shared with the functions that join.
+    participants: Participants  # Shared with the functions that join.
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
     branches: list[Any] = field(default_factory=list)  # Of `Branch`, and shared likewise.
@@ -81,13 +82,9 @@ class AttemptContext:
         """Whether the call is, or the function that has joined it."""
         return self.attempt.is_read_only or bool(self.function and self.function.is_read_only)
 
-    def participant(self, kind: Callable[..., P], *arguments: object) -> P:
-        """The participant of that class. If there is none, `kind(*arguments)` joins now."""
-        found = self.participants.get(kind) or self.participants.setdefault(kind, kind(*arguments))
-        return cast(P, found)
-
-    def participants_of_this_attempt(self) -> list[Participant]:
-        return [each for each in self.participants.values() if each.lasts_one_attempt]
+    def participant(self, kind: type[P], *arguments: object) -> P:
+        """Return the participant of that class. If there is none, `kind(*arguments)` joins now."""
+        return self.participants.find(kind) or self.participants.add(kind(*arguments))
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
         return replace(self, function=function, enclosing=running_callbacks(), turns=[])
@@ -106,7 +103,7 @@ def this_attempt() -> AttemptContext:
 class EachAttempt(Participant):
     """Has a new `kind(context, *arguments)` join each attempt of a call."""
 
-    def __init__(self, kind: Callable[..., Participant], *arguments: object) -> None:
+    def __init__(self, kind: type[Participant], *arguments: object) -> None:
         self._kind = kind
         self._arguments = arguments
 

@@ -19,6 +19,7 @@ from .._runtime.interruptions import is_interruption, raise_if_interruption, rel
 from .._runtime.jobs import Job
 from ..errors import TransactionUsageError
 from .context import AttemptContext, current
+from .participant import AttemptParticipant
 from .seam import SEAM
 
 USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
@@ -119,7 +120,7 @@ class CommitHooks(Hooks):
             hooks, self._pending = list(self._pending), deque()
             SEAM.collect_hooks(hooks)
         attempt.enter(Stage.HOOKS)
-        participants = self._context.participants_of_this_attempt()
+        participants = self._context.participants.of_class(AttemptParticipant)
         for participant in participants:
             try:
                 participant.hooks_starting(attempt)

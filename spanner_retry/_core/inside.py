@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ParamSpec
 
-from .._rules.attempt import Attempt, Stage
+from .._rules.attempt import Attempt, Stage, cannot_write
 from .._runtime import callables
 from .._runtime.drivers import discard
 from ..errors import TransactionUsageError
@@ -24,7 +24,7 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     """
     context = _context_for("after_commit", fn)
     if context.is_read_only:
-        raise context.attempt.cannot_write("called after_commit(), and has no commit")
+        raise cannot_write(context.attempt, "called after_commit(), and has no commit")
     hook = functools.partial(fn, *args, **kwargs)
     if (stored := stored_hook(hook)) is not None:
         queue, direct_call = stored

@@ -6,14 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _client
-from .._rules.attempt import Attempt, Stage
+from .._rules import failures
+from .._rules.attempt import Attempt, Stage, cannot_write
 from .._rules.commit_state import CommitState
 from .._rules.sql import is_dml
 from .._runtime.drivers import Driver
+from .._runtime.interruptions import is_interruption
 from .._runtime.jobs import Event
 from .branches import is_apart
 from .context import AttemptContext, JoinedFunction, current
 from .overwrites import Overwrites
+from .participant import AttemptParticipant
 
 
 def attempt_to_join(database: Any) -> AttemptContext | None:
@@ -47,7 +50,8 @@ async def run_joined(
     context = outer.joined_by(function)
     outer.participant(Overwrites, outer)
     turn = Event()
-    attempt.join_started(context, function.name)
+    unfinished = outer.participant(_Unfinished)
+    unfinished.names[context] = function.name
     token = current.set(context)
     try:
         if takes_turns:
@@ -57,7 +61,8 @@ async def run_joined(
         if driver.asynchronous and inspect.isawaitable(result):
             result = await result
     except BaseException as error:
-        attempt.join_ended(context, error)
+        _note_failure(attempt, function, error)
+        del unfinished.names[context]
         if isinstance(error, StopIteration):
             return None, error
         raise
@@ -67,8 +72,32 @@ async def run_joined(
             outer.turns.remove(turn)
         with suppress(ValueError):  # An abandoned task is closed in someone else's context.
             current.reset(token)
-    attempt.join_ended(context, None)
+    del unfinished.names[context]
     return result, None
+
+
+class _Unfinished(AttemptParticipant):
+    """The functions that have joined an attempt, and have not returned."""
+
+    def __init__(self) -> None:
+        self.names: dict[AttemptContext, str] = {}
+
+    def callback_ended(self, attempt: Attempt) -> None:
+        if attempt.error is None and attempt.retry_reason is None:
+            for name in list(self.names.values()):
+                attempt.misuse(f"{name} joined this transaction, and has not returned", "Await it")
+
+
+def _note_failure(attempt: Attempt, function: JoinedFunction, error: BaseException) -> None:
+    if failures.is_forced_retry(error) and not is_interruption(error):
+        attempt.retry_because("forced", "callback", error)
+        return
+    attempt.forbid_commit(
+        f"{function.name} joined this transaction and raised {type(error).__name__}, "
+        "and its caller went on",
+        "Let the error end the transaction, or return a value instead",
+        error,
+    )
 
 
 async def _wait_for(turn: Event, outer: AttemptContext, driver: Driver) -> None:
@@ -93,7 +122,7 @@ class ReadsOnly:
 
     def execute_sql(self, sql: str, *args: Any, **kwargs: Any) -> Any:
         if is_dml(sql):
-            raise self._attempt.cannot_write("sent DML")
+            raise cannot_write(self._attempt, "sent DML")
         return self._txn.execute_sql(sql, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -25,7 +25,7 @@ from .._rules.attempt import Attempt
 from .._runtime.callables import printable
 from .context import AttemptContext, current
 from .own_requests import on_its_own_session
-from .participant import Participant
+from .participant import AttemptParticipant
 
 _MOST_DATABASES = 256
 _primary_keys: dict[str, dict[str, list[cells.KeyColumn]]] = {}  # By database, and then by table.
@@ -71,10 +71,8 @@ class _Table:
     indexed: int = 0  # How many of `writes` are in `by_row`.
 
 
-class Overwrites(Participant):
+class Overwrites(AttemptParticipant):
     """Listens to the transaction of an attempt that a function has joined."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         self._attempt = context.attempt

@@ -23,7 +23,7 @@ def sender_for(database: Any, driver: Driver, options: Options) -> Sender:
     return Sender(database, driver, schedule_for(options), lambda *_: nullcontext())
 
 
-async def send(
+async def send_own_request(
     sender: Sender, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
 ) -> T:
     """Send one of `own_rows`'s requests, on a session of its own, until the sender's deadline."""

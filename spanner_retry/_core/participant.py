@@ -1,7 +1,7 @@
 """The one way in which a feature takes part in a call. The methods stand in the order of events."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from .._client import Sender
 from .._rules.attempt import Attempt
@@ -12,14 +12,16 @@ from .._telemetry import Telemetry
 Run = Callable[[Any], Any]  # A callback with its arguments bound, which takes only the transaction.
 
 
+P = TypeVar("P", bound="Participant")
+
+
 class Participant:
-    """A feature overrides the steps that it needs, and keeps its own state.
+    """Listens to a call until it ends. A feature overrides the steps that it needs.
 
     It is either given to the `Call`, or joins during an attempt, by `AttemptContext.participant`.
     Every step from `commit_left_open` on must be safe to repeat, as it is after an interruption.
     """
 
-    lasts_one_attempt = False  # Otherwise, it stays until the call ends.
     serves_mocks = False  # Whether `around` also applies when a mock runs the callback.
     answers_declines = False  # Whether its caller takes a rollback in its stride, and goes on.
 
@@ -55,11 +57,54 @@ class Participant:
     async def attempts_ended(self, attempt: Attempt) -> None:
         """The call has ended but for its hooks. It may never have started."""
 
+    async def call_ended(self) -> None:
+        """The hooks have run too."""
+
+
+class AttemptParticipant(Participant):
+    """Listens to the attempt that it joined, and is dropped when the next one starts."""
+
     def hooks_starting(self, attempt: Attempt) -> None:
-        """Only after a commit, and if it lasts one attempt. An error counts as that of a hook."""
+        """That attempt has committed. An error here counts as that of a hook."""
 
     async def hooks_ended(self) -> None:
         """Follows `hooks_starting`."""
 
-    async def call_ended(self) -> None:
-        """The hooks have run too."""
+
+class Participants:
+    """Those of one call, in the order in which they joined.
+
+    A feature finds its own by class. If it has several, such as one for each connection, a `key`
+    tells them apart.
+    """
+
+    def __init__(self, given: Iterable[Participant] = ()) -> None:
+        self._by_key: dict[object, Participant] = {each: each for each in given}
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def all(self) -> list[Participant]:
+        return list(self._by_key.values())
+
+    def of_class(self, kind: type[P]) -> list[P]:
+        return [each for each in self.all() if isinstance(each, kind)]
+
+    def find(self, kind: type[P], key: object = None) -> P | None:
+        found = self._by_key.get(kind if key is None else key)
+        return found if isinstance(found, kind) else None
+
+    def add(self, participant: P, key: object = None) -> P:
+        """Return the one that is there now. Another thread's may have come first."""
+        key = type(participant) if key is None else key
+        return cast(P, self._by_key.setdefault(key, participant))
+
+    def replace(self, participant: Participant, key: object) -> None:
+        self._by_key[key] = participant
+
+    def for_the_next_attempt(self) -> "Participants":
+        following = Participants()
+        for key, each in self._by_key.items():
+            if not isinstance(each, AttemptParticipant):
+                following._by_key[key] = each
+        return following

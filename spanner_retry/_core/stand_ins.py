@@ -9,7 +9,7 @@ from typing import Any
 
 from google.api_core.exceptions import Aborted
 
-from .._client import Listener
+from .._client import Listener, Watcher
 from .._rules.attempt import Attempt, Stage
 from .._rules.tables import Insert
 from .._runtime import callables
@@ -27,13 +27,16 @@ from .participant import Participant, Run
 from .seam import Fake
 
 
-class _Transaction:
+class _FakeTransaction:
     def __init__(self, attempt: Attempt, fake: Fake) -> None:
         self.txn = fake.txn
         self._attempt = attempt
         self._fake = fake
 
     def follow(self, listener: Listener) -> None:
+        pass
+
+    def watch(self, watcher: Watcher) -> None:
         pass
 
     def callback_ended(self) -> None:
@@ -81,8 +84,8 @@ class FakeCall(Call):
     async def _session(self) -> Any:
         return self._sender.database
 
-    def _open_transaction(self, session: Any) -> _Transaction:
-        return _Transaction(self._attempt, self._sender.database)
+    def _open_transaction(self, session: Any) -> _FakeTransaction:
+        return _FakeTransaction(self._attempt, self._sender.database)
 
 
 class MockCall(Call):
@@ -120,11 +123,11 @@ class MockCall(Call):
         for name in self._options.as_the_client_took_them.keys() - self._callback.kwargs.keys():
             kwargs.pop(name, None)
         callback: Run = self._callback.with_arguments(args, kwargs)
-        for participant in list(self._participants.values()):
+        for participant in self._participants.all():
             if participant.serves_mocks:
                 callback = participant.around(callback, self._driver)
         attempt = self._attempt.successor("")
-        context = self._context_of(attempt, _Transaction(attempt, Fake(txn, aborts=0)))
+        context = self._context_of(attempt, _FakeTransaction(attempt, Fake(txn, aborts=0)))
         if self._attempt.stage is not Stage.OVER:  # A test may keep the function, to call it later.
             self._abandoned += filter(None, [self._context])
             self._attempt, self._context = attempt, context

@@ -8,11 +8,10 @@ from .._client import Sender, own_rows
 from .._core.deadlines import leave_shared_deadline
 from .._core.participant import Participant
 from .._core.sessions import SessionLease
-from .._health_states import Health
 from .._rules import failures
 from .._rules.attempt import Attempt
 from .._rules.availability import Verdict
-from .._rules.health import Admission, HealthStates
+from .._rules.health import Admission, Health, HealthStates
 from .._rules.outcome import outcome_of
 from .._runtime.interruptions import raise_if_interruption
 from .._runtime.jobs import Job

@@ -26,26 +26,26 @@ _LONGEST_TURN = 1.0  # A slow or abandoned attempt holds up the others for no lo
 _LOOK_AGAIN = 0.25  # Waiters also wake by themselves, in case an interruption lost their wake-up.
 
 
-class Place:
+class Ticket:
     """One attempt's place in a line. Those of older calls go first."""
 
     def __init__(self, fingerprint: Hashable, call_started: float) -> None:
         self.fingerprint = fingerprint
         self.call_started = call_started
-        self.line: _Line | None = None
+        self.line: _Queue | None = None
         self.woken = Event()
         self.last_seen = math.inf  # When it last asked to start.
         self.had_rival = False
         self.commit_sent_at: float | None = None
-        self.beside: list[Place] = []  # The attempts that were running when its Commit was sent.
+        self.beside: list[Ticket] = []  # The attempts that were running when its Commit was sent.
         self.commits_beside = 0  # How many other attempts committed while this one ran.
 
 
-class _Line:
+class _Queue:
     def __init__(self) -> None:
         self.width = math.inf
-        self.waiting: list[Place] = []
-        self.running: dict[Place, float] = {}  # With the time at which each one's turn ends.
+        self.waiting: list[Ticket] = []
+        self.running: dict[Ticket, float] = {}  # With the time at which each one's turn ends.
         self.commit_seconds: float | None = None
         self.commits_until_overlap = 0  # Until attempts may again start during a Commit.
         self._aborts = 0.0
@@ -53,7 +53,7 @@ class _Line:
         self._writers_in_a_row = math.inf
         self._commits_to_trial = self._trial_interval = _FIRST_TRIAL
 
-    def next_up(self) -> list[Place]:
+    def next_up(self) -> list[Ticket]:
         room = max(1, self.width - len(self.running))
         return self.waiting[: int(min(room, len(self.waiting)))]
 
@@ -99,15 +99,15 @@ class HotStatements:
     """The caller holds a lock. A statement gets a line only once it has been aborted."""
 
     def __init__(self) -> None:
-        self.lines: OrderedDict[Hashable, _Line] = OrderedDict()
+        self.lines: OrderedDict[Hashable, _Queue] = OrderedDict()
 
-    def join(self, place: Place) -> None:
+    def join(self, place: Ticket) -> None:
         if (line := self.lines.get(place.fingerprint)) is not None:
             self.lines.move_to_end(place.fingerprint)
             place.line = line
             bisect.insort(line.waiting, place, key=lambda each: each.call_started)
 
-    def try_to_start(self, place: Place, now: float) -> float:
+    def try_to_start(self, place: Ticket, now: float) -> float:
         """0 if it has started, or else the longest that it may wait before it asks again."""
         if (line := place.line) is None:
             return 0
@@ -126,7 +126,7 @@ class HotStatements:
         line.running[place] = now + _LONGEST_TURN
         return 0
 
-    def committing(self, place: Place, now: float) -> None:
+    def committing(self, place: Ticket, now: float) -> None:
         """Halfway through, a Commit has its locks, and the next read can set off to wait there."""
         if (line := place.line) is not None and place.commit_sent_at is None:
             place.commit_sent_at = now
@@ -134,19 +134,19 @@ class HotStatements:
             if place in line.running and line.commit_seconds and line.commits_until_overlap <= 0:
                 line.running[place] = min(line.running[place], now + line.commit_seconds / 2)
 
-    def committed(self, place: Place, now: float, has_written: bool) -> None:
+    def committed(self, place: Ticket, now: float, has_written: bool) -> None:
         if place.line is not None and place.commit_sent_at is not None:
             for each in place.beside:
                 each.commits_beside += 1
             place.line.saw_commit(place.commits_beside, now - place.commit_sent_at, has_written)
 
-    def rolled_back(self, place: Place) -> None:
+    def rolled_back(self, place: Ticket) -> None:
         """This counts as a clean attempt, so that a queue ends when every call is declined."""
         if place.line is not None and place not in place.line.waiting:
             place.line.saw_no_abort()
 
-    def aborted(self, place: Place) -> None:
-        line = place.line or self.lines.setdefault(place.fingerprint, _Line())
+    def aborted(self, place: Ticket) -> None:
+        line = place.line or self.lines.setdefault(place.fingerprint, _Queue())
         while len(self.lines) > _MOST_LINES:
             self.lines.popitem(last=False)
         if place.had_rival or place.line is None:
@@ -154,7 +154,7 @@ class HotStatements:
         else:
             line.saw_lone_abort()
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: Ticket) -> None:
         """Safe to call again."""
         place.beside = []
         if (line := place.line) is not None:
@@ -162,6 +162,6 @@ class HotStatements:
             if place in line.waiting:
                 line.waiting.remove(place)
 
-    def to_wake(self, place: Place) -> list[Place]:
+    def to_wake(self, place: Ticket) -> list[Ticket]:
         """The waiters that may be able to start, now that `place` has moved on."""
         return [] if place.line is None else place.line.next_up()

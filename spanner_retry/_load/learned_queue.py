@@ -13,19 +13,17 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._core.context import AttemptContext
-from .._core.participant import Participant
+from .._core.participant import AttemptParticipant
 from .._rules import sql, tables
 from .._rules.attempt import Attempt
 from .._rules.commit_state import CommitState
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.jobs import Event
-from .hot_statements import HotStatements, Place
+from .hot_statements import HotStatements, Ticket
 
 
-class Turn(Participant):
+class Turn(AttemptParticipant):
     """One attempt's turn at a hot row. It gets a place once its first statement is known."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext, name: str) -> None:
         self._attempt = context.attempt
@@ -33,9 +31,9 @@ class Turn(Participant):
         self._driver = context.sender.driver
         self._telemetry = context.telemetry
         self._now = context.attempt.schedule.now
-        self._place: Place | None = None
+        self._place: Ticket | None = None
         self._has_written = False
-        context.sender.watcher = self
+        context.transaction.watch(self)
 
     async def sending(self, method: str, request: Any) -> None:
         if method == "begin_transaction":  # It takes no locks, so it need not wait.
@@ -51,7 +49,7 @@ class Turn(Participant):
         attempt, schedule = self._attempt, self._attempt.schedule
         if str(table := statement[0]).startswith(tables.PREFIX):
             statement = table, self._name  # A look-up of our own, whose key differs for every call.
-        self._place = place = Place(hash((attempt.database, statement)), schedule.started)
+        self._place = place = Ticket(hash((attempt.database, statement)), schedule.started)
         with _shared.lock:
             _shared.hot.join(place)
         if place.line is None or not self._try_to_start(place):
@@ -85,7 +83,7 @@ class Turn(Participant):
         _wake_those_behind(place)
         self._place = None
 
-    def _try_to_start(self, place: Place) -> float:
+    def _try_to_start(self, place: Ticket) -> float:
         place.woken = Event()
         with _shared.lock:
             seconds = _shared.hot.try_to_start(place, self._now())
@@ -104,7 +102,7 @@ def _fingerprint(request: Any) -> tuple[Hashable, ...]:
     return first.sql, first.params.SerializeToString(deterministic=True)
 
 
-def _wake_those_behind(place: Place) -> None:
+def _wake_those_behind(place: Ticket) -> None:
     with _shared.lock:
         behind = _shared.hot.to_wake(place)
     for each in behind:

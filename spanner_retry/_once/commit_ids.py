@@ -30,7 +30,7 @@ class CommitId(NamedTuple):
             )
 
 
-def parse(text: object, database: str) -> CommitId:
+def parse_commit_id(text: object, database: str) -> CommitId:
     # Without the checksum, a mistyped id would be fenced and reported as not committed.
     match = _SHAPE.fullmatch(text.strip().strip("'\"").lower()) if isinstance(text, str) else None
     if match is None or match[5] != _digest(match[1]):

@@ -15,7 +15,7 @@ from google.api_core import exceptions as api
 from .._client import Sender, own_rows
 from .._core.context import AttemptContext, current, this_attempt
 from .._core.own_requests import resend_until_answered
-from .._core.participant import Participant, Run
+from .._core.participant import AttemptParticipant, Participant, Run
 from .._core.seam import SEAM
 from .._core.sessions import SessionLease
 from .._rules.attempt import Attempt
@@ -65,10 +65,8 @@ def _refusal(unfit: Unfit) -> TransactionUsageError:
     return TransactionUsageError(f"{unfit.problem}. Nothing was sent. {unfit.fix}.")
 
 
-class _Keys(Participant):
+class _Keys(AttemptParticipant):
     """The keys that one attempt uses, for its callback and the functions that join it, by hash."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         self.found: dict[str, KeyRow] = {}
@@ -284,8 +282,8 @@ class Claim(Participant):
 
     def _let_others_in(self) -> None:
         context = current.get()  # An abandoned task is closed in someone else's context, or none.
-        keys = context and context.participants.get(_Keys)
-        if isinstance(keys, _Keys) and self.key_hash in keys.first_uses:
+        keys = None if context is None else context.participants.find(_Keys)
+        if keys is not None and self.key_hash in keys.first_uses:
             keys.first_uses[self.key_hash][1].set()
 
 

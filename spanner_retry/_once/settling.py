@@ -17,7 +17,7 @@ from .._core import options
 from .._core.context import AttemptContext
 from .._core.deadlines import schedule_for
 from .._core.own_requests import on_its_own_session, resend_until_answered
-from .._core.participant import Participant
+from .._core.participant import AttemptParticipant
 from .._core.seam import SEAM
 from .._core.sessions import SessionLease
 from .._rules import failures
@@ -35,10 +35,8 @@ from .tables import COMMITS, FENCE, MARKER, commit_row
 _LONGEST_ROLLBACK = 1.0
 
 
-class Marker(Participant):
+class Marker(AttemptParticipant):
     """Adds a marker to one attempt's Commit, and looks for it if the Commit gets no answer."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         self._sender, self._lease = context.sender, context.lease
@@ -88,7 +86,7 @@ class Marker(Participant):
 
 async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
     """Settle a commit after its call has ended, from its `commit_id` alone."""
-    commit_id = commit_ids.parse(text, database.name)
+    commit_id = commit_ids.parse_commit_id(text, database.name)
     commit_id.check_fresh(SEAM.utc_now())
     schedule = schedule_for(defaults := options.parse({}))
     telemetry = Telemetry(

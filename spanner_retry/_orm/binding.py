@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from .._core.context import AttemptContext, this_attempt
 from .._core.options import Options
-from .._core.participant import Participant, Run
+from .._core.participant import AttemptParticipant, Participant, Run
 from .._rules.attempt import Attempt
 from .._runtime.drivers import Driver
 from .unread import refuse_unread_queries
@@ -43,10 +43,8 @@ Orm = _SessionMaker | _ScopedSession | _Engine | _DjangoConnection
 Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
 
 
-class Session(Participant):
+class Session(AttemptParticipant):
     """An ORM's object that holds back writes and remembers reads, for one attempt."""
-
-    lasts_one_attempt = True
 
     def write_pending(self) -> None:
         """Other code is about to use the transaction."""
@@ -119,9 +117,11 @@ def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Dr
         return run
 
     def hand_over(left: object, entered: object) -> None:
-        if isinstance(session := outer.participants.get(left), Session):
+        session = outer.participants.find(Session, left)
+        if session is not None:
             session.write_pending()
-        if isinstance(session := outer.participants.get(entered), Session):
+        session = outer.participants.find(Session, entered)
+        if session is not None:
             session.forget_reads()
 
     def run_in_turn(txn: Any) -> Any:

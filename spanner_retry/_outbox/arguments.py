@@ -30,7 +30,7 @@ def encode_call(
     if [name for name in kwargs if name.startswith("$")]:  # It would be taken for a tag.
         kwargs = {"$dict": list(kwargs.items())}
     stored = {"args": args, "kwargs": kwargs}
-    if entries := baggage.current():
+    if entries := baggage.current_baggage():
         return encoder.text_of({"baggage": entries, **stored}), True
     return encoder.text_of(stored), encoder.needs_a_later_format
 

@@ -10,7 +10,7 @@ from .._storage.refusals import Unfit
 _MOST_BYTES = 8192  # Of names and values. The W3C's header has the same limit.
 
 
-def current() -> dict[str, object]:
+def current_baggage() -> dict[str, object]:
     """What to store. A value that JSON lacks becomes text, as it would in a header."""
     found = {
         str(name): value if type(value) in (int, bool) else str(value)
@@ -23,7 +23,7 @@ def current() -> dict[str, object]:
 
 
 @contextmanager
-def restored(stored: Mapping[str, object]) -> Iterator[None]:
+def restoring_baggage(stored: Mapping[str, object]) -> Iterator[None]:
     if not stored:
         yield
         return

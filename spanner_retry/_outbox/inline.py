@@ -8,7 +8,7 @@ from typing import Any
 from .. import _client
 from .._core.context import AttemptContext
 from .._core.deadlines import leave_shared_deadline
-from .._core.participant import Participant
+from .._core.participant import AttemptParticipant
 from .._core.seam import SEAM
 from .._rules.attempt import Attempt
 from .._runtime import callables
@@ -57,10 +57,8 @@ class _Hook:
         )
 
 
-class _Deliveries(Participant):
+class _Deliveries(AttemptParticipant):
     """Those of one attempt. By itself, this serves a database that stores nothing."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         self._has_timed_out = False

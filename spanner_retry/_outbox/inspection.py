@@ -140,7 +140,7 @@ class Outbox:
     async def _discard(
         self, ids: Sequence[str], choose: Callable[[Edit, Sequence[str]], Awaitable[_Found]]
     ) -> int:
-        async def work(edit: Edit) -> tuple[int, set[str]]:
+        async def work(edit: Edit) -> int:
             found = await choose(edit, ids)
             ordered = [entry for entry, _ in found.values() if entry.is_ordered]
             for entry in ordered:
@@ -148,14 +148,10 @@ class Outbox:
                     raise CannotChange(f"message {entry.id} is being delivered right now")
             edit.delete(list(found))
             new = [each.id for each in ordered if each.is_in_line]  # That removes their places.
-            moves = await _move_on(new, {entry.id for entry in ordered}, edit)
-            return len(found), moves.missing
+            await _move_on(new, {entry.id for entry in ordered}, edit)
+            return len(found)
 
-        count, missing_heads = await self._store.transact(work)
-        while missing_heads:
-            moves = await self._store.transact(partial(_move_on, [], missing_heads))
-            missing_heads = moves.missing
-        return count
+        return await self._store.transact(work)
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
         due = None if self.state_of(entry) in ("dead", "blocked") else entry.due

@@ -154,7 +154,7 @@ async def deliver(
     durable, started = message.durable, SEAM.clock()
     message.started_at = started
     with (
-        baggage.restored(baggage_in(message.arguments)),
+        baggage.restoring_baggage(baggage_in(message.arguments)),
         telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span,
     ):
         try:

@@ -22,11 +22,11 @@ from . import rows
 from .rows import Entry
 from .scan import PAGE
 from .store import Edit, Store
-from .tables import BLOCKING, IN_ORDER, LINES, OUTBOX, PLACES
+from .tables import IN_ORDER, LINES, PLACES
 
 _MOST_ADMITTED = 400  # In one transaction.
 _MOST_LINKS = 10_000
-_MOST_SKIPPED = 400  # Discarded messages that one transaction passes over.
+_MOST_SKIPPED = 400  # Discarded messages that one read passes over.
 
 
 class Place(NamedTuple):
@@ -63,7 +63,7 @@ class _Line:
     key_hash: str
     head_id: str | None = None
     tail_id: str | None = None
-    blocks: int = 0  # 1 if it has held back a message since it was last empty.
+    blocks: int = 0  # 1 if it has held back a message since it was last empty. Only written.
     last_queued_at: datetime = rows.EPOCH
     last_ordinal: str = ""
     format_version: int = LINES.plain_format
@@ -84,7 +84,6 @@ class Moves(NamedTuple):
 
     admitted: set[str]  # Ids that need no more admitting.
     freed: list[Entry]  # New heads. The caller must claim each one, or make it due.
-    missing: set[str]  # New heads that may be gone too, and are left for another transaction.
 
 
 class Links:
@@ -117,9 +116,9 @@ async def move_lines(
         await lines.load_through(links, *gone)
     await lines.load([*new, *gone])
     admitted, heads = await lines.admit(new)
-    missing = await lines.advance({*gone, *heads})
+    await lines.advance({*gone, *heads})
     lines.write()
-    return Moves(admitted, list(lines.freed.values()), missing)
+    return Moves(admitted, list(lines.freed.values()))
 
 
 class _Lines:
@@ -178,22 +177,26 @@ class _Lines:
                 self.freed[entry.id] = entry
         return set(filter(self._is_admitted, ids)), heads - found.keys()
 
-    async def advance(self, ids: Iterable[str]) -> set[str]:
-        """Returns the heads that it had no time to look for."""
-        await self.load(ids := list(ids))
-        heads = [id_ for id_ in sorted(ids) if (line := self._line_of(id_)) and line.head_id == id_]
+    async def advance(self, ids: Iterable[str]) -> None:
+        """Move on from each of those that is the head of its line, and no longer exists."""
+        ids = sorted(ids)
+        await self.load(ids)
+        heads = [id_ for id_ in ids if (line := self._line_of(id_)) and line.head_id == id_]
         existing = await self._edit.read(heads)
-        gone = [id_ for id_ in heads if id_ not in existing]
-        gone = await self._remove_heads(gone)
-        if not gone:
-            return set()
-        # Those were discarded, and more may have been. Two reads show them all, however many.
-        await self.load(gone)
-        places = [self._places[id_] for id_ in gone if id_ in self._places]
-        ahead = [place.id for place in await self._places_after(places)]
-        existing = await self._edit.read(ahead)
-        gone = [place.id for place in places]
-        unknown = set()
+        gone = await self._remove_heads([id_ for id_ in heads if id_ not in existing])
+        while gone:
+            gone = await self._skip_discarded(gone)
+
+    async def _skip_discarded(self, heads: list[str]) -> list[str]:
+        """Pass over those heads, and the discarded messages behind them, with a few reads.
+
+        Returns the new heads that are gone too, and were past the end of those reads.
+        """
+        await self.load(heads)
+        places = [self._places[id_] for id_ in heads if id_ in self._places]
+        ahead = {place.id for place in await self._places_after(places)}
+        existing = await self._edit.read(sorted(ahead))
+        gone, unread = [place.id for place in places], []
         while gone:
             head = self._remove(self._places[gone.pop()])
             if head in existing:
@@ -201,12 +204,15 @@ class _Lines:
             elif head in ahead:
                 gone.append(head)
             elif head is not None:
-                unknown.add(head)
-        return unknown
+                unread.append(head)
+        return await self._free_or_find_gone(unread)
 
     async def _remove_heads(self, ids: list[str]) -> list[str]:
         """Free the message after each. Returns those of them that no longer exist."""
-        heads = [head for id_ in ids if (head := self._remove(self._places[id_]))]
+        heads = [self._remove(self._places[id_]) for id_ in ids]
+        return await self._free_or_find_gone([head for head in heads if head is not None])
+
+    async def _free_or_find_gone(self, heads: list[str]) -> list[str]:
         existing = await self._edit.read(heads)
         self.freed |= {id_: entry for id_, (entry, _) in existing.items()}
         return [id_ for id_ in heads if id_ not in existing]
@@ -293,19 +299,6 @@ class _Lines:
     ) -> list[list[Any]]:
         edit = self._edit
         return await own_rows.read_in(edit.driver, edit.txn, table, columns, sorted(keys), **where)
-
-
-async def missing_heads(store: Store, after: str) -> tuple[set[str], str]:
-    """Heads that something deleted without moving their line on, as an older release would.
-
-    It looks at one page of the lines that block, and also returns the key to go on after, if any.
-    """
-    where = {"index": BLOCKING.name, "ranges": [(["1", after], ["1"])], "limit": PAGE}
-    if not (lines := await store.read(LINES, ["key_hash", "head_id"], [], **where)):
-        return set(), ""
-    heads = [head for _, head in lines]
-    existing = {id_ for (id_,) in await store.read(OUTBOX, ["id"], heads)}
-    return set(heads) - existing, lines[-1][0] if len(lines) == PAGE else ""
 
 
 async def places_of(store: Store, key_hash: str) -> list[Place]:

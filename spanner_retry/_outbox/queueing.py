@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from .._core.context import AttemptContext
 from .._core.databases import Mocked
-from .._core.participant import Participant
+from .._core.participant import AttemptParticipant
 from .._core.seam import SEAM, Fake
 from .._rules.attempt import Attempt
 from .._rules.outcome import Ending, outcome_of
@@ -123,10 +123,8 @@ def _checked_arguments(
         raise attempt.misuse(problem, unfit.fix) from None
 
 
-class _NewRows(Participant):
+class _NewRows(AttemptParticipant):
     """The messages that one attempt's Commit is to store."""
-
-    lasts_one_attempt = True
 
     def __init__(self, context: AttemptContext) -> None:
         context.attempt.expect_own_rows()

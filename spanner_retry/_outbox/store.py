@@ -12,9 +12,9 @@ from .._client import own_rows
 from .._core import options, own_requests
 from .._core.arguments import Callback
 from .._core.call import Call
-from .._rules.tables import Table
 from .._runtime.drivers import Driver
 from .._storage.refusals import MOST_BYTES
+from .._storage.tables import Table
 from .._telemetry import SilentTelemetry
 from ..errors import SpannerRetryError
 from ..policy import RetryPolicy
@@ -99,7 +99,7 @@ class Store:
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         sender = own_requests.sender_for(self.database, self.driver, self._options())
-        return await own_requests.send(sender, request, *args, **kwargs)
+        return await own_requests.send_own_request(sender, request, *args, **kwargs)
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.

@@ -2,7 +2,7 @@
 
 import enum
 
-from .._rules.tables import Column, Expiry, Index, Table
+from .._storage.tables import Column, Expiry, Index, Table
 
 
 class Format(enum.IntEnum):

@@ -1,6 +1,19 @@
 """What one attempt has seen. That, and not what its callback raised, decides what happens next.
 
-Other code reports events here and assigns no field. `outcome.outcome_of` reads the result.
+Other code reports events here and assigns no field. `outcome.outcome_of` reads the result. A
+callback can catch any error, so a failure is always recorded here before it is raised. The verbs
+differ in what the callback may still make of it, and the strongest comes first:
+
+    Verb              For                                 The attempt then
+    interrupt         an exception of the host program    ends the call with that exception
+    give_up           what ends the call, at any stage    ends the call with that error
+    fail              the same, from the callback's work  likewise, unless it is decided already
+    misuse            a mistake of the user's             fails, with a `TransactionUsageError`
+    retry_because     an abort, a lost session and so on  is run again, whatever the callback does
+    refused           a definite no from Spanner          does one of those, or leaves it be
+    left_unresolved   a statement of unknown effect       is run again if the callback goes on
+    forbid_commit     a part of the work that has failed  fails if the callback returns
+    raised            an error of the client              ends with it, if nothing stronger came
 """
 
 import enum
@@ -93,7 +106,6 @@ class Attempt:
         self.error: BaseException | None = None  # What the callback or the client raised.
         self.unresolved_failure: RetryReason | None = None  # A reason to retry, if built on.
         self._broken_streams: dict[object, RetryReason] = {}
-        self._joined: dict[object, str] = {}  # The functions that have joined and not returned.
         self._partial_failure: TransactionUsageError | None = None
 
         self.commit_state = CommitState.NOT_SENT
@@ -139,7 +151,8 @@ class Attempt:
         return self.stage in _DECIDED
 
     def forget_tracebacks(self, keep: BaseException | None) -> None:
-        """They hold the callback's locals, in cycles that only a full collection would free."""
+        """Let go of the callback's locals, whose cycles only a full collection would free."""
+        self.schedule.keep_the_last_traceback()
         reasons = self.retry_reason, self.unresolved_failure, *self._broken_streams.values()
         for error in (
             self.error,
@@ -182,26 +195,9 @@ class Attempt:
             self.retry_because(broken.cause, broken.phase, broken.error)
         if error is not None and failures.is_forced_retry(error):
             self.retry_because("forced", "callback", error)
-        if error is None and self.retry_reason is None:
-            if self._partial_failure is not None and not self.wants_rollback:
-                self.fail(self._partial_failure)
-            for name in list(self._joined.values()):
-                self.misuse(f"{name} joined this transaction, and has not returned", "Await it")
-
-    def join_started(self, key: object, name: str) -> None:
-        self._joined[key] = name
-
-    def join_ended(self, key: object, error: BaseException | None) -> None:
-        if error is not None and failures.is_forced_retry(error) and not is_interruption(error):
-            self.retry_because("forced", "callback", error)
-        elif error is not None:
-            self.forbid_commit(
-                f"{self._joined[key]} joined this transaction and raised {type(error).__name__}, "
-                "and its caller went on",
-                "Let the error end the transaction, or return a value instead",
-                error,
-            )
-        del self._joined[key]
+        has_returned = error is None and self.retry_reason is None
+        if has_returned and self._partial_failure is not None and not self.wants_rollback:
+            self.fail(self._partial_failure)
 
     def forbid_commit(self, problem: str, fix: str, cause: BaseException | None) -> None:
         """A part of the work has failed. The callback may raise what it likes, but not return."""
@@ -247,11 +243,6 @@ class Attempt:
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
-
-    def cannot_write(self, what: str) -> TransactionUsageError:
-        return self.misuse(
-            f"A read-only function {what}", "Run it with run_with_retry, or without read_only=True"
-        )
 
     def too_late(self) -> TransactionUsageError:
         """For a task or a stream that outlived the callback. Stops a Commit not yet sent."""
@@ -397,3 +388,10 @@ class Attempt:
 
     def _move(self, event: CommitEvent) -> None:
         self.commit_state = commit_state.after(self.commit_state, event)
+
+
+def cannot_write(attempt: Attempt, what: str) -> TransactionUsageError:
+    """Refuse a write in a read-only function."""
+    return attempt.misuse(
+        f"A read-only function {what}", "Run it with run_with_retry, or without read_only=True"
+    )

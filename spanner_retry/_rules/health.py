@@ -3,13 +3,30 @@
 import enum
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Protocol
 
-from .._health_states import Health, HealthEvent
 from .availability import Verdict
 
 _GOOD_PROBES_TO_RECOVER = 5
+
+
+class Health(enum.Enum):
+    NORMAL = "normal"
+    DEGRADED = "degraded"
+    HALTED = "halted"
+
+
+@dataclass(frozen=True)
+class HealthEvent:
+    """What `on_change` gets. `failures` counts the failed calls of this incident."""
+
+    state: Health
+    since: datetime
+    failures: int
+    last_error: BaseException | None
+    last_success: datetime | None
 
 
 class Admission(enum.Enum):

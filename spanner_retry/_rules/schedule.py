@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from random import Random
+from types import TracebackType
 
 from .._runtime import checks
 from ..backoff import Backoff, EqualJitter
@@ -41,6 +42,7 @@ class Schedule:
         self.limit = self.deadline + self.grace
         self.attempts = 0
         self.last_error: BaseException | None = None
+        self._last_traceback: TracebackType | None = None
         self._max_attempts = max_attempts
         self._backoff = backoff
         self._budget = budget
@@ -61,7 +63,17 @@ class Schedule:
         most_lost = max(reversed(self._conflicts), key=self._conflicts.__getitem__, default=())
         error = RetriesExhausted(reason, self.attempts, self.elapsed, *most_lost)
         error.__cause__ = self.last_error
+        if self.last_error is not None and self.last_error.__traceback__ is None:
+            self.last_error.__traceback__ = self._last_traceback
         return error
+
+    def keep_the_last_traceback(self) -> None:
+        """An attempt is about to clear it, and `exhausted` may yet need it."""
+        if self.last_error is not None:
+            self._last_traceback = self.last_error.__traceback__ or self._last_traceback
+
+    def call_ended(self) -> None:
+        self._last_traceback = None
 
     def check_deadline(self) -> None:
         if not self.remaining:

@@ -9,11 +9,12 @@ import dis
 import functools
 import inspect
 import signal
-from itertools import islice
+from itertools import islice, pairwise
 from traceback import walk_tb
 from types import CodeType, FrameType
 
 _SIGNALS = tuple(signal.valid_signals())
+_GETS_A_FRAME = {"_getframe", "currentframe"}
 
 
 def is_interruption(error: BaseException, *, called: object = None) -> bool:
@@ -34,9 +35,7 @@ def is_interruption(error: BaseException, *, called: object = None) -> bool:
             or (code is not _code_of(called) and _may_hide_a_signal(arguments, code))
         ):
             return True
-        # A handler may be uninstalled by now. It was passed a number, and the frame that it broke.
-        has_number = int in kinds or signal.Signals in kinds
-        if has_number and frame.f_back is not None and id(frame.f_back) in map(id, values):
+        if _was_called_as_a_handler(frame, values):  # It may be uninstalled by now.
             return True
     return False
 
@@ -72,6 +71,20 @@ def related(
             if isinstance(each, BaseExceptionGroup):
                 pending += each.exceptions
     return list(found.values())
+
+
+def _was_called_as_a_handler(frame: FrameType, arguments: list[object]) -> bool:
+    """Whether it was passed a signal's number, and then the frame that the signal broke.
+
+    Code can pass its own frame too, as to a logging helper, but must first have asked for it.
+    """
+    caller = frame.f_back
+    if caller is None or not _GETS_A_FRAME.isdisjoint(caller.f_code.co_names):
+        return False
+    for number, following in pairwise(arguments):
+        if following is caller and type(number) in (int, signal.Signals) and number in _SIGNALS:
+            return True
+    return False
 
 
 def _code_of(handler: object) -> CodeType | None:

@@ -213,7 +213,7 @@ def puts_back(context: AttemptContext, value: object) -> bool:
 
 
 def _slate_of(context: AttemptContext) -> CleanSlate | None:
-    slates = [each for each in list(context.participants.values()) if isinstance(each, CleanSlate)]
+    slates = context.participants.of_class(CleanSlate)
     return slates[0] if slates else None
 
 

@@ -80,10 +80,10 @@ def _validator(memory: Memory, value: object) -> None:
 
 
 def _mapped_object(memory: Memory, value: object) -> None:
-    from .mapped import Snapshot, state_if_free
+    from .mapped import MappedState, state_if_free
 
     if (state := state_if_free(value)) is not None:
-        snapshot = Snapshot(state)
+        snapshot = MappedState(state)
         _stored(memory, value)
         memory.own(*snapshot.related)
         memory.after_restoring.append(functools.partial(snapshot.restore, state))

@@ -19,7 +19,7 @@ def state_if_free(mapped: object) -> InstanceState[Any] | None:
     return state if state is not None and state.session is None else None
 
 
-class Snapshot:
+class MappedState:
     """An object's values, and what SQLAlchemy knows of their changes."""
 
     def __init__(self, state: InstanceState[Any]) -> None:
@@ -65,7 +65,7 @@ class Snapshot:
         state.modified, state.expired, expired_attributes = self._flags
         state.expired_attributes = set(expired_attributes)
 
-    def difference_from(self, other: "Snapshot") -> str | None:
+    def difference_from(self, other: "MappedState") -> str | None:
         """The name of an attribute that differs."""
         mine, theirs = self._contents | self._collections, other._contents | other._collections
         names = sorted(mine.keys() | theirs.keys())

@@ -114,7 +114,7 @@ class Decoder:
         if tag == "$defaultdict":
             return defaultdict(FACTORIES[inner[1]], self._mapping(inner[0], expected))
         if tag == "$typed":
-            return pydantic_rows.rebuild(self._value(inner, Expected(list)), expected)
+            return pydantic_rows.rebuild_by_validating(self._value(inner, Expected(list)), expected)
         return scalars.BY_TAG[tag].read(inner)
 
     def _mapping(self, pairs: Any, expected: Expected) -> dict[Any, Any]:

@@ -16,7 +16,7 @@ from .objects import is_model
 from .refusals import AnnotationMismatch
 
 
-def rebuild(stored: Any, annotation: Expected) -> Any:
+def rebuild_by_validating(stored: Any, annotation: Expected) -> Any:
     if not annotation.members:
         raise AnnotationMismatch("has no annotation to be rebuilt by")
     plain = stored["value"]

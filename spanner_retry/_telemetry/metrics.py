@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from opentelemetry import metrics
 
-from .._health_states import Health
+from .._rules.health import Health
 from .._runtime.interruptions import ignoring
 from .scope import SCOPE
 
@@ -22,14 +22,14 @@ class _Monitor(Protocol):
     def state(self) -> Health: ...
 
 
-class _Relay(Protocol):
+class _Gauges(Protocol):
     @property
     def database(self) -> str: ...
 
     def gauge(self, name: str) -> float | None: ...
 
 
-relays: weakref.WeakKeyDictionary[_Relay, None] = weakref.WeakKeyDictionary()
+relays: weakref.WeakKeyDictionary[_Gauges, None] = weakref.WeakKeyDictionary()
 _names: set[str] = set()
 _monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
 

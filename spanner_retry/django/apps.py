@@ -5,8 +5,9 @@ from django.db import connections, router
 from django.db.models.signals import pre_migrate
 
 from .. import _orm
-from .._api.ddl import DIALECTS, additions_for
 from .._runtime.drivers import THREADED
+from .._storage.tables import DIALECTS, additions_for
+from ..schema import TABLES
 
 
 class SpannerRetryConfig(AppConfig):  # type: ignore[misc]
@@ -22,5 +23,5 @@ def _create_tables(sender: AppConfig, using: str, **_: object) -> None:
     """Not in a migration, because a project may turn those off, as many do for their tests."""
     if connections[using].vendor == "spanner" and router.allow_migrate(using, sender.label):
         database, _binding = _orm.resolve(connections[using], THREADED)
-        if additions := additions_for(database, DIALECTS["googlesql"]):
+        if additions := additions_for(database, TABLES, DIALECTS["googlesql"]):
             database.update_ddl([each.statement for each in additions]).result()

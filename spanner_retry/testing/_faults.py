@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 import grpc
 
 from .._runtime import checks
-from ._relay import Relay
+from ._relay import TcpBridge
 from ._rpc import PLACES, Rpc, Upstream
 
 _Action = Callable[[Rpc], Iterable[bytes]]
@@ -57,7 +57,7 @@ class FaultProxy:
         workers = ThreadPoolExecutor(max_workers=256, thread_name_prefix="fault-proxy")
         options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
         server = grpc.server(workers, [_EveryMethod(self._handle)], options=options)
-        self._relay = Relay(server.add_insecure_port("127.0.0.1:0"))
+        self._relay = TcpBridge(server.add_insecure_port("127.0.0.1:0"))
         self.host = f"127.0.0.1:{self._relay.port}"
         server.start()
         self._cleanup = ExitStack()

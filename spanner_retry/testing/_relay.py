@@ -1,11 +1,11 @@
-"""A TCP relay whose connections can be cut. A gRPC server can only close them politely."""
+"""A TCP bridge whose connections can be cut. A gRPC server can only close them politely."""
 
 import socket
 import threading
 from contextlib import suppress
 
 
-class Relay:
+class TcpBridge:
     def __init__(self, target_port: int) -> None:
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", 0))

@@ -1,4 +1,5 @@
 import logging
+import traceback
 from datetime import timedelta
 
 import pytest
@@ -303,3 +304,34 @@ def test_nor_do_they_under_the_emulators_own_fault_injection():
 def _touch(txn):
     set_balance(txn, "alice", 0)
     return current_attempt().number
+
+
+def test_the_cause_of_giving_up_keeps_its_traceback(unit, clock):
+    def callback(txn):
+        if current_attempt().number == 1:
+            raise api.Aborted("Try again")
+        clock.now += 1000
+
+    with pytest.raises(RetriesExhausted) as caught:
+        unit.run(callback)
+    assert "callback" in [
+        each.name for each in traceback.extract_tb(caught.value.__cause__.__traceback__)
+    ]
+
+
+def test_a_call_that_kept_losing_shows_the_hint_for_its_column(bank):
+    conflict = "due to conflict on keys in range [[7], [7]), column Balance in table Accounts."
+    bank.faults.abort(message=f"It was wounded by a higher priority transaction {conflict}")
+    with pytest.raises(RetriesExhausted, match="=exclusive} SELECT Balance FROM Accounts WHERE"):
+        bank.run(bank.transfer, policy=RetryPolicy(max_attempts=1))
+
+
+@pytest.mark.parametrize("sessions", ["pooled"], indirect=True)
+def test_a_session_that_has_been_idle_for_hours_is_checked_first(sessions, threads_bank):
+    bank = threads_bank
+    bank.run(bank.transfer), bank.faults._log.clear(), bank.run(bank.transfer)
+    assert bank.wire("session") == []
+    [session] = bank.database._pool._sessions.queue
+    session._last_use_time -= timedelta(hours=3)
+    bank.run(bank.transfer)
+    assert [rpc.method for rpc in bank.wire("session")] == ["GetSession"]

@@ -2,22 +2,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanner_retry._load.hot_statements import HotStatements, Place
+from spanner_retry._load.hot_statements import HotStatements, Ticket
 
 
 def started(hot, now, fingerprint="hot"):
-    hot.join(place := Place(fingerprint, now))
+    hot.join(place := Ticket(fingerprint, now))
     return place, not hot.try_to_start(place, now)
 
 
 def make_hot(hot, fingerprint="hot"):
     """Attempts that never commit side by side, and then abort each other."""
-    hot.aborted(Place(fingerprint, 0))
+    hot.aborted(Ticket(fingerprint, 0))
     for _ in range(4):
         place, _ = started(hot, 0, fingerprint)
         hot.committing(place, 0), hot.committed(place, 0.01, True), hot.leave(place)
     for _ in range(3):
-        hot.aborted(Place(fingerprint, 0))
+        hot.aborted(Ticket(fingerprint, 0))
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def hot():
 
 def test_a_hot_statement_goes_one_at_a_time_and_the_oldest_call_first(hot):
     (first, a), (young, b), (_, other) = started(hot, 5), started(hot, 5), started(hot, 5, "cold")
-    hot.join(retry := Place("hot", call_started=1))
+    hot.join(retry := Ticket("hot", call_started=1))
     hot.leave(first)
     assert (a, b, other, hot.to_wake(first)) == (True, False, True, [retry])
     assert hot.try_to_start(young, 5) > 0 and hot.try_to_start(retry, 5) == 0
@@ -75,11 +75,11 @@ def test_whatever_happened_a_line_that_all_have_left_is_open(steps):
 
 
 def test_no_queue_forms_where_some_calls_only_read():
-    (hot := HotStatements()).aborted(Place("hot", 0))
+    (hot := HotStatements()).aborted(Ticket("hot", 0))
     for number in range(20):
         place, _ = started(hot, 0)
         has_written = number != 10
         hot.committing(place, 0), hot.committed(place, 0.01, has_written), hot.leave(place)
     for _ in range(10):
-        hot.aborted(Place("hot", 0))
+        hot.aborted(Ticket("hot", 0))
     assert [started(hot, 0)[1] for _ in range(5)] == [True] * 5

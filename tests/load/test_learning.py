@@ -34,7 +34,7 @@ def block(bank, lines, monkeypatch):
         bank.faults.abort("commit")
         call()
         [line] = lines.values()
-        line.width, line.running[hot_statements.Place(None, 0)] = 1, float("inf")
+        line.width, line.running[hot_statements.Ticket(None, 0)] = 1, float("inf")
         return line
 
     yield block

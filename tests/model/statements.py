@@ -5,7 +5,7 @@ import re
 from google.api_core import exceptions as api
 
 from spanner_retry._client.own_rows import DIALECT_QUERY
-from spanner_retry._rules.tables import Column
+from spanner_retry._storage.tables import Column
 
 from .storage import Span, from_wire
 

@@ -9,10 +9,11 @@ import pytest
 from google.api_core.exceptions import GoogleAPICallError
 from google.cloud.spanner_v1 import types
 
-from spanner_retry._api import ddl
 from spanner_retry._outbox.rows import moment
-from spanner_retry._rules.tables import COMMIT_TIMESTAMP, Column, Index, Table
+from spanner_retry._rules.tables import COMMIT_TIMESTAMP
 from spanner_retry._runtime.jobs import run_to_end
+from spanner_retry._storage import tables
+from spanner_retry._storage.tables import Column, Index, Table
 
 from ..harness import done, mostly_long
 from . import Network, Spanner, World
@@ -36,8 +37,8 @@ STATEMENTS = (
 
 @pytest.fixture
 def spanner_ddl():
-    syntax = ddl.DIALECTS["googlesql"]
-    return [ddl._create_table(TABLE, syntax), ddl._create_index(TABLE, INDEX, syntax)]
+    syntax = tables.DIALECTS["googlesql"]
+    return [tables._create_table(TABLE, syntax), tables._create_index(TABLE, INDEX, syntax)]
 
 
 class Script:

@@ -6,7 +6,7 @@ import pytest
 from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import ExecuteSqlRequest
 
-from spanner_retry._api import ddl
+from spanner_retry import schema
 from spanner_retry._rules import aborts, failures
 
 from ..simulation.bank import TABLES
@@ -48,7 +48,7 @@ class Client:
 def on_the_model(**settings):
     def decorate(story):
         def test():
-            server = Spanner(world := World(0), (*TABLES, *ddl.TABLES), Settings(**settings))
+            server = Spanner(world := World(0), (*TABLES, *schema.TABLES), Settings(**settings))
             server.load("accounts", [{"id": 1, "balance": 100}])
 
             async def main():

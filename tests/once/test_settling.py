@@ -19,6 +19,7 @@ from spanner_retry import (
     current_attempt,
     deadline,
 )
+from spanner_retry._core.seam import SEAM
 from spanner_retry._once import commit_ids
 
 from .. import wire_faults as wire
@@ -238,11 +239,10 @@ class TestResolve:
 
     def test_the_servers_clock_counts_too(self, bank, monkeypatch):
         stale = commit_ids.CommitId(bank.database.name, "a" * 32, datetime.now(UTC))
-        slow_clock = type("Slow", (), {"now": lambda zone: stale.expires - timedelta(days=1)})
-        monkeypatch.setattr("spanner_retry._once.settling.datetime", slow_clock)
+        monkeypatch.setattr(SEAM, "utc_now", lambda: stale.expires - timedelta(days=1))
         with pytest.raises(TransactionUsageError, match="expired"):
             bank.resolve(str(stale))
-        assert markers(bank) == []
+        assert bank.wire("read") and markers(bank) == []
 
     def test_a_row_of_a_newer_format_decides_nothing(self, bank):
         with bank.direct.batch() as batch:

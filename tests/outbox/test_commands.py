@@ -13,6 +13,7 @@ import pytest
 import requests
 
 from spanner_retry.__main__ import main
+from spanner_retry._outbox.inspection import Outbox
 from spanner_retry.outbox import Relay
 
 from ..harness import Fixed, eventually
@@ -223,3 +224,18 @@ def test_every_command_can_act_as_a_role(direct, spanner_faults, monkeypatch, co
     main([*command.split(), "--database", direct.name, "--database-role", "relay"])
     sessions = [rpc.request for rpc in spanner_faults._log if rpc.method == "CreateSession"]
     assert {request.session.creator_role for request in sessions} == {"relay"}
+
+
+def test_discarding_the_dead_spares_one_that_was_revived_meanwhile(direct, monkeypatch):
+    Mail(then=refuse, inline=False, max_deliveries=1).queue(direct, "revived", "dead")
+    Relay(direct).drain()
+    list_them = Outbox.entries
+
+    async def and_then_revive_one(*args, **options):
+        entries = await list_them(*args, **options)
+        edit(direct, "lane = 0", "arguments LIKE '%revived%'")
+        return entries
+
+    monkeypatch.setattr(Outbox, "entries", and_then_revive_one)
+    main(["outbox", "discard", "--dead", "--name", "mail", "--database", direct.name])
+    assert "revived" in "".join(stored(direct, "arguments")) and len(stored(direct)) == 1

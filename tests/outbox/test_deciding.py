@@ -16,7 +16,7 @@ from spanner_retry._outbox.messages import Message
 from spanner_retry._outbox.relay import deciding
 from spanner_retry._outbox.relay.choosing import is_suspect
 from spanner_retry._outbox.relay.claiming import Done
-from spanner_retry._outbox.relay.deciding import HandBack, LookAhead, Poll, Refresh, Sleep, Write
+from spanner_retry._outbox.relay.deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
 from spanner_retry._outbox.relay.state import Settings, State
 from spanner_retry._outbox.rows import Entry
 from spanner_retry._outbox.scan import PAGE
@@ -52,7 +52,7 @@ class Run:
         while self.now < end and self.finished_at is None:
             next_ending = self._work()
             match step := deciding.next_step(state, self.now):
-                case deciding.Finish():
+                case Chore.FINISH:
                     self.finished_at = self.now
                 case Sleep(until):
                     assert until > self.now
@@ -63,14 +63,14 @@ class Run:
                     for each in messages:
                         each.hand_back(self.now)
                 case _:
-                    state.last_taken[type(step)] = began = self.now
-                    self.steps[type(step)] += 1
+                    state.last_taken[kind_of(step)] = began = self.now
+                    self.steps[kind_of(step)] += 1
                     self.now += 0.01
                     if self.is_down:
-                        state.failed(type(step), self.now, 5, Random(1))
+                        state.failed(kind_of(step), self.now, 5, Random(1))
                     else:
                         self._take(step, began)
-                        state.succeeded(type(step), self.now)
+                        state.succeeded(kind_of(step), self.now)
         return self
 
     def _work(self):
@@ -99,7 +99,7 @@ class Run:
     def _take(self, step, began):
         state = self.state
         match step:
-            case Poll():
+            case Chore.POLL:
                 page, self.cursor, is_last = self._page(self.cursor, PAGE)
                 state.polled(page, is_last, began, self.now, Random(1))
             case LookAhead(from_the_cursor):
@@ -108,7 +108,7 @@ class Run:
                     state.backlog.passed_over.clear()
                 page, self.cursor_ahead, is_last = self._page(self.cursor_ahead, 1000)
                 state.looked_ahead(page, is_last)
-            case Refresh():
+            case Chore.REFRESH:
                 entries = state.backlog.entries()
                 state.refreshed({entry.id for entry in entries}, entries)
             case Write(plan):
@@ -129,7 +129,7 @@ class Run:
 
 def test_an_idle_relay_polls_at_its_interval_and_at_once_when_it_is_woken():
     run = Run(hook("a")).until(10)
-    assert 10 <= run.steps[Poll] <= 13 and not run.steps[Write] + run.steps[Refresh]
+    assert 10 <= run.steps[Chore.POLL] <= 13 and not run.steps[Write] + run.steps[Chore.REFRESH]
     run.add("a", 0)
     run.state.was_woken = True
     assert run.until(11).starts("a")[0] < 10.05
@@ -140,7 +140,7 @@ def test_a_storm_of_commits_is_not_a_storm_of_polls():
     for tick in range(1, 1001):
         run.state.was_woken = True
         run.until(tick / 1000)
-    assert run.steps[Poll] <= 51
+    assert run.steps[Chore.POLL] <= 51
 
 
 @pytest.mark.parametrize(("backlog", "arrives_at"), [(600, 0), (600, 3), (10_000, 0), (10_000, 3)])

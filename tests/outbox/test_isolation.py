@@ -9,8 +9,7 @@ from unittest import mock
 import pytest
 from google.api_core import exceptions as api
 
-from spanner_retry import _orm, after_commit, run_with_retry, run_with_retry_async
-from spanner_retry._api import ddl
+from spanner_retry import _orm, after_commit, run_with_retry, run_with_retry_async, schema
 from spanner_retry._outbox import messages, ordering
 from spanner_retry._outbox.inspection import Outbox
 from spanner_retry._outbox.store import Store
@@ -30,7 +29,7 @@ class Model:
 
     def __init__(self):
         self.world = World(1)
-        self.server = Spanner(self.world, ddl.TABLES)
+        self.server = Spanner(self.world, schema.TABLES)
         self.network = Network(self.server)
         self.sent = {}
 

@@ -198,16 +198,6 @@ def test_a_relay_that_may_not_read_the_lines_still_delivers_the_rest(threads_ban
     assert (plain.sent, mail.sent) == (["x"], ["a0"])
 
 
-def test_a_running_relay_notices_that_a_dead_head_has_vanished(direct):
-    mail = ordered(then=fails_on("a0"))
-    mail.queue(direct, *series("a", 3))
-    with relaying(direct):
-        eventually(lambda: stored(direct, "lane") == [3, 4, 4])
-        delete = "DELETE FROM spanner_retry_outbox WHERE lane = 3"
-        run_with_retry(direct, lambda txn: txn.execute_update(delete))
-        eventually(lambda: mail.sent == series("a", 3))
-
-
 @pytest.mark.parametrize("change", ["holder = 'relay-other'", "deliveries = 2"])
 def test_a_success_finishes_nothing_that_is_no_longer_ours(direct, change):
     mail = ordered(then=(gate := Gate()))

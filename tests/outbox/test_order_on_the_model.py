@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 
-from spanner_retry import _orm, after_commit, current_attempt, run_with_retry_async
-from spanner_retry._api import ddl
+from spanner_retry import _orm, after_commit, current_attempt, run_with_retry_async, schema
 from spanner_retry.outbox import GiveUp, Relay, durable
 
 from ..model import Network, Spanner, World, connect
@@ -17,7 +16,7 @@ IN_ORDER = "spanner_retry_places", "spanner_retry_places_in_order"
 
 def run(scenario):
     """Beside a relay. `scenario` gets a function that queues, and one that counts keys scanned."""
-    network = Network(server := Spanner(world := World(1), ddl.TABLES))
+    network = Network(server := Spanner(world := World(1), schema.TABLES))
 
     async def main():
         database = await connect(network)

@@ -186,3 +186,18 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
         assert sorted(found, key=lambda each: each.id) == wanted
         oldest, _ = run_to_end(scan.oldest(store, after, until))
         assert (oldest and oldest.polled_at) == min([e.polled_at for e in wanted], default=None)
+
+
+def test_a_cursor_moves_only_as_far_as_its_read_has_seen(threads_bank):
+    """A strong read may have an earlier timestamp than the one before it."""
+    bank, seen_until = threads_bank, datetime.now(UTC) - timedelta(seconds=30)
+
+    def as_of_earlier(rpc):
+        [reply] = map(ResultSet.deserialize, rpc.forward())
+        reply.metadata.transaction.read_timestamp = seen_until
+        return [ResultSet.serialize(reply)]
+
+    bank.faults._inject("read", as_of_earlier, when=is_poll)
+    with relaying(bank.database):
+        eventually(lambda: len(spans(bank)) > 1)
+    assert spans(bank)[1][0] == seen_until

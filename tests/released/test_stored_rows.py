@@ -142,7 +142,7 @@ def test_stored_markers_and_fences_give_their_answers(released):
 
 def test_a_stored_commit_id_is_understood():
     stored = json.loads(FIXTURE.read_text())["commit_id"]
-    parsed = commit_ids.parse(stored["text"], stored["database"])
+    parsed = commit_ids.parse_commit_id(stored["text"], stored["database"])
     assert (parsed.marker, parsed.expires.isoformat()) == (stored["id"], stored["expires"])
 
 

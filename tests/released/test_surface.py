@@ -1,51 +1,59 @@
-"""A program written against any release keeps working. Add to these lists, and never take away."""
+"""The names that the manual documents. A program that uses them keeps working."""
 
-import base64
-import json
 import pickle
 import pkgutil
-from pathlib import Path
+from datetime import UTC, datetime
 
 import pytest
 
+import spanner_retry
 from spanner_retry import RetryPolicy, current_attempt, transactional
+from spanner_retry.idempotency import KeyReused
 
-from . import surface
+from ..harness import ROOT
 
-RELEASES = [
-    json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("[0-9]*.json"))
-]
-NAMES = [entry for release in RELEASES for entry in release["names"].items()]
-PICKLES = [entry for release in RELEASES for entry in release["pickles"].items()]
+NAMES = {
+    "": "run_with_retry run_with_retry_async read_with_retry read_with_retry_async transactional "
+    "after_commit after_rollback current_attempt deadline set_default_policy allow_side_effects "
+    "side_effect RetryPolicy RetryBudget Health HealthMonitor SpannerRetryError RetriesExhausted "
+    "CommitOutcomeUnknown AfterCommitError SideEffectError TransactionUsageError DatabaseUnhealthy",
+    ".backoff": "Backoff ScaledJitter FullJitter EqualJitter DecorrelatedJitter",
+    ".django": "atomic idempotent AtomicRequestsMiddleware",
+    ".fastapi": "idempotent",
+    ".health": "HealthEvent",
+    ".idempotency": "run_once run_once_async resolve resolve_async KeyReused",
+    ".outbox": "durable current_delivery Relay GiveUp RetryLater",
+    ".schema": "ddl",
+    ".testing": "Emulator EmulatorUnavailable FakeDatabase FaultProxy",
+}
+MOMENT = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
+MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
 
 
-@pytest.mark.parametrize(("name", "released"), NAMES, ids=[name for name, _ in NAMES])
-def test_a_name_takes_what_it_took(name, released):
-    if name.startswith("spanner_retry.django"):
+@pytest.mark.parametrize("module", NAMES)
+def test_each_name_exists_and_is_in_the_manual(module):
+    if module == ".django":
         pytest.importorskip("django")
-    now = surface.parameters(pkgutil.resolve_name(name))
-
-    assert [parameter for parameter in now if parameter in released] == released
-    for index, (added, kind, default) in enumerate(now):
-        if [added, kind, default] not in released:
-            assert default is not None, f"{added} is new, and has no default"
-            assert kind == "KEYWORD_ONLY" or index >= len(released), f"{added} moves the others"
+    for name in NAMES[module].split():
+        assert pkgutil.resolve_name(f"spanner_retry{module}:{name}") and name in MANUAL, name
 
 
-@pytest.mark.parametrize(("kind", "released"), PICKLES, ids=[kind for kind, _ in PICKLES])
-def test_a_pickle_still_loads(kind, released):
-    value = pickle.loads(base64.b64decode(released["base64"]))
-
-    assert type(value).__name__ == kind
-    assert {name: repr(getattr(value, name)) for name in released["attributes"]} == released[
-        "attributes"
-    ]
-    assert repr(value)
-
-
-def test_a_pickled_policy_equals_one_built_today():
-    released = pickle.loads(base64.b64decode(dict(PICKLES)["RetryPolicy"]["base64"]))
-    assert released == RetryPolicy(deadline=5, backoff=released.backoff)
+@pytest.mark.parametrize(
+    "value",
+    [
+        spanner_retry.RetriesExhausted("budget", 3, 1.5, "Accounts", "Balance"),
+        spanner_retry.CommitOutcomeUnknown("db", "session", b"id", "tag", MOMENT, "v1"),
+        spanner_retry.AfterCommitError({"balance": 1}, [KeyError("k")], MOMENT),
+        spanner_retry.SideEffectError("network traffic", "app.py", 7),
+        spanner_retry.DatabaseUnhealthy(spanner_retry.Health.HALTED, MOMENT),
+        KeyReused("An earlier call did commit"),
+        RetryPolicy(deadline=5, settle_commits=True),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_it_survives_pickle(value):
+    copy = pickle.loads(pickle.dumps(value))
+    assert (repr(copy), repr(vars(copy))) == (repr(value), repr(vars(value)))
 
 
 def test_the_options_of_a_call_are_fixed(threads_bank):

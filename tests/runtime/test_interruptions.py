@@ -1,4 +1,5 @@
 import functools
+import inspect
 import signal
 
 import pytest
@@ -90,3 +91,13 @@ def test_a_decorator_that_a_handler_shares_makes_no_interruption():
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert raised_by(logged(forgetful), keep_installed=True)
+
+
+@pytest.mark.parametrize("number", [2, 1000])
+def test_a_function_that_is_given_its_callers_frame_is_no_handler(number):
+    def check():
+        plain(number, inspect.currentframe())
+
+    with pytest.raises(ValueError) as caught:
+        check()
+    assert not is_interruption(caught.value)

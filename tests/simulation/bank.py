@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from google.cloud.spanner_v1 import KeySet, param_types
 
 from spanner_retry import after_commit, current_attempt, run_with_retry_async, transactional
-from spanner_retry._rules.tables import Column, Table
+from spanner_retry._storage.tables import Column, Table
 from spanner_retry.backoff import FullJitter
 from spanner_retry.outbox import GiveUp, RetryLater, durable
 

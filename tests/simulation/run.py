@@ -8,8 +8,14 @@ from unittest import mock
 
 from google.api_core.exceptions import GoogleAPICallError
 
-from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, _orm, deadline
-from spanner_retry._api import ddl
+from spanner_retry import (
+    CommitOutcomeUnknown,
+    RetriesExhausted,
+    RetryPolicy,
+    _orm,
+    deadline,
+    schema,
+)
 from spanner_retry._outbox import registry
 from spanner_retry._outbox.inspection import CannotChange, Outbox
 from spanner_retry._outbox.relay import deciding
@@ -61,7 +67,7 @@ class Simulation:
             lost_sessions=choose(0, 0.0005),
             locks_timestamp_prefixes=bool(seed % 2),
         )
-        self.server = Spanner(world, (*ddl.TABLES, *bank.TABLES), self._settings)
+        self.server = Spanner(world, (*schema.TABLES, *bank.TABLES), self._settings)
         self.network = Network(self.server, hop=choose(0.0005, 0.002, 0.002, 0.03))
         self._accounts = choose(4, 20, 200, 200, 1000, 1000)
         self.server.load("accounts", [{"id": n, "balance": 100} for n in range(self._accounts)])
@@ -281,21 +287,20 @@ class Simulation:
                     call.ending = f"resolved: {'committed' if timestamp else 'not committed'}"
             # A command waits minutes for a lost request, and a person would not.
             with contextlib.suppress(*FAILURES, CannotChange), deadline(10):
-                await self._tend(await Outbox.open(store := Store(database, ASYNCIO)), store)
+                await self._tend(await Outbox.open(Store(database, ASYNCIO)))
 
-    async def _tend(self, outbox, store):
+    async def _tend(self, outbox):
         """Once the faults stop, it deals only with the dead. It must not do the relays' work."""
         chance = self.world.chance
         if self._has_faults and chance(0.5) and (entries := await outbox.entries()):
             chosen = [self.world.rng.choice(entries).id]
-            discard = self._choose(outbox.discard, store.delete)  # The latter as older releases do.
-            await (discard if chance(0.3) else outbox.retry)(chosen)
+            await (outbox.discard if chance(0.3) else outbox.retry)(chosen)
         elif self._has_faults and chance(0.3) and (entries := await outbox.entries()):
             blocked = [each.id for each in entries if outbox.state_of(each) == "blocked"]
             await outbox.discard(blocked[: self.world.rng.randrange(30)])
         elif self._has_faults and chance(0.1):
             await outbox.discard_the_dead({"short-lived", "fragile"})
         elif chance(0.2) and (dead := await outbox.entries(only_dead=True)):
-            await store.delete([dead[0].id])
+            await outbox.discard([dead[0].id])
         else:
             await outbox.retry_the_dead(None)

@@ -111,10 +111,6 @@ def a_line_admits_in_any_order(patch):
     patch.setattr(ordering._Lines, "_places_up_to", by_id)
 
 
-def a_missing_head_is_not_looked_for(patch):
-    patch.setattr(survey.Surveyor, "look_for_missing_heads", lambda *_: None)
-
-
 def an_ordered_message_is_deleted_unread(patch):
     patch.setattr(Message, "is_ordered", property(lambda _: False, lambda *_: None))
 
@@ -129,7 +125,6 @@ PLANTED = [
     (the_lease_is_not_checked, "A leased message was changed by another process", 0),
     (the_floor_is_too_high, "A message is under the floor", 1),
     (a_line_admits_in_any_order, "A message started out of turn", 0),
-    (a_missing_head_is_not_looked_for, "It did not finish once the faults had stopped", 51),
     (
         an_ordered_message_is_deleted_unread,
         "An ordered message was finished by another process",

@@ -19,7 +19,7 @@ from spanner_retry import (
     after_rollback,
     side_effect,
 )
-from spanner_retry._load.hot_statements import Place
+from spanner_retry._load.hot_statements import Ticket
 from spanner_retry._load.learned_queue import _shared
 
 from .. import wire_faults as wire
@@ -352,7 +352,7 @@ def test_a_learned_wait_is_a_queue_span_that_names_no_statement(bank, backend):
     bank.run(callback, policy=(learns := RetryPolicy(learn_contention=True)))
     assert backend.spans("queue") == []
     [(fingerprint, line)] = _shared.hot.lines.items()
-    line.width, line.running[Place(None, 0)] = 1, time.monotonic() + 0.5
+    line.width, line.running[Ticket(None, 0)] = 1, time.monotonic() + 0.5
     bank.run(callback, policy=learns)
 
     [queue], [wait] = backend.spans("queue"), backend.points("queue.duration")

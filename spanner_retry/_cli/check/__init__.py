@@ -12,7 +12,7 @@ from .exercises import Exercises
 from .findings import Finding
 from .inspection import Inspection
 
-_SECONDS = 50  # For all of the checks. With the last one's grace, that is under a minute.
+_SECONDS_IN_ALL = 50  # For all of the checks. With the last one's grace, that is under a minute.
 
 
 def add_to(commands: Any, databases: Databases) -> None:
@@ -28,7 +28,7 @@ def add_to(commands: Any, databases: Databases) -> None:
 
 def _run(given: argparse.Namespace) -> None:
     findings = []
-    with deadline(_SECONDS):
+    with deadline(_SECONDS_IN_ALL):
         for finding in _findings(given):
             findings.append(finding)
             if not given.json:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..._api.ddl import Syntax
-from ..._rules.tables import PREFIX, Column, Index, Table
+from ..._rules.tables import PREFIX
+from ..._storage.tables import Column, Index, Syntax, Table
 
 _YES = True, "YES"  # The dialects differ.
 _TYPES = {

@@ -54,5 +54,5 @@ def check(name: str, look: Callable[..., str], *args: Any) -> Finding:
 
 def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
     sender = own_requests.sender_for(database, THREADED, options.parse({}))
-    result: T = run_to_end(own_requests.send(sender, request, *args))
+    result: T = run_to_end(own_requests.send_own_request(sender, request, *args))
     return result

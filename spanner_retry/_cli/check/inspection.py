@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ... import _client
-from ..._api import ddl
+from ... import _client, schema
 from ..._client import own_rows
 from ..._once.tables import COMMITS, KEYS
 from ..._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
-from ..._rules.tables import Table
+from ..._storage import tables
+from ..._storage.tables import Table
 from .definitions import Definitions
 from .findings import Failed, Finding, check, send
 
@@ -40,7 +40,7 @@ class Inspection:
         )
         if client.ok:
             yield check("connection", self._connect)
-        for table in ddl.TABLES if self.database is not None else ():
+        for table in schema.TABLES if self.database is not None else ():
             yield (shape := check(f"table {table.name}", self._table, table))
             if table.name not in self._found.expiries:
                 continue
@@ -54,21 +54,21 @@ class Inspection:
 
     def _connect(self) -> str:
         database = self._open()
-        self._syntax = ddl.DIALECTS[dialect := send(database, own_rows.dialect)]
+        self._syntax = tables.DIALECTS[dialect := send(database, own_rows.dialect)]
         query = functools.partial(send, database, own_rows.query_strongly)
-        self._found = ddl.look(query, self._syntax)
+        self._found = tables.look(query, self._syntax)
         self._definitions, self.database = Definitions(query, self._syntax), database
         return f"a {dialect} database answers"
 
     def _table(self, table: Table) -> str:
-        in_place = self._lacks(table, ddl.additions_to_table(table, self._found, self._syntax))
+        in_place = self._lacks(table, tables.additions_to_table(table, self._found, self._syntax))
         if faults := " and ".join(self._definitions.faults_of_table(table)):
             fix = "Alter it to match what `spanner-retry schema` prints."
             raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
         return in_place
 
     def _indexes(self, table: Table) -> str:
-        in_place = self._lacks(table, ddl.additions_to_indexes(table, self._found, self._syntax))
+        in_place = self._lacks(table, tables.additions_to_indexes(table, self._found, self._syntax))
         for index in table.indexes:
             if faults := " and ".join(self._definitions.faults_of_index(table, index)):
                 fix = f"Drop the index {index.name}. {self._apply}"
@@ -85,7 +85,7 @@ class Inspection:
             f"Narrow each to your own tables: ALTER CHANGE STREAM {streams[0]} SET FOR table, ...",
         )
 
-    def _lacks(self, table: Table, additions: Iterable[ddl.Addition]) -> str:
+    def _lacks(self, table: Table, additions: Iterable[tables.Addition]) -> str:
         if missing := " and ".join(each.what for each in additions):
             raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
         return f"in place for {_NEEDED_BY[table]}"

@@ -22,7 +22,7 @@ from django.db.models.signals import pre_save
 from ... import _guard
 from ..._client.dbapi import AttemptConnection
 from ..._core.context import AttemptContext, current
-from ..._core.participant import Participant
+from ..._core.participant import AttemptParticipant
 from ..._rules.attempt import Attempt
 from ..._rules.commit_state import CommitState
 from ..._rules.outcome import cause_of_rollback
@@ -32,9 +32,7 @@ from .model_instances import SavedInstances
 from .on_commit import OnCommit
 
 
-class AtomicBlock(Participant):
-    lasts_one_attempt = True
-
+class AtomicBlock(AttemptParticipant):
     def __init__(self, wrapper: Any, driver: AttemptConnection, context: AttemptContext) -> None:
         self.is_open = False  # Whether the `Atomic` has been entered, and not yet exited.
         self._wrapper = wrapper

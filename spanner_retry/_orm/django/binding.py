@@ -69,10 +69,10 @@ class _Binding(Binding):
             run = functools.partial(_without_writing, run)
         if isinstance(wrapper.connection, AttemptConnection):  # A function that joins.
             return run(wrapper)
-        block: Any = context.participants.get(wrapper)
+        block = context.participants.find(AtomicBlock, wrapper)
         if block is None or not block.is_open:
             block = self._block_class(wrapper, self._connect(context), context)
-            context.participants[wrapper] = block
+            context.participants.replace(block, wrapper)
         try:
             block.enter()
             result = run(wrapper)

@@ -33,8 +33,10 @@ class SavedInstances(Participant):
     """
 
     def __init__(self) -> None:
-        self._snapshots: dict[int, _Snapshot] = {}  # By id, since an instance hashes by its key.
-        self._restored: dict[int, _Snapshot] = {}
+        self._snapshots: dict[
+            int, _InstanceState
+        ] = {}  # By id, since an instance hashes by its key.
+        self._restored: dict[int, _InstanceState] = {}
 
     def note(self, instance: Any, context: AttemptContext) -> None:
         known = self._restored.get(id(instance))
@@ -47,7 +49,7 @@ class SavedInstances(Participant):
             )
         known = self._snapshots.get(id(instance))
         if known is None or known.instance() is not instance:
-            self._snapshots[id(instance)] = _Snapshot(instance, puts_back(context, instance))
+            self._snapshots[id(instance)] = _InstanceState(instance, puts_back(context, instance))
 
     def restore(self) -> None:
         for snapshot in self._snapshots.values():
@@ -63,7 +65,7 @@ class SavedInstances(Participant):
                 _set_class(instance._state, _NotReloaded if is_watching else ModelState)
 
 
-class _Snapshot:
+class _InstanceState:
     def __init__(self, instance: Any, is_put_back: bool) -> None:
         self.is_put_back = is_put_back  # By the clean slate, before each rerun.
         self.instance = weakref.ref(instance)

@@ -40,9 +40,7 @@ class BlockInATest(AtomicBlock):
         super().attempt_closed(attempt)
         outcome = outcome_of(attempt)
         if outcome.ending is Ending.NOT_COMMITTED and not attempt.is_read_only:
-            goes_on = [
-                each for each in self._context.participants.values() if each.answers_declines
-            ]
+            goes_on = [each for each in self._context.participants.all() if each.answers_declines]
             if self._driver.may_have_written or not goes_on:
                 self._wrapper.set_rollback(True)
                 self._wrapper.rollback_exc = outcome.error

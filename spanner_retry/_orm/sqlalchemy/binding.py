@@ -14,7 +14,7 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 from ..._client.dbapi import AttemptConnection, batch_failed
 from ..._core.context import AttemptContext
 from ..._core.participant import Run
-from ..._rules.attempt import Attempt
+from ..._rules.attempt import Attempt, cannot_write
 from ..._rules.commit_state import CommitState
 from ..._runtime.interruptions import ignoring, raise_if_interruption
 from ...errors import TransactionUsageError
@@ -86,11 +86,12 @@ class _Binding(Binding):
                 )
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
-        found: Any = context.participants.get(self._maker)  # Functions that join share it.
+        # Functions that join share it.
+        found = context.participants.find(_CoreTransaction, self._maker)
         session_keys[context] = self._maker
         try:
             if found is None:
-                found = context.participants[self._maker] = self._new_transaction(context)
+                found = context.participants.add(self._new_transaction(context), self._maker)
                 found.open(self._engine)
             if context.function and context.function.is_read_only:
                 run = functools.partial(found.without_writing, run)
@@ -227,7 +228,7 @@ class _SessionTransaction(_CoreTransaction):
         before = pending_changes(handle)
         result = super().without_writing(run, handle)
         if pending_changes(handle) != before:
-            raise self._driver.attempt.cannot_write("changed a mapped object")
+            raise cannot_write(self._driver.attempt, "changed a mapped object")
         return result
 
     async def callback_returned(self, result: object, attempt: Attempt) -> None:

@@ -11,7 +11,7 @@ from ..._core.context import AttemptContext
 from ..._core.participant import Participant
 from ..._runtime.references import within_reach
 from ..._slate import puts_back
-from ..._slate.mapped import Snapshot
+from ..._slate.mapped import MappedState
 
 
 class AddedObjects(Participant):
@@ -24,7 +24,7 @@ class AddedObjects(Participant):
     """
 
     def __init__(self) -> None:
-        self._snapshots: dict[InstanceState[Any], Snapshot] = {}
+        self._snapshots: dict[InstanceState[Any], MappedState] = {}
         self._restored: set[InstanceState[Any]] = set()
 
     def watch(self, session: Session, context: AttemptContext) -> None:
@@ -45,7 +45,7 @@ class AddedObjects(Participant):
                 self._restored.add(state)
 
     def _note(self, context: AttemptContext, _session: Session, state: InstanceState[Any]) -> None:
-        now = Snapshot(state)
+        now = MappedState(state)
         if state in self._restored and puts_back(context, state.object):
             self._snapshots[state] = now
         first = self._snapshots.setdefault(state, now)

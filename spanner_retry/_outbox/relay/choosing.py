@@ -33,7 +33,6 @@ class Plan:
     to_skip: dict[str, Entry] = field(default_factory=dict)
     # For messages with an order key.
     to_admit: dict[str, Entry] = field(default_factory=dict)
-    missing_heads: frozenset[str] = frozenset()
     room_left: Room | None = None  # For those whose turn comes in this transaction.
 
     @property
@@ -42,10 +41,10 @@ class Plan:
 
     @property
     def needs_a_transaction(self) -> bool:
-        return bool(self.to_write or self.to_admit or self.missing_heads)
+        return bool(self.to_write or self.to_admit)
 
 
-def plan(
+def make_plan(
     entries: Iterable[Entry],
     now: datetime,
     known: Mapping[str, Durable],

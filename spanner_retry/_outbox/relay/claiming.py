@@ -23,7 +23,6 @@ class Done:
     marked_dead: list[Entry] = field(default_factory=list)
     admitted: set[str] = field(default_factory=set)
     made_due: set[str] = field(default_factory=set)  # Their turn came, and there was no room.
-    missing_heads: set[str] = field(default_factory=set)
 
 
 async def carry_out(
@@ -40,8 +39,8 @@ async def carry_out(
     No poll has seen a message whose turn comes here. So it is added to `in_doubt`, in case this
     Commit is applied and its answer never comes.
     """
-    moves = await ordering.move_lines(edit, plan.to_admit, [*finished, *plan.missing_heads], links)
-    done = Done(admitted=moves.admitted, missing_heads=moves.missing)
+    moves = await ordering.move_lines(edit, plan.to_admit, finished, links)
+    done = Done(admitted=moves.admitted)
     freed = {entry.id: entry for entry in moves.freed}
     doubted = await edit.read(sorted(in_doubt - freed.keys() - plan.to_claim.keys()))
     freed |= {id_: entry for id_, (entry, _) in doubted.items() if entry.holder == holder}
@@ -50,7 +49,7 @@ async def carry_out(
     heads = [entry._replace(holder=None, deliveries=0, wait_ms=0) for entry in freed.values()]
     to_claim = dict(plan.to_claim)
     if heads and (room := copy.deepcopy(plan.room_left)):
-        to_claim |= choosing.plan(heads, _END_OF_TIME, known, (), room).to_claim
+        to_claim |= choosing.make_plan(heads, _END_OF_TIME, known, (), room).to_claim
     unclaimed = [id_ for id_ in freed if id_ not in to_claim]
     edit.update([rows.changed(id_, 0, 0, None, None) for id_ in unclaimed])
     done.made_due = {*unclaimed, *(doubted.keys() - freed.keys())}

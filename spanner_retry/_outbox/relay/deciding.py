@@ -4,6 +4,7 @@ Each kind of step has a time at which it is due, and the one that is most overdu
 renewing, claiming and polling take turns, and none can keep another waiting.
 """
 
+import enum
 import functools
 import math
 from collections import Counter
@@ -12,7 +13,6 @@ from dataclasses import dataclass, field
 
 from ..holder import next_renewal
 from ..messages import Message
-from ..scan import PAGE
 from . import choosing
 from .state import State
 from .troubles import Kind
@@ -48,13 +48,18 @@ class Write:
         """The messages that it is for, by id."""
         work = dict.fromkeys([*self.plan.to_write, *[each.id for each in self.held]], Kind.PLAIN)
         finished = [each.id for each in self.held if each.is_ordered and each.is_delivered]
-        ordered = [*finished, *self.plan.to_admit, *sorted(self.plan.missing_heads)]
+        ordered = [*finished, *self.plan.to_admit]
         return work | dict.fromkeys(ordered, Kind.ORDERED)
 
 
-@dataclass(frozen=True)
-class Poll:
-    pass
+class Chore(enum.Enum):
+    """The steps that need no details."""
+
+    POLL = enum.auto()  # Read the next page of the index.
+    REFRESH = enum.auto()  # Read the backlog again. That also shows that the database is there.
+    SURVEY = enum.auto()  # Start measuring the gauges, in the background.
+    SAVE_FLOOR = enum.auto()
+    FINISH = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -63,32 +68,17 @@ class LookAhead:
 
 
 @dataclass(frozen=True)
-class Refresh:
-    """Read the backlog again, without locks. It also shows that the database is there."""
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Start measuring the gauges, in the background."""
-
-
-@dataclass(frozen=True)
-class SaveFloor:
-    pass
-
-
-@dataclass(frozen=True)
 class Sleep:
     until: float  # Or until a hook ends, or a commit or `stop` wakes it.
 
 
-@dataclass(frozen=True)
-class Finish:
-    pass
+Request = Write | LookAhead | Chore
+Step = Request | HandBack | Sleep
 
 
-Request = Write | Poll | LookAhead | Refresh | SaveFloor
-Step = Request | HandBack | Survey | Sleep | Finish
+def kind_of(step: Step) -> object:
+    """What the state counts a step under, whatever its details."""
+    return step if isinstance(step, Chore) else type(step)
 
 
 def next_step(state: State, now: float) -> Step:
@@ -98,7 +88,7 @@ def next_step(state: State, now: float) -> Step:
     if overdue := [message for message in waiting if message.claimed_at + longest_wait <= now]:
         return HandBack(overdue)
     if _is_over(state, unfinished, now):
-        return Finish()
+        return Chore.FINISH
 
     timers = [now + _LONGEST_SLEEP, *[each.claimed_at + longest_wait for each in waiting[:1]]]
     if state.stop_by is not None and now < state.stop_by:
@@ -135,8 +125,7 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
     if state.stop_by is None:
         backlog = state.backlog
         has_work = state.held or backlog.polled or backlog.found_ahead or backlog.to_read_again
-        has_lines_to_move = state.missing_heads or state.in_doubt
-        return state.settings.drains and state.is_caught_up and not (has_work or has_lines_to_move)
+        return state.settings.drains and state.is_caught_up and not (has_work or state.in_doubt)
     if unfinished and now < state.stop_by:
         return False
     # If it gives up on recording an ending, that lease runs out.
@@ -190,12 +179,10 @@ def _write(
     frees_another = [each for each in ended if each.is_ordered and each.is_delivered]
     if state.stop_by is None:
         entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
-        heads = [id_ for id_ in sorted(state.missing_heads.copy()) if takes(id_, Kind.ORDERED)]
         if state.refresh_at > now and (entries or frees_another):
             room = _room(state, unfinished, now)
             running = state.held.keys() | state.overdue.keys()
-            plan = choosing.plan(entries, state.server_time, state.known, running, room)
-        plan.missing_heads = frozenset(heads[:PAGE])
+            plan = choosing.make_plan(entries, state.server_time, state.known, running, room)
     may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
     started = [each for each in unfinished if each.started_at is not None]
     if frees_another and len(started) < state.settings.concurrency:
@@ -247,11 +234,11 @@ def _alone_until(suspect: Message) -> float:
 
 def _poll(state: State) -> tuple[float, Step]:
     if state.backlog.is_full(state.known) or (state.settings.drains and state.is_caught_up):
-        return math.inf, Poll()
+        return math.inf, Chore.POLL
     due_at = state.poll_at
     if state.was_woken:
-        due_at = min(due_at, state.earliest_after_a_wake(Poll))
-    return max(due_at, state.last_taken.get(Poll, -math.inf)), Poll()
+        due_at = min(due_at, state.earliest_after_a_wake(Chore.POLL))
+    return max(due_at, state.last_taken.get(Chore.POLL, -math.inf)), Chore.POLL
 
 
 def _look_ahead(state: State, now: float) -> tuple[float, Step]:
@@ -273,9 +260,9 @@ def _look_ahead(state: State, now: float) -> tuple[float, Step]:
 
 def _refresh(state: State) -> tuple[float, Step]:
     if state.reached_at is None:
-        return math.inf, Refresh()
+        return math.inf, Chore.REFRESH
     due_at = min(state.refresh_at, state.reached_at + _heartbeat(state))
-    return max(due_at, state.last_taken.get(Refresh, -math.inf)), Refresh()
+    return max(due_at, state.last_taken.get(Chore.REFRESH, -math.inf)), Chore.REFRESH
 
 
 def _heartbeat(state: State) -> float:
@@ -286,8 +273,8 @@ def _upkeep(state: State) -> list[tuple[float, Step]]:
     """A drain does this once, at its end."""
     if state.settings.drains or state.reached_at is None:
         return []
-    surveyed_at = state.last_taken.get(Survey, -math.inf)
+    surveyed_at = state.last_taken.get(Chore.SURVEY, -math.inf)
     return [
-        (surveyed_at + _POLLS_PER_SURVEY * state.settings.poll_interval, Survey()),
-        (state.last_taken.get(SaveFloor, -math.inf) + _SAVE_FLOOR_EVERY, SaveFloor()),
+        (surveyed_at + _POLLS_PER_SURVEY * state.settings.poll_interval, Chore.SURVEY),
+        (state.last_taken.get(Chore.SAVE_FLOOR, -math.inf) + _SAVE_FLOOR_EVERY, Chore.SAVE_FLOOR),
     ]

@@ -23,7 +23,7 @@ from ..store import FAILURES, Store
 from ..telemetry import OutboxTelemetry
 from . import deciding
 from .claiming import Done, carry_out
-from .deciding import Finish, HandBack, LookAhead, Poll, Refresh, SaveFloor, Sleep, Survey, Write
+from .deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
 from .overdue import hold_until_it_ends
 from .poller import Poller
 from .state import Settings, State
@@ -53,7 +53,9 @@ class RelayRun:
         self._holder = Holder(rows.RELAY + SEAM.new_id(), store, telemetry)
         self._links = ordering.Links()
         self._began = SEAM.clock()
-        self.state = State(settings, {}, self._holder.held, last_taken={SaveFloor: self._began})
+        self.state = State(
+            settings, {}, self._holder.held, last_taken={Chore.SAVE_FLOOR: self._began}
+        )
         self.surveyor = Surveyor(store.database, store.driver, telemetry)
         self._poller = self._poller_ahead = Poller(store, PAGE, advance=settings.advance)
         self._workers = Workers(self.state, driver, caller, telemetry, self._wake_loop)
@@ -95,8 +97,6 @@ class RelayRun:
             running.relays[self] = self._telemetry.database
             if not self.state.settings.drains:
                 self.surveyor.is_healthy = self.is_healthy
-            elif self._uses_order():
-                await self._without_blocking(self._look_for_missing_heads_and_wait)
             try:
                 await self._take_steps()
             except GeneratorExit:  # Its task was abandoned, and can wait for nothing.
@@ -121,20 +121,18 @@ class RelayRun:
             self._part_with_overdue_hooks()
             state.forget_vanished_troubles()
             match step := deciding.next_step(state, now := SEAM.clock()):
-                case Finish():
+                case Chore.FINISH:
                     return
                 case Sleep(until):
                     state.went_idle(now)
                     await self._driver.wait(self._woken, until - now)
                 case HandBack(messages):
                     state.handed_back(self._workers.hand_back(messages))
-                case Survey():
-                    state.last_taken[Survey] = now
+                case Chore.SURVEY:
+                    state.last_taken[Chore.SURVEY] = now
                     self._start_survey()
-                    if self._uses_order():
-                        self.surveyor.look_for_missing_heads(self._found_missing_heads)
                 case _:
-                    state.last_taken[type(step)] = now
+                    state.last_taken[kind_of(step)] = now
                     await self._without_blocking(functools.partial(self._request, step, now))
 
     async def _request(self, step: deciding.Request, began: float) -> None:
@@ -144,21 +142,21 @@ class RelayRun:
             match step:
                 case Write():
                     await self._write(step, began)
-                case Poll():
+                case Chore.POLL:
                     entries = await self._page(self._poller)
                     state.polled(entries, self._poller.is_caught_up, began, SEAM.clock(), SEAM.rng)
                 case LookAhead(from_the_cursor):
                     await self._look_ahead(from_the_cursor)
-                case Refresh():
+                case Chore.REFRESH:
                     await self._refresh()
-                case SaveFloor():
+                case Chore.SAVE_FLOOR:
                     await self._save_floor()
                     return
         except FAILURES as error:
             raise_if_interruption(error)
             self._back_off(step, error)
         else:
-            state.succeeded(type(step), SEAM.clock())
+            state.succeeded(kind_of(step), SEAM.clock())
 
     async def _write(self, write: Write, began: float) -> None:
         state, holder, plan = self.state, self._holder, write.plan
@@ -211,7 +209,7 @@ class RelayRun:
         work = step.work() if isinstance(step, Write) else {}
         kinds = set(work.values())
         if not work:
-            since = state.failed(type(step), now, patience, SEAM.rng).since
+            since = state.failed(kind_of(step), now, patience, SEAM.rng).since
         elif state.settings.drains and is_permanent and kinds == {Kind.ORDERED}:
             state.leave_for_later(work)
             since = now
@@ -272,18 +270,6 @@ class RelayRun:
     def _start_survey(self) -> None:
         polled = self.state.backlog.entries()
         self.surveyor.start(min([entry.due for entry in polled], default=None))
-
-    def _uses_order(self) -> bool:
-        hooks = registry.by_name.copy().values()
-        return self.state.has_met_order or any(hook.order_key is not None for hook in hooks)
-
-    def _found_missing_heads(self, ids: set[str]) -> None:
-        self.state.missing_heads.update(ids)
-        self._wake_loop()
-
-    async def _look_for_missing_heads_and_wait(self) -> None:
-        self.surveyor.look_for_missing_heads(self._found_missing_heads)
-        await self.surveyor.wait(None)
 
     async def _survey_after_a_drain(self) -> None:
         is_long = SEAM.clock() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER

@@ -74,8 +74,6 @@ class State:
     delivered: int = 0
 
     # For messages with an order key.
-    has_met_order: bool = False  # Until it has, it asks for none of their tables.
-    missing_heads: set[str] = field(default_factory=set)  # Ids. A survey adds to them too.
     overdue: dict[str, Message] = field(default_factory=dict)  # See `overdue.py`.
     in_doubt: set[str] = field(default_factory=set)  # See `claiming.carry_out`.
 
@@ -87,13 +85,13 @@ class State:
     behind_since: float | None = None
     has_looked_to_the_end: bool = False
     was_woken: bool = False
-    last_taken: dict[type, float] = field(default_factory=dict)  # By the kind of step.
+    last_taken: dict[object, float] = field(default_factory=dict)  # By the kind of step.
     poll_at: float = -math.inf
     refresh_at: float = math.inf
 
     reached_at: float | None = None  # When the database last answered.
     outage: Outage | None = None  # Nothing is sent while it backs off.
-    failed_step: type | None = None  # The kind of step whose success ends the outage.
+    failed_step: object = None  # The kind of step whose success ends the outage.
     troubles: Troubles = field(default_factory=Troubles)
     stop_by: float | None = None  # Set once it is stopping.
 
@@ -114,9 +112,6 @@ class State:
             self.held[message.id] = message
         self.delivered += sum(message.is_delivered for message in recorded)
         self.backlog.remove([*plan.to_write, *plan.to_skip, *done.admitted])
-        self.has_met_order |= bool(plan.to_admit)
-        self.missing_heads -= plan.missing_heads
-        self.missing_heads |= done.missing_heads
         self.in_doubt.clear()
         if self.settings.drains:
             self.backlog.to_read_again |= done.made_due
@@ -164,15 +159,15 @@ class State:
         backlog.to_read_again -= ids
         self.refresh_at = math.inf
 
-    def earliest_after_a_wake(self, kind: type) -> float:
+    def earliest_after_a_wake(self, kind: object) -> float:
         return self.last_taken.get(kind, -math.inf) + _SHORTEST_POLL_PAUSE
 
-    def succeeded(self, kind: type, now: float) -> None:
+    def succeeded(self, kind: object, now: float) -> None:
         self.reached_at = now
         if self.failed_step is kind:
             self.outage = None
 
-    def failed(self, kind: type, now: float, longest_pause: float, rng: Random) -> Outage:
+    def failed(self, kind: object, now: float, longest_pause: float, rng: Random) -> Outage:
         """A request has failed, and no message can be to blame."""
         outage = self.outage = self.outage or Outage(now)
         outage.extend(now, rng, longest_pause)
@@ -186,12 +181,11 @@ class State:
             message = self.held.pop(id_, None)
             self.delivered += message is not None and message.is_delivered
             self.backlog.remove([id_])
-            self.missing_heads.discard(id_)
 
     def forget_vanished_troubles(self) -> None:
         if self.troubles.batches:
             waiting = [entry.id for entry in self.backlog.entries()]
-            self.troubles.keep_only({*waiting, *self.held, *self.missing_heads.copy()})
+            self.troubles.keep_only({*waiting, *self.held})
 
     def lines_about_to_move(self) -> list[Message]:
         """Ordered messages that were delivered, and whose successors the next write will claim."""

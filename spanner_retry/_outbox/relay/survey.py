@@ -1,26 +1,22 @@
-"""What a relay measures beside its deliveries: its gauges, the floor, and lines that are stuck.
+"""What a relay measures beside its deliveries: its gauges, and the floor.
 
 The *floor* is a time up to which the index holds no message, so that nobody need read before it.
 """
 
-import math
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 
-from ..._core.seam import SEAM
 from ..._runtime.drivers import Driver
 from ..._runtime.interruptions import raise_if_interruption
 from ..._runtime.jobs import Job
 from ..._telemetry import metrics
-from ...errors import TransactionUsageError
-from .. import ordering, rows
+from .. import rows
 from ..scan import TICK, oldest
 from ..store import FAILURES, Store
 from ..telemetry import OutboxTelemetry
 from .poller import ScanWindow
 
 _LONGEST_COUNT = 30.0
-_REST, _LONGEST_REST = 20, 60.0  # After a look for missing heads, as a multiple and in seconds.
 _AGE, _DEAD, _HEALTHY = "oldest_due.age", "dead", "relay.healthy"
 
 
@@ -39,8 +35,6 @@ class Surveyor:
         self._jobs: dict[str, Job] = {}
         self._window = ScanWindow()
         self._is_closed = False
-        self._rests_until = -math.inf
-        self._after = ""  # The key at which the look for missing heads goes on.
         metrics.relays[self] = None
 
     def gauge(self, name: str) -> float | None:
@@ -53,28 +47,6 @@ class Surveyor:
         self._start(_AGE, lambda: self._raise_the_floor(oldest_polled))
         if metrics.instruments() is not None:
             self._start(_DEAD, self._patient_store.count_dead)
-
-    def look_for_missing_heads(self, report: Callable[[set[str]], None]) -> None:
-        """The longer that takes, the less often it is done."""
-
-        async def look() -> float:
-            began = SEAM.clock()
-            try:
-                while True:
-                    ids, self._after = await ordering.missing_heads(
-                        self._patient_store, self._after
-                    )
-                    report(ids)
-                    if not self._after:
-                        return 0
-            except TransactionUsageError:  # The tables for order are missing, so no line is stuck.
-                return 0
-            finally:
-                now = SEAM.clock()
-                self._rests_until = now + min(_REST * (now - began), _LONGEST_REST)
-
-        if SEAM.clock() >= self._rests_until:
-            self._start("missing heads", look)
 
     async def wait(self, timeout: float | None) -> None:
         for job in self._jobs.values():

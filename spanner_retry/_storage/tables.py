@@ -1,17 +1,61 @@
-"""Our tables in each dialect, and the statements that add whatever a database lacks of them."""
+"""How a feature describes a table of ours, and the DDL for that. See docs/tables.md.
+
+Each feature has its own `Table`s, and `schema.py` lists them all. From those descriptions come the
+statements in each dialect, both to create the tables and to add whatever a database lacks.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .._once.tables import COMMITS, KEYS
-from .._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
-from .._rules.tables import PREFIX, Column, Index, Table
+from .._rules.tables import PREFIX
 
 Dialect = Literal["googlesql", "postgresql"]
-TABLES = COMMITS, KEYS, OUTBOX, FLOORS, LINES, PLACES  # No order key works until the last exists.
 
 _TIMEOUT = 30
+
+
+class Column(NamedTuple):
+    name: str
+    type: Literal["text", "integer", "timestamp", "commit timestamp"]
+    length: int | None = None  # The most characters of a text, if it is limited.
+    is_nullable: bool = False
+
+
+class Index(NamedTuple):
+    name: str
+    key: tuple[str, ...]
+    stored: tuple[str, ...]
+
+
+class Expiry(NamedTuple):
+    """A row deletion policy."""
+
+    column: str
+    days: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """Its first column is its key, and each row names its format in `format_version`.
+
+    Old and new releases run side by side, so a row is written in the oldest format that can hold
+    it. That is `plain_format`, unless the row uses something that a later format brought.
+    """
+
+    name: str
+    columns: tuple[Column, ...]
+    plain_format: int
+    readable_formats: frozenset[int]
+    expiry: Expiry | None = None
+    indexes: tuple[Index, ...] = ()
+
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def can_read(self, format_version: int | str) -> bool:
+        return int(format_version) in self.readable_formats
 
 
 @dataclass(frozen=True)
@@ -77,15 +121,15 @@ class Found(NamedTuple):
     index_columns: set[tuple[str, str]]
 
 
-def statements_to_create(syntax: Syntax) -> list[str]:
-    return [each.statement for each in _additions(Found({}, set(), set(), set()), syntax)]
+def statements_to_create(tables: Iterable[Table], syntax: Syntax) -> list[str]:
+    return [each.statement for each in _additions(tables, Found({}, set(), set(), set()), syntax)]
 
 
-def additions_for(database: Any, syntax: Syntax) -> list[Addition]:
+def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> list[Addition]:
     """Nothing is dropped, and a row deletion policy that differs from ours is left as it is."""
     with database.snapshot(multi_use=True) as snapshot:
         found = look(lambda sql: snapshot.execute_sql(sql, timeout=_TIMEOUT), syntax)
-    return _additions(found, syntax)
+    return _additions(tables, found, syntax)
 
 
 def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
@@ -104,9 +148,9 @@ def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
     )
 
 
-def _additions(found: Found, syntax: Syntax) -> list[Addition]:
+def _additions(tables: Iterable[Table], found: Found, syntax: Syntax) -> list[Addition]:
     parts = additions_to_table, _expiry_to_add, additions_to_indexes
-    return [each for table in TABLES for part in parts for each in part(table, found, syntax)]
+    return [each for table in tables for part in parts for each in part(table, found, syntax)]
 
 
 def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
