@@ -23,7 +23,7 @@ from spanner_retry import (
     run_with_retry_async,
     transactional,
 )
-from spanner_retry._guard.wrappers import WrappedBuiltin, wrap_function
+from spanner_retry._guard.watch import WrappedBuiltin, wrap_function
 
 from . import report
 from .counter import ROW, Tally, add, add_async, fresh_counter, increment
@@ -38,10 +38,10 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-async def alternate(calls, callback, argument=1):
+async def alternate(calls, callback, argument=1, rounds=None):
     """The median wall time and CPU time of each, in milliseconds, from calls that take turns."""
     samples = [([], []) for _ in calls]
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for call, (walls, cpus) in zip(calls, samples, strict=True):
             wall, cpu = time.perf_counter(), time.process_time()
             if inspect.isawaitable(result := call(callback, argument)):
@@ -86,7 +86,10 @@ def compare_reads(emulator):
     variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS": "true"}
     with fresh_counter(emulator, 0) as direct, mock.patch.dict(os.environ, variable):
         database = emulator.connect(direct)
-        return asyncio.run(alternate([in_a_snapshot, partial(read_with_retry, database)], look))
+        calls = [in_a_snapshot, partial(read_with_retry, database)]
+        return asyncio.run(
+            alternate(calls, look, rounds=300)
+        )  # The emulator's snapshots slow down.
 
 
 def import_time(statement):

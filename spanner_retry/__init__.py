@@ -5,9 +5,9 @@ from . import idempotency as idempotency
 from . import schema as schema
 from ._api.decorator import transactional
 from ._api.run import read_with_retry, read_with_retry_async, run_with_retry, run_with_retry_async
-from ._core.deadlines import deadline
-from ._core.inside import after_commit, after_rollback, current_attempt
-from ._core.options import set_default_policy
+from ._call.deadlines import deadline
+from ._call.hooks import after_commit, after_rollback, current_attempt
+from ._call.options import set_default_policy
 from ._guard import allow_side_effects, side_effect
 from .budget import RetryBudget
 from .errors import (

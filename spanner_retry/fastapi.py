@@ -132,7 +132,10 @@ class _Exchange(http.Exchange):
         self._jobs.tasks[:] = self._jobs_before
 
     def render(self, result: object, txn: Any) -> Response:
-        """As FastAPI would after the endpoint, by which time the transaction would be over."""
+        """Turn an endpoint's result into a response.
+
+        As FastAPI would after the endpoint, by which time the transaction would be over.
+        """
         if isinstance(result, Response):
             return result
         if "sqlalchemy.Session" in class_names(type(txn)):

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ._guard import Unwatched
-from ._rules.health import Health, HealthEvent, HealthStates
 from ._runtime import callables, checks
+from ._runtime.drivers import ThreadJob, run_to_end
 from ._runtime.fork import reset_now_and_after_fork
 from ._runtime.interruptions import ignoring
-from ._runtime.jobs import ThreadJob, run_to_end
+from ._state.health import Health, HealthEvent, HealthStates
 from ._telemetry import logs
 
 __all__ = ["Health", "HealthEvent", "HealthMonitor"]
@@ -77,7 +77,8 @@ class HealthMonitor:
         announcer = self._announcer
         with self._lock:
             result = change(self._states)
-            if events := self._states.events.copy():
+            events = self._states.events.copy()
+            if events:
                 announcer.is_due = True
                 announcer.events += events
                 self._states.events.clear()

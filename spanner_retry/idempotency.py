@@ -10,8 +10,8 @@ from uuid import UUID
 
 from . import _orm
 from ._api.run import prepare, run_in_this_thread, runs_its_call, take_options
-from ._core.call import Call
-from ._core.seam import Fake
+from ._call.call import Call
+from ._call.seam import Fake
 from ._once import fingerprints, keys
 from ._once.settling import resolve_commit
 from ._runtime.drivers import ASYNCIO, THREADED, Driver
@@ -97,7 +97,8 @@ def _prepare(
     kwargs: dict[str, Any],
 ) -> Call:
     ours = take_options(kwargs, {"idempotency_fingerprint", "idempotency_retention"}, fn)
-    if callable(given := ours.get("idempotency_fingerprint")):
+    given = ours.get("idempotency_fingerprint")
+    if callable(given):
         raise TransactionUsageError(
             "idempotency_fingerprint can be a function only on @transactional. Pass the value."
         )

@@ -1,7 +1,7 @@
 """The tables for settled commits, idempotency keys and durable hooks. No call creates them."""
 
 from ._once.tables import COMMITS, KEYS
-from ._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
+from ._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
 from ._runtime import checks
 from ._storage.tables import DIALECTS, Dialect, statements_to_create
 

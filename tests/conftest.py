@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from spanner_retry import schema
-from spanner_retry._core.seam import SEAM
+from spanner_retry._call.seam import SEAM
 from spanner_retry._outbox import registry
 from spanner_retry.testing import FakeDatabase
 

@@ -41,9 +41,8 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
-from spanner_retry._load.hot_statements import Ticket
-from spanner_retry._load.learned_queue import _shared
-from spanner_retry._runtime import jobs
+from spanner_retry._load.learned_queue import Ticket, _shared
+from spanner_retry._runtime.drivers import _tasks
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy
 
@@ -121,7 +120,7 @@ PATHS = {
 
 def background_jobs():
     threads = [thread for thread in threading.enumerate() if thread.name == "spanner_retry"]
-    return {*threads, *jobs._tasks}
+    return {*threads, *_tasks}
 
 
 def is_inside_grpcs_lock(frame):

@@ -7,7 +7,7 @@ from google.cloud.spanner_v1 import CommitResponse
 
 from spanner_retry import schema
 from spanner_retry.__main__ import main
-from spanner_retry._cli.check import findings
+from spanner_retry._cli import check as findings
 
 pytestmark = pytest.mark.with_tables
 BOTH = pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])

@@ -23,22 +23,22 @@ from typing import (
 from uuid import UUID
 
 from .. import _orm
-from .._core.arguments import Callback
-from .._core.call import Call
-from .._core.context import JoinedFunction
-from .._core.databases import is_factory
-from .._core.joining import attempt_to_join, run_joined
-from .._core.options import (
+from .._call.call import Call
+from .._call.context import JoinedFunction
+from .._call.databases import is_factory
+from .._call.joining import attempt_to_join, run_joined
+from .._call.options import (
     DECORATOR_OPTIONS,
     READ_OPTIONS,
     RESERVED,
+    Callback,
     contention_keys,
     parse,
     parse_for_a_read,
     right_place_for,
 )
-from .._core.seam import Fake
-from .._core.starters import MustBeAwaited
+from .._call.seam import Fake
+from .._call.starters import MustBeAwaited
 from .._once import fingerprints, keys
 from .._orm.binding import Handle
 from .._runtime import callables, checks
@@ -119,7 +119,8 @@ def transactional_of(
     **options: Any,
 ) -> Callable[[Callable[..., Any]], Transactional]:
     """Check the options of a decorator, and return what applies them to a function."""
-    if unknown := options.keys() - RESERVED - READ_OPTIONS:
+    unknown = options.keys() - RESERVED - READ_OPTIONS
+    if unknown:
         advice = right_place_for(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
@@ -198,7 +199,8 @@ class Transactional:
         def call_sync(*args: Any, **kwargs: Any) -> Any:
             found = self._ask_factory(args) if self._has_factory() else self._database
             target = _orm.resolve(found, THREADED, to_read=self._read_only)
-            if (joining := self._join(*target, args, kwargs)) is None:
+            joining = self._join(*target, args, kwargs)
+            if joining is None:
                 return run_in_this_thread(self._new_call(*target, args, kwargs))
             result, error = THREADED.run_or_return_awaitable(joining)
             if error is not None:
@@ -211,7 +213,8 @@ class Transactional:
             if self._has_factory() and inspect.isawaitable(found := self._ask_factory(args)):
                 found = await found
             target = _orm.resolve(found, ASYNCIO, to_read=self._read_only)
-            if (joining := self._join(*target, args, kwargs)) is not None:
+            joining = self._join(*target, args, kwargs)
+            if joining is not None:
                 return Joined((await joining)[0])
             return self._new_call(*target, args, kwargs)
 

@@ -11,21 +11,20 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from .. import _client, _orm
-from .._core import databases
-from .._core.context import running_callbacks
-from .._core.seam import Fake
+from .._call import databases
+from .._call.context import running_callbacks
+from .._call.seam import Fake
 from .._outbox import registry
 from .._outbox.calling import HookCaller
+from .._outbox.relay.polling import Surveyor
 from .._outbox.relay.run import RelayRun
 from .._outbox.relay.state import Settings
-from .._outbox.relay.survey import Surveyor
 from .._outbox.rows import LONGEST_WAIT
 from .._outbox.store import Store
 from .._outbox.telemetry import OutboxTelemetry
 from .._runtime import checks
-from .._runtime.drivers import ASYNCIO, THREADED, Driver
+from .._runtime.drivers import ASYNCIO, THREADED, Driver, Job, TaskJob, run_to_end
 from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.jobs import Job, TaskJob, run_to_end
 from ..errors import TransactionUsageError
 
 if TYPE_CHECKING:
@@ -196,7 +195,8 @@ class Relay:
             raise TransactionUsageError(
                 "A Relay cannot run inside a transaction callback. Run it after the call."
             )
-        if unknown := (self._settings.names or frozenset()) - registry.by_name.keys():
+        unknown = (self._settings.names or frozenset()) - registry.by_name.keys()
+        if unknown:
             raise TransactionUsageError(
                 f"No @durable function is named {min(unknown)!r}. Correct the name, or import the "
                 f"module that defines it. The names here are {sorted(registry.by_name)}."

@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
 from .. import _client, _guard, _load, _orm
-from .._core import databases, options
-from .._core.arguments import Callback
-from .._core.branches import is_apart
-from .._core.call import Call
-from .._core.context import EachAttempt, current, nested_transaction, runs_on
-from .._core.participant import Participant
-from .._core.seam import Fake
-from .._core.stand_ins import FakeCall, MockCall, options_for_a_fake
+from .._call import databases, options
+from .._call.branches import is_apart
+from .._call.call import Call
+from .._call.context import EachAttempt, current, nested_transaction, runs_on
+from .._call.options import Callback
+from .._call.participant import Participant
+from .._call.seam import Fake
+from .._call.stand_ins import FakeCall, MockCall, options_for_a_fake
 from .._once.keys import Claim
 from .._once.settling import Marker
 from .._runtime import callables
@@ -125,7 +125,10 @@ async def read_with_retry_async(
 
 
 def run_in_this_thread(call: Call) -> Any:
-    """No function is entered once the call has ended: an interruption there would get no note."""
+    """Run a call to its end, and return its result or raise its error.
+
+    No function is entered once the call has ended: an interruption there would get no note.
+    """
     THREADED.run_or_return_awaitable(call.run())
     if call.outcome.error is not None:
         raise call.outcome.error
@@ -140,7 +143,10 @@ def new_call(
     settings: options.Options,
     claim: Claim | None,
 ) -> Call:
-    """`database` and `binding` are what `_orm.resolve` returned."""
+    """Build the kind of call that the database needs.
+
+    `database` and `binding` are what `_orm.resolve` returned.
+    """
     kind: type[Call] = Call
     if binding is not None:
         database, settings = binding.start_call(settings)

@@ -46,7 +46,7 @@ class Databases:
 
 
 def run_command(given: argparse.Namespace) -> None:
-    """Raises a `Refusal` that is fit to print, if it fails."""
+    """Run the chosen command. If it fails, raise a `Refusal` that is fit to print."""
     try:
         given.run(given)
     except Refusal as refusal:
@@ -66,7 +66,10 @@ def add_command(
     *,
     needs_database: bool = True,
 ) -> argparse.ArgumentParser:
-    """`purpose` completes the sentence "could not ... DATABASE"."""
+    """Add a subcommand, with the arguments that name a database.
+
+    `purpose` completes the sentence "could not ... DATABASE".
+    """
     command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
     databases.add_arguments(command, required=needs_database)
     command.add_argument(
@@ -126,6 +129,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def _database(text: str) -> str:
-    if (match := _DATABASE.fullmatch(text.strip())) is None:
+    match = _DATABASE.fullmatch(text.strip())
+    if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form {_FORM}")
     return match[1]

@@ -12,8 +12,7 @@ from .._outbox.inspection import STATES, CannotChange, Outbox
 from .._outbox.rows import Entry
 from .._outbox.store import Store
 from .._runtime.callables import printable
-from .._runtime.drivers import THREADED
-from .._runtime.jobs import run_to_end
+from .._runtime.drivers import THREADED, run_to_end
 from .._storage.encoding import hash_of_key
 from .common import Databases, Refusal, add_command, add_names
 
@@ -102,7 +101,8 @@ async def _with_the_order_key(outbox: Outbox, given: argparse.Namespace) -> list
     with suppress(ValueError):
         spellings.append(str(UUID(tidy)))
     for key in dict.fromkeys(spellings):
-        if entries := await outbox.entries_of(hash_of_key(key, "--order-key")):
+        entries = await outbox.entries_of(hash_of_key(key, "--order-key"))
+        if entries:
             break
     if given.dead:
         entries = [entry for entry in entries if outbox.state_of(entry) == "dead"]

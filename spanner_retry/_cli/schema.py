@@ -49,7 +49,8 @@ def _apply(name: str, role: str | None, expected_dialect: str | None) -> None:
     dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
     if expected_dialect not in (None, dialect):
         raise Refusal(f"this is a {dialect} database. Leave out --dialect.")
-    if additions := additions_for(database, TABLES, DIALECTS[dialect]):
+    additions = additions_for(database, TABLES, DIALECTS[dialect])
+    if additions:
         statements = [each.statement for each in additions]
         update = admin.update_database_ddl(database=name, statements=statements, timeout=_TIMEOUT)
         update.result(_SCHEMA_TIMEOUT)

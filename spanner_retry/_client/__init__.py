@@ -1,10 +1,18 @@
 """The adapter: all that knows the private names and the habits of google-cloud-spanner.
 
-The client is imported on first use, so that importing this package stays cheap.
+A callback gets the client's own `Transaction`, so all of its methods work as ever. But that object
+is built on a copy of the session whose `spanner_api` is our stub. Each request therefore passes our
+code, which gives it a deadline, resends it if that is safe, and records any failure where the
+callback cannot swallow it. The shared `Database` is never changed.
+
+`transaction.py` builds that object, `stub.py` receives its requests and sends the Commit, and
+`statements.py` follows each statement over all of its sends. The client is imported on first use,
+so that importing this package stays cheap.
 """
 
 from . import cells, own_rows
 from .classes import (
+    Observability,
     database_behind,
     forbid_plain_transactions,
     in_plain_transaction,
@@ -13,12 +21,11 @@ from .classes import (
     isolation,
     skip_region_lookup,
     supported_version,
+    tracer_provider,
 )
-from .observability import Observability, tracer_provider
 from .pool import Pool
 from .sender import Rpc, Sender, Watcher
-from .tracker import Listener
-from .transaction import OPTIONS, Snapshot, Transaction, refusals_to_write
+from .transaction import OPTIONS, Listener, Snapshot, Transaction, refusals_to_write
 
 __all__ = [
     "OPTIONS",

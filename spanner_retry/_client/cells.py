@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._rules.tables import COMMIT_TIMESTAMP
 from .._runtime.drivers import Driver
+from .._state.inserts import COMMIT_TIMESTAMP
 from .own_rows import query_strongly
 from .sender import Sender
 

@@ -3,12 +3,16 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 
-from .._runtime.interruptions import raise_if_interruption
+from opentelemetry import trace
+
+from .._runtime.interruptions import ignoring, raise_if_interruption
 from ..errors import TransactionUsageError
 
 _PACKAGE = "google.cloud.spanner_v1"
@@ -156,3 +160,44 @@ class _Flag:
 def forbid_plain_transactions(database: Any, check: Callable[[], None]) -> None:
     """From now on, in this thread or task, `database.run_in_transaction` first calls `check`."""
     database._local.transaction_running = _Flag(check)
+
+
+# Where a database's client sends its telemetry.
+
+
+class Observability:
+    """Read once for a call, since both the client and OpenTelemetry are slow to answer."""
+
+    def __init__(self, database: Any) -> None:
+        self.options = options = database.observability_options  # For the client's own spans.
+        self.tracer_provider: trace.TracerProvider | None = None
+        self._database = database
+        with ignoring(Exception):  # A broken provider must not change an outcome.
+            own = options.get("tracer_provider") if options else None
+            self.tracer_provider = provider = own or trace.get_tracer_provider()
+            self.options = {**options, "tracer_provider": _remembering(provider)}
+
+    @property
+    def server(self) -> Mapping[str, object]:
+        with ignoring(Exception):  # A stand-in for a database has none.
+            database = self._database
+            return _address(database._instance.emulator_host or database.spanner_api.transport.host)
+        return {}
+
+
+@functools.lru_cache(maxsize=8)
+def _address(host: str) -> Mapping[str, object]:
+    parts = urlsplit(f"//{host.rpartition('/')[2]}")
+    return {"server.address": parts.hostname or host, "server.port": parts.port or 443}
+
+
+def tracer_provider(database: Any) -> Any:
+    """The one that the database's client was built with, if any."""
+    options = database.observability_options
+    return options.get("tracer_provider") if isinstance(options, Mapping) else None
+
+
+@functools.lru_cache(maxsize=8)
+def _remembering(provider: trace.TracerProvider) -> object:
+    """The client asks for a tracer at every RPC, and the SDK builds a new one each time."""
+    return SimpleNamespace(get_tracer=functools.cache(provider.get_tracer))

@@ -12,8 +12,8 @@ from google.cloud.spanner_dbapi.connection import Connection
 from google.cloud.spanner_dbapi.cursor import Cursor
 from google.cloud.spanner_dbapi.exceptions import Error
 
-from .._rules import sql
-from .._rules.attempt import Attempt, cannot_write
+from .._state import sql
+from .._state.attempt import Attempt, cannot_write
 from .classes import isolation, require_names
 
 _ENDINGS = "commit", "rollback", "close"
@@ -28,7 +28,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     read_only = False  # In place of the driver's property. A pool assigns to it.
 
     def __init__(self, model: Any, attempt: Attempt, txn: Any, fixed: frozenset[str]) -> None:
-        """`model` is a plain connection with the ORM's settings. The call has `fixed` some."""
+        """Copy the settings of `model`, a plain connection. The call has `fixed` some."""
         require_names("DB-API Connection", model)
         super().__init__(model.instance, model.database, **model._connection_variables)
         for name in "timeout", "request_priority", "read_only":
@@ -53,7 +53,10 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         return _Cursor(self)
 
     def transaction_checkout(self) -> "_DriverTransaction":
-        """`_transaction` stays `None`, or the driver would resend a failed first statement."""
+        """Give the driver the attempt's transaction.
+
+        `_transaction` stays `None`, or the driver would resend a failed first statement.
+        """
         self.apply_settings()
         return _DriverTransaction(self._txn)
 

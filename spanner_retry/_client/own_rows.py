@@ -1,6 +1,6 @@
 """The requests by which we read and write rows of our own. Each table's key is one string.
 
-Those that take a `sender` and a `session` stand alone, and are sent once: `_core/own_requests.py`
+Those that take a `sender` and a `session` stand alone, and are sent once: `_call/sessions.py`
 resends them. Their values are as on the wire, where integers and timestamps travel as text. The
 two that take a `txn` are part of that transaction.
 """

@@ -62,7 +62,7 @@ class Pool:
             _move_to_queue(held, self._idle)
 
     async def take(self, held: list[Any]) -> None:
-        """May block for as long as the client likes."""
+        """Take a session, and append it to `held`. It may block as long as the client likes."""
         manager, call = self.manager, self._driver.call
         vacancies = _vacancies.setdefault(manager, [])
         if self._multiplexed and manager._multiplexed_session in _lost_multiplexed:
@@ -86,14 +86,15 @@ class Pool:
             raise
 
     async def put(self, held: list[Any]) -> None:
-        """May block: a full pool deletes the session. No outcome depends on it."""
+        """Return the held session. This may block, since a full pool deletes it."""
         self.put_at_once(held)
         with ignoring(Exception):
             await self._driver.call(lambda: self.manager.put_session(held.pop()))
 
     def discard(self, held: list[Any]) -> None:
         """Give up a session that the server no longer knows."""
-        if (lost := held.pop()).is_multiplexed:
+        lost = held.pop()
+        if lost.is_multiplexed:
             _lost_multiplexed.add(lost)
             self._multiplexed = True
         elif self._idle is None:
@@ -112,7 +113,8 @@ class Pool:
     async def _replace_multiplexed(self) -> None:
         """Left to itself, the manager would start one more maintenance thread for the new one."""
         manager, call = self.manager, self._driver.call
-        await call((lock := manager._multiplexed_session_lock).acquire)
+        lock = manager._multiplexed_session_lock
+        await call(lock.acquire)
         try:
             if manager._multiplexed_session in _lost_multiplexed:
                 manager._multiplexed_session = await call(manager._build_multiplexed_session)

@@ -2,18 +2,122 @@
 
 import functools
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from google.api_core import exceptions as api
+from google.api_core.exceptions import GoogleAPICallError
 
-from .._rules.attempt import Attempt, AttemptAborted, Stage
-from .._runtime.interruptions import is_interruption
-from .commit import Commit, NotSettled, roll_back
-from .headers import Metadata, with_new_request_id
+from .._runtime.drivers import Job
+from .._runtime.interruptions import ignoring, is_interruption, raise_if_interruption
+from .._state import failures
+from .._state.attempt import Attempt, AttemptAborted, Stage
 from .own_rows import TAG
-from .sender import Rpc, Sender, Watcher
-from .statement_rpc import BeginGate, PrecommitToken, StatementRpc
-from .streams import Stream, WholeResult
+from .sender import Metadata, Rpc, Sender, Watcher, with_new_request_id
+from .statements import BeginGate, PrecommitToken, StatementRpc, Stream, WholeResult
+
+# Ending a transaction on the wire: Commit until it is settled, or Rollback.
+
+
+_ROLLBACK_SENDS = 3
+
+
+class NotSettled(Exception):
+    """Leaves the client's commit, whose own loops would resend on the original error."""
+
+
+class Commit:
+    def __init__(self, attempt: Attempt, sender: Sender) -> None:
+        self._attempt = attempt
+        self._sender = sender
+        self._schedule = sender.schedule
+        self._job: Job | None = None
+        self._reply: Any = None
+
+    async def send(self, rpc: Rpc) -> Any:
+        """The reply. If this is interrupted, `await_interrupted_commit` takes over."""
+        self._job = self._sender.driver.protected_job(lambda: self._send_until_answered(rpc))
+        await self._job.finish(insist=True)
+        self._job = None
+        return self._reply
+
+    async def await_interrupted_commit(self) -> None:
+        """After an interruption, spend up to the grace on learning what became of the Commit."""
+        if self._job is None or self._attempt.interruption is None:
+            return
+        time_left = self._attempt.resend_limit - self._schedule.now()
+        with ignoring(Exception):  # The attempt has been told.
+            if not await self._job.finish(time_left, insist=True):
+                self._job.cancel()
+        self._job = None
+
+    async def _send_until_answered(self, rpc: Rpc) -> None:
+        attempt, schedule = self._attempt, self._schedule
+        while attempt.commit_timestamp is None:
+            sent = schedule.now()
+            if sent >= attempt.resend_limit:
+                raise self._out_of_time()
+            attempt.sending_commit(datetime.now(UTC))
+            try:
+                self._reply = reply = await rpc.send(attempt.resend_limit)
+            except GoogleAPICallError as error:
+                raise_if_interruption(error)
+                await self._recover(error, rpc, sent)
+                continue
+            self._sender.availability.saw_answer()
+            if "precommit_token" in reply:
+                attempt.commit_deferred()  # The client sends the next one.
+            else:
+                attempt.commit_succeeded(reply.commit_timestamp)
+            return
+
+    async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:
+        """Return when it is time to send again."""
+        attempt, sender = self._attempt, self._sender
+        error = failures.broken_credentials(error, rpc.sends) or error
+        attempt.commit_failed(error)
+        if failures.is_cut_short(error):
+            sender.availability.saw_silence(error, sent)
+        elif failures.is_transient(error) or (
+            attempt.commit_is_open and not failures.lacked_credentials(error)
+        ):
+            sender.availability.saw_outage(error)
+        else:
+            sender.availability.saw_refusal(error)
+        if not (failures.is_transient(error) or failures.is_cut_short(error)):
+            if attempt.commit_is_open:
+                raise NotSettled("The Commit got no definite answer")
+            raise error
+        # One that was turned away leaves nothing in doubt, so it is an ordinary resend.
+        is_open = attempt.commit_is_open
+        until = attempt.resend_limit if is_open else self._schedule.deadline
+        if not await sender.pause_to_resend(error, "commit", rpc.sends, until, free=is_open):
+            raise self._out_of_time()
+
+    def _out_of_time(self) -> Exception:
+        if self._attempt.commit_is_open:
+            return NotSettled("The Commit got no definite answer in time")
+        return self._attempt.fail(self._schedule.exhausted("deadline"))
+
+
+async def roll_back(rpc: Rpc, sender: Sender, limit: float) -> None:
+    """Free the locks sooner than the server would. The outcome never depends on it."""
+    while True:
+        try:
+            await rpc.send(limit)
+            return
+        except GoogleAPICallError as error:
+            raise_if_interruption(error)
+            if not (
+                failures.is_transient(error)
+                and rpc.sends < _ROLLBACK_SENDS
+                and await sender.pause_to_resend(error, "rollback", rpc.sends, limit, free=True)
+            ):
+                raise
+
+
+# The `spanner_api` of one attempt: every RPC of its transaction passes here.
+
 
 _ABORTED = 10  # google.rpc.Code
 _LAST = {
@@ -100,7 +204,8 @@ class TransactionStub:
     def _statement(
         self, method: str, request: Any, metadata: Metadata, timeout: Any = None
     ) -> StatementRpc:
-        if (flag := _LAST.get(method)) and getattr(fields := type(request).pb(request), flag):
+        flag = _LAST.get(method)
+        if flag and getattr(fields := type(request).pb(request), flag):
             setattr(fields, flag, self._attempt.may_send_last_statement())
         rpc = Rpc(self._sender, method, request, metadata)
         return StatementRpc(
@@ -113,7 +218,8 @@ class TransactionStub:
         for result in getattr(fields, "result_sets", [fields]):
             if hasattr(result, "metadata"):
                 statement.got_result(result)
-        if (status := getattr(fields, "status", None)) is None:
+        status = getattr(fields, "status", None)
+        if status is None:
             return reply
         self._token.offer(fields)
         if status.code:  # Batch DML fails inside an OK reply.
@@ -132,12 +238,13 @@ class TransactionStub:
         return reply
 
     async def _read_whole(self, statement: StatementRpc) -> WholeResult:
-        """Our own reads are small, and the unary RPC takes less CPU than a stream."""
+        """Send one of our own reads by the unary RPC, which takes less CPU than a stream."""
         return WholeResult(await self._send(statement))
 
     async def _begin(self, request: Any, metadata: Metadata) -> Any:
         statement = self._statement("begin_transaction", request, metadata)
-        if (reply := await statement.send()) is None:
+        reply = await statement.send()
+        if reply is None:
             from google.cloud.spanner_v1.types import Transaction
 
             return Transaction(id=self._attempt.transaction_id)

@@ -9,7 +9,72 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from .._runtime.callables import is_library_file
-from . import innocent
+
+# The code whose I/O is no side effect. Module names here end in a dot.
+
+
+# Whatever these do is let through, the user's handlers and imported modules included.
+_PLUMBING = (
+    "importlib.",
+    "_frozen_importlib",
+    "logging.",
+    "loguru.",
+    "structlog.",
+    "opentelemetry.exporter.",
+    "opentelemetry.sdk.",
+)
+_CREDENTIALS = ("google.auth.", "google.oauth2.", "google.cloud.spanner_v1.omni.")
+
+# What these do themselves is let through, but not what a function of the user's does below them.
+_OBSERVABILITY = (
+    *("statsd.", "datadog.", "prometheus_client."),
+    *("sentry_sdk.", "bugsnag.", "honeybadger.", "rollbar.", "google.cloud.error_reporting."),
+    *("ddtrace.", "elasticapm.", "newrelic.", "aws_xray_sdk.", "opencensus."),
+    *("cProfile.", "googlecloudprofiler.", "pyinstrument.", "pyroscope."),
+)
+# Their decorators and instrumentations wrap the very calls that we look for. When those report
+# something, a frame of the library proper is further in.
+_WRAPPERS = (
+    *("statsd.client.timer.", "datadog.dogstatsd.context.", "datadog.dogstatsd.context_async."),
+    *("prometheus_client.context_managers.", "prometheus_client.decorator."),
+    *("sentry_sdk.integrations.", "sentry_sdk.tracing_utils.", "sentry_sdk.ai."),
+    *("ddtrace.contrib.", "elasticapm.instrumentation.", "newrelic.hooks.", "newrelic.api."),
+    *("aws_xray_sdk.ext.", "opencensus.ext.", "opentelemetry.instrumentation.", "wrapt."),
+)
+_WRAPPER_FUNCTIONS = ("runcall", "runner", "wrapped", "wrapper", "_wrapped", "inner")
+
+# The standard library runs programs and writes files to learn about the machine.
+_PROBES = ("platform.", "uuid.", "ctypes.util.", "_aix_support.", "_osx_support.")
+# Django writes a large upload to a temporary file as it parses a request.
+_UPLOADS = ("django.core.files.uploadedfile.", "django.core.files.uploadhandler.")
+_HARMLESS_IN_TEMPFILE = ("_get_default_tempdir", "TemporaryFile")  # Neither leaves a file.
+
+
+def is_plumbing(module: str, function: str) -> bool:
+    return (
+        module.startswith(_PLUMBING)
+        or (module.startswith(_CREDENTIALS) and function in ("before_request", "refresh"))
+        or (module.startswith("asyncio.") and function == "_write_to_self")  # The loop's wake-up.
+        # The garbage collector runs anyone's finalizers, on whichever thread it likes.
+        or function == "__del__"
+        or (module, function) == ("weakref.", "__call__")
+    )
+
+
+def only_wraps(module: str) -> bool:
+    return module.startswith(_WRAPPERS)
+
+
+def is_harmless(module: str, function: str) -> bool:
+    if module.startswith(_OBSERVABILITY):
+        return not only_wraps(module) and function not in _WRAPPER_FUNCTIONS
+    return module.startswith(_PROBES + _UPLOADS) or (
+        module == "tempfile." and function in _HARMLESS_IN_TEMPFILE
+    )
+
+
+# Reading the stack at a side effect: is it innocent, and if not, whose line is it?
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,7 +85,7 @@ _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
 _CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
 _TASK_GROUPS = "asyncio.taskgroups"
-_OUR_WRAPPERS = "spanner_retry._core.starters."
+_OUR_WRAPPERS = "spanner_retry._call.starters."
 _CLIENT = (
     *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
     *("grpc.", "google.api_core.", "google.auth."),
@@ -70,7 +135,7 @@ def is_started_by_the_client() -> bool:
 
 
 def _only_starts_work(module: str) -> bool:
-    return module.startswith(_CONCURRENCY) or innocent.only_wraps(module)
+    return module.startswith(_CONCURRENCY) or only_wraps(module)
 
 
 def _callbacks_frames() -> list[Frame]:
@@ -116,7 +181,7 @@ class Stack:
         return self._users_package
 
     def is_plumbing(self) -> bool:
-        return any(map(innocent.is_plumbing, self._modules(), [f.function for f in self._frames]))
+        return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
 
     def is_allowed(self, allow_modules: Sequence[str]) -> bool:
         """Whether it is the doing of an innocent or allowed module, and not of the user's code
@@ -128,7 +193,7 @@ class Stack:
                 callers = {outer.module for outer in self._frames[index:]}
                 if not (called & callers if self._is_users(frame) else called):
                     return True
-            elif innocent.is_harmless(f"{frame.module}.", frame.function) and not called:
+            elif is_harmless(f"{frame.module}.", frame.function) and not called:
                 return True
             elif self._is_users(frame):
                 called.add(frame.module)
@@ -145,7 +210,7 @@ class Stack:
         There is none for a task queue or a mailer, and of a framework only its file storage.
         """
         position = self._users_position()
-        callees = [f for f in self._frames[:position] if not innocent.only_wraps(f"{f.module}.")]
+        callees = [f for f in self._frames[:position] if not only_wraps(f"{f.module}.")]
         callees[1:] = [f for f in callees[1:] if f.package not in ("threading", "concurrent")]
         own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
         if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):

@@ -1,8 +1,14 @@
-"""Keeping load off a database: the health monitor's gate, and what is done about hot rows."""
+"""Keeping load off a database.
 
-from .._core.context import EachAttempt, running_callbacks
-from .._core.options import Options
-from .._core.participant import Participant
+Each of these is a participant that may hold a call back before it sends anything. The health gate
+refuses calls during an outage, and lets one at a time probe. A contention key queues the calls that
+name it. The learned queue does the same without a key, for attempts that keep aborting each other.
+All of them work within one process, and none changes a statement.
+"""
+
+from .._call.context import EachAttempt, running_callbacks
+from .._call.options import Options
+from .._call.participant import Participant
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
 from .learned_queue import Turn

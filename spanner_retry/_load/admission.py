@@ -4,17 +4,17 @@ from contextvars import ContextVar
 
 from google.api_core.exceptions import DeadlineExceeded, GoogleAPICallError
 
+from .._call.deadlines import leave_shared_deadline
+from .._call.participant import Participant
+from .._call.sessions import SessionLease
 from .._client import Sender, own_rows
-from .._core.deadlines import leave_shared_deadline
-from .._core.participant import Participant
-from .._core.sessions import SessionLease
-from .._rules import failures
-from .._rules.attempt import Attempt
-from .._rules.availability import Verdict
-from .._rules.health import Admission, Health, HealthStates
-from .._rules.outcome import outcome_of
+from .._runtime.drivers import Job
 from .._runtime.interruptions import raise_if_interruption
-from .._runtime.jobs import Job
+from .._state import failures
+from .._state.attempt import Attempt
+from .._state.health import Admission, Health, HealthStates
+from .._state.outcome import outcome_of
+from .._state.schedule import Verdict
 from .._telemetry import Telemetry, logs, metrics
 from ..errors import CommitOutcomeUnknown, DatabaseUnhealthy, RetriesExhausted
 from ..health import HealthMonitor
@@ -117,7 +117,8 @@ class HealthGate(Participant):
         return True
 
     async def _reconcile(self) -> bool:
-        if (reconcile := self._monitor._reconcile) is None:
+        reconcile = self._monitor._reconcile
+        if reconcile is None:
             return True
         _reconciling.set(self)  # The context is the job's own.
         leave_shared_deadline()

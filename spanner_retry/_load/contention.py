@@ -11,13 +11,12 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
+from .._call.participant import Participant
 from .._client import Sender
-from .._core.participant import Participant
-from .._rules.attempt import Attempt
-from .._rules.schedule import Schedule
-from .._runtime.drivers import Driver
+from .._runtime.drivers import Driver, Event
 from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.jobs import Event
+from .._state.attempt import Attempt
+from .._state.schedule import Schedule
 from .._telemetry import Telemetry
 
 _LOOK_AGAIN = 0.25  # The head of a line can change to one that will never leave it.
@@ -54,16 +53,18 @@ class QueueEntry(Participant):
             if not ahead:
                 return
             first = min(ahead, key=lambda entry: entry._expires)
-            if (patience := first._expires - schedule.now()) <= 0:
+            patience = first._expires - schedule.now()
+            if patience <= 0:
                 first._leave()
             else:
                 await driver.wait(self._turn, min(patience, schedule.remaining, _LOOK_AGAIN))
 
     def _leave(self) -> None:
-        """Safe to call again, and without having waited."""
+        """Give up every place in the queue. Safe to repeat, and to call without having waited."""
         with _queue.lock:
             for key in self._keys:
-                if (line := _queue.lines.get(key)) is not None:
+                line = _queue.lines.get(key)
+                if line is not None:
                     line.pop(self, None)
                     if not line:
                         del _queue.lines[key]

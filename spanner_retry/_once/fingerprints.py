@@ -82,7 +82,8 @@ def of_call(
     scopes = (
         scopes_of(fn, before) if has_self or _has_hidden_inputs(fn) or _is_decorated(fn) else []
     )
-    if variable := hidden_input(scopes, passed.keys()):
+    variable = hidden_input(scopes, passed.keys())
+    if variable:
         raise Unfit(
             f"{name_of(fn)} reads `{variable}`, which is not one of its arguments, so a request "
             "with another value there could be given this one's result",
@@ -101,7 +102,8 @@ def of_call(
 
 def _full_name(fn: Any, receiver: object = None) -> str:
     """The module and the name. A method goes by its instance's class, which may inherit it."""
-    if inspect.ismethod(method := inspect.unwrap(fn, stop=inspect.ismethod)):
+    method = inspect.unwrap(fn, stop=inspect.ismethod)
+    if inspect.ismethod(method):
         receiver = method.__self__
     elif not hasattr(fn, "__qualname__"):  # An instance that can be called.
         receiver = fn
@@ -117,7 +119,8 @@ def _module_name(definition: object) -> str:
     if name not in ("__main__", "__mp_main__"):
         return name
     module = sys.modules.get(name)
-    if spec := getattr(module, "__spec__", None):
+    spec = getattr(module, "__spec__", None)
+    if spec:
         return str(spec.name)
     return PurePath(getattr(module, "__file__", "__main__")).stem
 
@@ -227,10 +230,12 @@ class _Writer:
         if kind in (dict, OrderedDict, defaultdict):
             pairs = [_list(self._part(k), self._part(v, k)) for k, v in value.items()]
             return _unordered("dict", pairs)
-        if (fields := _fields(value)) is not None:
+        fields = _fields(value)
+        if fields is not None:
             texts = {name: self._part(item, name) for name, item in fields.items()}
             return _list('"object"', _json(kind.__name__), _object(texts))
-        if (scalar := _scalar(value)) is None:
+        scalar = _scalar(value)
+        if scalar is None:
             raise Unfit(f"{self._path} is a {name_of(kind)}, which cannot be fingerprinted", _FIX)
         if isinstance(value, int | Decimal):  # These have no fixed size either.
             self._count(len(str(scalar[1])) // 2)
@@ -306,7 +311,7 @@ def _scalar(value: object) -> list[object] | None:
 
 
 def _without_trailing_zeros(value: Decimal) -> str:
-    """Not `normalize`, which rounds to the precision of the thread's context."""
+    """Write equal decimals alike. `normalize` would round to the thread's precision."""
     sign, digits, exponent = value.as_tuple()
     if not isinstance(exponent, int):
         return str(value)

@@ -219,7 +219,10 @@ def _plain_value_on(path: Path, changes: _Changes) -> str | None:
 
 
 def _values_on(path: Path) -> Iterator[tuple[int, object]]:
-    """Each with the number of steps that lead to it. It ends where a step could lead anywhere."""
+    """Yield the values along a path, each with the number of steps that lead to it.
+
+    It ends where a step could lead anywhere.
+    """
     for length in range(len(path.steps) + 1):
         step = path.steps[length - 1] if length else None
         if step == DEEP or (type(step) is Item and step.key is MISSING):

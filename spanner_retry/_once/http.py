@@ -22,8 +22,8 @@ from http import HTTPStatus
 from typing import IO, Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from .._core.context import this_attempt
-from .._core.participant import Run
+from .._call.context import this_attempt
+from .._call.participant import Run
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._storage.encoding import hash_of_key
@@ -101,7 +101,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def to_answer(self, response: Any) -> Answer | None:
-        """`None` for a response that streams."""
+        """Turn the framework's response into one that can be stored, or `None` if it streams."""
 
     @abstractmethod
     def to_response(self, answer: Answer) -> Any: ...
@@ -116,9 +116,10 @@ class Exchange(ABC):
     async def respond(
         self, header: str | None, scope: object, request: object, retention: timedelta
     ) -> Any:
-        """`request` is what `describe` gave."""
+        """Run the endpoint under its key, or replay. `request` is what `describe` gave."""
         scope_hash = _hash_of_scope(scope)
-        if (key := _key_in(header or "")) is None:
+        key = _key_in(header or "")
+        if key is None:
             return self.to_response(_BAD_KEY)
         claim = _Claim(self, f"{scope_hash}:{key}", request, retention)
         try:
@@ -136,7 +137,8 @@ class Exchange(ABC):
         except Exception as error:
             raise_if_interruption(error)
             self.undo_attempt()
-            if (response := await self.render_decline(error)) is None:
+            response = await self.render_decline(error)
+            if response is None:
                 raise
             outcome = _Fresh(response, _storable(self.to_answer(response)), is_rolled_back=True)
         if isinstance(outcome, _Fresh) and outcome.is_rolled_back:
@@ -235,7 +237,10 @@ def _key_in(header: str) -> str | None:
 
 
 def _hash_of_scope(scope: object) -> str:
-    """It has a fixed length, so no scope and key can be cut differently to give another pair."""
+    """Hash the scope, to go in front of the client's key.
+
+    It has a fixed length, so no scope and key can be cut differently to give another pair.
+    """
     try:
         return hash_of_key(scope, "The scope of an @idempotent endpoint")
     except TypeError as error:
@@ -250,7 +255,7 @@ def _hash_of_scope(scope: object) -> str:
 
 
 def describe(method: str, path: str, query: str, content: object) -> object:
-    """`content` is what `of_body` or `of_form` gave."""
+    """Build what must be equal in a repeat. `content` is what `of_body` or `of_form` gave."""
     return method, path, _of_query(query), content
 
 

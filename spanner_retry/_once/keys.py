@@ -12,19 +12,17 @@ from typing import Any
 
 from google.api_core import exceptions as api
 
+from .._call.context import AttemptContext, current, this_attempt
+from .._call.participant import AttemptParticipant, Participant, Run
+from .._call.seam import SEAM
+from .._call.sessions import SessionLease, resend_until_answered
 from .._client import Sender, own_rows
-from .._core.context import AttemptContext, current, this_attempt
-from .._core.own_requests import resend_until_answered
-from .._core.participant import AttemptParticipant, Participant, Run
-from .._core.seam import SEAM
-from .._core.sessions import SessionLease
-from .._rules.attempt import Attempt
-from .._rules.schedule import Schedule
-from .._rules.tables import Insert
 from .._runtime import checks
-from .._runtime.drivers import Driver, discard
+from .._runtime.drivers import Driver, Event, discard, run_to_end
 from .._runtime.interruptions import ignoring, raise_if_interruption
-from .._runtime.jobs import Event, run_to_end
+from .._state.attempt import Attempt
+from .._state.inserts import Insert
+from .._state.schedule import Schedule
 from .._storage.annotations import RETURN, annotation_of
 from .._storage.decoding import Decoder
 from .._storage.encoding import Encoder, hash_of_key
@@ -83,7 +81,9 @@ class _Keys(AttemptParticipant):
         return [Insert(KEYS.name, KeyRow._fields, list(self.new.values()))] if self.new else []
 
     async def attempt_declined(self, attempt: Attempt) -> None:
-        """A twin may have committed one of its keys meanwhile, and be the cause.
+        """Look for a duplicate before the call fails.
+
+        A twin may have committed one of its keys meanwhile, and be the cause.
 
         An attempt can lose its locks without notice, and then read the twin's writes. Its Commit
         can also fail on the user's own rows, before it gets to ours.
@@ -168,7 +168,8 @@ class Claim(Participant):
 
     def around(self, run: Run, driver: Driver) -> Run:
         def once(txn: Any) -> Any:
-            if (earlier := run_to_end(self._earlier_result(driver))) is not _NEW:
+            earlier = run_to_end(self._earlier_result(driver))
+            if earlier is not _NEW:
                 return earlier
             try:
                 return self._keep(run(txn))
@@ -176,7 +177,8 @@ class Claim(Participant):
                 self._let_others_in()
 
         async def once_async(txn: Any) -> Any:
-            if (earlier := await self._earlier_result(driver)) is not _NEW:
+            earlier = await self._earlier_result(driver)
+            if earlier is not _NEW:
                 return earlier
             try:
                 result = run(txn)
@@ -242,7 +244,8 @@ class Claim(Participant):
     def _duplicate(self, context: AttemptContext, keys: _Keys) -> object:
         attempt = context.attempt
         stored = keys.found.get(self.key_hash)
-        if (row := stored or keys.new.get(self.key_hash)) is None:
+        row = stored or keys.new.get(self.key_hash)
+        if row is None:
             attempt.check_may_send()
             raise attempt.misuse(
                 "An earlier function with this idempotency key failed in this transaction",

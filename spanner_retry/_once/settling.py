@@ -5,32 +5,78 @@ the same id. Both are plain inserts of one key, so Spanner lets exactly one of t
 from then on the kind of that row is the answer, for everyone.
 """
 
+import hashlib
+import re
 from collections.abc import Callable
-from datetime import datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 from google.api_core import exceptions as api
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
+from .._call import options
+from .._call.context import AttemptContext
+from .._call.deadlines import schedule_for
+from .._call.participant import AttemptParticipant
+from .._call.seam import SEAM
+from .._call.sessions import SessionLease, on_its_own_session, resend_until_answered
 from .._client import Observability, Rpc, Sender, own_rows
-from .._core import options
-from .._core.context import AttemptContext
-from .._core.deadlines import schedule_for
-from .._core.own_requests import on_its_own_session, resend_until_answered
-from .._core.participant import AttemptParticipant
-from .._core.seam import SEAM
-from .._core.sessions import SessionLease
-from .._rules import failures
-from .._rules.attempt import Attempt
-from .._rules.tables import Insert
-from .._runtime.drivers import Driver
+from .._runtime.drivers import Driver, Job
 from .._runtime.interruptions import ignoring, raise_if_interruption
-from .._runtime.jobs import Job
+from .._state import failures
+from .._state.attempt import Attempt
+from .._state.inserts import Insert
 from .._telemetry import Telemetry
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
-from . import commit_ids
-from .commit_ids import CommitId
-from .tables import COMMITS, FENCE, MARKER, commit_row
+from .tables import COMMITS, FENCE, MARKER, MARKER_DAYS, commit_row
+
+# The text that lets any process settle a commit later. Users store it, so it is a format too.
+
+
+# A marker outlives its id by half a day, in case the clock of the host that made it was ahead.
+LIFETIME = timedelta(days=MARKER_DAYS, hours=-12)
+_SHAPE = re.compile(r"(v1-([0-9a-f]{8})-([0-9]{1,11})-([0-9a-f]{32}))-([0-9a-f]{8})")
+
+
+class CommitId(NamedTuple):
+    database: str
+    marker: str
+    expires: datetime
+
+    def __str__(self) -> str:
+        body = f"v1-{_digest(self.database)}-{int(self.expires.timestamp())}-{self.marker}"
+        return f"{body}-{_digest(body)}"
+
+    def check_fresh(self, now: datetime) -> None:
+        if now >= self.expires:
+            raise TransactionUsageError(
+                f"This commit_id expired at {self.expires.isoformat()}. Its marker may be gone, so "
+                "it cannot be resolved. Look for what the transaction would have written."
+            )
+
+
+def parse_commit_id(text: object, database: str) -> CommitId:
+    # Without the checksum, a mistyped id would be fenced and reported as not committed.
+    match = _SHAPE.fullmatch(text.strip().strip("'\"").lower()) if isinstance(text, str) else None
+    if match is None or match[5] != _digest(match[1]):
+        raise TransactionUsageError(
+            "This is not a well-formed commit_id. Pass all of CommitOutcomeUnknown.commit_id, "
+            "which is None unless the call had RetryPolicy(settle_commits=True) or a key."
+        )
+    if match[2] != _digest(database):
+        raise TransactionUsageError(
+            f"This commit_id is from another database than {database}. "
+            "Pass the one that CommitOutcomeUnknown.database names."
+        )
+    return CommitId(database, match[4], datetime.fromtimestamp(int(match[3]), UTC))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+# Finding out what became of a Commit that carried a marker row.
+
 
 _LONGEST_ROLLBACK = 1.0
 
@@ -45,14 +91,15 @@ class Marker(AttemptParticipant):
         context.attempt.expect_own_rows()
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        expires = SEAM.utc_now() + commit_ids.LIFETIME
+        expires = SEAM.utc_now() + LIFETIME
         self._commit_id = CommitId(attempt.database, SEAM.new_id(), expires)
         attempt.can_be_settled_by(str(self._commit_id))
         row = commit_row(self._commit_id.marker, MARKER)
         return [Insert(COMMITS.name, COMMITS.column_names, [row], is_worth_a_commit=False)]
 
     async def commit_left_open(self, attempt: Attempt) -> None:
-        if (lease := self._lease) is not None:
+        lease = self._lease
+        if lease is not None:
             self._settling = self._settling or self._sender.driver.protected_job(
                 lambda: self._settle(attempt, lease)
             )
@@ -86,9 +133,10 @@ class Marker(AttemptParticipant):
 
 async def resolve_commit(driver: Driver, database: Any, text: object) -> datetime | None:
     """Settle a commit after its call has ended, from its `commit_id` alone."""
-    commit_id = commit_ids.parse_commit_id(text, database.name)
+    commit_id = parse_commit_id(text, database.name)
     commit_id.check_fresh(SEAM.utc_now())
-    schedule = schedule_for(defaults := options.parse({}))
+    defaults = options.parse({})
+    schedule = schedule_for(defaults)
     telemetry = Telemetry(
         Observability(database),
         database.name,
@@ -105,7 +153,7 @@ async def resolve_commit(driver: Driver, database: Any, text: object) -> datetim
         raise_if_interruption(error)
         if failures.is_permanent(error):
             raise
-        sent_at = commit_id.expires - commit_ids.LIFETIME
+        sent_at = commit_id.expires - LIFETIME
         raise CommitOutcomeUnknown(database.name, "", b"", None, sent_at, str(commit_id)) from error
     telemetry.commit_settled(committed=timestamp is not None)
     return timestamp

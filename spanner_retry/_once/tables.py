@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._rules.tables import COMMIT_TIMESTAMP
+from .._state.inserts import COMMIT_TIMESTAMP
 from .._storage.tables import Column, Expiry, Table
 
 MARKER, FENCE = "marker", "fence"  # The kinds of row in COMMITS.

@@ -2,19 +2,68 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
+from types import GeneratorType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
-from .._core.context import AttemptContext, this_attempt
-from .._core.options import Options
-from .._core.participant import AttemptParticipant, Participant, Run
-from .._rules.attempt import Attempt
+from .._call.context import AttemptContext, this_attempt
+from .._call.options import Options
+from .._call.participant import AttemptParticipant, Participant, Run
+from .._runtime.callables import cached_by_class, class_names
+from .._runtime.code.paths import everything_in, is_record, namespace_of
 from .._runtime.drivers import Driver
-from .unread import refuse_unread_queries
+from .._state.attempt import Attempt
 
 if TYPE_CHECKING:
     from .._client.dbapi import AttemptConnection
+
+
+# Finding a query in a read-only call's result that would be read only after the call.
+
+
+_OF_DJANGO = {"django.QuerySet", "django.RawQuerySet"}
+_OF_SQLALCHEMY = {"sqlalchemy.Query", "sqlalchemy.Result", "sqlalchemy.FilterResult"}
+_TEMPLATE_RESPONSE = "django.SimpleTemplateResponse"
+
+
+def refuse_unread_queries(result: object, context: AttemptContext) -> None:
+    """Look in containers, in records, and in objects of the user's own classes."""
+
+    def is_opened(kind: type) -> bool:
+        names = class_names(kind)
+        if "django.Page" in names or kind is SimpleNamespace or is_record(kind):
+            return True
+        # A form or a serializer keeps queries that are only patterns for others.
+        is_plain = all(name.startswith((f"{context.package}.", "builtins.")) for name in names)
+        return is_plain and kind.__module__ != "builtins"
+
+    if _TEMPLATE_RESPONSE in class_names(type(result)):
+        attributes = namespace_of(result)
+        result = None if attributes.get("_is_rendered") else attributes.get("context_data")
+    found = list(everything_in([result], is_opened))
+    lazy_kinds = set(filter(_may_be_lazy, set(map(type, found))))
+    for each in itertools.compress(found, map(lazy_kinds.__contains__, map(type, found))):
+        if _is_unread(each):
+            raise context.attempt.misuse(
+                f"An unread {type(each).__name__} was returned, and would be read after the call",
+                "Read it inside the function, with list(rows)",
+            )
+
+
+@cached_by_class
+def _may_be_lazy(kind: type) -> bool:
+    return kind is GeneratorType or not (_OF_DJANGO | _OF_SQLALCHEMY).isdisjoint(class_names(kind))
+
+
+def _is_unread(value: Any) -> bool:
+    if type(value) is GeneratorType:  # As `QuerySet.iterator()` returns.
+        return value.gi_frame is not None and value.gi_code.co_qualname.startswith("QuerySet.")
+    return namespace_of(value).get("_result_cache") is None
+
+
+# What a call needs of an ORM, and how a type checker knows one without importing it.
 
 
 class _SessionMaker(Protocol):
@@ -43,7 +92,7 @@ Orm = _SessionMaker | _ScopedSession | _Engine | _DjangoConnection
 Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
 
 
-class Session(AttemptParticipant):
+class UnitOfWork(AttemptParticipant):
     """An ORM's object that holds back writes and remembers reads, for one attempt."""
 
     def write_pending(self) -> None:
@@ -53,14 +102,14 @@ class Session(AttemptParticipant):
         """Other code has used the transaction."""
 
 
-# For a callback or a joined function, the key of the `Session` through which it writes.
+# For a callback or a joined function, the key of the `UnitOfWork` through which it writes.
 session_keys: WeakKeyDictionary[AttemptContext, object] = WeakKeyDictionary()
 
 
 class Binding(Participant, ABC):
     """An ORM's side of one call."""
 
-    session_key: object = None  # Of its `Session` among the participants, if it has one.
+    session_key: object = None  # Of its `UnitOfWork` among the participants, if it has one.
 
     def __init__(self, model: Any) -> None:
         self.database = model.database
@@ -75,7 +124,7 @@ class Binding(Participant, ABC):
         return self.database, options
 
     def around(self, run: Run, driver: Driver) -> Run:
-        """`run` gets the ORM's object in place of the client's transaction."""
+        """Wrap `run`, so that it gets the ORM's object in place of the client's transaction."""
 
         def run_through_the_orm(_txn: Any) -> Any:
             context = this_attempt()
@@ -87,7 +136,10 @@ class Binding(Participant, ABC):
         return run_through_the_orm
 
     def attempt_closed(self, attempt: Attempt) -> None:
-        """The ORM's own driver never reruns a function, so "warn" must not repeat an effect."""
+        """Refuse a rerun after a side effect that was only warned of.
+
+        The ORM's own driver never reruns a function, so "warn" must not repeat an effect.
+        """
         if attempt.retry_reason is not None and attempt.warned_effect is not None:
             attempt.warned_effect.__cause__ = attempt.retry_reason.error
             attempt.give_up(attempt.warned_effect)
@@ -117,10 +169,10 @@ def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Dr
         return run
 
     def hand_over(left: object, entered: object) -> None:
-        session = outer.participants.find(Session, left)
+        session = outer.participants.find(UnitOfWork, left)
         if session is not None:
             session.write_pending()
-        session = outer.participants.find(Session, entered)
+        session = outer.participants.find(UnitOfWork, entered)
         if session is not None:
             session.forget_reads()
 

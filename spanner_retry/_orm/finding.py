@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _guard
-from .._core import databases
+from .._call import databases
 from .._runtime.callables import cached_by_class, class_names
 from .._runtime.drivers import Driver
 from ..errors import TransactionUsageError
@@ -39,15 +39,16 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, 
     """What `databases.resolve` gives, and the binding if `value` belongs to an ORM."""
     if "google.cloud.sqlalchemy_spanner" in sys.modules:
         _watch_other_sessions()
-    if (kind := _kind_of(type(value))) is None:
+    kind = _kind_of(type(value))
+    if kind is None:
         return databases.resolve(value, driver, to_read=to_read), None
     if driver.asynchronous or kind in _REFUSED:
         raise TransactionUsageError(_NO_ASYNC if driver.asynchronous else _REFUSED[kind])
     with _guard.Unwatched():  # A function that joins may be the first to need a client.
         if kind in _SQLALCHEMY:
-            from .sqlalchemy.binding import bind
+            from .sqlalchemy import bind
         else:
-            from .django.binding import bind
+            from .django import bind
         binding = bind(value)
     return binding.database, binding
 
@@ -55,9 +56,10 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, 
 def around_deliveries(source: object) -> Callable[[Callable[[], Any]], Any]:
     """How a relay that was given `source` calls each hook."""
     if _kind_of(type(source)) in _SQLALCHEMY:
-        from .sqlalchemy.deliveries import around_deliveries_for
+        from .sqlalchemy_deliveries import around_deliveries_for
 
-        if (with_a_session := around_deliveries_for(source)) is not None:
+        with_a_session = around_deliveries_for(source)
+        if with_a_session is not None:
             return lambda hook: _around_delivery(functools.partial(with_a_session, hook))
     return _around_delivery
 
@@ -66,7 +68,7 @@ def _around_delivery(hook: Callable[[], Any]) -> Any:
     """Calls a relay's hook, and looks after the connections of an ORM that is in use."""
     if "django.db" not in sys.modules:
         return hook()
-    from .django.deliveries import with_fresh_connections
+    from .django_deliveries import with_fresh_connections
 
     return with_fresh_connections(hook)
 
@@ -74,7 +76,7 @@ def _around_delivery(hook: Callable[[], Any]) -> Any:
 @functools.cache
 def _watch_other_sessions() -> None:
     """Whatever a call was given, its callback may use `Model.query`."""
-    importlib.import_module(".sqlalchemy.other_sessions", __package__)
+    importlib.import_module(".sqlalchemy", __package__)
 
 
 @cached_by_class

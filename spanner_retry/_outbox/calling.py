@@ -13,11 +13,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from .._core.seam import SEAM
+from .._call.seam import SEAM
 from .._runtime import callables
-from .._runtime.drivers import Driver, discard
+from .._runtime.drivers import Driver, Event, discard
 from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.jobs import Event
 from .messages import Durable
 
 T = TypeVar("T")
@@ -80,7 +79,9 @@ class HookCaller:
         insists: Callable[[], bool] = lambda: False,
         left_running: Callable[[Event], None] = lambda _: None,
     ) -> object:
-        """Raises `TimeoutError` once the hook has had its time.
+        """Call a hook, on the thread or the loop that suits it.
+
+        Raises `TimeoutError` once the hook has had its time.
 
         If its thread goes on, `left_running` is first given the event of that thread's end.
         """
@@ -165,7 +166,7 @@ def _start_a_real_thread(run: Callable[[], None]) -> None:
 
 
 def _run_a_loop(made: concurrent.futures.Future[asyncio.Future[None]]) -> None:
-    """Until the future that it hands over is done."""
+    """Run a new event loop on this thread, until the future that it hands over is done."""
     try:
         until: asyncio.Future[None] = asyncio.new_event_loop().create_future()
     except Exception as error:  # As when the process has no file descriptor left.

@@ -5,15 +5,54 @@ order key is the exception, and is deleted unread: whoever holds it now, it need
 An ordered one may be running again elsewhere, and the next must not start until that has ended.
 """
 
+import atexit
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from .._core.seam import SEAM
+from .._call.seam import SEAM
+from .._runtime.fork import clear_after_fork
+from .._runtime.interruptions import raise_if_interruption
 from . import rows
-from .messages import Message
-from .store import LONGEST_REQUEST, Edit, Store
+from .messages import Message, Overdue
+from .store import FAILURES, LONGEST_REQUEST, Edit, Store
 from .telemetry import OutboxTelemetry
+
+# The relays that are running in this process. A commit wakes them, and an exit waits for them.
+
+
+class Run(Protocol):
+    def wake(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def wait_at_exit(self) -> None: ...
+
+
+relays: dict[Run, str] = clear_after_fork({})  # Each with the name of its database.
+
+
+def wake_relays_of(database: str) -> None:
+    for run, name in relays.copy().items():
+        if name == database:
+            run.wake()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Stop every relay as the process exits.
+
+    One on a daemon thread would otherwise die before it had recorded its last deliveries.
+    """
+    runs = relays.copy()
+    for run in runs:
+        run.stop()
+    for run in runs:
+        run.wait_at_exit()
+
+
+# The leases of one call or one relay: renewing them, and recording how their deliveries ended.
+
 
 T = TypeVar("T")
 Also = Callable[[Edit, list[str]], Awaitable[T]]  # It is given the ordered ids that have finished.
@@ -101,3 +140,34 @@ class Holder:
             return rows.changed(message.id, wait, deliveries, None, error or last_error)
         lease = message.durable.lease
         return rows.changed(message.id, lease, message.number, self.name, last_error)
+
+
+# Holding the key of an ordered message while its hook, which has timed out, is still running.
+#
+# A thread cannot be stopped, and the next message must not overtake it. Its worker is needed for
+# other keys, and the relay may end first. So a job of its own keeps the lease, and records the
+# failure once the thread has ended.
+
+
+_PAUSE = 1.0  # After a write that failed.
+
+
+async def hold_until_it_ends(
+    message: Message, overdue: Overdue, holder_name: str, store: Store, telemetry: OutboxTelemetry
+) -> None:
+    holder = Holder(holder_name, store, telemetry)
+    holder.held[message.id] = message
+    while holder.held:
+        longest = message.durable.lease if message.is_lost else message.renew_at - SEAM.clock()
+        if await store.driver.wait(overdue.thread_ended, longest):
+            message.end(SEAM.clock(), overdue.release)
+        try:
+            holder.limit_requests()
+            await holder.write()
+        except FAILURES as error:
+            raise_if_interruption(error)
+            telemetry.unreachable(error)
+            if message.has_ended:  # Its lease runs out.
+                return
+            await store.driver.sleep(min(_PAUSE, message.durable.lease / 4))
+    wake_relays_of(telemetry.database)

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _client
-from .._core.context import AttemptContext
-from .._core.deadlines import leave_shared_deadline
-from .._core.participant import AttemptParticipant
-from .._core.seam import SEAM
-from .._rules.attempt import Attempt
+from .._call.context import AttemptContext
+from .._call.deadlines import leave_shared_deadline
+from .._call.participant import AttemptParticipant
+from .._call.seam import SEAM
 from .._runtime import callables
+from .._runtime.drivers import Event, Job
 from .._runtime.interruptions import raise_if_interruption
-from .._runtime.jobs import Event, Job
+from .._state.attempt import Attempt
 from . import rows
 from .calling import MOST_OVERDUE_THREADS, HookCaller
-from .holder import Holder, next_renewal
+from .holder import Holder, next_renewal, wake_relays_of
 from .messages import Durable, Message, deliver, delivery_depth
-from .running import wake_relays_of
 from .store import Store
 from .telemetry import OutboxTelemetry
 
@@ -114,7 +113,7 @@ class _LeasedDeliveries(_Deliveries):
         self._keeper.start()
 
     async def deliver(self, message: Message) -> None:
-        """Unless its lease is in doubt, and stays so: a relay may be running it by now."""
+        """Run a message's hook, unless its lease stays in doubt: a relay may have it by now."""
         if message.has_ended:
             return
         until = SEAM.clock() + self._longest_wait
@@ -127,7 +126,8 @@ class _LeasedDeliveries(_Deliveries):
         run = functools.partial(super().deliver, message)
         if self.driver.asynchronous and not callables.is_coroutine_function(message.durable.fn):
             # A cancellation cannot stop its thread, so it must not end its lease.
-            self._in_threads.append(job := self.driver.protected_job(run))
+            job = self.driver.protected_job(run)
+            self._in_threads.append(job)
             await job.wait(None)
         else:
             await run()

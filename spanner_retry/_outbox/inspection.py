@@ -7,10 +7,8 @@ from typing import Any, Literal
 
 from .._client import own_rows
 from . import ordering, rows
-from .rows import Entry, Lane
-from .scan import PAGE, Scan
-from .store import Edit, Store, parts_by_size
-from .tables import LINES, OUTBOX, PLACES
+from .rows import LINES, OUTBOX, PLACES, Entry, Lane
+from .store import PAGE, Edit, Scan, Store, parts_by_size
 
 State = Literal["due", "running", "waiting", "dead", "blocked"]
 Names = Container[str] | None  # `None` stands for all.
@@ -168,7 +166,8 @@ class Outbox:
 
 async def _existing(edit: Edit, ids: Sequence[str]) -> _Found:
     found = await edit.read(ids, "last_error")
-    if missing := [id_ for id_ in ids if id_ not in found]:
+    missing = [id_ for id_ in ids if id_ not in found]
+    if missing:
         raise CannotChange(f"there is no message {missing[0]}; it may have been delivered")
     return found
 
@@ -191,7 +190,7 @@ async def _still_dead(edit: Edit, ids: Sequence[str]) -> _Found:
 async def _move_on(new: list[str], gone: set[str], edit: Edit) -> ordering.Moves:
     """Move the lines, and make each new head due."""
     moves = await ordering.move_lines(edit, new, gone)
-    edit.update([rows.changed(entry.id, 0, 0, None, None) for entry in moves.freed])
+    edit.update([rows.due_now(entry.id) for entry in moves.freed])
     return moves
 
 

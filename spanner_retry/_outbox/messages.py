@@ -1,24 +1,129 @@
 """A message that this process holds, and one delivery of it."""
 
+import functools
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import json
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple
 
-from .._core.seam import SEAM
+from opentelemetry import baggage, context
+
+from .._call.seam import SEAM
 from .._runtime import checks
 from .._runtime.callables import printable
+from .._runtime.drivers import Event
 from .._runtime.interruptions import ignoring, is_interruption, raise_if_interruption
-from .._runtime.jobs import Event
+from .._storage.annotations import Expected, annotation_of
+from .._storage.decoding import Decoder
+from .._storage.encoding import Encoder
+from .._storage.refusals import Unfit
 from .._telemetry import logs
 from ..backoff import Backoff
 from ..errors import GiveUp, RetryLater, TransactionUsageError
-from . import baggage
-from .arguments import baggage_in, decode_call
 from .telemetry import OutboxTelemetry
+
+# OpenTelemetry's baggage, such as a tenant, which a hook must also find under a relay.
+
+
+_MOST_BYTES = 8192  # Of names and values. The W3C's header has the same limit.
+
+
+def current_baggage() -> dict[str, object]:
+    """What to store. A value that JSON lacks becomes text, as it would in a header."""
+    found = {
+        str(name): value if type(value) in (int, bool) else str(value)
+        for name, value in baggage.get_all().items()
+    }
+    text = "".join([f"{name}{value}" for name, value in found.items()])
+    if len(text.encode(errors="replace")) > _MOST_BYTES:
+        raise Unfit("its OpenTelemetry baggage is over 8 KiB", "Take the large entries out of it")
+    return found
+
+
+@contextmanager
+def restoring_baggage(stored: Mapping[str, object]) -> Iterator[None]:
+    if not stored:
+        yield
+        return
+    changed = context.get_current()
+    for name, value in stored.items():
+        changed = baggage.set_baggage(name, value, changed)
+    token = context.attach(changed)
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+# A durable hook's arguments as text. This is a stored format: see docs/tables.md.
+
+
+# Takes "args" or "kwargs", the position or the keyword, the argument, and its annotation.
+_Convert = Callable[[str, object, object, Expected], object]
+
+
+def encode_call(
+    call: functools.partial[Any], fn: Any, signature: inspect.Signature
+) -> tuple[str, bool]:
+    """Return the text, and whether the first format is too old for it."""
+    encoder = Encoder("the message")
+
+    def encode(part: str, key: object, value: object, annotation: Expected) -> object:
+        encoder.location.keys = [part, key]
+        return encoder.encode(value, annotation)
+
+    args, kwargs = _converted(call.args, call.keywords, fn, signature, encode)
+    if [name for name in kwargs if name.startswith("$")]:  # It would be taken for a tag.
+        kwargs = {"$dict": list(kwargs.items())}
+    stored = {"args": args, "kwargs": kwargs}
+    entries = current_baggage()
+    if entries:
+        return encoder.text_of({"baggage": entries, **stored}), True
+    return encoder.text_of(stored), encoder.needs_a_later_format
+
+
+def baggage_in(text: str) -> dict[str, object]:
+    """Read the trace's baggage from a message's stored arguments.
+
+    It comes first, if at all. A row that is damaged fails when its arguments are decoded.
+    """
+    if text.startswith('{"baggage":'):
+        with ignoring(ValueError, TypeError, RecursionError):
+            return dict(json.loads(text)["baggage"])
+    return {}
+
+
+def decode_call(text: str, fn: Any, signature: inspect.Signature) -> functools.partial[Any]:
+    def decode(_part: str, _key: object, plain: object, annotation: Expected) -> object:
+        return Decoder().decode(plain, annotation)
+
+    stored = json.loads(text)
+    keywords = dict(stored["kwargs"].get("$dict", stored["kwargs"]))
+    args, kwargs = _converted(stored["args"], keywords, fn, signature, decode)
+    return functools.partial(fn, *args, **kwargs)
+
+
+def _converted(
+    args: Any, kwargs: dict[str, Any], fn: Any, signature: inspect.Signature, convert: _Convert
+) -> tuple[list[object], dict[str, object]]:
+    # Binding the arguments' positions and keywords shows which parameter takes each.
+    bound = signature.bind(*range(len(args)), **{name: name for name in kwargs})
+    annotations: dict[object, Expected] = {}
+    for name, taken in bound.arguments.items():
+        keys = taken if isinstance(taken, tuple | dict) else [taken]
+        annotations |= dict.fromkeys(keys, annotation_of(fn, name))
+    return (
+        [convert("args", at, value, annotations[at]) for at, value in enumerate(args)],
+        {key: convert("kwargs", key, value, annotations[key]) for key, value in kwargs.items()},
+    )
+
+
+# A message that this process holds, and one delivery of it.
+
 
 _LONGEST_REASON = 500
 
@@ -66,7 +171,7 @@ class Message:
     number: int = 1
     previous_delay: float = 0.0
     is_ordered: bool = False
-    is_suspect: bool = False  # See `choosing.is_suspect`.
+    is_suspect: bool = False  # See `planning.is_suspect`.
     claimed_at: float = 0.0
     leased_at: float = 0.0  # Never after the server's lease began.
     is_lost: bool = False  # To another holder, or to an operator.
@@ -106,7 +211,10 @@ class Message:
             self.end(now, release)
 
     def hand_back(self, now: float) -> None:
-        """Unless it has ended. A hook that was interrupted may have left work under way."""
+        """Give up a message that has not ended, for another relay to take.
+
+        Unless it has ended. A hook that was interrupted may have left work under way.
+        """
         if self.overdue is not None:
             return
         if self.started_at is None and not self.has_ended:
@@ -154,7 +262,7 @@ async def deliver(
     durable, started = message.durable, SEAM.clock()
     message.started_at = started
     with (
-        baggage.restoring_baggage(baggage_in(message.arguments)),
+        restoring_baggage(baggage_in(message.arguments)),
         telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span,
     ):
         try:

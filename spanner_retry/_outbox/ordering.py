@@ -17,12 +17,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .._client import own_rows
-from .._rules.tables import COMMIT_TIMESTAMP
+from .._state.inserts import COMMIT_TIMESTAMP
 from . import rows
-from .rows import Entry
-from .scan import PAGE
-from .store import Edit, Store
-from .tables import IN_ORDER, LINES, PLACES
+from .rows import IN_ORDER, LINES, PLACES, Entry
+from .store import PAGE, Edit, Store
 
 _MOST_ADMITTED = 400  # In one transaction.
 _MOST_LINKS = 10_000
@@ -229,10 +227,12 @@ class _Lines:
     def write(self) -> None:
         edit, txn = self._edit, self._edit.txn
         edit.update([rows.blocked(id_) for id_ in self._blocked if id_ not in self.freed])
-        if links := [link for link in self._links.items() if link[0] not in self._removed]:
+        links = [link for link in self._links.items() if link[0] not in self._removed]
+        if links:
             txn.update(PLACES.name, ["id", "next_id"], links)
         own_rows.delete_in(txn, PLACES.name, list(self._removed))
-        if lines := [line.row() for line in self._changed.values()]:
+        lines = [line.row() for line in self._changed.values()]
+        if lines:
             txn.insert_or_update(LINES.name, list(lines[0]), [[*row.values()] for row in lines])
 
     def _link(self, place: Place, entry: Entry | None) -> None:
@@ -265,7 +265,8 @@ class _Lines:
         return None if not place or place.key_hash in self._too_new else self._lines[place.key_hash]
 
     def _is_admitted(self, id_: str) -> bool:
-        return (line := self._line_of(id_)) is None or line.has_admitted(self._places[id_])
+        line = self._line_of(id_)
+        return line is None or line.has_admitted(self._places[id_])
 
     async def _places_up_to(self, new: list[Place]) -> list[Place]:
         """Those of the same keys that are not admitted yet, in order."""
@@ -281,7 +282,10 @@ class _Lines:
         return await self._read_places([], **where)
 
     async def _start_again_if_damaged(self, keys: set[str]) -> None:
-        """If someone has deleted a place that a line names, its places are all admitted anew."""
+        """Rebuild damaged lines.
+
+        If someone has deleted a place that a line names, its places are all admitted anew.
+        """
         lines = [self._lines[key] for key in keys]
         await self.load(id_ for line in lines for id_ in (line.head_id, line.tail_id) if id_)
         for line in lines:

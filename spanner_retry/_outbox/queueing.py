@@ -6,22 +6,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._core.context import AttemptContext
-from .._core.databases import Mocked
-from .._core.participant import AttemptParticipant
-from .._core.seam import SEAM, Fake
-from .._rules.attempt import Attempt
-from .._rules.outcome import Ending, outcome_of
-from .._rules.tables import Insert
+from .._call.context import AttemptContext
+from .._call.databases import Mocked
+from .._call.participant import AttemptParticipant
+from .._call.seam import SEAM, Fake
 from .._runtime import callables, checks
 from .._runtime.interruptions import raise_if_interruption
+from .._state.attempt import Attempt
+from .._state.inserts import Insert
+from .._state.outcome import Ending, outcome_of
 from .._storage.encoding import hash_of_key
 from .._storage.refusals import Unfit
 from . import inline, ordering, rows
-from .arguments import encode_call
-from .messages import Durable, Message
-from .running import wake_relays_of
-from .tables import OUTBOX, PLACES
+from .holder import wake_relays_of
+from .messages import Durable, Message, encode_call
+from .rows import OUTBOX, PLACES
 
 T = TypeVar("T")
 
@@ -45,7 +44,8 @@ def queue_durable(
     row = rows.extended(row) if is_extended else row
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
     if not is_stored or inline.may_run_inline(durable):
-        if holder := inline.deliver_after_commit(message, context, is_stored=is_stored):
+        holder = inline.deliver_after_commit(message, context, is_stored=is_stored)
+        if holder:
             row = rows.leased(row, holder, durable.lease)
     elif key_hash is not None:
         row = rows.in_line(row)
@@ -54,7 +54,8 @@ def queue_durable(
 
 
 def checked_delay(delay: object) -> float:
-    if (seconds := checks.seconds_left("delay", delay)) > rows.LONGEST_WAIT:
+    seconds = checks.seconds_left("delay", delay)
+    if seconds > rows.LONGEST_WAIT:
         raise ValueError(f"delay must be at most a year, not {delay!r}")
     return seconds
 
@@ -67,7 +68,8 @@ def _option(
     call: functools.partial[Any],
 ) -> T | None:
     """The value of an option that may be a function of the hook's arguments."""
-    if (given := getattr(durable, name)) is None:
+    given = getattr(durable, name)
+    if given is None:
         return None
     problem = f"The {name} of the durable hook {durable.name!r}"
     try:
@@ -89,12 +91,16 @@ def _option(
 def _call_with_arguments_of(
     durable: Durable, fn: Callable[..., object], call: functools.partial[Any]
 ) -> object:
-    """As they were given if that fits, or else in the hook's order and with its defaults."""
+    """Call `fn` with a hook's arguments.
+
+    As they were given if that fits, or else in the hook's order and with its defaults.
+    """
     try:
         inspect.signature(fn).bind(*call.args, **call.keywords)
     except (TypeError, ValueError) as error:  # A builtin such as `str` has no signature.
         raise_if_interruption(error)
-        (bound := durable.signature.bind(*call.args, **call.keywords)).apply_defaults()
+        bound = durable.signature.bind(*call.args, **call.keywords)
+        bound.apply_defaults()
         return fn(*bound.args, **bound.kwargs)
     return fn(*call.args, **call.keywords)
 

@@ -2,23 +2,91 @@
 
 import functools
 import gc
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-from .._core.context import AttemptContext
-from .._core.stored_hooks import stored_functions
+from .._call.context import AttemptContext
+from .._call.hooks import stored_function_behind, stored_functions
 from .._guard import side_effect
 from .._runtime import callables, checks
 from .._runtime.code.scopes import layers_of
+from .._runtime.patches import wrap_once
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
 from .messages import Durable
-from .plain_atomic import watch_on_commit
 from .queueing import checked_delay, queue_durable
 from .rows import LONGEST_WAIT
+
+# Refusing a durable hook in a transaction of Django's own, which could not store it.
+
+
+def watch_on_commit() -> None:
+    """Called as a hook is defined, since such a program may never make a call of ours."""
+    if "django" in sys.modules or _has_djangos_backend():
+        from django.db.backends.base.base import BaseDatabaseWrapper
+
+        wrap_once(BaseDatabaseWrapper, "on_commit", _refusing_a_durable_hook)
+        wrap_once(BaseDatabaseWrapper, "commit", _unless_a_hook_was_refused)
+
+
+@functools.cache
+def _has_djangos_backend() -> bool:
+    return importlib.util.find_spec("django_spanner") is not None
+
+
+class _Refused:
+    """Stands in Django's list of callbacks, so that it is forgotten with a rollback."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self) -> None:
+        raise TransactionUsageError(
+            f"The durable function {self._name} was passed to on_commit() under Django's own "
+            "atomic, which cannot store it, so a crash would lose it. Nothing was committed. Use "
+            "spanner_retry.django.atomic for that transaction, or AtomicRequestsMiddleware."
+        )
+
+
+def _refusing_a_durable_hook(on_commit: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(on_commit)
+    def wrapper(database: Any, func: Any, *args: Any, **kwargs: Any) -> None:
+        is_ours = hasattr(database.connection, "runs_in_an_attempt")
+        # A test case's block stands for no transaction at all.
+        blocks = [b for b in database.atomic_blocks if not getattr(b, "_from_testcase", False)]
+        if blocks and not is_ours and (name := stored_function_behind(func)):
+            refused = _Refused(name)
+            on_commit(database, refused)
+            refused()
+        on_commit(database, func, *args, **kwargs)
+
+    return wrapper
+
+
+def _unless_a_hook_was_refused(commit: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap Django's commit, so that it fails after a durable hook was refused.
+
+    The refusal may have been caught, as by `Signal.send_robust`.
+    """
+
+    @functools.wraps(commit)
+    def wrapper(database: Any) -> None:
+        for _, callback, *_ in database.run_on_commit:
+            if type(callback) is _Refused:
+                database.rollback()
+                callback()
+        commit(database)
+
+    return wrapper
+
+
+# `@durable`, and the names that a stored message can have run.
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,7 +126,8 @@ def durable(
     checks.instance("inline", inline, bool)
     checks.count("max_deliveries", max_deliveries, minimum=1)
     checks.instance("backoff", backoff, Backoff)
-    if (seconds := checks.seconds("lease", lease)) > LONGEST_WAIT:
+    seconds = checks.seconds("lease", lease)
+    if seconds > LONGEST_WAIT:
         raise ValueError(f"lease must be at most a year, not {lease!r}")
 
     _check_delay_and_order(delay, order_key)
@@ -76,7 +145,8 @@ def durable(
             signature = inspect.signature(fn)
         options = inline, seconds, max_deliveries, backoff, limit, delay, order_key
         new = Durable(name, fn, signature, *options, import_)
-        if (old := by_name.get(name)) is not None and not _is_same_function(old, new):
+        old = by_name.get(name)
+        if old is not None and not _is_same_function(old, new):
             raise TransactionUsageError(
                 f"The durable name {name!r} is taken by {old.fn.__module__}."
                 f"{callables.name_of(old.fn)}. Give each function its own."
@@ -159,7 +229,10 @@ def _takes_anything(signature: inspect.Signature) -> bool:
 
 
 def _is_same_function(old: Durable, new: Durable) -> bool:
-    """It may be defined again by a reload, by a factory, or by a script that is also imported."""
+    """Tell whether a name is being registered again for the same function.
+
+    It may be defined again by a reload, by a factory, or by a script that is also imported.
+    """
     first, second = inspect.unwrap(old.fn), inspect.unwrap(new.fn)
     is_same_import = old.import_ is not None and old.import_ is new.import_
     if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):

@@ -1,4 +1,4 @@
-"""Where a message stands in the outbox. This is a stored format: see docs/tables.md.
+"""The tables of durable hooks, and where a message stands in them. See docs/tables.md.
 
 A message is due at `written_at + wait_ms`. Each change of state sets `written_at` to its commit
 timestamp, so a host's clock has no say, and however late a Commit lands, its row enters the index
@@ -10,8 +10,111 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from .._rules.tables import COMMIT_TIMESTAMP
-from .tables import ORDERED_FORMATS, OUTBOX, Format
+from .._state.inserts import COMMIT_TIMESTAMP
+from .._storage.tables import Column, Expiry, Index, Table
+
+# The tables of durable hooks. This is a stored format: see docs/tables.md.
+
+
+class Format(enum.IntEnum):
+    """Of a message. It is written in the oldest one that can hold it."""
+
+    PLAIN = 1
+    ORDERED = 2  # It has an order key.
+    PYDANTIC = 3  # An argument is `$typed`. This and the next are only read.
+    PYDANTIC_ORDERED = 4
+    EXTENDED = 5  # It has baggage, or a tag that the first format lacks.
+    EXTENDED_ORDERED = 6
+
+
+ORDERED_FORMATS = Format.ORDERED, Format.PYDANTIC_ORDERED, Format.EXTENDED_ORDERED
+
+BY_TIME = Index(
+    "spanner_retry_outbox_by_time",
+    key=("lane", "shard", "due_at", "written_at", "id"),
+    stored=("format_version", "name", "arguments_size", "wait_ms", "deliveries", "holder"),
+)
+
+OUTBOX = Table(
+    "spanner_retry_outbox",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("name", "text", 128),
+        Column("arguments", "text"),
+        Column("arguments_size", "integer"),
+        Column("traceparent", "text", is_nullable=True),
+        Column("created_at", "commit timestamp"),
+        Column("shard", "integer"),
+        Column("lane", "integer"),
+        Column("written_at", "commit timestamp"),
+        Column("wait_ms", "integer"),
+        Column("due_at", "timestamp", is_nullable=True),
+        Column("deliveries", "integer"),
+        Column("holder", "text", 64, is_nullable=True),
+        Column("last_error", "text", is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset(Format),
+    indexes=(BY_TIME,),
+)
+
+FLOORS = Table(
+    "spanner_retry_floors",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("empty_until", "timestamp"),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("empty_until", 30),
+)
+
+IN_ORDER = Index(
+    "spanner_retry_places_in_order",
+    key=("key_hash", "queued_at", "ordinal"),
+    stored=("format_version", "next_id"),
+)
+
+PLACES = Table(
+    "spanner_retry_places",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("key_hash", "text", 64),
+        Column("queued_at", "commit timestamp"),
+        Column("ordinal", "text", 40),
+        Column("next_id", "text", 32, is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    indexes=(IN_ORDER,),
+)
+
+BLOCKING = Index("spanner_retry_lines_blocking", key=("blocks", "key_hash"), stored=("head_id",))
+
+LINES = Table(
+    "spanner_retry_lines",
+    (
+        Column("key_hash", "text", 64),
+        Column("format_version", "integer"),
+        Column("head_id", "text", 32, is_nullable=True),
+        Column("tail_id", "text", 32, is_nullable=True),
+        Column("blocks", "integer"),
+        Column("last_queued_at", "timestamp"),
+        Column("last_ordinal", "text", 40),
+        Column("emptied_at", "commit timestamp", is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("emptied_at", 7),
+    indexes=(BLOCKING,),
+)
+
+
+# Where a message stands in the outbox. This is a stored format: see docs/tables.md.
+
 
 Row = dict[str, Any]  # What to write, by column.
 
@@ -76,7 +179,9 @@ class Entry(NamedTuple):
     @property
     def polled_at(self) -> datetime:
         """The time at which a relay's cursor reaches it."""
-        return self.due_at or self.written_at + DELAY * (self.lane == Lane.DELAYED)
+        if self.due_at is not None:
+            return self.due_at
+        return self.written_at + DELAY if self.lane == Lane.DELAYED else self.written_at
 
 
 def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: float = 0) -> Row:
@@ -116,8 +221,13 @@ def blocked(id_: str) -> Row:
 def changed(
     id_: str, wait: float | None, deliveries: int, holder: str | None, last_error: str | None
 ) -> Row:
-    """With no `wait`, the message is dead."""
+    """Build the update of a message's state. With no `wait`, the message is dead."""
     return {"id": id_, "due_at": None, "last_error": last_error, **_state(wait, deliveries, holder)}
+
+
+def due_now(id_: str) -> Row:
+    """For an ordered message whose turn has come."""
+    return changed(id_, wait=0, deliveries=0, holder=None, last_error=None)
 
 
 def reindexed(entry: Entry) -> Row:

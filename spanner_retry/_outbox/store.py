@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, TypeVar, cast
 
 from google.api_core.exceptions import GoogleAPIError
 from google.auth.exceptions import GoogleAuthError
 
+from .._call import options
+from .._call.call import Call
+from .._call.options import Callback
+from .._call.seam import SEAM
+from .._call.sessions import send_own_request, sender_for
 from .._client import own_rows
-from .._core import options, own_requests
-from .._core.arguments import Callback
-from .._core.call import Call
+from .._client.own_rows import Key, KeyRange
 from .._runtime.drivers import Driver
 from .._storage.refusals import MOST_BYTES
 from .._storage.tables import Table
@@ -19,8 +22,7 @@ from .._telemetry import SilentTelemetry
 from ..errors import SpannerRetryError
 from ..policy import RetryPolicy
 from . import rows
-from .rows import Entry, Lane
-from .tables import BY_TIME, FLOORS, OUTBOX
+from .rows import BY_TIME, FLOORS, OUTBOX, Entry, Lane
 
 T = TypeVar("T")
 
@@ -47,7 +49,8 @@ class Store:
 
     async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
         """Those of the rows that still exist, and the server's time."""
-        if not (wanted := list(ids)):
+        wanted = list(ids)
+        if not wanted:
             return [], (await self.floor_and_time())[1]
         found, now = await self._read(OUTBOX.name, Entry._fields, wanted)
         return list(map(Entry.of, found)), rows.moment(now)
@@ -67,7 +70,7 @@ class Store:
         return max([rows.EPOCH, *floors]), rows.moment(now)
 
     async def save_floor(self, floor: datetime) -> None:
-        """A floor stays true for good, so relays may overwrite each other's."""
+        """Store a floor. It stays true for good, so relays may overwrite each other's."""
         row = _FLOOR, FLOORS.plain_format, rows.on_the_wire(floor)
         await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
@@ -98,8 +101,8 @@ class Store:
         return await self._send(own_rows.read_strongly, *args, **where)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        sender = own_requests.sender_for(self.database, self.driver, self._options())
-        return await own_requests.send_own_request(sender, request, *args, **kwargs)
+        sender = sender_for(self.database, self.driver, self._options())
+        return await send_own_request(sender, request, *args, **kwargs)
 
     def _options(self) -> options.Options:
         # The isolation level is named, since a database may default to a weaker one.
@@ -128,7 +131,8 @@ class Edit:
             entry = Entry.of(row)
             found[entry.id] = entry, row[count:]
         for id_ in wanted:
-            if known := self._whole.get(id_):
+            known = self._whole.get(id_)
+            if known:
                 entry, details = known
                 found[id_] = entry, [details[_DETAILS.index(name)] for name in more]
         return found
@@ -139,7 +143,7 @@ class Edit:
         self._whole |= {id_: found.get(id_) for id_ in ids}
 
     def update(self, changes: Sequence[rows.Row]) -> None:
-        """They must all have the same columns."""
+        """Buffer updates of messages, which must all have the same columns."""
         if changes:
             self.txn.update(OUTBOX.name, list(changes[0]), [[*row.values()] for row in changes])
 
@@ -161,3 +165,92 @@ def parts_by_size(entries: Iterable[Entry]) -> Iterator[Sequence[Entry]]:
         total += size
     if part:
         yield part
+
+
+# Reading a span of time in the index, in every shard, with no locks.
+
+
+PAGE = 200
+TICK = timedelta(microseconds=1)
+_POLLED = Lane.PROMPT, Lane.DELAYED, Lane.BY_DUE_TIME
+
+
+class Scan:
+    """The rows whose `polled_at` is past `after`, up to and including `until`, page by page.
+
+    The pages are read at different times. Meanwhile a row can only move past `until`, or to the
+    BY_DUE_TIME lane of its shard. That is read after the shard's other lanes, so no row is missed.
+    """
+
+    def __init__(self, after: datetime, until: datetime, lanes: tuple[Lane, ...] = _POLLED) -> None:
+        self.until = until
+        # A read can have an earlier timestamp than the one before it, and a row can still commit
+        # in between. So the scan vouches only for the time that all of its reads have seen.
+        self.seen_until = until
+        self._unread = _ranges(after, until, lanes) if after < until else {}
+        self._is_backlog = False
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unread
+
+    async def page(self, store: Store, size: int = PAGE) -> list[Entry]:
+        wanted = list(self._unread)
+        if self._is_backlog:  # Relays that work through it in the same order would keep colliding.
+            _, shard = SEAM.rng.choice(wanted)
+            wanted = [each for each in wanted if each[1] == shard]
+        if not wanted:
+            return []
+        entries, read_at = await store.read_index([self._unread[each] for each in wanted], size)
+        self.seen_until = min(self.seen_until, read_at)
+        if len(entries) == size:
+            last = entries[-1]
+            wanted = wanted[: wanted.index(place := (last.lane, last.shard))]
+            self._unread[place] = _key_of(last), self._unread[place][1]
+            self._is_backlog = True
+        for each in wanted:
+            del self._unread[each]
+        return entries
+
+
+async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry | None, datetime]:
+    """The row of that span with the earliest `polled_at`, and how far the span is sure to be empty.
+
+    Each read finds the first row that is older than the last one found, so about five will do.
+    """
+    found, seen_until = None, until
+    while after < until:
+        ranges = _ranges(after, until, _POLLED)
+        passed = (-1, -1) if found is None else (found.lane, found.shard)
+        ahead = [each for place, each in ranges.items() if place > passed]
+        if not ahead:
+            break
+        older, read_at = await store.read_index(ahead, 1)
+        seen_until = min(seen_until, read_at)
+        if not older:
+            break
+        found, until = older[0], older[0].polled_at - TICK
+    return found, min(until, seen_until)
+
+
+def _ranges(
+    after: datetime, until: datetime, lanes: tuple[Lane, ...]
+) -> dict[tuple[int, int], KeyRange]:
+    """By lane and shard, in the order of the index."""
+    ends = {lane: (_key_tail(lane, after), _key_tail(lane, until)) for lane in lanes}
+    return {
+        (lane, shard): ([f"{lane:d}", str(shard), *start], [f"{lane:d}", str(shard), *end])
+        for lane, (start, end) in ends.items()
+        for shard in range(rows.SHARDS)
+    }
+
+
+def _key_tail(lane: Lane, polled_at: datetime) -> Key:
+    if lane is Lane.BY_DUE_TIME:
+        return [rows.on_the_wire(polled_at)]
+    return [None, rows.on_the_wire(polled_at - rows.DELAY * (lane is Lane.DELAYED))]
+
+
+def _key_of(entry: Entry) -> Key:
+    due_at = None if entry.due_at is None else rows.on_the_wire(entry.due_at)
+    return [str(entry.lane), str(entry.shard), due_at, rows.on_the_wire(entry.written_at), entry.id]

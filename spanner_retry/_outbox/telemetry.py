@@ -9,7 +9,7 @@ from .._runtime.interruptions import ignoring
 from .._telemetry import logs, metrics
 from .._telemetry.spans import Span, tracer_for
 from ..errors import TransactionUsageError
-from .tables import FLOORS, LINES, OUTBOX, PLACES
+from .rows import FLOORS, LINES, OUTBOX, PLACES
 
 _NAME = "spanner_retry.outbox.name"
 _OUTCOME = "spanner_retry.outcome"
@@ -59,7 +59,7 @@ class OutboxTelemetry:
         error: BaseException,
         delay: float | None,
     ) -> None:
-        """With no `delay`, the message is dead."""
+        """Report a failed delivery. With no `delay`, the message is dead."""
         outcome = "dead" if delay is None else "failed"
         span.fail(error, with_message=self._shows_messages)
         span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
@@ -83,7 +83,8 @@ class OutboxTelemetry:
         logs.log(logging.ERROR, message, hook=name, message_id=short_name(message_id))
 
     def skipped(self, name: str, format_version: int) -> None:
-        self._count(name := short_name(name), "unknown")
+        name = short_name(name)
+        self._count(name, "unknown")
         if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(name)
             message = (
@@ -108,7 +109,7 @@ class OutboxTelemetry:
         logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
 
     def denied(self, error: BaseException, *, needs_order: bool) -> None:
-        """Spanner's own message is withheld like any other, so this says what the role needs."""
+        """Log the grants that the role needs, since Spanner's own message is withheld."""
         needed = (PLACES, LINES) if needs_order else (OUTBOX, FLOORS)
         message = (
             "the relay was denied access, so %(waiting)s wait; grant its role SELECT, INSERT, "
@@ -127,7 +128,7 @@ class OutboxTelemetry:
             logs.log(logging.ERROR, message, error, hook=name, message_id=short_name(message_id))
 
     def relay_failed(self, error: BaseException) -> None:
-        """Its caller gets the error too, but may not look until it shuts down."""
+        """Log that the relay has stopped, since its caller may not look until it shuts down."""
         message = "the relay has stopped, since it cannot use the outbox (%(error_type)s)"
         shows = self._shows_messages or isinstance(error, TransactionUsageError)
         logs.log(logging.ERROR, message, error, with_message=shows)
@@ -141,7 +142,8 @@ class OutboxTelemetry:
         return logs.messages_by_default if self._error_messages is None else self._error_messages
 
     def _count(self, name: str, outcome: str) -> None:
-        if (instruments := metrics.instruments()) is not None:
+        instruments = metrics.instruments()
+        if instruments is not None:
             with ignoring(Exception):  # A broken provider must not change an outcome.
                 attributes = {**self._common, _NAME: metrics.bounded(name), _OUTCOME: outcome}
                 instruments.deliveries.add(1, attributes)

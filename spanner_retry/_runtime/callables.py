@@ -1,13 +1,15 @@
 """What can be told about a user's function without calling it."""
 
 import functools
+import gc
 import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from google import api_core
@@ -69,7 +71,7 @@ def cached_by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
 
 
 def class_names(kind: type) -> list[str]:
-    """`package.Class` for it and each of its bases, to know a library's class without an import."""
+    """List `package.Class` for a class and its bases, to know a library's without an import."""
     return [f"{base.__module__}".partition(".")[0] + f".{base.__name__}" for base in kind.__mro__]
 
 
@@ -89,7 +91,7 @@ def is_library_file(name: str) -> bool:
 
 
 def is_defined_by_a_library(kind: type) -> bool:
-    """Python's own modules count, also those that have no file."""
+    """Tell whether a class is not the user's. Python's own modules count as libraries."""
     module = str(kind.__module__)
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module.partition(".")[0] in sys.stdlib_module_names or is_library_file(file)
@@ -145,3 +147,31 @@ def is_mock(value: object) -> bool:
     if type(value) is FunctionType:
         return "mock" in vars(value) and is_mock_object(vars(value)["mock"])
     return is_mock_object(value)
+
+
+# Whether an object can be reached from others, without the cost of a garbage collection.
+
+
+_MOST_OBJECTS = 20_000
+_DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the whole program.
+
+
+def within_reach(
+    roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
+) -> list[object]:
+    """Those of `targets` that are. Looks near to `roots`, and not at global variables."""
+    wanted, seen, pending = set(map(id, targets)), set[int](), deque(roots)
+    found, dead_ends = [], _DEAD_ENDS + stop_at
+    while wanted and pending and len(seen) < _MOST_OBJECTS:
+        each = pending.popleft()
+        if id(each) in wanted:
+            wanted.remove(id(each))
+            found.append(each)
+        if id(each) in seen or not gc.is_tracked(each) or issubclass(type(each), dead_ends):
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType:
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
+        else:
+            pending += gc.get_referents(each)
+    return found

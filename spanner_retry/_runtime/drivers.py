@@ -1,18 +1,259 @@
-"""The two ways to wait and to call.
+"""The two ways to wait and to call, and work that can outlast its caller.
 
-Every rule in this package is a coroutine, written once. Under `Threaded` nothing that it
-awaits ever suspends, so one `send` runs it to its end, with no event loop.
+Every rule in this package is an `async def`, so that it is written once. That does not mean that it
+needs an event loop. Under `Threaded`, whatever a rule awaits simply blocks and never suspends, so
+one `send` runs the coroutine to its end. Under `Asyncio`, the same awaits really suspend.
+
+A `Job` is work that goes on, or can be taken up again, when its caller is interrupted.
 """
 
 import asyncio
+import contextvars
 import inspect
+import sys
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from .jobs import Event, InlineJob, Job, TaskJob, ThreadJob, Work, run_to_end
+from .interruptions import ignoring, is_interruption, raise_if_interruption, related
+
+# Work that goes on, or can be taken up again, when its caller is interrupted.
+
+
+Work = Callable[[], Coroutine[Any, Any, object]]
+
+_tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Run a coroutine that never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("a coroutine suspended under the threaded driver")
+
+
+class Event:
+    """Set once, from any thread, for waiters on any thread or loop.
+
+    The standard library's take a lock in Python code, which an interruption can leave locked.
+    """
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakers: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for wake in self._wakers.copy():
+            with ignoring(RuntimeError):  # It was woken already, or its loop has closed.
+                wake()
+
+    def block(self, timeout: float) -> bool:
+        woken = threading.Lock()
+        woken.acquire()
+        self._wakers.append(woken.release)
+        if not self.is_set:
+            woken.acquire(timeout=max(0.0, timeout))
+        self._wakers.remove(woken.release)
+        return self.is_set
+
+    async def wait(self, timeout: float) -> bool:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        thread = threading.get_ident()
+
+        def wake() -> None:
+            # The threadsafe way swallows an OSError, which a time limit's exception can be.
+            is_own = threading.get_ident() == thread and loop.is_running()
+            (loop.call_soon if is_own else loop.call_soon_threadsafe)(woken.set)
+
+        self._wakers.append(wake)
+        timer = loop.call_later(timeout, woken.set)
+        try:
+            if not self.is_set:
+                await woken.wait()
+        finally:
+            timer.cancel()
+            self._wakers.remove(wake)
+        return self.is_set
+
+
+class Job(ABC):
+    """An interrupted job goes on by running its work again, which must be safe."""
+
+    _patience = 2  # How many waits `finish` sits through.
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._waits = 0
+        self._error: BaseException | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it is making progress without its caller."""
+        return False
+
+    @abstractmethod
+    def start(self) -> None:
+        """Let it run without its caller, if it can and has not yet."""
+
+    @abstractmethod
+    async def join(self, timeout: float | None) -> bool:
+        """Start it, and say whether it ended in time."""
+
+    async def wait(self, timeout: float | None) -> bool:
+        """`join`, for the job's owner, who gets its error."""
+        ended = await self.join(timeout)
+        self.raise_error()
+        return ended
+
+    async def finish(self, timeout: float | None = None, *, insist: bool = False) -> bool:
+        """`wait`, unless the caller keeps being interrupted: then it wants to leave.
+
+        With `insist`, repeated cancellations do not count. Some frameworks send one at every
+        `await`, whereas a second Ctrl-C is meant.
+        """
+        self._waits += 1
+        if self._waits <= self._patience:
+            return await self.wait(timeout)
+        self.start()
+        return False
+
+    def cancel(self) -> None:  # noqa: B027
+        """Stop it, where that is possible."""
+
+    def raise_error(self) -> None:
+        error = self._error
+        if error is not None:
+            self._error = None
+            raise error
+
+
+class InlineJob(Job):
+    """Runs in its caller, who must bound its time."""
+
+    _done = False
+
+    def start(self) -> None:
+        pass
+
+    async def join(self, timeout: float | None) -> bool:
+        if not self._done:
+            try:
+                await self._work()
+            except Exception as error:
+                raise_if_interruption(error)
+                self._done = True
+                raise
+            self._done = True
+        return True
+
+
+class ThreadJob(Job):
+    """Runs on a thread that holds up no exit."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._thread: threading.Thread | None = None
+        self._ended = Event()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive() and not self._ended.is_set
+
+    def start(self) -> None:
+        if self._thread is None and not self._ended.is_set:
+            run = contextvars.copy_context().run
+            thread = threading.Thread(
+                target=run, args=[self._run], name="spanner_retry", daemon=True
+            )
+            already_handling = sys.exception()
+            try:
+                thread.start()
+                self._thread = thread
+            except RuntimeError as error:
+                # An interruption can break a lock in `start`, and get replaced by the complaint.
+                for each in related(error, stop_at=already_handling):
+                    if is_interruption(each):
+                        raise each from None
+                run(self._run)  # No thread is to be had, as during interpreter shutdown.
+
+    async def join(self, timeout: float | None) -> bool:
+        self.start()
+        return self._ended.block(threading.TIMEOUT_MAX if timeout is None else timeout)
+
+    def _run(self) -> None:
+        try:
+            run_to_end(self._work())
+        except BaseException as error:
+            self._error = error
+        self._ended.set()
+
+
+class TaskJob(Job):
+    """Runs in a task, which a cancellation of its caller does not reach."""
+
+    _patience = 3  # `asyncio.run` ends by cancelling both the caller and the task.
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._task: asyncio.Task[None] | None = None
+        self._is_awaited = False
+
+    @property
+    def is_running(self) -> bool:
+        task = self._task
+        return task is not None and not task.done() and not task.get_loop().is_closed()
+
+    def start(self) -> None:
+        if self._task is None:
+            # Entered here, so that the task begins inside the `try`. A loop's task factory may
+            # refuse a coroutine that has begun, so none is used.
+            try:
+                run = self._run()
+                run.send(None)
+            except StopIteration:  # It was interrupted on the way in.
+                self.raise_error()
+            self._task = task = asyncio.Task(run)
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+
+    async def join(self, timeout: float | None) -> bool:
+        self.start()
+        task = self._task
+        assert task is not None
+        if not task.done() and (timeout is None or timeout > 0):
+            self._is_awaited = True
+            try:
+                await asyncio.wait([task], timeout=timeout)
+            finally:
+                self._is_awaited = False
+        if self._error is not None and is_interruption(self._error):
+            self._task = None  # It was cut short, so the next wait starts it anew.
+        return task.done()
+
+    async def finish(self, timeout: float | None = None, *, insist: bool = False) -> bool:
+        return await (self.wait(timeout) if insist else super().finish(timeout))
+
+    def cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.sleep(0)
+            await self._work()
+        except BaseException as error:
+            self._error = error
+            if isinstance(error, KeyboardInterrupt | SystemExit) and not self._is_awaited:
+                raise
+
+
+# The two ways to wait and to call.
 
 
 class Driver(ABC):

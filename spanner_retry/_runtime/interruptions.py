@@ -5,27 +5,34 @@ time limits of RQ and Celery are. The second kind can be of any class and can ar
 so no `except` clause in this package acts on an error before it has asked here.
 """
 
+import asyncio
 import dis
 import functools
 import inspect
 import signal
+import sys
 from itertools import islice, pairwise
 from traceback import walk_tb
 from types import CodeType, FrameType
+from typing import Any
 
 _SIGNALS = tuple(signal.valid_signals())
 _GETS_A_FRAME = {"_getframe", "currentframe"}
 
 
 def is_interruption(error: BaseException, *, called: object = None) -> bool:
-    """`called` is the function that the catching code called, which may be a handler as well."""
+    """Tell whether the host program raised this, from outside `Exception` or in a signal handler.
+
+    `called` is the function that the catching code called, which may be a handler as well.
+    """
     if not isinstance(error, Exception):
         return True
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
     for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # The first one caught it.
         code, arguments = frame.f_code, inspect.getargvalues(frame)
         values = list(map(arguments.locals.get, arguments.args))
-        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+        rest = arguments.locals.get(arguments.varargs or "")
+        if type(rest) is tuple:
             values += rest
         kinds = set(map(type, values))
         # A signal passes its handler a number and a frame. Without a frame, this was an ordinary
@@ -65,7 +72,8 @@ def related(
     found: dict[int, BaseException] = {}
     pending = [error]
     while pending:
-        if (each := pending.pop()) is not None and each is not stop_at and id(each) not in found:
+        each = pending.pop()
+        if each is not None and each is not stop_at and id(each) not in found:
             found[id(each)] = each
             pending += each.__context__, each.__cause__
             if isinstance(each, BaseExceptionGroup):
@@ -101,3 +109,54 @@ def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:
     names = {*arguments.args, *filter(None, [arguments.varargs])}
     assigned = [each.argval for each in dis.get_instructions(code) if "STORE" in each.opname]
     return not names <= arguments.locals.keys() or bool(names.intersection(assigned))
+
+
+# What asyncio knows about tasks and has no public way to say.
+
+
+_GROUPS_KEEP_COUNT = sys.version_info >= (3, 13)
+
+
+class Cancellation:
+    """Notices a request to cancel the running task, after a `TaskGroup` has hidden it.
+
+    A group that is cancelled raises its tasks' errors in place of the `CancelledError`.
+    """
+
+    def __init__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._requests_before = task.cancelling()
+
+    def hidden_in(self, errors: list[BaseException]) -> asyncio.CancelledError | None:
+        """Find a cancellation that an exception group has swallowed.
+
+        Call this once, with all that is related to the error that the watched code raised.
+        """
+        exits = [
+            frame.f_locals
+            for error in errors
+            if isinstance(error, BaseExceptionGroup)
+            for frame, _ in walk_tb(error.__traceback__)
+            if frame.f_code is asyncio.TaskGroup.__aexit__.__code__
+        ]
+        cancelled = [error for error in errors if isinstance(error, asyncio.CancelledError)]
+        requests = self._task.cancelling() - self._requests_before
+        stale = min(requests, sum(map(self._left_its_own_request, exits)))
+        is_cancelled = requests > stale and bool(exits or cancelled or _GROUPS_KEEP_COUNT)
+        for _ in range(stale if is_cancelled else requests):
+            self._task.uncancel()  # Left standing, they would confuse an `asyncio.timeout`.
+        if not is_cancelled:
+            return None
+        return cancelled[0] if cancelled else asyncio.CancelledError()
+
+    def _left_its_own_request(self, exit_variables: dict[str, Any]) -> bool:
+        """Before 3.13, a group that cancels its parent while it exits never takes that back."""
+        group = exit_variables.get("self")
+        return (
+            not _GROUPS_KEEP_COUNT
+            and getattr(group, "_parent_task", None) in (self._task, None)
+            and getattr(group, "_parent_cancel_requested", False)
+            and exit_variables.get("et") is None
+        )

@@ -115,7 +115,10 @@ def _apply(patch: Patch, survey: _Survey) -> None:
 
 
 def _original(kind: Any, name: str) -> Any:
-    """A test tool, such as pytest-socket, may have put a subclass in the place of a class."""
+    """Find the class that really has this name.
+
+    A test tool, such as pytest-socket, may have put a subclass in the place of a class.
+    """
     named = [base for base in getattr(kind, "__mro__", ()) if base.__name__ == name]
     return named[0] if named else kind
 

@@ -1,31 +1,158 @@
 """One call's clean slate: noted before an attempt, and put back before its rerun."""
 
 import gc
-from collections.abc import Iterator
+import itertools
+import sys
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 from .. import _guard
-from .._core.arguments import Callback
-from .._core.context import AttemptContext, current, this_attempt
-from .._core.participant import Participant, Run
-from .._core.seam import Replay
-from .._rules.attempt import Attempt
+from .._call.context import AttemptContext, current, this_attempt
+from .._call.options import Callback
+from .._call.participant import Participant, Run
+from .._call.seam import Replay
 from .._runtime import callables
-from .._runtime.code.paths import SAMPLE, Path, container_base, follow
+from .._runtime.callables import printable
+from .._runtime.code.paths import SAMPLE, Path, container_base, everything_in, follow
 from .._runtime.code.scopes import SCALARS, Origin, Role
 from .._runtime.drivers import Driver
-from . import sharing
+from .._runtime.fork import reset_now_and_after_fork
+from .._runtime.interruptions import ignoring
+from .._state.attempt import Attempt
 from .files import FilePosition
-from .iterators import Recording, Recordings
-from .kinds import current_requests, is_an_instance, is_stream, note_for, services_on, stream_of
-from .memory import Memory
+from .iterators import Recording, Recordings, is_one_shot
+from .kinds import (
+    Memory,
+    current_requests,
+    is_an_instance,
+    is_stream,
+    note_for,
+    search,
+    services_on,
+    stream_of,
+    with_what_functions_carry,
+)
 from .own_data import CannotRerun, OwnData
-from .search import search, with_what_functions_carry
-from .spent import check_nothing_is_spent
 from .survey import Survey
+
+# Which objects a call shares with other calls that overlap it in time.
+
+
+class _LiveCalls:
+    def __init__(self) -> None:
+        reset_now_and_after_fork(self, _LiveCalls._reset)
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()  # Also held while a call puts its data back.
+        self.all: set[Holdings] = set()
+        self.with_changes: set[Holdings] = set()
+
+
+live = _LiveCalls()
+
+
+class Holdings:
+    """The objects that one call was given or may change, by their ids.
+
+    `caller` belongs to the call whose callback or hook has made this one. Those two are one thread
+    of work, and cannot get in each other's way.
+    """
+
+    def __init__(self, caller: "Holdings | None") -> None:
+        self.shared: set[int] = set()
+        self._held: dict[int, object] = {}  # It keeps each alive, so that its id stays its own.
+        self._callers: list[Holdings] = [] if caller is None else [caller, *caller._callers]
+
+    def hold(self, values: list[object], *, to_change: bool) -> None:
+        new = dict(zip(map(id, values), values, strict=True))
+        with live.lock:
+            self._held |= new
+            live.all.add(self)
+            if to_change:
+                live.with_changes.add(self)
+            for other in live.all if self in live.with_changes else live.with_changes:
+                if other is self or other in self._callers or self in other._callers:
+                    continue
+                common = self._held.keys() & other._held.keys()
+                self.shared |= common
+                other.shared |= common
+
+    def let_go(self) -> None:
+        with live.lock:
+            live.all.discard(self)
+            live.with_changes.discard(self)
+        self._held = {}
+
+
+# Refusing a rerun that would find an iterator or a file used up.
+
+
+_ENDLESS = itertools.count, itertools.cycle, itertools.repeat
+_READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
+_STARTS_ANEW = "seek", "truncate"
+
+
+def check_nothing_is_spent(
+    survey: Survey, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
+) -> None:
+    """Raise `CannotRerun`. `files` are those that were noted, by id, and `rewound` has ids too."""
+    positioned = [path for path, method in survey.receivers if method in _STARTS_ANEW]
+    is_fine = rewound | {id(stream_of(each)) for path in positioned for each in _objects(path)}
+    for path, value in _consumed(survey):
+        stream = stream_of(value)
+        if stream is not None:
+            is_spent = id(stream) not in is_fine and _was_read(stream, files.get(id(stream)))
+        else:
+            is_spent = is_one_shot(value) and not recordings.can_replay(path, value)
+        if is_spent:
+            raise CannotRerun(
+                f"An aborted attempt may have used up a {printable(type(value).__name__)} in "
+                f"`{printable(path.root.name)}`, which cannot be read again as it was",
+                "Read it into a list before the call, or open it inside the function",
+            )
+
+
+def _consumed(survey: Survey) -> list[tuple[Path, Any]]:
+    """What the function may have read from. Of what it shares, only what it has looped over."""
+    found = []
+    for path in survey.loops():
+        for each in _objects(path):
+            if _is_its_own(path) or not (type(each) in _ENDLESS or stream_of(each)):
+                found.append((path, each))
+    for path, method in survey.receivers:
+        if method.startswith(_READS) and _is_its_own(path):
+            found += [(path, each) for each in _objects(path)]
+    for path in filter(_is_its_own, survey.handed_on):
+        found += [(path, each) for each in everything_in(_objects(path))]
+    kinds = {type(each): each for _, each in found}
+    one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or note_for(kind)}
+    return [(path, each) for path, each in found if type(each) in one_shots or stream_of(each)]
+
+
+def _objects(path: Path) -> list[Any]:
+    return [] if path.wraps else path.root.at(path.steps)
+
+
+def _is_its_own(path: Path) -> bool:
+    """Whether it was given, and is not kept by a service."""
+    return path.root.role is not Role.SHARED and not services_on(path)
+
+
+def _was_read(stream: Any, noted: FilePosition | None) -> bool:
+    if stream in (sys.stdout, sys.stderr):
+        return False
+    with ignoring(OSError, ValueError):  # It is closed.
+        if not stream.readable():
+            return False
+    return noted is None or not noted.is_where_it_was()
+
+
+# One call's clean slate: noted before an attempt, and put back before its rerun.
+
 
 _FEW = 3
 
@@ -35,7 +162,7 @@ class CleanSlate(Participant):
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._holdings = sharing.Holdings(_holdings_of(current.get()))
+        self._holdings = Holdings(_holdings_of(current.get()))
         self._recordings = Recordings(callback, self._noting_the_next)
         self._memory: Memory | None = None  # It stays so if no framework's object is found.
         self._containers: list[object] = []  # The user's own, which a request does not own.
@@ -91,7 +218,8 @@ class CleanSlate(Participant):
             own.watch(path.root, path.root.some_at(path.steps))
         for recording in self._recordings:
             self._note_items(recording, recording.items)
-        if changed := own.to_put_back():
+        changed = own.to_put_back()
+        if changed:
             self._holdings.hold(changed, to_change=True)
         self._recordings.replay()
 
@@ -149,7 +277,8 @@ class CleanSlate(Participant):
         item = recording.items[-1:]
         if type(item[0]) in SCALARS:
             return
-        if own := {id(each): each for each in search(item, note_for) if note_for(type(each))}:
+        own = {id(each): each for each in search(item, note_for) if note_for(type(each))}
+        if own:
             # The iterator may go on to change a related instance, and would not do that again.
             self._started_memory().note(
                 *own.values(), skip=lambda each: is_an_instance(each) and id(each) not in own
@@ -157,7 +286,7 @@ class CleanSlate(Participant):
         self._note_items(recording, item)
 
     def _note_items(self, recording: Recording, items: list[Any]) -> None:
-        """As if the function had been given a list of them."""
+        """Survey an iterator's items, as if the function had been given a list of them."""
         survey, own = self._survey, self._own_data
         if survey is None or not items:
             return
@@ -190,7 +319,7 @@ class CleanSlate(Participant):
                 )
             if not (asked_for_it or is_lifted):
                 left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))
-                with sharing.live.lock:
+                with live.lock:
                     self._own_data.put_back(self._holdings.shared, left_to_a_hook)
             rewound = set[int]()
             if self._memory is not None:
@@ -217,7 +346,7 @@ def _slate_of(context: AttemptContext) -> CleanSlate | None:
     return slates[0] if slates else None
 
 
-def _holdings_of(context: AttemptContext | None) -> sharing.Holdings | None:
+def _holdings_of(context: AttemptContext | None) -> Holdings | None:
     slate = None if context is None else _slate_of(context)
     return None if slate is None else slate._holdings
 

@@ -3,9 +3,13 @@
 import io
 import os
 import tempfile
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from .._call.context import current
 from .._runtime.interruptions import ignoring
+from .._state.attempt import Stage
 
 _CANNOT = OSError, ValueError  # What a pipe, a closed file and the like raise.
 
@@ -23,7 +27,7 @@ class FilePosition:
                 self._position = stream.tell() if stream.seekable() else None
 
     def position_now(self) -> int | None:
-        """`None` if it does not tell, as a pipe never does, and nor a text file in a loop."""
+        """Ask for the position. A pipe gives `None`, and so does a text file in a loop."""
         with ignoring(*_CANNOT, AttributeError):
             return int(self.stream.tell())
         return None
@@ -50,7 +54,8 @@ def _content_mark(stream: Any) -> object:
     """A value that changes when the content does. No file is read for it."""
     if stream.writable():
         stream.flush()
-    if isinstance(inner := _innermost(stream), io.BytesIO):
+    inner = _innermost(stream)
+    if isinstance(inner, io.BytesIO):
         return inner.getvalue()  # It shares the buffer until someone writes.
     if isinstance(inner, io.StringIO):
         return hash(inner.getvalue())
@@ -58,3 +63,78 @@ def _content_mark(stream: Any) -> object:
         status = os.fstat(inner.fileno())
         return status.st_size, status.st_mtime_ns
     return None
+
+
+# The body of a web request, which a server hands over only once.
+
+
+MOST_BYTES = 100 << 20
+_MOST_IN_MEMORY = 1 << 20
+
+
+class Body(io.BufferedIOBase):
+    """Takes the place of the server's stream, and keeps a copy of what a callback reads from it.
+
+    It reads nothing by itself, so a view may still stream its body or choose its upload handlers.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._is_seekable = isinstance(source, io.IOBase) and source.seekable()
+        self._copy: Any = source
+        self._bytes_missed = 0  # Those that were read from the source and are not in the copy.
+        if not self._is_seekable:
+            self._copy = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
+            weakref.finalize(self, self._copy.close)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that goes back to here, or fails the attempt in which it is called."""
+        position, bytes_missed = self._copy.tell(), self._bytes_missed
+
+        def go_back() -> None:
+            if self._bytes_missed != bytes_missed and (context := current.get()) is not None:
+                raise context.attempt.misuse(
+                    "An aborted attempt has streamed the body of the request, which cannot be read "
+                    f"again: we keep at most {MOST_BYTES >> 20} MiB, of what the callback reads",
+                    "Read the body, or the request's uploads, before the call",
+                )
+            self._copy.seek(position)
+
+        return go_back
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._read("read", size)
+
+    def read1(self, size: int = -1, /) -> bytes:
+        return self._read("read", size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return self._read("readline", size)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._is_seekable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if not self._is_seekable:
+            raise io.UnsupportedOperation("seek")
+        return int(self._copy.seek(offset, whence))
+
+    def close(self) -> None:
+        """Do nothing. Django closes it after reading the body, and the server closes its own."""
+
+    def _read(self, method: str, size: int | None) -> bytes:
+        limit = [] if size is None or size < 0 else [size]
+        data: bytes = getattr(self._copy, method)(*limit)
+        is_whole = len(data) in limit or (method == "readline" and data.endswith(b"\n"))
+        if self._is_seekable or is_whole:
+            return data
+        more: bytes = getattr(self._source, method)(*[most - len(data) for most in limit])
+        context = current.get()
+        in_a_callback = context is not None and context.attempt.stage is Stage.CALLBACK
+        self._bytes_missed += len(more)  # First, in case the write fails.
+        if in_a_callback and self._copy.tell() + len(more) <= MOST_BYTES:
+            self._bytes_missed -= self._copy.write(more)
+        return data + more

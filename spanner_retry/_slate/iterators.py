@@ -17,7 +17,7 @@ from typing import Any
 from google.api_core.exceptions import Aborted
 
 from .. import _client
-from .._core.arguments import Callback
+from .._call.options import Callback
 from .._runtime.callables import cached_by_class, is_mock_object
 from .._runtime.code.paths import Path
 from .._runtime.interruptions import is_interruption
@@ -112,7 +112,8 @@ class Recordings:
                     self._replaced.add(id(held))
                 elif id(held) in self._by_source:
                     continue
-                if (new := self._with_stand_ins(held, made)) is not held:
+                new = self._with_stand_ins(held, made)
+                if new is not held:
                     cells[index] = CellType(new)
         if list(map(id, cells)) != list(map(id, value.__closure__)):
             copy = FunctionType(
@@ -172,7 +173,8 @@ class Recording:
 
     def item(self, position: int) -> Any:
         self.position = position + 1
-        if type(item := self.items[position]) is _Raised:
+        item = self.items[position]
+        if type(item) is _Raised:
             raise item.error
         return item
 

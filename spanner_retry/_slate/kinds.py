@@ -1,18 +1,166 @@
 """The kinds of object that belong to one request, and how each is noted. All else is left alone."""
 
 import functools
+import gc
 import io
 import os
 import shutil
 import sys
+from collections.abc import Callable, Iterable
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.paths import Attribute, Path, container_base, is_record
-from .body import Body
-from .files import FilePosition
-from .memory import Memory, Note
-from .search import search
+from .._runtime.code.paths import Attribute, Path, container_base, fields_of, is_record, items_of
+from .files import Body, FilePosition
+from .states import ITEMS, keeps_items_inside
+
+# Finding the values that a call was given, without running any code of theirs.
+
+
+# What the function's own code leads to is found in any case. This look is for what a library
+# may change, and it must be quick however large an argument is.
+DEEPEST = 5  # How many containers may be around a value.
+FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
+_OF_EACH_CONTAINER = 10  # At least so many, so that a long one does not hide those beside it.
+
+_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
+
+
+def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
+    """The roots, what the functions among them carry, and what is in the containers among those."""
+    found: list[object] = []
+    for value in with_what_functions_carry(roots):
+        if container_base(type(value)) is None:
+            found.append(value)
+            continue
+        values = _with_contents(value, FIRST_LOOK)
+        if any(map(is_wanted, set(map(type, values)))):
+            values = _with_contents(value, None)
+        found += values
+    return found
+
+
+def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
+    """The roots, and the closures, defaults and bound arguments of the callables among them."""
+    found: dict[int, object] = {}
+    pending: list[Any] = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) in found:
+            continue
+        found[id(value)] = value
+        if type(value) is FunctionType:
+            cells = value.__closure__ or ()
+            pending += *cells, *gc.get_referents(*cells)  # A cell may be empty.
+            pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+            pending.append(vars(value).get("__wrapped__"))
+        elif type(value) is MethodType:
+            pending += value.__self__, value.__func__
+        elif type(value) is BuiltinMethodType:
+            pending.append(value.__self__)
+        elif issubclass(type(value), functools.partial):
+            pending += value.func, *value.args, *value.keywords.values()
+        elif issubclass(type(value), _DICT_VIEWS):
+            pending += gc.get_referents(value)  # Its dict.
+    return found.values()
+
+
+def _with_contents(root: object, most_at_a_depth: int | None) -> list[object]:
+    found, level, opened = [root], [root], set[int]()
+    for _ in range(DEEPEST):
+        kinds = set(filter(container_base, set(map(type, level))))
+        containers = {id(each): each for each in level if type(each) in kinds}
+        unopened = [each for key, each in containers.items() if key not in opened]
+        if not unopened:
+            break
+        opened.update(containers)
+        most = None
+        if most_at_a_depth is not None:
+            del unopened[most_at_a_depth // _OF_EACH_CONTAINER :]
+            most = most_at_a_depth // len(unopened)
+        level = [item for each in unopened for item in items_of(each, most)]
+        found += level
+    return found
+
+
+# Noting objects and the containers that they own, and putting them back in place.
+
+
+Note = Callable[["Memory", Any], None]  # Notes one object, of a kind that it knows.
+
+
+class Memory:
+    """`note_for` says how to note an instance of a class, or gives `None` to leave it alone."""
+
+    def __init__(self, note_for: Callable[[type], Note | None], users_own: set[int]) -> None:
+        self.note_for = note_for
+        self.objects: dict[int, object] = {}  # All that are noted, by id.
+        self.files: dict[int, FilePosition] = {}  # By the id of the stream.
+        self.before_restoring: list[Callable[[], object]] = []
+        self.after_restoring: list[Callable[[], object]] = []
+        self._users_own = users_own  # The ids of containers that others hold too.
+        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._pending: list[tuple[object, bool]] = []
+
+    def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
+        """Those that are of a known kind, and all that they own."""
+        self._pending += [(value, False) for value in values if self.note_for(type(value))]
+        while self._pending:
+            value, is_stored = self._pending.pop()
+            note = self.note_for(type(value))
+            if note is not None:
+                if id(value) not in self.objects and not skip(value):
+                    self.objects[id(value)] = value
+                    note(self, value)
+            elif is_stored or id(value) not in self._users_own:
+                self.own(*self.copy(value), is_stored=is_stored)
+
+    def copy(self, container: object) -> list[Any]:
+        """Notes that container alone. Returns its items, unless it had been noted already."""
+        if id(container) in self._containers:
+            return []
+        state = ITEMS.copy(container)
+        self._containers[id(container)] = container, state
+        items = [*state, *state.values()] if type(state) is dict else state
+        if keeps_items_inside(type(container)):
+            return [*items, *fields_of(container).values()]
+        return items
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self.objects or id(value) in self._containers
+
+    def own(self, *values: object, is_stored: bool = False) -> None:
+        """Notes what a noted object holds.
+
+        What `is_stored`, such as a JSON field's value, goes back even if the user holds it too.
+        """
+        self._pending += [
+            (value, is_stored)
+            for value in values
+            if container_base(type(value)) or self.note_for(type(value))
+        ]
+
+    def restore(self) -> None:
+        for step in self.before_restoring:
+            step()
+        for container, state in self._containers.values():
+            # One that has not changed is not touched, in case another thread is reading it.
+            if ITEMS.restore and not ITEMS.is_same(state, ITEMS.copy(container), None):
+                ITEMS.restore(container, state, None)
+        for step in self.after_restoring:
+            step()
+
+    def rewind_files(self, but_not: set[int]) -> set[int]:
+        """Returns the ids of those streams for which that could be done."""
+        files = [file for key, file in self.files.items() if key not in but_not]
+        # A text wrapper moves the file that it wraps, and has to have the last word.
+        files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
+        return {id(file.stream) for file in files if file.rewind()}
+
+
+# The kinds of object that belong to one request, and how each is noted. All else is left alone.
+
 
 # Where an upload keeps its stream: in Django and Starlette, in a FieldFile, and in Werkzeug.
 _STREAM_NAMES = "file", "_file", "stream"
@@ -82,7 +230,8 @@ def _validator(memory: Memory, value: object) -> None:
 def _mapped_object(memory: Memory, value: object) -> None:
     from .mapped import MappedState, state_if_free
 
-    if (state := state_if_free(value)) is not None:
+    state = state_if_free(value)
+    if state is not None:
         snapshot = MappedState(state)
         _stored(memory, value)
         memory.own(*snapshot.related)
@@ -90,7 +239,10 @@ def _mapped_object(memory: Memory, value: object) -> None:
 
 
 def _view(memory: Memory, view: object) -> None:
-    """`as_view()` gives all requests the same containers, under names that the class has."""
+    """Remember a class-based view.
+
+    `as_view()` gives all requests the same containers, under names that the class has.
+    """
     memory.copy(vars(view))
     for name, value in vars(view).items():
         if not (container_base(type(value)) and hasattr(type(view), name)):
@@ -139,21 +291,26 @@ def _werkzeug_request(memory: Memory, request: Any) -> None:
 
 
 def _body(memory: Memory, holder: dict[str, Any], name: str) -> None:
-    if (stream := holder.get(name)) is not None and not getattr(stream, "closed", False):
+    stream = holder.get(name)
+    if stream is not None and not getattr(stream, "closed", False):
         holder[name] = body = stream if type(stream) is Body else Body(stream)
         memory.before_restoring.append(body.mark())
 
 
 def _upload(memory: Memory, upload: Any) -> None:
     _plain(memory, upload)
-    if (stream := stream_of(upload)) is not None:
+    stream = stream_of(upload)
+    if stream is not None:
         memory.files[id(stream)] = FilePosition(stream, is_upload=True)
         if hasattr(type(upload), "temporary_file_path"):
             memory.after_restoring.append(functools.partial(_bring_back_if_moved, stream))
 
 
 def _bring_back_if_moved(stream: Any) -> None:
-    """Django's storage takes a large upload by moving its file, which we still have open."""
+    """Write an upload's temporary file again if it is gone.
+
+    Django's storage takes a large upload by moving its file, which we still have open.
+    """
     if not stream.closed and not os.path.exists(stream.name):
         with open(stream.name, "xb", opener=functools.partial(os.open, mode=0o600)) as copy:
             stream.seek(0)

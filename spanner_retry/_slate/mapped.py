@@ -14,7 +14,7 @@ _LOGS = "added_items", "deleted_items"
 
 
 def state_if_free(mapped: object) -> InstanceState[Any] | None:
-    """`None` if the object belongs to a live session."""
+    """Return SQLAlchemy's state of an object, unless it belongs to a live session."""
     state: InstanceState[Any] | None = inspect(mapped, raiseerr=False)
     return state if state is not None and state.session is None else None
 
@@ -89,7 +89,7 @@ def _copy_changes(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contents_of(value: Any) -> Any:
-    """A JSON or an array value can be changed in place."""
+    """Copy a column's value if it can be changed in place, as JSON and arrays can."""
     if isinstance(value, dict) and keeps_items_inside(type(value)):
         return _Inside(copy.deepcopy(dict(dict.items(value))), copy.deepcopy(vars(value)))
     for kind in dict, list, set:

@@ -135,7 +135,10 @@ class OwnData:
             group.after = group.copy()
 
     def put_back(self, shared: set[int], left_to_a_hook: set[int]) -> None:
-        """Both sets hold ids. Nothing is changed if this raises `CannotRerun`."""
+        """Undo the function's own changes, or refuse the rerun.
+
+        Both sets hold ids. Nothing is changed if this raises `CannotRerun`.
+        """
         to_restore: list[tuple[_Group, Any, Any]] = []
         to_refuse: list[tuple[_Group, Any, Any, Any]] = []
         explained: dict[int, list[Parts]] = defaultdict(list)  # The function's own changes.
@@ -184,7 +187,10 @@ class OwnData:
                 self._add_containers(origin, private, treatment)
 
     def _note_a_shared_attribute(self, origin: Origin, owners: list[Any], name: str) -> None:
-        """As in `batch, self.pending = self.pending, []`, which takes the items too."""
+        """Notice items that leave a shared list when its attribute is assigned.
+
+        As in `batch, self.pending = self.pending, []`, which takes the items too.
+        """
 
         def items(owner: object) -> list[Any]:
             value: Any = fields_of(owner).get(name)

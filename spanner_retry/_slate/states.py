@@ -99,7 +99,7 @@ def _copy_buffer(stream: Any) -> object:
 
 
 def _restore_buffer(stream: Any, state: Any, _parts: Parts) -> None:
-    """Its position goes back with those of all other files."""
+    """Put back a buffer's contents. Its position goes back with those of all other files."""
     if state is not None and not stream.closed:
         stream.seek(0)
         stream.truncate()
@@ -141,7 +141,7 @@ _QUICK: dict[type, Keeper] = {
 
 @cached_by_class
 def keeper_of_items(kind: type) -> Keeper | None:
-    """`None` unless it is a container that can change."""
+    """Choose how to remember a container's items, or `None` if they cannot change."""
     if issubclass(kind, queue.Queue | queue.SimpleQueue | asyncio.Queue):
         return QUEUE
     base = container_base(kind)

@@ -6,7 +6,7 @@ paths, and no object is looked at that none of them leads to.
 
 from typing import Any, NamedTuple
 
-from .._core.arguments import Callback
+from .._call.options import Callback
 from .._runtime.code.paths import ANY, Attribute, Path, Result, Step
 from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, Call
 from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given

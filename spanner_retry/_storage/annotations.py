@@ -77,7 +77,7 @@ class Expected:
 
     @property
     def members(self) -> list[Member]:
-        """Raises `AnnotationMismatch` if the annotation cannot be resolved."""
+        """List the classes that the annotation allows, or raise `AnnotationMismatch`."""
         found = self._resolved
         if isinstance(found, list):
             return found
@@ -162,7 +162,7 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
 
 
 def _names_seen_by(fn: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its module's, and those that it closes over."""
+    """Return the names that a function sees: its module's, and those that it closes over."""
     fn = innermost(fn)
     if not hasattr(fn, "__globals__"):
         fn = type(fn).__call__
@@ -207,7 +207,7 @@ def _members(hint: Hint) -> list[Member]:
 
 
 def _substituted(written: Any, parameters: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
-    """With the arguments of a generic class in place of its type variables."""
+    """Put the arguments of a generic class in place of its type variables."""
     given = dict(zip(parameters, args, strict=False))
     if isinstance(written, typing.TypeVar):
         return given.get(written, written)
@@ -265,7 +265,7 @@ def _is_nested_class(name: str, value: object) -> bool:
 
 
 def _also_fits(kind: type) -> tuple[type, ...]:
-    """As for a type checker, an int will do for a float."""
+    """List the classes that fit an annotation. As for a type checker, an int is a float."""
     return (float, int) if kind is float else (kind,)
 
 

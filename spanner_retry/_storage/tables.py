@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .._rules.tables import PREFIX
+from .._state.inserts import PREFIX
 
 Dialect = Literal["googlesql", "postgresql"]
 

@@ -46,7 +46,10 @@ def log(
     with_message: bool | None = None,
     **fields: object,
 ) -> None:
-    """`fields` and `error_type` fill in `message`, and are also attributes of the record."""
+    """Write a record to our logger.
+
+    `fields` and `error_type` fill in `message`, and are also attributes of the record.
+    """
     if not _logger.isEnabledFor(level):
         return
     stand_in: Exception | None = None

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from opentelemetry import metrics
 
-from .._rules.health import Health
 from .._runtime.interruptions import ignoring
+from .._state.health import Health
 from .scope import SCOPE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -92,7 +92,7 @@ _instruments_of = functools.lru_cache(maxsize=1)(Instruments)
 
 
 def instruments() -> Instruments | None:
-    """`None` while the provider is one of the API's own, which record nothing."""
+    """Return our instruments, or `None` while the provider is one that records nothing."""
     with ignoring(Exception):
         provider = metrics.get_meter_provider()
         if not type(provider).__module__.startswith("opentelemetry.metrics."):

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from opentelemetry.trace import SpanKind, TracerProvider
 
-from .._rules import aborts, failures
-from .._rules.outcome import Ending, Outcome
-from .._rules.schedule import Schedule
 from .._runtime.interruptions import raise_if_interruption
+from .._state import failures
+from .._state.failures import Abort, abort_of
+from .._state.outcome import Ending, Outcome
+from .._state.schedule import Schedule
 from ..errors import RetriesExhausted
 from . import logs, metrics
 from .spans import Attributes, Span, error_attributes, tracer_for
@@ -126,7 +127,8 @@ class Telemetry:
         return bool(self._attempt)
 
     def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
-        if not (span := self._attempt):
+        span = self._attempt
+        if not span:
             return
         reason = outcome.retry_reason
         aborted = reason is not None and reason.cause in ("aborted", "forced")
@@ -140,7 +142,8 @@ class Telemetry:
                     "spanner_retry.server_delay": failures.server_delay(reason.error),
                 }
             )
-            if abort := _abort_of(reason.cause, reason.error):
+            abort = _abort_of(reason.cause, reason.error)
+            if abort:
                 span.set({_KIND: abort.kind, _TABLE: abort.table, _COLUMN: abort.column})
         elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
             span.fail(outcome.error, with_message=self._shows_messages)
@@ -148,7 +151,8 @@ class Telemetry:
 
     def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
         why = {_CAUSE: cause, _PHASE: phase}
-        if code := failures.status_code(error):
+        code = failures.status_code(error)
+        if code:
             why["db.response.status_code"] = code
         self._measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
         kind, table, column = _abort_of(cause, error) or (None, None, None)
@@ -179,7 +183,7 @@ class Telemetry:
         self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
 
     def duplicate_found(self) -> None:
-        """It counts once for a call, however many attempts and joined functions find one."""
+        """Count a duplicate, once for a call, however many of its attempts find one."""
         if not self._found_duplicate:
             self._found_duplicate = True
             self._call.set({"spanner_retry.duplicate": True})
@@ -267,9 +271,9 @@ class Telemetry:
         )
 
 
-def _abort_of(cause: str, error: BaseException) -> aborts.Abort | None:
+def _abort_of(cause: str, error: BaseException) -> Abort | None:
     """Only Spanner's own: the message of one that a callback raised is the user's text."""
-    return aborts.abort_of(error) if cause == "aborted" else None
+    return abort_of(error) if cause == "aborted" else None
 
 
 class SilentTelemetry(Telemetry):

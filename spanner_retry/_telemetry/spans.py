@@ -9,8 +9,8 @@ from typing import Any
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .._rules import failures
 from .._runtime.interruptions import ignoring
+from .._state import failures
 from ..errors import SpannerRetryError
 from .logs import error_message, error_type
 from .scope import SCOPE
@@ -36,9 +36,8 @@ def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
 
 def error_attributes(error: BaseException) -> dict[str, str]:
     attributes = {"error.type": error_type(error)}
-    if code := failures.status_code(
-        error.__cause__ if isinstance(error, SpannerRetryError) else error
-    ):
+    code = failures.status_code(error.__cause__ if isinstance(error, SpannerRetryError) else error)
+    if code:
         attributes["db.response.status_code"] = code
     return attributes
 
@@ -83,7 +82,8 @@ class Span:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if (span := self._span) is not None:
+        span = self._span
+        if span is not None:
             token, self._token = self._token, None
             if token is not None:
                 context.detach(token)

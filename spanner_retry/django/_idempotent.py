@@ -16,7 +16,7 @@ from .._once import http
 from .._once.keys import Claim
 from .._runtime.callables import class_names
 from .._runtime.code.scopes import layers_of
-from .._runtime.jobs import run_to_end
+from .._runtime.drivers import run_to_end
 from ..errors import TransactionUsageError
 from ._atomic import Atomic
 
@@ -87,7 +87,7 @@ def _is_of_drf(request: object) -> bool:
 
 
 def _request_among(args: tuple[Any, ...]) -> Any:
-    """It comes first, or after `self`."""
+    """Find the request among a view's arguments. It comes first, or after `self`."""
     for each in args[:2]:
         if _is_of_drf(each) or isinstance(each, HttpRequest):
             return each
@@ -160,7 +160,10 @@ class _Exchange(http.Exchange):
         return None
 
     def can_store_a_decline(self) -> bool:
-        """Not in a `TestCase` whose transaction is broken, since the view wrote and was undone."""
+        """Tell whether a decline can be stored.
+
+        Not in a `TestCase` whose transaction is broken, since the view wrote and was undone.
+        """
         return not connections[self._alias].needs_rollback
 
     def to_answer(self, response: Any) -> http.Answer | None:

@@ -20,8 +20,12 @@ class SpannerRetryConfig(AppConfig):  # type: ignore[misc]
 
 
 def _create_tables(sender: AppConfig, using: str, **_: object) -> None:
-    """Not in a migration, because a project may turn those off, as many do for their tests."""
+    """Add our tables after `migrate`.
+
+    Not in a migration, because a project may turn those off, as many do for their tests.
+    """
     if connections[using].vendor == "spanner" and router.allow_migrate(using, sender.label):
         database, _binding = _orm.resolve(connections[using], THREADED)
-        if additions := additions_for(database, TABLES, DIALECTS["googlesql"]):
+        additions = additions_for(database, TABLES, DIALECTS["googlesql"])
+        if additions:
             database.update_ddl([each.statement for each in additions]).result()

@@ -5,7 +5,7 @@ from typing import Any
 from django.db import models
 
 from .._once.tables import COMMITS, KEYS
-from .._outbox.tables import FLOORS, LINES, OUTBOX, PLACES
+from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
 
 
 class _NoRows(models.Manager):  # type: ignore[misc]

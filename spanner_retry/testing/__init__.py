@@ -1,8 +1,7 @@
 """The real emulator, faults on the wire to it, and a fake. The pytest plugin loads by itself."""
 
-from ._emulator import Emulator
+from ._emulator import Emulator, EmulatorUnavailable
 from ._fake import FakeDatabase
 from ._faults import FaultProxy
-from ._launch import EmulatorUnavailable
 
 __all__ = ["Emulator", "EmulatorUnavailable", "FakeDatabase", "FaultProxy"]

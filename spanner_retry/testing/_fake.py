@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import Any, Self
 from unittest.mock import MagicMock
 
-from .._core.seam import Fake
+from .._call.seam import Fake
 from .._runtime import checks
 
 

@@ -4,7 +4,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 from spanner_retry import RetryPolicy, after_commit
-from spanner_retry._core import call
+from spanner_retry._call import call
 from spanner_retry.outbox import durable
 
 from ..harness import CREDIT, DEBIT, MOVED_ONCE, decorated, done, rows

@@ -307,7 +307,7 @@ def test_a_child_works_whatever_another_thread_held_at_the_fork():
 import os, signal, threading
 from spanner_retry import HealthMonitor, RetryBudget
 from spanner_retry._load.contention import _queue
-from spanner_retry._guard.install import _installer, install
+from spanner_retry._guard.targets import _installer, install
 from tests.load.test_health_states import DOWN, Admission
 
 budget, monitor = RetryBudget(), HealthMonitor(window=1, halt_after=1e-9, on_change=print)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spanner_retry import Health, HealthMonitor, RetryPolicy, TransactionUsageError
-from spanner_retry._core.context import this_attempt
+from spanner_retry._call.context import this_attempt
 from spanner_retry.idempotency import run_once
 
 from ..harness import Bank, apart

@@ -3,8 +3,8 @@
 import pytest
 
 from spanner_retry import Health
-from spanner_retry._rules.availability import Verdict
-from spanner_retry._rules.health import Admission, HealthStates
+from spanner_retry._state.health import Admission, HealthStates
+from spanner_retry._state.schedule import Verdict
 
 from ..harness import Clock
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanner_retry._load.hot_statements import HotStatements, Ticket
+from spanner_retry._load.learned_queue import HotStatements, Ticket
 
 
 def started(hot, now, fingerprint="hot"):

@@ -2,7 +2,7 @@ import pytest
 from google.cloud.spanner_v1 import KeySet
 
 from spanner_retry import HealthMonitor, RetriesExhausted, RetryPolicy
-from spanner_retry._load import hot_statements
+from spanner_retry._load import learned_queue as hot_statements
 from spanner_retry._load.learned_queue import _shared
 
 from ..harness import SELECT, Fixed, done, rows, set_balance

@@ -8,7 +8,7 @@ from google.api_core import exceptions as api
 from sortedcontainers import SortedDict
 
 from spanner_retry._outbox.rows import EPOCH
-from spanner_retry._rules.tables import COMMIT_TIMESTAMP
+from spanner_retry._state.inserts import COMMIT_TIMESTAMP
 
 MICROSECOND = timedelta(microseconds=1)
 LATEST = 1 << 62

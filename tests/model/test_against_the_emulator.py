@@ -10,8 +10,8 @@ from google.api_core.exceptions import GoogleAPICallError
 from google.cloud.spanner_v1 import types
 
 from spanner_retry._outbox.rows import moment
-from spanner_retry._rules.tables import COMMIT_TIMESTAMP
-from spanner_retry._runtime.jobs import run_to_end
+from spanner_retry._runtime.drivers import run_to_end
+from spanner_retry._state.inserts import COMMIT_TIMESTAMP
 from spanner_retry._storage import tables
 from spanner_retry._storage.tables import Column, Index, Table
 

@@ -7,7 +7,8 @@ from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import ExecuteSqlRequest
 
 from spanner_retry import schema
-from spanner_retry._rules import aborts, failures
+from spanner_retry._state import failures
+from spanner_retry._state.failures import abort_of
 
 from ..simulation.bank import TABLES
 from . import Network, Settings, Spanner, World
@@ -77,7 +78,7 @@ async def test_a_younger_one_waits_and_an_older_one_wounds(client):
     await client.write(older, 2)
     with pytest.raises(api.Aborted) as raised:
         await blocked
-    assert aborts.abort_of(raised.value) == ("conflict", "accounts", "balance")
+    assert abort_of(raised.value) == ("conflict", "accounts", "balance")
     assert failures.server_delay(raised.value) is not None
 
 

@@ -10,9 +10,9 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 from unittest import mock
 
-from spanner_retry._core.seam import SEAM
+from spanner_retry._call.seam import SEAM
 from spanner_retry._load import contention, learned_queue
-from spanner_retry._outbox import running
+from spanner_retry._outbox import holder as running
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 _MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in ("", "_FOR_RW")]

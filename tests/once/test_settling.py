@@ -19,8 +19,8 @@ from spanner_retry import (
     current_attempt,
     deadline,
 )
-from spanner_retry._core.seam import SEAM
-from spanner_retry._once import commit_ids
+from spanner_retry._call.seam import SEAM
+from spanner_retry._once.settling import CommitId
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, SELECT, SLACK, UNTOUCHED, said, time_limit
@@ -226,7 +226,7 @@ class TestResolve:
 
     def test_it_refuses_an_id_that_it_cannot_answer_for(self, bank):
         now = datetime.now(UTC)
-        good = commit_ids.CommitId(bank.database.name, "a" * 32, now + timedelta(hours=1))
+        good = CommitId(bank.database.name, "a" * 32, now + timedelta(hours=1))
         for text, problem in [
             *[(bad, "well-formed") for bad in (None, "", 7, "nonsense", str(good)[:-1])],
             (str(good).replace("a" * 32, "a" * 31 + "b"), "well-formed"),
@@ -238,7 +238,7 @@ class TestResolve:
         assert bank.wire() == []
 
     def test_the_servers_clock_counts_too(self, bank, monkeypatch):
-        stale = commit_ids.CommitId(bank.database.name, "a" * 32, datetime.now(UTC))
+        stale = CommitId(bank.database.name, "a" * 32, datetime.now(UTC))
         monkeypatch.setattr(SEAM, "utc_now", lambda: stale.expires - timedelta(days=1))
         with pytest.raises(TransactionUsageError, match="expired"):
             bank.resolve(str(stale))
@@ -250,9 +250,7 @@ class TestResolve:
             batch.insert(
                 "spanner_retry_commits", columns, [["a" * 32, 2, "fence", datetime(2020, 1, 1)]]
             )
-        commit_id = commit_ids.CommitId(
-            bank.database.name, "a" * 32, datetime.now(UTC) + timedelta(1)
-        )
+        commit_id = CommitId(bank.database.name, "a" * 32, datetime.now(UTC) + timedelta(1))
         with pytest.raises(TransactionUsageError, match="Upgrade"):
             bank.resolve(str(commit_id))
 

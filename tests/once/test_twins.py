@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from spanner_retry import RetryPolicy, current_attempt, transactional
-from spanner_retry._core.context import this_attempt
+from spanner_retry._call.context import this_attempt
 from spanner_retry.errors import KeyReused
 
 from ..harness import apart, as_plain_function, done

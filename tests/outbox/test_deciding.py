@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from spanner_retry._outbox.holder import next_renewal
 from spanner_retry._outbox.messages import Message
 from spanner_retry._outbox.relay import deciding
-from spanner_retry._outbox.relay.choosing import is_suspect
-from spanner_retry._outbox.relay.claiming import Done
 from spanner_retry._outbox.relay.deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
+from spanner_retry._outbox.relay.planning import Done, is_suspect
 from spanner_retry._outbox.relay.state import Settings, State
 from spanner_retry._outbox.rows import Entry
-from spanner_retry._outbox.scan import PAGE
+from spanner_retry._outbox.store import PAGE
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

@@ -8,11 +8,10 @@ import pytest
 from google.cloud.spanner_v1 import ResultSet
 
 from spanner_retry import CommitOutcomeUnknown, after_commit
-from spanner_retry._outbox import rows, scan
+from spanner_retry._outbox import rows
 from spanner_retry._outbox.relay import deciding, run
-from spanner_retry._outbox.store import Store
-from spanner_retry._runtime.drivers import THREADED
-from spanner_retry._runtime.jobs import run_to_end
+from spanner_retry._outbox.store import TICK, Scan, Store, oldest
+from spanner_retry._runtime.drivers import THREADED, run_to_end
 from spanner_retry.outbox import Relay
 
 from .. import wire_faults as wire
@@ -115,7 +114,7 @@ def test_the_next_relay_starts_at_the_oldest_message_that_is_left(threads_bank, 
     assert Relay(bank.database).drain() == 1
     assert Relay(bank.database).drain() == 0
     first, second = [start for start, _ in spans(bank)]
-    assert first == written_at - scan.TICK and second > written_at
+    assert first == written_at - TICK and second > written_at
 
 
 @pytest.fixture
@@ -180,12 +179,12 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
     for _ in range(8):
         after, until = sorted([moment(), moment()])
         wanted = [each for each in entries if each.lane != 3 and after < each.polled_at <= until]
-        reading, found = scan.Scan(after, until), []
+        reading, found = Scan(after, until), []
         while not reading.is_done:
             found += run_to_end(reading.page(store, 7))
         assert sorted(found, key=lambda each: each.id) == wanted
-        oldest, _ = run_to_end(scan.oldest(store, after, until))
-        assert (oldest and oldest.polled_at) == min([e.polled_at for e in wanted], default=None)
+        first, _ = run_to_end(oldest(store, after, until))
+        assert (first and first.polled_at) == min([e.polled_at for e in wanted], default=None)
 
 
 def test_a_cursor_moves_only_as_far_as_its_read_has_seen(threads_bank):

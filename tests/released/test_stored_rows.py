@@ -21,7 +21,7 @@ from google.cloud.spanner_v1 import JsonObject
 from opentelemetry import baggage
 
 from spanner_retry import after_commit, run_with_retry, schema
-from spanner_retry._once import commit_ids
+from spanner_retry._once.settling import CommitId, parse_commit_id
 from spanner_retry.idempotency import resolve, run_once
 from spanner_retry.outbox import Relay, current_delivery, durable
 
@@ -134,7 +134,7 @@ def test_stored_markers_and_fences_give_their_answers(released):
     database, stored = released
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     answers = {
-        row["kind"]: resolve(database, str(commit_ids.CommitId(database.name, row["id"], tomorrow)))
+        row["kind"]: resolve(database, str(CommitId(database.name, row["id"], tomorrow)))
         for row in stored["rows"]["spanner_retry_commits"]
     }
     assert answers == {"marker": datetime(2026, 1, 2, 3, 4, 5, 678901, UTC), "fence": None}
@@ -142,7 +142,7 @@ def test_stored_markers_and_fences_give_their_answers(released):
 
 def test_a_stored_commit_id_is_understood():
     stored = json.loads(FIXTURE.read_text())["commit_id"]
-    parsed = commit_ids.parse_commit_id(stored["text"], stored["database"])
+    parsed = parse_commit_id(stored["text"], stored["database"])
     assert (parsed.marker, parsed.expires.isoformat()) == (stored["id"], stored["expires"])
 
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from spanner_retry import AfterCommitError, CommitOutcomeUnknown, RetryPolicy, SpannerRetryError
-from spanner_retry._rules.attempt import Attempt, Stage
-from spanner_retry._rules.commit_state import CommitState
-from spanner_retry._rules.outcome import Ending, add_notes, outcome_of
+from spanner_retry._state.attempt import Attempt, Stage
+from spanner_retry._state.commit_state import CommitState
+from spanner_retry._state.outcome import Ending, add_notes, outcome_of
 
 from ..harness import ROOT, Clock, said
 from .test_schedule import schedule_of

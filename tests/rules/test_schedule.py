@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spanner_retry import RetriesExhausted, RetryBudget, RetryPolicy
-from spanner_retry._core.seam import SEAM
-from spanner_retry._rules.schedule import Schedule
+from spanner_retry._call.seam import SEAM
+from spanner_retry._state.schedule import Schedule
 from spanner_retry.backoff import DecorrelatedJitter, EqualJitter, FullJitter, ScaledJitter
 
 from ..harness import ROOT, Clock, Fixed

@@ -20,8 +20,8 @@ from spanner_retry._outbox import registry
 from spanner_retry._outbox.inspection import CannotChange, Outbox
 from spanner_retry._outbox.relay import deciding
 from spanner_retry._outbox.store import FAILURES, Store
-from spanner_retry._rules.outcome import _NOTES
 from spanner_retry._runtime.drivers import ASYNCIO
+from spanner_retry._state.outcome import _NOTES
 from spanner_retry.idempotency import resolve_async
 from spanner_retry.outbox import Relay
 

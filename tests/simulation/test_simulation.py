@@ -9,8 +9,8 @@ from spanner_retry._client import Rpc, own_rows
 from spanner_retry._once import keys, settling
 from spanner_retry._outbox import holder, ordering, store
 from spanner_retry._outbox.messages import Message
-from spanner_retry._outbox.relay import survey
-from spanner_retry._rules.attempt import Attempt
+from spanner_retry._outbox.relay import polling as survey
+from spanner_retry._state.attempt import Attempt
 
 from ..harness import ROOT, mostly_long
 from .run import simulate

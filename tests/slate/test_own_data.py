@@ -266,7 +266,7 @@ def test_an_out_parameter_and_a_buffer():
 
 
 def test_a_mock_that_runs_it_twice_and_the_replay_of_tests_put_back_too(monkeypatch):
-    from spanner_retry.testing._replay import replay_transactions
+    from spanner_retry.testing.plugin import replay_transactions
 
     database = mock.MagicMock()
     database.run_in_transaction.side_effect = lambda fn, *a: [fn(None, *a), fn(None, *a)]

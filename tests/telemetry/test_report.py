@@ -19,8 +19,7 @@ from spanner_retry import (
     after_rollback,
     side_effect,
 )
-from spanner_retry._load.hot_statements import Ticket
-from spanner_retry._load.learned_queue import _shared
+from spanner_retry._load.learned_queue import Ticket, _shared
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, done, rows

@@ -15,7 +15,7 @@ from spanner_retry import (
     current_attempt,
     set_default_policy,
 )
-from spanner_retry._rules.aborts import abort_of
+from spanner_retry._state.failures import abort_of
 from spanner_retry.outbox import Relay, durable
 
 from ..harness import SELECT, rows

@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 from testcontainers.core.container import DockerContainer
 
-from spanner_retry.testing import Emulator, EmulatorUnavailable, _launch
+from spanner_retry.testing import Emulator, EmulatorUnavailable
+from spanner_retry.testing import _emulator as _launch
 
 from ..harness import eventually
 

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 
 from ..holder import next_renewal
 from ..messages import Message
-from . import choosing
-from .state import State
-from .troubles import Kind
+from .planning import Plan, Room, make_plan
+from .state import Kind, State
 
 _SECONDS_AHEAD = 0.5  # Of work, that is claimed before a worker is free for it.
 _MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
@@ -41,7 +40,7 @@ class HandBack:
 class Write:
     """Record what has ended, renew what runs, and carry out the plan, in one transaction."""
 
-    plan: choosing.Plan
+    plan: Plan
     held: list[Message] = field(default_factory=list)  # Those to record or to renew.
 
     def work(self) -> dict[str, Kind]:
@@ -85,7 +84,8 @@ def next_step(state: State, now: float) -> Step:
     unfinished = [message for message in state.held.values() if message.ended_at is None]
     waiting = [message for message in unfinished if message.started_at is None]
     longest_wait = _LONGEST_WAIT_FOR_A_WORKER if state.stop_by is None else -math.inf
-    if overdue := [message for message in waiting if message.claimed_at + longest_wait <= now]:
+    overdue = [message for message in waiting if message.claimed_at + longest_wait <= now]
+    if overdue:
         return HandBack(overdue)
     if _is_over(state, unfinished, now):
         return Chore.FINISH
@@ -175,14 +175,14 @@ def _write(
         for each in state.held.values()
         if takes(each.id, kind_if(each.is_ordered and each.is_delivered))
     ]
-    plan, ended = choosing.Plan(), [each for each in held if each.has_ended]
+    plan, ended = Plan(), [each for each in held if each.has_ended]
     frees_another = [each for each in ended if each.is_ordered and each.is_delivered]
     if state.stop_by is None:
         entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
         if state.refresh_at > now and (entries or frees_another):
             room = _room(state, unfinished, now)
             running = state.held.keys() | state.overdue.keys()
-            plan = choosing.make_plan(entries, state.server_time, state.known, running, room)
+            plan = make_plan(entries, state.server_time, state.known, running, room)
     may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
     started = [each for each in unfinished if each.started_at is not None]
     if frees_another and len(started) < state.settings.concurrency:
@@ -197,9 +197,9 @@ def _write(
     return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan, to_write)
 
 
-def _room(state: State, unfinished: list[Message], now: float) -> choosing.Room:
+def _room(state: State, unfinished: list[Message], now: float) -> Room:
     suspects = [message for message in unfinished if message.is_suspect]
-    return choosing.Room(
+    return Room(
         workers=state.settings.concurrency - state.excess_threads - len(unfinished),
         ahead=_room_ahead(state, unfinished, now),
         characters=_MOST_CHARACTERS - sum([len(message.arguments) for message in unfinished]),
@@ -211,11 +211,14 @@ def _room(state: State, unfinished: list[Message], now: float) -> choosing.Room:
 
 
 def _room_ahead(state: State, unfinished: list[Message], now: float) -> Counter[str]:
-    """A name may have as many messages waiting as it has lately finished, and so at least one.
+    """Count how many more messages of each name to claim before a worker is free.
+
+    A name may have as many messages waiting as it has lately finished, and so at least one.
 
     It is topped up only once half of them have started, so that claims come in batches.
     """
-    if not (finished := _lately_finished(state, now)):
+    finished = _lately_finished(state, now)
+    if not finished:
         return Counter()
     waiting = Counter([each.durable.name for each in unfinished if each.started_at is None])
     wanted = {name: max(1, finished[name]) for name in state.known}
@@ -244,7 +247,8 @@ def _poll(state: State) -> tuple[float, Step]:
 def _look_ahead(state: State, now: float) -> tuple[float, Step]:
     if state.behind_since is None:
         return math.inf, LookAhead(False)
-    if not (lacking := state.known.keys() - state.backlog.count_by_name()):
+    lacking = state.known.keys() - state.backlog.count_by_name()
+    if not lacking:
         return math.inf, LookAhead(False)
     last = state.last_taken.get(LookAhead, -math.inf)
     has_missed_some = state.has_looked_to_the_end and bool(lacking & state.backlog.passed_over)
@@ -254,7 +258,8 @@ def _look_ahead(state: State, now: float) -> tuple[float, Step]:
     if state.was_woken:
         due_at = min(due_at, state.earliest_after_a_wake(LookAhead))
     is_quick = _lately_finished(state, now).total() >= _QUICK
-    earliest = max(state.behind_since + _LOOK_AHEAD_AFTER, last + _LOOK_AHEAD_PAUSE * is_quick)
+    pause = _LOOK_AHEAD_PAUSE if is_quick else 0.0
+    earliest = max(state.behind_since + _LOOK_AHEAD_AFTER, last + pause)
     return max(due_at, earliest), LookAhead(starts_anew)
 
 

@@ -39,7 +39,7 @@ class Item:
 
     @staticmethod
     def under(key: object) -> "Item":
-        """Any item, unless that key can be hashed without running the user's code."""
+        """Name the item under a key, or any item if hashing the key would run the user's code."""
         return Item(key) if type(key) in _PLAIN_KEYS else ANY
 
 
@@ -65,7 +65,10 @@ class Path:
     wraps: int = 0  # How many new containers are around it, as after `list(...)`.
 
     def then(self, step: Step) -> "Path | None":
-        """`None` for an attribute of a new container, which is nothing that was given."""
+        """Extend the path by a step.
+
+        It returns `None` for an attribute of a new container, which is nothing that was given.
+        """
         if self.wraps:
             return Path(self.root, self.steps, self.wraps - 1) if type(step) is Item else None
         if DEEP in self.steps:
@@ -113,7 +116,7 @@ def has_a_namespace(kind: type) -> bool:
 
 
 def namespace_of(value: object) -> dict[str, Any]:
-    """Its `__dict__`, or an empty one."""
+    """Return an object's `__dict__`, or an empty one."""
     return object.__getattribute__(value, "__dict__") if has_a_namespace(type(value)) else {}
 
 

@@ -80,7 +80,8 @@ class Origin:
     def _follow(self, steps: tuple[Step, ...], how_many: str) -> list[Any]:
         if not steps:
             return self.values
-        if (found := self._reached.get((steps, how_many))) is None:
+        found = self._reached.get((steps, how_many))
+        if found is None:
             owners, step = self._follow(steps[:-1], how_many), steps[-1]
             is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
             found = follow(

@@ -33,7 +33,8 @@ class _Aliases(Databases):
             command.add_argument(name, help=argparse.SUPPRESS)
 
     def open(self, name: str, role: str | None) -> Any:
-        database = _orm.resolve(connection := connections[name], THREADED)[0]
+        connection = connections[name]
+        database = _orm.resolve(connection, THREADED)[0]
         if role:
             return connection.instance.database(database.database_id, database_role=role)
         return database

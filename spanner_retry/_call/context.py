@@ -1,0 +1,128 @@
+"""Which attempt the running code belongs to."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
+
+from .._client import Listener, Sender, Watcher
+from .._runtime.drivers import Driver, Event
+from .._state.attempt import Attempt, Stage
+from .._state.inserts import Insert
+from .._telemetry import Telemetry
+from ..errors import TransactionUsageError
+from .options import Options
+from .participant import Participant, Participants, Run
+from .sessions import SessionLease
+
+P = TypeVar("P", bound=Participant)
+
+
+class AnyTransaction(Protocol):
+    """`_client.Transaction`, or what stands in for it in a unit test."""
+
+    txn: Any
+
+    def follow(self, listener: Listener) -> None: ...
+    def watch(self, watcher: Watcher) -> None: ...
+    def callback_ended(self) -> None: ...
+    async def commit(
+        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
+    ) -> None: ...
+    async def read_row(
+        self, table: str, columns: Sequence[str], key: str
+    ) -> Sequence[Any] | None: ...
+    async def stop_committing(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+@dataclass
+class JoinedFunction:
+    name: str
+    isolation_level: object
+    is_read_only: bool = False
+    staleness: dict[str, Any] = field(default_factory=dict)  # Its options for a snapshot.
+
+
+def running_callbacks() -> list[AttemptContext]:
+    """Those that this code is inside of, innermost first."""
+    innermost = current.get()
+    if innermost is None:
+        return []
+    contexts = innermost, *innermost.enclosing
+    return [context for context in contexts if context.attempt.stage is Stage.CALLBACK]
+
+
+@dataclass(eq=False)
+class AttemptContext:
+    attempt: Attempt
+    transaction: AnyTransaction
+    options: Options
+    telemetry: Telemetry
+    sender: Sender
+    lease: SessionLease | None  # A stand-in for a database has no sessions.
+    package: str  # The one that the callback is defined in.
+    participants: Participants  # Shared with the functions that join.
+    enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
+    function: JoinedFunction | None = None
+    branches: list[Any] = field(default_factory=list)  # Of `Branch`, and shared likewise.
+    turns: list[Event] = field(default_factory=list)  # Of the functions that are joining this one.
+    is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
+    thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.sender.driver.asynchronous
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether the call is, or the function that has joined it."""
+        return self.attempt.is_read_only or bool(self.function and self.function.is_read_only)
+
+    def participant(self, kind: type[P], *arguments: object) -> P:
+        """Return the participant of that class. If there is none, `kind(*arguments)` joins now."""
+        return self.participants.find(kind) or self.participants.add(kind(*arguments))
+
+    def joined_by(self, function: JoinedFunction) -> AttemptContext:
+        return replace(self, function=function, enclosing=running_callbacks(), turns=[])
+
+
+current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt", default=None)
+
+
+def this_attempt() -> AttemptContext:
+    """For code that only ever runs as a part of a callback."""
+    context = current.get()
+    assert context is not None
+    return context
+
+
+class EachAttempt(Participant):
+    """Has a new `kind(context, *arguments)` join each attempt of a call."""
+
+    def __init__(self, kind: type[Participant], *arguments: object) -> None:
+        self._kind = kind
+        self._arguments = arguments
+
+    def around(self, run: Run, driver: Driver) -> Run:
+        def join_and_run(txn: Any) -> Any:
+            context = this_attempt()
+            context.participant(self._kind, context, *self._arguments)
+            return run(txn)
+
+        return join_and_run
+
+
+def runs_on(database_name: str) -> bool:
+    return database_name in [context.attempt.database for context in running_callbacks()]
+
+
+def nested_transaction() -> TransactionUsageError:
+    return TransactionUsageError(
+        "A nested transaction was started on the same database, and nothing was sent. Pass `txn` "
+        "to the inner function, decorate it with @transactional(database, join=True), or start "
+        "the second transaction from after_commit(). Only a read can join a read-only call."
+    )

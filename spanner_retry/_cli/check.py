@@ -1,0 +1,450 @@
+"""`spanner-retry check`."""
+
+import argparse
+import contextvars
+import functools
+import itertools
+import json
+import re
+import statistics
+import time
+import timeit
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, TypeVar
+
+from google.api_core import exceptions as api
+from google.api_core.exceptions import PermissionDenied
+
+from .. import _client, schema
+from .._api.run import run_with_retry
+from .._call import options
+from .._call.deadlines import deadline
+from .._call.hooks import after_commit
+from .._call.seam import SEAM
+from .._call.sessions import send_own_request, sender_for
+from .._client import Sender, own_rows
+from .._once.tables import COMMITS, FENCE, KEYS, MARKER, commit_row
+from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
+from .._outbox.store import FAILURES
+from .._runtime.callables import printable
+from .._runtime.drivers import THREADED, run_to_end
+from .._state import failures
+from .._state.inserts import PREFIX
+from .._storage import tables
+from .._storage.tables import Column, Index, Syntax, Table
+from ..errors import TransactionUsageError
+from ..idempotency import run_once
+from ..policy import RetryPolicy
+from .common import CHECK_THE_CONNECTION, Databases, Refusal, add_command, cause_of
+
+# Running one check, in bounded time, and saying what came of it.
+
+
+T = TypeVar("T")
+
+_SECONDS = 10
+_GRANT = "Grant this account or role access to the database and to the spanner_retry_ tables."
+
+
+class Finding(NamedTuple):
+    name: str
+    detail: str
+    fix: str | None = None  # Only a failure has one.
+
+    @property
+    def ok(self) -> bool:
+        return self.fix is None
+
+    def __str__(self) -> str:
+        line = f"{self.name}: {self.detail}."
+        return f"ok    {line}" if self.ok else f"FAIL  {line} {self.fix}"
+
+
+class Failed(Exception):
+    """Takes what is wrong, and its fix."""
+
+
+def check(name: str, look: Callable[..., str], *args: Any) -> Finding:
+    """Run one check, and turn its ending into a finding.
+
+    `look` says what it found to be in order, or raises.
+    """
+    try:
+        with deadline(_SECONDS):
+            return Finding(name, look(*args))
+    except Failed as failure:
+        return Finding(name, *failure.args)
+    except TransactionUsageError as error:  # Ours give the problem first, and end with the fix.
+        problem, _, fix = str(error).partition(". ")
+        return Finding(name, problem, fix)
+    except FAILURES as error:
+        fix = _GRANT if isinstance(error, PermissionDenied) else CHECK_THE_CONNECTION
+        return Finding(name, cause_of(error), fix)
+
+
+def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+    sender = sender_for(database, THREADED, options.parse({}))
+    result: T = run_to_end(send_own_request(sender, request, *args))
+    return result
+
+
+# Comparing how our tables and indexes are defined in a database with how they should be.
+#
+# A table that was made by hand, or by a migration tool, can have every name and still not work.
+
+
+_YES = True, "YES"  # The dialects differ.
+_TYPES = {
+    "text": ("STRING", "character varying", "text"),
+    "integer": ("INT64", "bigint"),
+    "timestamp": ("TIMESTAMP", "timestamp with time zone", "spanner.commit_timestamp"),
+}
+_TYPES["commit timestamp"] = _TYPES["timestamp"]
+
+
+class Definitions:
+    """What the information schema says. Whatever is missing is `ddl`'s to report."""
+
+    def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
+        def ask(columns: str, view: str) -> list[Any]:
+            ours = f"table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
+            return list(query(f"SELECT {columns} FROM information_schema.{view} WHERE {ours}"))
+
+        is_postgresql = bool(syntax.default_schema)
+        self._columns = ask(
+            "table_name, column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
+        )
+        where = "filter" if is_postgresql else "''"
+        self._indexes = ask(
+            f"table_name, index_name, is_unique, is_null_filtered, {where}", "indexes"
+        )
+        self._keys = ask(
+            "table_name, index_name, ordinal_position, column_name, column_ordering",
+            "index_columns",
+        )
+        for_all = '"all"' if is_postgresql else "`all`"
+        streams = query(
+            f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
+        )
+        self.streams_for_all = sorted([name for name, is_for_all in streams if is_for_all in _YES])
+
+    def faults_of_table(self, table: Table) -> Iterator[str]:
+        ours = {column.name: column for column in table.columns}
+        for table_name, name, kind, is_nullable, lacks_a_default in sorted(self._columns):
+            if table_name != table.name:
+                continue
+            column = ours.get(name)
+            if column is not None and not _is_wide_enough(kind, column):
+                yield f"its column {name} has the type {kind}"
+            may_be_left_out = lacks_a_default if column is None else column.is_nullable
+            if may_be_left_out and is_nullable not in _YES:
+                yield f"its column {name} is NOT NULL"
+        yield from self._faults_of_key(table, "PRIMARY_KEY", (table.columns[0].name,))
+
+    def faults_of_index(self, table: Table, index: Index) -> Iterator[str]:
+        for table_name, name, is_unique, is_null_filtered, condition in self._indexes:
+            if (table_name, name) == (table.name, index.name):
+                if is_null_filtered in _YES or condition:
+                    yield "it is filtered, which hides rows"
+                if is_unique in _YES:
+                    yield "it is unique"
+        yield from self._faults_of_key(table, index.name, index.key)
+
+    def _faults_of_key(self, table: Table, index: str, wanted: tuple[str, ...]) -> Iterator[str]:
+        found = [row[2:] for row in self._keys if row[:2] == [table.name, index] and row[2]]
+        found.sort(key=lambda row: int(row[0]))
+        key = tuple([name for _, name, _ in found])
+        if key != wanted:
+            yield f"its key is ({', '.join(key)}), and not ({', '.join(wanted)})"
+        for _, name, ordering in found:
+            if not ordering.startswith("ASC"):
+                yield f"it sorts {name} in descending order"
+
+
+def _is_wide_enough(kind: str, column: Column) -> bool:
+    length = re.search(r"\((\d+)\)", kind)
+    if length and (column.length is None or int(length[1]) < column.length):
+        return False
+    return kind.partition("(")[0] in _TYPES[column.type]
+
+
+# The checks that write nothing.
+
+
+_DAYS = {"day": 1, "week": 7, "mon": 30, "year": 365}  # PostgreSQL has 30 days as 4 WEEKS 2 DAYS.
+_INTERVAL = re.compile(rf"(\d+) ({'|'.join(_DAYS)})")
+_NEEDED_BY = {
+    COMMITS: "settled commits and idempotency keys",
+    KEYS: "idempotency keys",
+    OUTBOX: "durable hooks",
+    FLOORS: "the relay of durable hooks",
+    PLACES: "durable hooks with an order_key",
+    LINES: "durable hooks with an order_key",
+}
+
+
+class Inspection:
+    def __init__(self, open_database: Callable[[], Any], name: str, role: str | None) -> None:
+        self.database: Any = None  # Once it has answered.
+        self._open = open_database
+        self._apply = f"Run: spanner-retry schema --apply --database {name}"
+        if role:  # The information schema hides what a role may not use.
+            self._apply = f"Grant the role access to it, if it exists. {self._apply}"
+
+    def findings(self) -> Iterator[Finding]:
+        client = check("client", lambda: f"google-cloud-spanner {_client.supported_version()}")
+        yield (client)
+        if client.ok:
+            yield check("connection", self._connect)
+        for table in schema.TABLES if self.database is not None else ():
+            shape = check(f"table {table.name}", self._table, table)
+            yield shape
+            if table.name not in self._found.expiries:
+                continue
+            findings = [check(f"index {each.name}", self._indexes, table) for each in table.indexes]
+            yield from findings
+            yield check(f"row deletion policy of {table.name}", self._expiry, table)
+            if shape.ok and all(each.ok for each in findings):
+                yield check(f"reading {table.name}", self._read, table)
+        if self.database is not None:
+            yield check("change streams", self._change_streams)
+
+    def _connect(self) -> str:
+        database = self._open()
+        dialect = send(database, own_rows.dialect)
+        self._syntax = tables.DIALECTS[dialect]
+        query = functools.partial(send, database, own_rows.query_strongly)
+        self._found = tables.look(query, self._syntax)
+        self._definitions, self.database = Definitions(query, self._syntax), database
+        return f"a {dialect} database answers"
+
+    def _table(self, table: Table) -> str:
+        in_place = self._lacks(table, tables.additions_to_table(table, self._found, self._syntax))
+        faults = " and ".join(self._definitions.faults_of_table(table))
+        if faults:
+            fix = "Alter it to match what `spanner-retry schema` prints."
+            raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
+        return in_place
+
+    def _indexes(self, table: Table) -> str:
+        in_place = self._lacks(table, tables.additions_to_indexes(table, self._found, self._syntax))
+        for index in table.indexes:
+            faults = " and ".join(self._definitions.faults_of_index(table, index))
+            if faults:
+                fix = f"Drop the index {index.name}. {self._apply}"
+                raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
+        return in_place
+
+    def _change_streams(self) -> str:
+        streams = self._definitions.streams_for_all
+        if not (streams and self._found.expiries):
+            return "none is FOR ALL tables, or we have no table"
+        raise Failed(
+            f"being FOR ALL tables, {' and '.join(streams)} will also receive our rows, with the "
+            "arguments of hooks and the stored results",
+            f"Narrow each to your own tables: ALTER CHANGE STREAM {streams[0]} SET FOR table, ...",
+        )
+
+    def _lacks(self, table: Table, additions: Iterable[tables.Addition]) -> str:
+        missing = " and ".join(each.what for each in additions)
+        if missing:
+            raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
+        return f"in place for {_NEEDED_BY[table]}"
+
+    def _expiry(self, table: Table) -> str:
+        """One that keeps rows for longer than ours does no harm."""
+        policy, ours = self._found.expiries[table.name], table.expiry
+        if not policy and ours is not None:
+            raise Failed("it has none, as after a restore, so it will grow for good", self._apply)
+        if not policy:
+            return "it has none, and needs none"
+        days = sum(int(count) * _DAYS[unit] for count, unit in _INTERVAL.findall(policy.lower()))
+        if (
+            ours is None
+            or ours.column not in re.findall(r"\w+", policy.lower())
+            or days < ours.days
+        ):
+            problem = f"{policy} can delete rows that {_NEEDED_BY[table]} still need"
+            raise Failed(
+                problem, f"Drop that policy. {self._apply}" if ours else "Drop that policy."
+            )
+        return policy
+
+    def _read(self, table: Table) -> str:
+        send(self.database, own_rows.read_strongly, table.name, table.column_names, [""])
+        for index in table.indexes:  # This also fails while Spanner is still filling it.
+            ranges = [(["0"], ["0"])]
+            read = functools.partial(own_rows.read_strongly, index=index.name, ranges=ranges)
+            send(self.database, read, table.name, [*index.key, *index.stored], [])
+        return "allowed"
+
+
+# Trying what our promises assume of Spanner. This writes only markers and keys, which expire.
+
+
+_TWINS = 4
+_TIMED_CALLS = 5
+_OPTIONS: dict[str, Any] = {"transaction_tag": "spanner_retry.check"}
+_KEYED = {**_OPTIONS, "idempotency_retention": timedelta(hours=1)}
+_REPORT = "Please report this to the maintainers of spanner-retry, with this output."
+
+
+class _Again(Exception):
+    pass
+
+
+class Exercises:
+    def __init__(self, database: Any, open_another: Callable[[], Any]) -> None:
+        self._database = database
+        self._open_another = open_another
+
+    def findings(self) -> Iterator[Finding]:
+        yield check("a resent Commit", send, self._database, _resend_a_commit)
+        yield check("a fence", send, self._database, _commit_after_a_fence)
+        yield check("concurrent duplicates", self._duplicates)
+        yield check("a retry", self._retry)
+        yield check("times", self._times)
+
+    def _duplicates(self) -> str:
+        key, committed = _new_key(), list[str]()
+
+        def pay(txn: Any, request: str) -> str:
+            time.sleep(0.05)  # So that they overlap.
+            receipt = SEAM.new_id()
+            after_commit(committed.append, receipt)
+            return receipt
+
+        def call() -> str:  # Each has a session of its own, as another process would.
+            return run_once(self._open_another(), key, pay, key, **_KEYED)
+
+        with ThreadPoolExecutor(_TWINS) as threads:
+            calls = [threads.submit(contextvars.copy_context().run, call) for _ in range(_TWINS)]
+        results = {each.result() for each in calls}
+        if len(committed) != 1 or results != set(committed):
+            problem = f"{len(committed)} of {_TWINS} committed, with {len(results)} result(s)"
+            raise Failed(problem, f"Do not rely on idempotency keys here. {_REPORT}")
+        return f"1 of {_TWINS} committed, and all got its result"
+
+    def _retry(self) -> str:
+        attempts = itertools.count(1)
+
+        def fail_once(txn: Any) -> None:
+            _read(txn)
+            if next(attempts) == 1:
+                raise _Again
+
+        try:
+            run_with_retry(
+                self._database, fail_once, policy=RetryPolicy(retry_on=_Again), **_OPTIONS
+            )
+        except (api.InvalidArgument, api.FailedPrecondition) as error:
+            fix = f"Set GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW=false. {_REPORT}"
+            raise Failed(f"it was refused: {error.message}", fix) from None
+        return "it may follow on from its predecessor"
+
+    def _times(self) -> str:
+        plain = functools.partial(run_with_retry, self._database, _read, **_OPTIONS)
+        calls: dict[str, Callable[[], None]] = {
+            "plain": plain,
+            "settled": functools.partial(plain, policy=RetryPolicy(settle_commits=True)),
+            "keyed": lambda: run_once(self._database, _new_key(), _read, **_KEYED),
+        }
+        return ", ".join(f"{kind} {_median_ms(call):.1f} ms" for kind, call in calls.items())
+
+
+async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
+    commit = await _begin_with_marker(sender, session, SEAM.new_id(), until)
+    first, second = await commit(), await _answer_to(commit)
+    if first != second:
+        problem = f"it had committed at {first}, and then got the answer {second}"
+        raise Failed(problem, f"Use RetryPolicy(settle_commits=True) everywhere. {_REPORT}")
+    return "it got the same answer"
+
+
+async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> str:
+    marker = SEAM.new_id()
+    commit = await _begin_with_marker(sender, session, marker, until)
+    fence = commit_row(marker, FENCE)
+    await own_rows.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
+    answer = await _answer_to(commit)
+    if not isinstance(answer, datetime | api.AlreadyExists):  # The emulator has ended it already.
+        answer = await _answer_to(await _begin_with_marker(sender, session, marker, until))
+    if not isinstance(answer, api.AlreadyExists):
+        problem = f"a Commit that came after it got the answer {answer}"
+        raise Failed(problem, f"Do not rely on settled commits or resolve() here. {_REPORT}")
+    return "it stopped a late Commit"
+
+
+def _begin_with_marker(
+    sender: Sender, session: str, marker: str, until: float
+) -> Awaitable[Callable[[], Awaitable[datetime]]]:
+    row = commit_row(marker, MARKER)
+    return own_rows.begin_to_insert(sender, session, COMMITS.name, COMMITS.column_names, row, until)
+
+
+async def _answer_to(commit: Callable[[], Awaitable[datetime]]) -> datetime | Exception:
+    """Return a Commit's timestamp or its refusal. An outage is raised, to start again."""
+    try:
+        return await commit()
+    except api.GoogleAPICallError as error:
+        if failures.is_transient(error) or failures.is_cut_short(error):
+            raise
+        return error
+
+
+def _read(txn: Any) -> None:
+    from google.cloud.spanner_v1 import KeySet
+
+    list(txn.read(COMMITS.name, ["id"], KeySet([[SEAM.new_id()]])))
+
+
+def _new_key() -> str:
+    return f"spanner-retry check {SEAM.new_id()}"
+
+
+def _median_ms(call: Callable[[], None]) -> float:
+    return statistics.median(timeit.repeat(call, number=1, repeat=_TIMED_CALLS)) * 1000
+
+
+# `spanner-retry check`.
+
+
+_SECONDS_IN_ALL = 50  # For all of the checks. With the last one's grace, that is under a minute.
+
+
+def add_to(commands: Any, databases: Databases) -> None:
+    about = "check that a database has what this package needs, and behaves as it assumes"
+    command = add_command(commands, databases, "check", about, _run, "check")
+    command.add_argument(
+        "--exercise",
+        action="store_true",
+        help="also try commits, with a few markers and keys that expire",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _run(given: argparse.Namespace) -> None:
+    findings = []
+    with deadline(_SECONDS_IN_ALL):
+        for finding in _findings(given):
+            findings.append(finding)
+            if not given.json:
+                print(printable(str(finding)), flush=True)
+    failed = [each for each in findings if not each.ok]
+    if given.json:
+        checks = [{**each._asdict(), "ok": each.ok} for each in findings]
+        print(json.dumps({"database": given.database, "ok": not failed, "checks": checks}))
+    if failed:
+        raise Refusal(f"{len(failed)} of {len(findings)} checks failed.")
+
+
+def _findings(given: argparse.Namespace) -> Iterator[Finding]:
+    def open_database() -> Any:
+        return given.databases.open(given.database, given.database_role)
+
+    inspection = Inspection(open_database, given.database, given.database_role)
+    yield from inspection.findings()
+    if given.exercise and inspection.database is not None:
+        yield from Exercises(inspection.database, open_database).findings()

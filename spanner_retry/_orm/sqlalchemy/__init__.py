@@ -1,1 +1,0 @@
-"""The binding for SQLAlchemy."""

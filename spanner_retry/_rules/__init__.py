@@ -1,1 +1,0 @@
-"""Every decision, with no I/O."""
