@@ -108,7 +108,7 @@ def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:
         return False
     names = {*arguments.args, *filter(None, [arguments.varargs])}
     assigned = [each.argval for each in dis.get_instructions(code) if "STORE" in each.opname]
-    return not names <= arguments.locals.keys() or bool(names.intersection(assigned))
+    return not names.issubset(arguments.locals) or bool(names.intersection(assigned))
 
 
 # What asyncio knows about tasks and has no public way to say.

@@ -1,7 +1,8 @@
 """Running a function's bytecode on paths, to learn what it calls and what it changes.
 
 Only the instructions that move a reference are known by name. Any other just changes the depth of
-the stack, by as much as `dis` says, so a new version of Python costs precision and not a crash.
+the stack, by as much as `dis` says. A new version of Python can move a reference in a new way, and
+a change would then go unseen, so pyproject.toml admits only the versions that are known.
 A function that is defined inside, a comprehension too, counts as a part of the one around it.
 """
 
@@ -9,6 +10,7 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -39,6 +41,7 @@ CHANGING_METHODS = {
     *("difference_update", "intersection_update", "symmetric_difference_update"),
     *("__setitem__", "__delitem__"),
 }
+_SLOTS_OF_A_LOOP = 2 if sys.version_info >= (3, 15) else 1  # The iterator, and then its position.
 _ENDS_A_BLOCK = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
 _COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
 _TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
@@ -269,7 +272,8 @@ class _Scanner:
             )
         self._stack = before
         if instruction.opname == "FOR_ITER":
-            self._stack.append(_then(self._top(), EACH))
+            loop = self._take(_SLOTS_OF_A_LOOP)
+            self._stack += [*loop, _then(loop[0], EACH)]
         else:
             self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
 
