@@ -1,4 +1,4 @@
-"""Printing results as Markdown, the way docs/performance.md holds them."""
+"""Printing results as Markdown, the way docs/reference/performance.md holds them."""
 
 missed = []
 

@@ -1,4 +1,4 @@
-# Alerts for spanner-retry. docs/runbook.md says what to do about each.
+# Alerts for spanner-retry. docs/reference/runbook.md says what to do about each.
 #
 # A counter has no series until its first event, and increase() cannot see a series appear. So each
 # ":recent" rule subtracts a counter's earlier value, and takes the whole of it if there is no
@@ -55,7 +55,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: A commit of {{ $labels.spanner_retry_transaction_name }} may or may not have been applied.
-          runbook: docs/runbook.md#spannercommitunknown
+          runbook: docs/reference/runbook.md#spannercommitunknown
 
       # In an outage each call takes its whole deadline, so few end. Their time shows it sooner.
       - alert: SpannerCallsFailing
@@ -70,14 +70,14 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Calls to {{ $labels.db_namespace }} are giving up or being refused.
-          runbook: docs/runbook.md#spannercallsfailing
+          runbook: docs/reference/runbook.md#spannercallsfailing
 
       - alert: SpannerUnhealthy
         expr: max by (db_namespace) (spanner_retry_health_state) > 0
         labels: {severity: page}
         annotations:
           summary: A health monitor is refusing calls to {{ $labels.db_namespace }}.
-          runbook: docs/runbook.md#spannerunhealthy
+          runbook: docs/reference/runbook.md#spannerunhealthy
 
       - alert: SpannerGuardRejecting
         expr: >
@@ -86,7 +86,7 @@ groups:
         labels: {severity: page}
         annotations:
           summary: The guard is stopping a side effect in {{ $labels.spanner_retry_transaction_name }}.
-          runbook: docs/runbook.md#spannerguardrejecting
+          runbook: docs/reference/runbook.md#spannerguardrejecting
 
       - alert: SpannerHookFailed
         expr: >
@@ -95,7 +95,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: A hook of {{ $labels.spanner_retry_transaction_name }} raised, and will not run again.
-          runbook: docs/runbook.md#spannerhookfailed
+          runbook: docs/reference/runbook.md#spannerhookfailed
 
       - alert: SpannerRetryStorm
         expr: >
@@ -107,14 +107,14 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Calls of {{ $labels.spanner_retry_transaction_name }} average more than three retries.
-          runbook: docs/runbook.md#spannerretrystorm
+          runbook: docs/reference/runbook.md#spannerretrystorm
 
       - alert: SpannerOutboxGrowing
         expr: max by (db_namespace) (spanner_retry_outbox_oldest_due_age_seconds) > 5 * 60
         labels: {severity: ticket}
         annotations:
           summary: A message in {{ $labels.db_namespace }} has been due for over five minutes.
-          runbook: docs/runbook.md#spanneroutboxgrowing
+          runbook: docs/reference/runbook.md#spanneroutboxgrowing
 
       # A message that waits out a backoff is not due, so the alert above would miss these.
       - alert: SpannerDeliveriesFailing
@@ -125,7 +125,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: The durable hook {{ $labels.spanner_retry_outbox_name }} keeps raising.
-          runbook: docs/runbook.md#spannerdeliveriesfailing
+          runbook: docs/reference/runbook.md#spannerdeliveriesfailing
 
       - alert: SpannerDeadMessages
         expr: >
@@ -135,7 +135,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Messages in {{ $labels.db_namespace }} have used up their deliveries.
-          runbook: docs/runbook.md#spannerdeadmessages
+          runbook: docs/reference/runbook.md#spannerdeadmessages
 
       # A relay of release 0.2 has no gauge for its health, so its count of the dead stands in.
       - alert: SpannerNoRelay
@@ -153,4 +153,4 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Durable hooks are in use on {{ $labels.db_namespace }}, and no healthy relay is running.
-          runbook: docs/runbook.md#spannernorelay
+          runbook: docs/reference/runbook.md#spannernorelay

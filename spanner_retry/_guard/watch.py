@@ -18,6 +18,7 @@ from ..errors import SideEffectError, TransactionUsageError
 from .stack import Frame, Stack
 
 QUEUE_IT = "Queue it with after_commit(fn, ...)."
+_RECIPE = 'If the transaction needs its result, see "A card charge" in docs/guide/recipes.md.'
 _NOT_RERUN = (
     'Under side_effects="warn", a function that uses an ORM is not run again after an effect. '
     f"{QUEUE_IT} Or leave that function to the ORM's own transaction."
@@ -125,6 +126,8 @@ def check(effect: Effect, module: str = "") -> None:
     advice = effect.advice or _advice(stack.module_to_allow())
     if watch.attempt.is_read_only:
         advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")
+    elif effect.advice in (None, QUEUE_IT):
+        advice = f"{advice} {_RECIPE}"
     raise watch.attempt.fail(SideEffectError(effect.what, *stack.site(), advice=advice))
 
 

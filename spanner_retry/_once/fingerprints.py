@@ -1,6 +1,6 @@
 """A digest of what a call asks for, which is the same in any process and in any later release.
 
-Fingerprints are stored, so the canonical form below is a format: see docs/tables.md.
+Fingerprints are stored, so the canonical form below is a format: see docs/reference/tables.md.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The tables of markers and of keys. This is a stored format: see docs/tables.md."""
+"""The tables of markers and of keys. This is a stored format: see docs/reference/tables.md."""
 
 import enum
 from collections.abc import Sequence

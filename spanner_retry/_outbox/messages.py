@@ -59,7 +59,7 @@ def restoring_baggage(stored: Mapping[str, object]) -> Iterator[None]:
         context.detach(token)
 
 
-# A durable hook's arguments as text. This is a stored format: see docs/tables.md.
+# A durable hook's arguments as text. This is a stored format: see docs/reference/tables.md.
 
 
 # Takes "args" or "kwargs", the position or the keyword, the argument, and its annotation.

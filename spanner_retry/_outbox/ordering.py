@@ -1,4 +1,4 @@
-"""Messages that share an order key. This is a stored format: see docs/tables.md.
+"""Messages that share an order key. This is a stored format: see docs/reference/tables.md.
 
 The commit that queues one also inserts its *place*: its key, the commit timestamp and an ordinal.
 It reads nothing. A relay that polls the message *admits* it: it links each new place of that key,

@@ -1,4 +1,4 @@
-"""The tables of durable hooks, and where a message stands in them. See docs/tables.md.
+"""The tables of durable hooks, and where a message stands in them. See docs/reference/tables.md.
 
 A message is due at `written_at + wait_ms`. Each change of state sets `written_at` to its commit
 timestamp, so a host's clock has no say, and however late a Commit lands, its row enters the index
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .._state.inserts import COMMIT_TIMESTAMP
 from .._storage.tables import Column, Expiry, Index, Table
 
-# The tables of durable hooks. This is a stored format: see docs/tables.md.
+# The tables of durable hooks. This is a stored format: see docs/reference/tables.md.
 
 
 class Format(enum.IntEnum):
@@ -113,7 +113,7 @@ LINES = Table(
 )
 
 
-# Where a message stands in the outbox. This is a stored format: see docs/tables.md.
+# Where a message stands in the outbox. This is a stored format: see docs/reference/tables.md.
 
 
 Row = dict[str, Any]  # What to write, by column.

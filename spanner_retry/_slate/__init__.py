@@ -9,7 +9,7 @@ ever undoing another thread's change. There are three kinds of data, and `clean_
   finds them, `kinds` knows them, and `memory`, `files` and `body` note them.
 - Iterators, which `iterators` records, so that each attempt gets the same items.
 
-docs/reruns.md has the rule as a user needs it. No framework is imported for any of this.
+docs/reference/reruns.md has the rule as a user needs it. No framework is imported for any of this.
 """
 
 from .clean_slate import CleanSlate, puts_back

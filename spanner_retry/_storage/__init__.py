@@ -1,4 +1,4 @@
-"""How a result, or a hook's argument, is kept in a row. This is a format: see docs/tables.md.
+"""How a result, or a hook's argument, is kept in a row. See docs/reference/tables.md.
 
 A value is stored as JSON, and comes back equal and of the same type. `scalars` has a tag for each
 type that JSON lacks. An instance of the user's own class is stored as its fields, and `objects`

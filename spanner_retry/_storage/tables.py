@@ -1,4 +1,4 @@
-"""How a feature describes a table of ours, and the DDL for that. See docs/tables.md.
+"""How a feature describes a table of ours, and the DDL for that. See docs/reference/tables.md.
 
 Each feature has its own `Table`s, and `schema.py` lists them all. From those descriptions come the
 statements in each dialect, both to create the tables and to add whatever a database lacks.

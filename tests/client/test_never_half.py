@@ -118,6 +118,17 @@ def test_a_failed_first_statement_that_is_not_caught_comes_out_at_once(bank):
     assert bank.attempts == [1]
 
 
+def test_the_emulator_refuses_to_commit_after_a_caught_constraint_error(bank):
+    async def callback(txn):
+        await done(txn.execute_update(DEBIT))
+        with contextlib.suppress(api.AlreadyExists):
+            await done(txn.execute_update(DUPLICATE))
+
+    with pytest.raises(api.AlreadyExists):
+        bank.run(callback)
+    assert bank.balances() == UNTOUCHED
+
+
 def test_dml_with_no_answer_is_not_built_on(bank):
     bank.faults.hang("dml")
 

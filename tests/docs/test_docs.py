@@ -6,20 +6,24 @@ from pathlib import Path
 
 import pytest
 from google.cloud import pubsub_v1, spanner_v1
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from spanner_retry import after_commit, run_with_retry, schema
 
 from .. import servers
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]}
 BLOCKS = {
     name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     for name, page in PAGES.items()
 }
-[GEVENT] = [block for block in BLOCKS["service.md"] if "patch_all" in block]  # Needs a process.
+# These need a process of their own.
+[GEVENT] = [block for block in BLOCKS["service.md"] if "patch_all" in block]
+TRACING = {name: BLOCKS[name][number] for name, number in [("README.md", 1), ("tracing.md", 0)]}
 ENDPOINTS = {"FastAPI": BLOCKS["endpoints.md"][:2], "Django": BLOCKS["endpoints.md"][2:]}
 CODE = {name: "\n".join(blocks).replace(GEVENT, "") for name, blocks in BLOCKS.items() if blocks}
+TESTED_APART = {"testing.md", "django.md", "endpoints.md", "recipes.md", "telemetry.md"}
 
 
 @pytest.fixture
@@ -27,14 +31,28 @@ def spanner_ddl():
     return (ROOT / "emulator/schema.sql").read_text()
 
 
-@pytest.mark.parametrize("name", sorted(CODE.keys() - {"testing.md", "django.md", "endpoints.md"}))
+@pytest.mark.parametrize("name", sorted(CODE.keys() - TESTED_APART))
 def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_async_database):
-    names = {
-        "__name__": "page",
-        "database": spanner_database,
-        "async_database": spanner_async_database,
-    }
-    exec(compile(CODE[name], name, "exec"), names)
+    names = {"__name__": "page", "async_database": spanner_async_database}
+    for block in BLOCKS[name]:
+        if block not in (GEVENT, TRACING.get(name)):
+            names["database"] = spanner_database
+            exec(compile(block, name, "exec"), names)
+
+
+@pytest.mark.parametrize("name", TRACING)
+def test_the_lines_for_tracing_send_every_attempt(name):
+    script = f"""{TRACING[name]}
+from spanner_retry import run_with_retry
+from spanner_retry.testing import FakeDatabase
+run_with_retry(FakeDatabase(aborts=2), lambda txn: None)
+"""
+    with servers.serve(servers.Http) as collector:
+        env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
+        subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    [(_, body)] = collector.received
+    [resource] = ExportTraceServiceRequest.FromString(body).resource_spans
+    assert [span.name for span in resource.scope_spans[0].spans].count("attempt") == 3
 
 
 def test_the_fastapi_endpoint_passes_its_test(direct, capsys):
@@ -114,7 +132,7 @@ assert receipts == ["interrupted", 0, 1, 2, 3], receipts
 
 def test_the_testing_page_is_a_passing_test_file(pytester, spanner_emulator):
     pytester.makepyfile(CODE["testing.md"])
-    pytester.runpytest_subprocess().assert_outcomes(passed=2)
+    pytester.runpytest_subprocess().assert_outcomes(passed=4)
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -129,7 +147,7 @@ def test_links_lead_somewhere(name):
 
 
 def test_one_meter_provider_serves_us_and_cloud_monitoring(spanner_database):
-    setup = "".join(BLOCKS["telemetry.md"][:2])
+    setup = BLOCKS["tracing.md"][1] + BLOCKS["telemetry.md"][0]
     script = f"""{setup}
 import concurrent.futures, grpc, prometheus_client
 from google.cloud import monitoring_v3 as monitoring, spanner

@@ -383,7 +383,7 @@ def test_an_object_of_another_live_session_is_left_alone(orm):
 
 @pytest.mark.long
 def test_the_manuals_filter_keeps_alembic_from_dropping_our_tables(orm):
-    [recipe] = [block for block in BLOCKS["exactly-once.md"] if "include_name" in block]
+    [recipe] = [block for block in BLOCKS["sqlalchemy.md"] if "include_name" in block]
     exec(recipe, page := {})
 
     class Spanner(DefaultImpl):  # As the driver's own instructions for Alembic have it.

@@ -187,7 +187,11 @@ def test_each_alert_fires_for_its_case_and_for_no_other(prometheus, spanner_emul
 
 
 def test_each_alert_has_its_entry_in_the_runbook():
-    headings = re.findall(r"^### (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+    headings = re.findall(
+        r"^### (\w+)$", (ROOT / "docs/reference/runbook.md").read_text(), re.MULTILINE
+    )
     assert headings == [rule["alert"] for rule in ALERTS]
     for rule in ALERTS:
-        assert rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}"
+        assert (
+            rule["annotations"]["runbook"] == f"docs/reference/runbook.md#{rule['alert'].lower()}"
+        )
