@@ -36,6 +36,7 @@ from spanner_retry import (
     HealthMonitor,
     RetryBudget,
     RetryPolicy,
+    TransactionUsageError,
     after_commit,
     after_rollback,
     current_attempt,
@@ -135,7 +136,8 @@ def is_inside_grpcs_lock(frame):
 def is_in_a_task_of_grpcs(frame):
     """Ctrl-C in any task ends the whole loop. Only in our own can we do anything about that."""
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-    return __file__ not in files and any("grpc/aio" in each for each in files)
+    in_the_task = list(itertools.takewhile(lambda file: file != asyncio.events.__file__, files))
+    return "grpc/aio" in in_the_task[-1]
 
 
 class Trap:
@@ -216,7 +218,8 @@ class Sweep:
         self.route.prepare(self)
         trap = Trap(point, self.kind())
         try:
-            call = functools.partial(bank.call_once, key) if self.route.keyed else bank.call
+            keyed = functools.partial(bank.call_once, key, idempotency_fingerprint=key)
+            call = keyed if self.route.keyed else bank.call
             with trap:
                 if self.route.reads:
                     await done(bank.read(self.read, policy=self.policy))
@@ -226,6 +229,7 @@ class Sweep:
             caught = error
         self.faults.clear()
         if trap.where is None:
+            assert not isinstance(caught, TransactionUsageError), "the path was never taken"
             return False
 
         self.claims[key] = trap.where, (answers := said(caught))

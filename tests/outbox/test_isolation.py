@@ -315,7 +315,7 @@ def test_a_forked_child_runs_async_hooks(direct):
     after = """
 from spanner_retry._outbox.registry import by_name
 from spanner_retry._runtime.drivers import THREADED
-from spanner_retry._runtime.jobs import run_to_end
+from spanner_retry._runtime.drivers import run_to_end
 if not os.fork():
     run_to_end(relay._caller.call(THREADED, hook, by_name["async"]))
     os._exit(0)

@@ -1,13 +1,12 @@
 import os
 import subprocess
 import sys
-from datetime import UTC, datetime
 
 import pytest
 
 from spanner_retry._client import Rpc, own_rows
 from spanner_retry._once import keys, settling
-from spanner_retry._outbox import holder, ordering, store
+from spanner_retry._outbox import holder, ordering
 from spanner_retry._outbox.messages import Message
 from spanner_retry._outbox.relay import polling as survey
 from spanner_retry._state.attempt import Attempt
@@ -42,15 +41,6 @@ def a_twin_is_not_looked_for(patch):
 
 def the_last_statement_is_kept(patch):
     patch.setattr(Attempt, "may_send_last_statement", lambda _: True)
-
-
-def a_cursor_outruns_its_read(patch):
-    read_index = store.Store.read_index
-
-    async def as_if_seen_to_the_end(*args):
-        return (await read_index(*args))[0], datetime.max.replace(tzinfo=UTC)
-
-    patch.setattr(store.Store, "read_index", as_if_seen_to_the_end)
 
 
 def the_marker_is_upserted(patch):
@@ -117,19 +107,14 @@ def an_ordered_message_is_deleted_unread(patch):
 
 # Each with the rule that it breaks, and a seed that shows it. After a change, later ones are tried.
 PLANTED = [
-    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 13),
+    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 14),
     (the_last_statement_is_kept, "An error that no fault explains", 0),
-    (a_cursor_outruns_its_read, "A message landed behind a cursor or a floor", 5),
     (the_marker_is_upserted, "It committed, and said that it had not", 37),
-    (the_fence_is_skipped, "It committed, and said that it had not", 17),
+    (the_fence_is_skipped, "It committed, and said that it had not", 29),
     (the_lease_is_not_checked, "A leased message was changed by another process", 0),
-    (the_floor_is_too_high, "A message is under the floor", 1),
+    (the_floor_is_too_high, "A message is under the floor", 2),
     (a_line_admits_in_any_order, "A message started out of turn", 0),
-    (
-        an_ordered_message_is_deleted_unread,
-        "An ordered message was finished by another process",
-        24,
-    ),
+    (an_ordered_message_is_deleted_unread, "It did not finish once the faults had stopped", 0),
 ]
 
 

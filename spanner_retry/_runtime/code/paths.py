@@ -84,7 +84,10 @@ class Path:
 @cached_by_class
 def container_base(kind: type) -> Any:
     """The built-in container that `kind` is, or `None`. Its methods bypass those of a subclass."""
-    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    for base in _CONTAINERS:
+        if issubclass(kind, base):
+            return base
+    return None
 
 
 @cached_by_class
