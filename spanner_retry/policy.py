@@ -108,12 +108,12 @@ def _module_names(given: object) -> tuple[str, ...]:
     cleaned = []
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(f'allow_modules takes names, such as "redis", not {name!r}')
+            raise TypeError(f'allow_modules takes names, such as "geoip2", not {name!r}')
         cleaned.append(name.strip().removesuffix(".*"))
         if not all(part.isidentifier() for part in cleaned[-1].split(".")):
             raise ValueError(
                 f"allow_modules has {name!r}, which is no module name. "
-                'Write each as it is imported, as in ("redis", "myapp.cache")'
+                'Write each as it is imported, as in ("geoip2", "myapp.rates")'
             )
     return tuple(cleaned)
 
