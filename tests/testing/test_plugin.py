@@ -58,8 +58,10 @@ def test_a_users_suite(pytester, spanner_emulator):
             spanner_faults.abort(at="query")
             run_with_retry(spanner_database, insert)
 
+        amounts = []  # A global is shared, and so is not put back.
+
         def test_unsafe_to_run_twice(spanner_database):
-            amounts = [1]
+            amounts.append(1)
             run_with_retry(spanner_database, lambda txn: amounts.pop())
 
         @pytest.mark.spanner_replay(False)
