@@ -15,6 +15,7 @@ import attrs
 import pydantic
 import pytest
 from google.api_core.exceptions import Aborted
+from google.cloud import spanner_v1
 from google.cloud.spanner_v1 import JsonObject, RequestOptions
 from google.protobuf.duration_pb2 import Duration
 from sortedcontainers import SortedDict
@@ -209,7 +210,11 @@ CONTAINERS = [
     (delete, lambda: [1, 2, 3]),
     (delete, lambda: collections.OrderedDict.fromkeys(range(3))),
     (increase, lambda: collections.Counter()),
-    (lambda txn, cell: cell[0].append(1), lambda: JsonObject([[]])),
+    pytest.param(
+        lambda txn, cell: cell[0].append(1),
+        lambda: JsonObject([[]]),
+        marks=pytest.mark.skipif(spanner_v1.__version__ == "3.64.0", reason="it takes no index"),
+    ),
     (lambda txn, seen: 1 in seen or seen.add(1), set),
     (lambda txn, heap: heapq.heappop(heap), lambda: [1, 2, 3]),
     (lambda txn, data: (data.pop("a"), list(data)), lambda: {"a": 1, "b": 2}),
