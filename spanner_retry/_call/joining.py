@@ -28,9 +28,9 @@ from .sessions import on_its_own_session
 # transaction can keep that in mind. The authors of two functions that join each other cannot, and
 # there are two ways for them to lose a write:
 #
-# 1. One buffers a mutation of a cell. The other reads the old value, and buffers its own. 2. One
-# buffers a mutation. The other sends DML for that row, which the mutation then overwrites,    or
-# which finds no row yet.
+# 1. One buffers a mutation of a cell. The other reads the old value, and buffers its own.
+# 2. One buffers a mutation. The other sends DML for that row, which the mutation then overwrites,
+#    or which finds no row yet.
 #
 # The first is found when the callback returns, by comparing the mutations' keys. For the second,
 # most DML names its rows by their keys. For any that does not, we read the mutation's cells before

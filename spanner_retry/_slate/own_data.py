@@ -271,9 +271,8 @@ def _way_to_keep(kind: type, name: str, is_a_field: bool) -> tuple[Keeper, Parts
     is_intercepted = not has_fields or "__getattr__" in type.__dir__(kind)
     if has_a_setter or (is_intercepted and not is_a_field):
         return states.through_its_accessors(name), None
-    return states.NAMESPACE if has_a_namespace(kind) and not slots_of(kind) else states.FIELDS, [
-        name
-    ]
+    keeper = states.NAMESPACE if has_a_namespace(kind) and not slots_of(kind) else states.FIELDS
+    return keeper, [name]
 
 
 def _check_nothing_was_taken(group: _Group, before: Any, after: Any, now: Any) -> None:

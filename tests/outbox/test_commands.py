@@ -1,7 +1,6 @@
 """`spanner-retry relay` and `spanner-retry outbox`."""
 
 import contextlib
-import json
 import signal
 import socket
 import subprocess
@@ -83,16 +82,6 @@ def test_a_hook_that_kills_its_relay_dies_alone(direct, start):
     assert {line.split()[0] for line in lines} == {"poison", "Delivered", *"01234"}
     assert stored(direct, "lane, last_error") == [[3, "LeaseExpired"]]
     assert "ERROR" in errors and "is dead" in errors
-
-
-@pytest.fixture
-def outbox(direct, capsys):
-    def run(*arguments):
-        main(["outbox", *arguments, "--database", direct.name])
-        printed = capsys.readouterr().out
-        return json.loads(printed) if "--json" in arguments else printed
-
-    return run
 
 
 @both_dialects

@@ -57,8 +57,8 @@ def test_commits_on_one_key_conflict_with_nothing_and_scan_no_deleted_place():
         assert sorted(sent, key=lambda number: number // 40) == list(range(200))
         await queue(hook, [200])  # By now its line is empty.
         await asyncio.sleep(10)
-        assert sent[-1] == 200
-        assert scanned(*IN_ORDER) <= 2 * 201  # Once to link a place, and once to read ahead.
+        # Each place is scanned to link it, and those behind a head once more, to read ahead.
+        assert (sent[-1], scanned(*IN_ORDER)) == (200, 201 + 199)
 
     run(scenario)
 
