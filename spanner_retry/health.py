@@ -1,11 +1,16 @@
 """A health state shared between calls, so that retries do not feed an outage."""
 
+from __future__ import annotations
+
 import asyncio
+import enum
 import inspect
 import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from ._guard import Unwatched
@@ -13,14 +18,31 @@ from ._runtime import callables, checks
 from ._runtime.drivers import ThreadJob, run_to_end
 from ._runtime.fork import reset_now_and_after_fork
 from ._runtime.interruptions import ignoring
-from ._state.health import Health, HealthEvent, HealthStates
-from ._telemetry import logs
+from ._state.schedule import Verdict
+from ._telemetry import logs, metrics
 
 __all__ = ["Health", "HealthEvent", "HealthMonitor"]
 
 T = TypeVar("T")
 
 _HEAD_START = 0.05  # So that a quick `on_change` is done by the time that its call returns.
+
+
+class Health(enum.Enum):
+    NORMAL = "normal"
+    DEGRADED = "degraded"
+    HALTED = "halted"
+
+
+@dataclass(frozen=True)
+class HealthEvent:
+    """What `on_change` gets. `failures` counts the failed calls of this incident."""
+
+    state: Health
+    since: datetime
+    failures: int
+    last_error: BaseException | None
+    last_success: datetime | None
 
 
 class HealthMonitor:
@@ -57,6 +79,7 @@ class HealthMonitor:
         )
         self._on_change = on_change
         self._reconcile = reconcile
+        self._databases: set[str] = set()  # Those that its calls have used.
         reset_now_and_after_fork(self, HealthMonitor._forget_other_threads)
 
     @property
@@ -67,6 +90,17 @@ class HealthMonitor:
     def resume(self) -> None:
         """Go to NORMAL now, without a probe and without `reconcile`."""
         self._update(HealthStates.resume)
+
+    def _report_for(self, database: str) -> None:
+        if database not in self._databases:
+            metrics.add_gauge_source(self, HealthMonitor._read_gauge)
+            self._databases.add(database)
+
+    def _read_gauge(self, name: str) -> metrics.Readings:
+        if name != metrics.HEALTH:
+            return []
+        level = metrics.HEALTH_LEVELS[self.state.name]
+        return [(database, level) for database in list(self._databases)]
 
     def _forget_other_threads(self) -> None:
         self._lock = threading.Lock()
@@ -125,3 +159,120 @@ class _Announcer:
 async def _finish(result: Awaitable[object]) -> None:
     with logs.logging_failure("on_change"):
         await result
+
+
+# The rules. They do no I/O and take no lock, and the clock is passed in.
+
+
+_GOOD_PROBES_TO_RECOVER = 5
+
+
+class Admission(enum.Enum):
+    RUN = enum.auto()
+    REFUSE = enum.auto()
+    PING = enum.auto()  # This caller, alone, sends the read-only probe and reports back.
+
+
+class HealthStates:
+    def __init__(
+        self, window: int, degraded_ratio: float, halt_after: float, clock: Callable[[], float]
+    ) -> None:
+        self.state = Health.NORMAL
+        self.since = datetime.now(UTC)
+        self.epoch = 0  # Changes with the state. Reports from an earlier one are stale.
+        self.events: list[HealthEvent] = []  # For the owner to take.
+        self._window = window
+        self._degraded_ratio = degraded_ratio
+        self._halt_after = halt_after
+        self._probe_interval = min(1.0, halt_after / 10)
+        self._clock = clock
+        self._recent: deque[bool] = deque(maxlen=window)
+        self._failures = 0
+        self._last_error: BaseException | None = None
+        self._last_success: datetime | None = None
+        self._outage_is_certain = False
+        self._good_probes = 0
+        self._ping_is_lost: Callable[[], bool] | None = None  # Set while a ping is out.
+        self._last_probe = self._halt_at = clock()
+
+    def tick(self) -> None:
+        if self._overdue() and self._outage_is_certain:
+            self._enter(Health.HALTED)
+
+    def admit(self, ping_is_lost: Callable[[], bool], *, essential: bool) -> Admission:
+        """Decide on a call. If it is to ping, `ping_is_lost` tells whether it will never report."""
+        self.tick()
+        if self.state is Health.NORMAL:
+            return Admission.RUN
+        if essential and self.state is Health.DEGRADED:
+            return Admission.RUN
+        # Each good probe doubles the rate, so traffic comes back by degrees.
+        due = self._last_probe + self._probe_interval / 2**self._good_probes
+        is_pinging = self._ping_is_lost is not None and not self._ping_is_lost()
+        if is_pinging or self._clock() < due:
+            return Admission.REFUSE
+        self._last_probe = self._clock()
+        # Timeouts alone may be one hot row, so they halt only once a ping has failed too.
+        must_ping = self.state is Health.HALTED or self._overdue()
+        self._ping_is_lost = ping_is_lost if must_ping else None
+        return Admission.PING if must_ping else Admission.RUN
+
+    def record(self, epoch: int, verdict: Verdict, error: BaseException | None) -> None:
+        failed = verdict is not Verdict.ANSWERED
+        if failed:
+            self._last_error = error
+        else:
+            self._last_success = datetime.now(UTC)
+        if epoch != self.epoch:
+            return
+        if failed:
+            self._outage_is_certain = verdict is Verdict.UNAVAILABLE
+        if self.state is Health.NORMAL:
+            self._recent.append(failed)
+            if failed and sum(self._recent) / self._window >= self._degraded_ratio:
+                self._failures = sum(self._recent)
+                self._enter(Health.DEGRADED)
+        elif failed:
+            self._failures += 1
+            self._good_probes = 0
+            self.tick()
+        else:
+            self._good_probes += 1
+            if self._good_probes >= _GOOD_PROBES_TO_RECOVER:
+                self._enter(Health.NORMAL)
+
+    def end_ping(self, epoch: int, passed: bool) -> None:
+        """Record a probe's result. `passed` covers the ping and, when HALTED, `reconcile`."""
+        self._ping_is_lost = None
+        self._last_probe = self._clock()
+        if epoch != self.epoch:
+            return
+        if passed:
+            self._enter(Health.DEGRADED)
+            self._halt_at = self._clock() + self._halt_after
+            self._good_probes = 1
+        else:
+            self._enter(Health.HALTED)
+
+    def forget_ping(self) -> None:
+        self._ping_is_lost = None
+
+    def resume(self) -> None:
+        self._enter(Health.NORMAL)
+
+    def _overdue(self) -> bool:
+        recovering = self._good_probes > 0
+        return self.state is Health.DEGRADED and not recovering and self._clock() >= self._halt_at
+
+    def _enter(self, state: Health) -> None:
+        if state is self.state:
+            return
+        self.state, self.since = state, datetime.now(UTC)
+        self.epoch += 1
+        self._recent.clear()
+        self._good_probes = 0
+        self._last_probe = self._clock()
+        self._halt_at = self._last_probe + self._halt_after
+        self.events.append(
+            HealthEvent(state, self.since, self._failures, self._last_error, self._last_success)
+        )

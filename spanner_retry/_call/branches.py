@@ -30,7 +30,7 @@ from typing import Any
 from .. import _guard
 from .._runtime.callables import printable
 from .._runtime.drivers import Driver
-from .._state.attempt import Attempt, Stage
+from .._state.attempt import Attempt, Stage, work_listeners
 from .context import AttemptContext, current
 
 # A thread that has handed over its result, as through a queue, needs a moment more to end.
@@ -51,16 +51,19 @@ class Carrying:
         watch: _guard.Watch | None = None,
         branch: "Branch | None" = None,
     ) -> None:
-        self._values = context, watch, branch
+        self._values: dict[ContextVar[Any], object] = {
+            current: context,
+            _guard.watched: watch,
+            running_branch: branch,
+            work_listeners: () if branch is None else branch.work_listeners,
+        }
 
     def __enter__(self) -> None:
-        context, watch, branch = self._values
-        self._tokens = current.set(context), _guard.watched.set(watch), running_branch.set(branch)
+        self._tokens = [variable.set(value) for variable, value in self._values.items()]
 
     def __exit__(self, *_: object) -> None:
-        current.reset(self._tokens[0])
-        _guard.watched.reset(self._tokens[1])
-        running_branch.reset(self._tokens[2])
+        for token in self._tokens:
+            token.var.reset(token)
 
 
 class Branch:
@@ -74,6 +77,7 @@ class Branch:
         self.frames = stack.frames[:_MOST_FRAMES]
         self.parent = branch_of(context.attempt)
         self.has_written = False
+        self.work_listeners = work_listeners.get()
         self.was_looked_at: Callable[[], bool] = lambda: False  # Whether its error was asked for.
         self._error: BaseException | None = None
         self._has_ended: Callable[[], bool] = lambda: False

@@ -27,7 +27,7 @@ from .._telemetry import Telemetry
 from ..policy import RetryPolicy
 from . import starters
 from .branches import check_branches, note_a_write
-from .context import AnyTransaction, AttemptContext, current, nested_transaction, runs_on
+from .context import AttemptContext, current, nested_transaction, runs_on
 from .deadlines import schedule_for
 from .hooks import CommitHooks, Hooks, RollbackHooks, stored_functions
 from .options import Callback, Options
@@ -58,6 +58,7 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
             policy.allow_modules,
             context.package,
             context.telemetry,
+            context.let_through,
             runs_on,
         )
     cancellation = Cancellation() if driver.asynchronous else None
@@ -184,7 +185,7 @@ class Call:
 
         # What the call holds.
         self._lease: SessionLease | None = None
-        self._transaction: AnyTransaction | None = None
+        self._transaction: _client.BaseTransaction | None = None
         self._context: AttemptContext | None = None
         self._hooks: Hooks | None = None
 
@@ -249,7 +250,7 @@ class Call:
         self._lease = self._lease or SessionLease(self._sender)
         return await self._lease.session()
 
-    def _open_transaction(self, session: Any) -> AnyTransaction:
+    def _open_transaction(self, session: Any) -> _client.BaseTransaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
         return (_client.Snapshot if attempt.is_read_only else _client.Transaction)(
@@ -261,7 +262,7 @@ class Call:
             observability_options=self._observability.options,
         )
 
-    def _context_of(self, attempt: Attempt, transaction: AnyTransaction) -> AttemptContext:
+    def _context_of(self, attempt: Attempt, transaction: _client.BaseTransaction) -> AttemptContext:
         self._participants = self._participants.for_the_next_attempt()
         return AttemptContext(
             attempt,

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from .._client import Listener, Sender, Watcher
+from .._client import BaseTransaction, Listener, Sender
+from .._guard import LetThrough
 from .._runtime.drivers import Driver, Event
 from .._state.attempt import Attempt, Stage
-from .._state.inserts import Insert
 from .._telemetry import Telemetry
 from ..errors import TransactionUsageError
 from .options import Options
@@ -19,24 +18,6 @@ from .participant import Participant, Participants, Run
 from .sessions import SessionLease
 
 P = TypeVar("P", bound=Participant)
-
-
-class AnyTransaction(Protocol):
-    """`_client.Transaction`, or what stands in for it in a unit test."""
-
-    txn: Any
-
-    def follow(self, listener: Listener) -> None: ...
-    def watch(self, watcher: Watcher) -> None: ...
-    def callback_ended(self) -> None: ...
-    async def commit(
-        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
-    ) -> None: ...
-    async def read_row(
-        self, table: str, columns: Sequence[str], key: str
-    ) -> Sequence[Any] | None: ...
-    async def stop_committing(self) -> None: ...
-    async def close(self) -> None: ...
 
 
 @dataclass
@@ -59,7 +40,7 @@ def running_callbacks() -> list[AttemptContext]:
 @dataclass(eq=False)
 class AttemptContext:
     attempt: Attempt
-    transaction: AnyTransaction
+    transaction: BaseTransaction
     options: Options
     telemetry: Telemetry
     sender: Sender
@@ -70,6 +51,7 @@ class AttemptContext:
     function: JoinedFunction | None = None
     branches: list[Any] = field(default_factory=list)  # Of `Branch`, and shared likewise.
     turns: list[Event] = field(default_factory=list)  # Of the functions that are joining this one.
+    let_through: LetThrough = field(default_factory=LetThrough)  # By the guard.
     is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
     thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
 
@@ -84,7 +66,17 @@ class AttemptContext:
 
     def participant(self, kind: type[P], *arguments: object) -> P:
         """Return the participant of that class. If there is none, `kind(*arguments)` joins now."""
-        return self.participants.find(kind) or self.participants.add(kind(*arguments))
+        found = self.participants.find(kind)
+        if found is not None:
+            return found
+        with self.participants.lock:  # Two threads of one callback may both be the first to ask.
+            found = self.participants.find(kind)
+            if found is None:
+                found = kind(*arguments)
+                if isinstance(found, Listener):
+                    self.transaction.add_listener(found)
+                self.participants.add(found)
+            return found
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
         return replace(self, function=function, enclosing=running_callbacks(), turns=[])

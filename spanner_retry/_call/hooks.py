@@ -295,6 +295,7 @@ def _context_for(name: str, fn: Callable[..., object]) -> AttemptContext:
         )
     if callables.is_generator_function(fn):
         raise attempt.misuse("A generator function as a hook would never run", "Remove the yield")
+    attempt.note_work()
     return context
 
 

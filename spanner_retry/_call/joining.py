@@ -81,7 +81,7 @@ class _Table:
     indexed: int = 0  # How many of `writes` are in `by_row`.
 
 
-class Overwrites(AttemptParticipant):
+class Overwrites(AttemptParticipant, _client.Listener):
     """Listens to the transaction of an attempt that a function has joined."""
 
     def __init__(self, context: AttemptContext) -> None:
@@ -92,7 +92,6 @@ class Overwrites(AttemptParticipant):
         self._reads: list[_Read] = []
         self._probes: list[_Probe] = []
         self._buffered = 0
-        context.transaction.follow(self)
 
     def buffered(self, mutation: Any) -> None:
         write = _Write(cells.Mutation(mutation), _author(), self._buffered)
@@ -298,6 +297,7 @@ async def run_joined(
     """The result or the error, which is not raised: a StopIteration cannot leave a coroutine."""
     attempt, transaction = outer.attempt, outer.transaction
     _check_compatible(outer, function, database, driver)
+    attempt.note_work()
     context = outer.joined_by(function)
     outer.participant(Overwrites, outer)
     turn = Event()

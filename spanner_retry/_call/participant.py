@@ -1,5 +1,6 @@
 """The one way in which a feature takes part in a call. The methods stand in the order of events."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -79,6 +80,7 @@ class Participants:
     """
 
     def __init__(self, given: Iterable[Participant] = ()) -> None:
+        self.lock = threading.RLock()  # Held while one is joining.
         self._by_key: dict[object, Participant] = {each: each for each in given}
 
     def __len__(self) -> int:

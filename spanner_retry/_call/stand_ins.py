@@ -9,7 +9,7 @@ from typing import Any
 
 from google.api_core.exceptions import Aborted
 
-from .._client import Listener, Watcher
+from .._client import BaseTransaction
 from .._runtime import callables
 from .._runtime.drivers import THREADED, Driver, run_to_end
 from .._state.attempt import Attempt, Stage
@@ -24,20 +24,11 @@ from .participant import Participant, Run
 from .seam import Fake
 
 
-class _FakeTransaction:
+class _FakeTransaction(BaseTransaction):
     def __init__(self, attempt: Attempt, fake: Fake) -> None:
         self.txn = fake.txn
         self._attempt = attempt
         self._fake = fake
-
-    def follow(self, listener: Listener) -> None:
-        pass
-
-    def watch(self, watcher: Watcher) -> None:
-        pass
-
-    def callback_ended(self) -> None:
-        pass
 
     async def read_row(self, table: str, columns: Sequence[str], key: str) -> Sequence[Any] | None:
         return self._fake._tables.setdefault(table, {}).get(key)
@@ -58,12 +49,6 @@ class _FakeTransaction:
             for table, row in rows:
                 table[row[0]] = row
             attempt.commit_succeeded(now)
-
-    async def stop_committing(self) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
 
 
 class _NoBackoff:

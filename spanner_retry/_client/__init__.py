@@ -24,11 +24,13 @@ from .classes import (
     tracer_provider,
 )
 from .pool import Pool
-from .sender import Rpc, Sender, Watcher
-from .transaction import OPTIONS, Listener, Snapshot, Transaction, refusals_to_write
+from .sender import Rpc, Sender
+from .statements import Listener
+from .transaction import OPTIONS, BaseTransaction, Snapshot, Transaction, refusals_to_write
 
 __all__ = [
     "OPTIONS",
+    "BaseTransaction",
     "Listener",
     "Observability",
     "Pool",
@@ -36,7 +38,6 @@ __all__ = [
     "Sender",
     "Snapshot",
     "Transaction",
-    "Watcher",
     "cells",
     "database_behind",
     "forbid_plain_transactions",

@@ -82,7 +82,6 @@ class AttemptConnection(Connection):  # type: ignore[misc]
     def check_statement(self, text: str) -> None:
         attempt = self.attempt
         attempt.check_may_run_statement()
-        attempt.count_dbapi_statement()
         if self.read_only and not attempt.is_read_only:
             raise attempt.misuse(
                 "The connection is read-only, and a call is a read-write transaction",

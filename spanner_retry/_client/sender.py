@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from opentelemetry import propagate, trace
 
@@ -56,15 +56,6 @@ def _next_attempt(request_id: str) -> str:
 
 # Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
-
-
-class Watcher(Protocol):
-    """Sees the fields of each request of an attempt before it is first sent."""
-
-    async def sending(self, method: str, request: Any) -> None:
-        """See a request before it is sent, and perhaps hold it back."""
-
-    def committing(self, request: Any) -> None: ...
 
 
 class Sender:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,29 @@ from .._runtime.interruptions import is_interruption, raise_if_interruption
 from .._state import failures, sql
 from .._state.attempt import Attempt
 from ..errors import RetriesExhausted
-from .sender import Rpc, Sender, Watcher
+from .sender import Rpc, Sender
 
 # gRPC's clock is not ours, so its timeout can fire a little before our deadline.
 _CLOCK_SLACK = 0.05
+
+
+class Listener:
+    """Hears what is done with a transaction. A feature overrides the steps that it needs."""
+
+    def buffered(self, mutation: Any) -> None:
+        """Hear of a mutation, which will be sent with the Commit."""
+
+    def read(self, text: str, columns: Sequence[str] | None) -> None:
+        """Hear of a read. `text` is a table if there are `columns`, and otherwise a query."""
+
+    async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None:
+        """Hear of DML as the callback wrote it. This may run statements first, or raise."""
+
+    async def sending(self, method: str, request: Any) -> None:
+        """See the fields of a request before it is first sent. This may hold it back."""
+
+    def committing(self, request: Any) -> None:
+        """See the fields of the Commit before it is first sent."""
 
 
 class PrecommitToken:
@@ -82,7 +101,7 @@ class StatementRpc:
         sender: Sender,
         gate: BeginGate,
         token: PrecommitToken,
-        watcher: Watcher | None,
+        listeners: list[Listener],
     ) -> None:
         self.message = rpc.message
         self.key = object()  # For others to hold: the request itself would make a cycle.
@@ -93,7 +112,7 @@ class StatementRpc:
         self._sender = sender
         self._gate = gate
         self._token = token
-        self._watcher = watcher
+        self._listeners = listeners
         self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
 
     @property
@@ -117,8 +136,8 @@ class StatementRpc:
         try:
             if not await self._join():
                 return None
-            if self._watcher is not None and not self._rpc.sends:
-                await self._show_to(self._watcher)
+            if self._listeners and not self._rpc.sends:
+                await self._show_to_listeners()
             while True:
                 self._attempt.check_may_send()
                 self.fruitless_sends += 1
@@ -195,15 +214,16 @@ class StatementRpc:
             selector.id = self._attempt.transaction_id
         return True
 
-    async def _show_to(self, watcher: Watcher) -> None:
-        """Let the watcher see the request.
+    async def _show_to_listeners(self) -> None:
+        """Let the listeners see the request.
 
         A wait there is no part of the statement's own timeout, and no sign of an outage.
         """
         schedule, since = self._sender.schedule, self.waiting_since
         try:
             fields = type(self.message).pb(self.message)
-            await watcher.sending(self._rpc.method, fields)
+            for listener in self._listeners:
+                await listener.sending(self._rpc.method, fields)
         finally:
             self.waiting_since = schedule.now()
         self._until = min(schedule.deadline, self._until + (self.waiting_since - since))

@@ -13,8 +13,8 @@ from .._runtime.interruptions import ignoring, is_interruption, raise_if_interru
 from .._state import failures
 from .._state.attempt import Attempt, AttemptAborted, Stage
 from .own_rows import TAG
-from .sender import Metadata, Rpc, Sender, Watcher, with_new_request_id
-from .statements import BeginGate, PrecommitToken, StatementRpc, Stream, WholeResult
+from .sender import Metadata, Rpc, Sender, with_new_request_id
+from .statements import BeginGate, Listener, PrecommitToken, StatementRpc, Stream, WholeResult
 
 # Ending a transaction on the wire: Commit until it is settled, or Rollback.
 
@@ -135,7 +135,7 @@ class TransactionStub:
         self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
         self.opened: list[str] = []  # Streams, by their SQL or table.
         self.committing = Commit(attempt, sender)
-        self.watcher: Watcher | None = None
+        self.listeners: list[Listener] = []
         self.rollback_limit: float | None = None
         self._attempt = attempt
         self._sender = sender
@@ -209,7 +209,7 @@ class TransactionStub:
             setattr(fields, flag, self._attempt.may_send_last_statement())
         rpc = Rpc(self._sender, method, request, metadata)
         return StatementRpc(
-            rpc, timeout, self._attempt, self._sender, self.gate, self._token, self.watcher
+            rpc, timeout, self._attempt, self._sender, self.gate, self._token, self.listeners
         )
 
     async def _send(self, statement: StatementRpc) -> Any:
@@ -257,8 +257,8 @@ class TransactionStub:
             if not self._token.was_due:
                 await self._ask_for_a_token(request, metadata)
             self._token.put_on(request)
-        if self.watcher is not None:
-            self.watcher.committing(type(request).pb(request))
+        for listener in self.listeners:
+            listener.committing(type(request).pb(request))
         return await self.committing.send(Rpc(self._sender, "commit", request, metadata))
 
     async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:

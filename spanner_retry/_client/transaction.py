@@ -3,10 +3,11 @@
 import copy
 import functools
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 from .._runtime.callables import within_reach
 from .._runtime.drivers import Driver, Job
@@ -18,7 +19,8 @@ from .._state.inserts import Insert
 from . import own_rows
 from .cells import COMPARING
 from .classes import is_result_set, require_names, unsupported
-from .sender import Sender, Watcher
+from .sender import Sender
+from .statements import Listener
 from .stub import TransactionStub
 
 # Catching statements that a callback wrote but that never reached the server.
@@ -38,17 +40,6 @@ _STATEMENTS = {
 _MUTATIONS = "insert", "update", "insert_or_update", "replace", "delete"
 
 
-class Listener(Protocol):
-    """Is told what the callback asks of its transaction."""
-
-    def buffered(self, mutation: Any) -> None: ...
-
-    def read(self, text: str, columns: Sequence[str] | None) -> None:
-        """Hear of a read. `text` is a table if there are `columns`, and otherwise a query."""
-
-    async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None: ...
-
-
 class StatementTracker:
     """Shadows the methods of one of the client's transactions, until `detach`."""
 
@@ -65,8 +56,7 @@ class StatementTracker:
         self._driver = driver
         self._stub = stub
         self._on_write = on_write
-        self._listener: Listener | None = None
-        self._reads: list[tuple[str, Sequence[str] | None]] = []  # Until there is a listener.
+        self._reads: list[tuple[str, Sequence[str] | None]] = []  # For a listener that is late.
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
         shadows = vars(txn)
@@ -77,18 +67,16 @@ class StatementTracker:
         for name in () if attempt.is_read_only else _MUTATIONS:
             shadows[name] = functools.partial(self._buffer, getattr(txn, name))
 
-    def follow(self, listener: Listener) -> None:
+    def add_listener(self, listener: Listener) -> None:
         """Tell `listener` of the reads and the mutations so far, and of all that is to come."""
-        if not self._attempt.is_read_only:
-            self._listener = listener
-            for text, columns in self._reads:
-                listener.read(text, columns)
-            for mutation in self._txn._mutations:
-                listener.buffered(mutation)
+        for text, columns in self._reads:
+            listener.read(text, columns)
+        for mutation in self._txn._mutations:
+            listener.buffered(mutation)
+        self._stub.listeners.append(listener)
 
     def detach(self) -> None:
         self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
-        self._listener = None
         mutations = () if self._attempt.is_read_only else _MUTATIONS
         for name in *_STATEMENTS, *mutations, "commit", "rollback":
             vars(self._txn).pop(name, None)
@@ -137,10 +125,11 @@ class StatementTracker:
         raise self._stub.ended_by_hand(name)
 
     def _buffer(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._attempt.note_work()
         self._on_write()
         method(*args, **kwargs)
-        if self._listener is not None:
-            self._listener.buffered(self._txn._mutations[-1])
+        for listener in self._stub.listeners:
+            listener.buffered(self._txn._mutations[-1])
 
     def _call(
         self,
@@ -164,9 +153,9 @@ class StatementTracker:
             try:
                 if dml:
                     self._on_write()
-                if self._listener is not None:
+                for listener in self._stub.listeners:
                     for text, params in dml:
-                        await self._listener.sending_dml(text, params or {})
+                        await listener.sending_dml(text, params or {})
                 # Some releases refuse a statement while an earlier one has not brought the id.
                 self._txn._read_request_count = 0
                 if attempt.begin_explicitly and name != "begin":
@@ -188,10 +177,9 @@ class StatementTracker:
         return self._driver.run_or_return_awaitable(statement())
 
     def _note_read(self, text: str, columns: Sequence[str] | None) -> None:
-        if self._listener is None:
-            self._reads.append((text, columns))
-        else:
-            self._listener.read(text, columns)
+        self._reads.append((text, columns))
+        for listener in self._stub.listeners:
+            listener.read(text, columns)
 
     async def _begin(self) -> None:
         """Begin the transaction, unless a statement has.
@@ -243,7 +231,35 @@ OPTIONS = frozenset(
 )
 
 
-class Transaction:
+class BaseTransaction(ABC):
+    """What a call needs of one attempt's transaction. In a unit test, it sends nothing."""
+
+    txn: Any  # What the callback gets.
+
+    @abstractmethod
+    async def read_row(self, table: str, columns: Sequence[str], key: str) -> Sequence[Any] | None:
+        """Read one row of a table of ours, with a lock."""
+
+    @abstractmethod
+    async def commit(
+        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
+    ) -> None:
+        """Commit what the callback did, together with `inserts`, and tell the attempt."""
+
+    def add_listener(self, listener: Listener) -> None:
+        """Have `listener` hear what has been done with the transaction, and what will be."""
+
+    def callback_ended(self) -> None:
+        """Take no more statements and no more mutations."""
+
+    async def stop_committing(self) -> None:
+        """Wait for a Commit that was interrupted. Safe to repeat."""
+
+    async def close(self) -> None:
+        """Roll back, unless there is nothing to roll back. Safe to repeat."""
+
+
+class Transaction(BaseTransaction):
     """`txn` is the client's own object, for the callback. Its RPCs go to a `TransactionStub`."""
 
     def __init__(
@@ -282,11 +298,9 @@ class Transaction:
             txn._multiplexed_session_previous_transaction_id = self._attempt.predecessor
         return txn
 
-    def follow(self, listener: Listener) -> None:
-        self._tracker.follow(listener)
-
-    def watch(self, watcher: Watcher) -> None:
-        self._stub.watcher = watcher
+    def add_listener(self, listener: Listener) -> None:
+        if not self._attempt.is_read_only:
+            self._tracker.add_listener(listener)
 
     def callback_ended(self) -> None:
         self._tracker.detach()
@@ -296,7 +310,6 @@ class Transaction:
     async def commit(
         self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
     ) -> None:
-        """Commit what the callback did, together with `inserts`."""
         attempt, txn, database = self._attempt, self.txn, self._sender.database
         await self._tracker.check_complete(objects_outliving_callback)
         has_writes = txn._mutations or [each for each in inserts if each.is_worth_a_commit]
@@ -320,7 +333,6 @@ class Transaction:
         return rows[0] if rows else None
 
     async def stop_committing(self) -> None:
-        """Wait for a Commit that was interrupted. Like `close`, it is safe to call again."""
         await self._stub.committing.await_interrupted_commit()
 
     def _add(self, inserts: Sequence[Insert]) -> None:
@@ -332,8 +344,8 @@ class Transaction:
         self.txn._mutations.extend(builder._mutations)
 
     async def close(self) -> None:
-        """Roll back, unless there is nothing to roll back."""
         attempt, schedule = self._attempt, self._sender.schedule
+        self._stub.listeners = []  # They lead back here, and a cycle would keep the attempt alive.
         for stream in list(self._stub.streams.values()):
             stream.close()
         if attempt.commit_state is CommitState.COMMITTED:

@@ -12,11 +12,12 @@ a connection that is already open.
 
 from .stack import Frame, Stack, boundary, is_started_by_the_client
 from .targets import OTHER_TRANSACTION, install
-from .watch import Unwatched, Watch, allow_side_effects, check, side_effect, watched
+from .watch import LetThrough, Unwatched, Watch, allow_side_effects, check, side_effect, watched
 
 __all__ = [
     "OTHER_TRANSACTION",
     "Frame",
+    "LetThrough",
     "Stack",
     "Unwatched",
     "Watch",

@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 from .._runtime.callables import StandIn, name_of, printable
 from .._runtime.interruptions import raise_if_interruption
 from .._state.attempt import Attempt, Stage
+from .._telemetry import Telemetry
 from ..errors import SideEffectError, TransactionUsageError
 from .stack import Frame, Stack
 
@@ -32,9 +33,12 @@ class Effect:
     is_never_safe: bool = False  # Then no module may be allowed to cause it.
 
 
-class Reporter(Protocol):
-    def guard_hit(self, mode: str) -> None: ...
-    def log_side_effect(self, what: str, site: str) -> None: ...
+@dataclass
+class LetThrough:
+    """What the guard has let happen in one attempt, in its callback or in any branch of that."""
+
+    was_lifted: bool = False  # By the user, so an effect may have happened.
+    first_warning: SideEffectError | None = None  # Under `side_effects="warn"`.
 
 
 @dataclass
@@ -45,7 +49,8 @@ class Watch:
     mode: str
     allow_modules: tuple[str, ...]
     package: str  # The one that the callback is defined in.
-    reporter: Reporter
+    telemetry: Telemetry
+    let_through: LetThrough
     runs_on: Callable[[str], bool]  # Whether we are inside a callback on the named database.
     # These two are for a thread or a task that the callback has started.
     started_from: tuple[Frame, ...] = ()
@@ -68,13 +73,15 @@ class Watch:
 
     def warn(self, what: str, site: tuple[str, int]) -> None:
         """Report an effect that is let through under `side_effects="warn"`."""
-        error = SideEffectError(what, *site, advice=_NOT_RERUN, was_stopped=False)
-        self.attempt.effect_was_warned_of(error)
+        self.let_through.was_lifted = True
+        if self.let_through.first_warning is None:
+            error = SideEffectError(what, *site, advice=_NOT_RERUN, was_stopped=False)
+            self.let_through.first_warning = error
         with Unwatched():
-            self.reporter.guard_hit(self.mode)
+            self.telemetry.guard_hit(self.mode)
             if site not in _warned:
                 _warned.add(site)
-                self.reporter.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
+                self.telemetry.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
 
 
 watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
@@ -98,7 +105,7 @@ class _Allowance(Unwatched):
     def __enter__(self) -> None:
         watch = watched.get()
         if watch is not None:
-            watch.attempt.guard_lifted()
+            watch.let_through.was_lifted = True
         super().__enter__()
 
 
@@ -116,13 +123,13 @@ def check(effect: Effect, module: str = "") -> None:
     if stack.is_plumbing() or (not effect.is_never_safe and stack.is_allowed(())):
         return
     if not effect.is_never_safe and stack.is_allowed(watch.allow_modules):
-        watch.attempt.guard_lifted()
+        watch.let_through.was_lifted = True
         return
     if watch.mode == "warn":
         watch.warn(effect.what, stack.site())
         return
     with Unwatched():
-        watch.reporter.guard_hit(watch.mode)
+        watch.telemetry.guard_hit(watch.mode)
     advice = effect.advice or _advice(stack.module_to_allow())
     if watch.attempt.is_read_only:
         advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")

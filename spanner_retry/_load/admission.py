@@ -12,12 +12,11 @@ from .._runtime.drivers import Job
 from .._runtime.interruptions import raise_if_interruption
 from .._state import failures
 from .._state.attempt import Attempt
-from .._state.health import Admission, Health, HealthStates
 from .._state.outcome import outcome_of
 from .._state.schedule import Verdict
-from .._telemetry import Telemetry, logs, metrics
+from .._telemetry import Telemetry, logs
 from ..errors import CommitOutcomeUnknown, DatabaseUnhealthy, RetriesExhausted
-from ..health import HealthMonitor
+from ..health import Admission, Health, HealthMonitor, HealthStates
 
 _LONGEST_PING = 2.0
 
@@ -46,18 +45,18 @@ class HealthGate(Participant):
         outer = _reconciling.get()
         self._exempt = outer is not None and outer._monitor is monitor and outer._is_reconciling
 
-    @property
-    def has_left(self) -> bool:
+    def _ping_is_over(self) -> bool:
         return not (self._is_starting_ping or (self._ping is not None and self._ping.is_running))
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
         self._sender, self._schedule = sender, sender.schedule
         if self._exempt:
             return
-        metrics.watch_health(self._monitor, self._sender.database.name)
+        self._monitor._report_for(self._sender.database.name)
 
         def admit(states: HealthStates) -> tuple[Admission, Health, int]:
-            return states.admit(self, essential=self._essential), states.state, states.epoch
+            admission = states.admit(self._ping_is_over, essential=self._essential)
+            return admission, states.state, states.epoch
 
         try:
             admission, state, epoch = self._monitor._update(admit)
@@ -83,7 +82,7 @@ class HealthGate(Participant):
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         """Report how the call went."""
-        if self._ping_lease is not None and self.has_left:
+        if self._ping_lease is not None and self._ping_is_over():
             await self._ping_lease.release()  # In case the ping was interrupted as it did so.
         error = outcome_of(attempt).error
         epoch, self._epoch = self._epoch, None

@@ -17,6 +17,7 @@ from typing import Any
 
 from .._call.context import AttemptContext
 from .._call.participant import AttemptParticipant
+from .._client import Listener
 from .._runtime.drivers import Event
 from .._runtime.fork import reset_now_and_after_fork
 from .._state import sql
@@ -194,7 +195,7 @@ class HotStatements:
 # `learn_contention`: a queue for a hot row, which changes no statement.
 
 
-class Turn(AttemptParticipant):
+class Turn(AttemptParticipant, Listener):
     """One attempt's turn at a hot row. It gets a place once its first statement is known."""
 
     def __init__(self, context: AttemptContext, name: str) -> None:
@@ -205,7 +206,6 @@ class Turn(AttemptParticipant):
         self._now = context.attempt.schedule.now
         self._place: Ticket | None = None
         self._has_written = False
-        context.transaction.watch(self)
 
     async def sending(self, method: str, request: Any) -> None:
         if method == "begin_transaction":  # It takes no locks, so it need not wait.

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from .._call.context import AttemptContext, this_attempt
 from .._call.options import Options
 from .._call.participant import AttemptParticipant, Participant, Run
+from .._guard import LetThrough
 from .._runtime.callables import cached_by_class, class_names
 from .._runtime.code.paths import everything_in, is_record, namespace_of
 from .._runtime.drivers import Driver
@@ -114,6 +115,7 @@ class Binding(Participant, ABC):
     def __init__(self, model: Any) -> None:
         self.database = model.database
         self._model = model  # A DB-API connection with the ORM's settings. It is never used.
+        self._let_through = LetThrough()  # In the latest attempt.
 
     def check(self) -> None:
         """Raise if the ORM is in no state to start a call."""
@@ -128,6 +130,7 @@ class Binding(Participant, ABC):
 
         def run_through_the_orm(_txn: Any) -> Any:
             context = this_attempt()
+            self._let_through = context.let_through
             result = self._run(run, context)
             if context.attempt.is_read_only and context.function is None:
                 refuse_unread_queries(result, context)
@@ -140,9 +143,10 @@ class Binding(Participant, ABC):
 
         The ORM's own driver never reruns a function, so "warn" must not repeat an effect.
         """
-        if attempt.retry_reason is not None and attempt.warned_effect is not None:
-            attempt.warned_effect.__cause__ = attempt.retry_reason.error
-            attempt.give_up(attempt.warned_effect)
+        warning = self._let_through.first_warning
+        if attempt.retry_reason is not None and warning is not None:
+            warning.__cause__ = attempt.retry_reason.error
+            attempt.give_up(warning)
 
     @abstractmethod
     def _run(self, run: Run, context: AttemptContext) -> Any: ...

@@ -70,6 +70,7 @@ class AddedObjects(Participant):
                 self._restored.add(state)
 
     def _note(self, context: AttemptContext, _session: Session, state: InstanceState[Any]) -> None:
+        context.attempt.note_work()
         now = MappedState(state)
         if state in self._restored and puts_back(context, state.object):
             self._snapshots[state] = now

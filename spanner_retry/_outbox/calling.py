@@ -11,49 +11,34 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .._call.seam import SEAM
 from .._runtime import callables
-from .._runtime.drivers import Driver, Event, discard
+from .._runtime.drivers import Driver, Event, ThreadJob, discard, on_a_thread
 from .._runtime.fork import reset_now_and_after_fork
 from .messages import Durable
 
-T = TypeVar("T")
 Around = Callable[[Callable[[], Any]], Any]  # Calls a hook, and does what an ORM needs around that.
 
 MOST_OVERDUE_THREADS = 16  # Of hooks that are past their timeout, and that cannot be stopped.
 _LONGEST_WAIT = 86_400.0
 
 
-class InAThread(Generic[T]):
-    """A call on a thread of its own, which holds up no exit."""
+async def wait_for_thread(
+    job: ThreadJob, driver: Driver, until: float, keeps_waiting: Callable[[], bool]
+) -> bool:
+    """Wait until a thread ends or the time is up, and say whether it has ended.
 
-    def __init__(self, fn: Callable[[], T]) -> None:
-        self.ended = Event()
-        self._outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        run = functools.partial(contextvars.copy_context().run, self._run, fn)
-        threading.Thread(target=run, name="spanner_retry.hook", daemon=True).start()
-
-    async def wait(self, driver: Driver, until: float, insists: Callable[[], bool]) -> bool:
-        """Whether it ended in time. After a cancellation, it goes on waiting if it `insists`."""
-        while not self.ended.is_set and SEAM.clock() < until:
-            try:
-                await driver.wait(self.ended, min(until - SEAM.clock(), _LONGEST_WAIT))
-            except asyncio.CancelledError:
-                if not insists():
-                    raise
-        return self.ended.is_set
-
-    def result(self) -> T:
-        return self._outcome.result()
-
-    def _run(self, fn: Callable[[], T]) -> None:
+    A cancellation cannot stop the thread, so it is ignored for as long as `keeps_waiting` says.
+    """
+    while not job.ended.is_set and SEAM.clock() < until:
         try:
-            self._outcome.set_result(fn())
-        except BaseException as error:
-            self._outcome.set_exception(error)
-        self.ended.set()
+            await driver.wait(job.ended, min(until - SEAM.clock(), _LONGEST_WAIT))
+        except asyncio.CancelledError:
+            if not keeps_waiting():
+                raise
+    return job.ended.is_set
 
 
 class HookCaller:
@@ -62,7 +47,7 @@ class HookCaller:
         reset_now_and_after_fork(self, HookCaller._forget_threads)
 
     def _forget_threads(self) -> None:
-        self._overdue: set[InAThread[Any]] = set()
+        self._overdue: set[ThreadJob] = set()
         self._loop = _HookLoop()
 
     def overdue_threads(self) -> int:
@@ -76,7 +61,7 @@ class HookCaller:
         driver: Driver,
         hook: Callable[[], Any],
         durable: Durable,
-        insists: Callable[[], bool] = lambda: False,
+        keeps_waiting: Callable[[], bool] = lambda: False,
         left_running: Callable[[Event], None] = lambda _: None,
     ) -> object:
         """Call a hook, on the thread or the loop that suits it.
@@ -90,12 +75,13 @@ class HookCaller:
         if may_block_here or callables.is_coroutine_function(durable.fn):
             result = self._around(hook)
         else:
-            running = InAThread(functools.partial(self._around, hook))
-            if not await running.wait(driver, until, insists):
+            running = on_a_thread(functools.partial(self._around, hook), "spanner_retry.hook")
+            if not await wait_for_thread(running, driver, until, keeps_waiting):
                 self._overdue.add(running)
                 left_running(running.ended)
                 raise _timed_out(durable)
-            result = running.result()
+            running.raise_error()
+            result = running.result
         if not inspect.isawaitable(result):
             return result
         if driver.asynchronous and durable.timeout is None:
@@ -162,7 +148,7 @@ def _start_a_real_thread(run: Callable[[], None]) -> None:
     if monkey is not None and monkey.is_module_patched("threading"):
         monkey.get_original("_thread", "start_new_thread")(run, ())
     else:
-        threading.Thread(target=run, name="spanner_retry.relay.loop", daemon=True).start()
+        contextvars.Context().run(on_a_thread, run, "spanner_retry.relay.loop")
 
 
 def _run_a_loop(made: concurrent.futures.Future[asyncio.Future[None]]) -> None:

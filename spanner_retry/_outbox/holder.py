@@ -5,10 +5,9 @@ order key is the exception, and is deleted unread: whoever holds it now, it need
 An ordered one may be running again elsewhere, and the next must not start until that has ended.
 """
 
-import atexit
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from .._call.seam import SEAM
 from .._runtime.fork import clear_after_fork
@@ -18,37 +17,14 @@ from .messages import Message, Overdue
 from .store import FAILURES, LONGEST_REQUEST, Edit, Store
 from .telemetry import OutboxTelemetry
 
-# The relays that are running in this process. A commit wakes them, and an exit waits for them.
-
-
-class Run(Protocol):
-    def wake(self) -> None: ...
-
-    def stop(self) -> None: ...
-
-    def wait_at_exit(self) -> None: ...
-
-
-relays: dict[Run, str] = clear_after_fork({})  # Each with the name of its database.
+# How to wake each relay that is running in this process, with the name of its database.
+relay_wakers: dict[Callable[[], None], str] = clear_after_fork({})
 
 
 def wake_relays_of(database: str) -> None:
-    for run, name in relays.copy().items():
+    for wake, name in relay_wakers.copy().items():
         if name == database:
-            run.wake()
-
-
-@atexit.register
-def _stop_all() -> None:
-    """Stop every relay as the process exits.
-
-    One on a daemon thread would otherwise die before it had recorded its last deliveries.
-    """
-    runs = relays.copy()
-    for run in runs:
-        run.stop()
-    for run in runs:
-        run.wait_at_exit()
+            wake()
 
 
 # The leases of one call or one relay: renewing them, and recording how their deliveries ended.

@@ -123,7 +123,7 @@ class Job(ABC):
         self.start()
         return False
 
-    def cancel(self) -> None:  # noqa: B027
+    def cancel(self) -> None:
         """Stop it, where that is possible."""
 
     def raise_error(self) -> None:
@@ -154,44 +154,62 @@ class InlineJob(Job):
 
 
 class ThreadJob(Job):
-    """Runs on a thread that holds up no exit."""
+    """Runs on a thread that holds up no exit, in a copy of its caller's context.
 
-    def __init__(self, work: Work) -> None:
+    Jobs, hooks with a timeout and a relay's workers all get their threads in this way.
+    """
+
+    def __init__(self, work: Work, thread_name: str = "spanner_retry") -> None:
         super().__init__(work)
+        self.ended = Event()
+        self.result: Any = None
+        self._thread_name = thread_name
         self._thread: threading.Thread | None = None
-        self._ended = Event()
 
     @property
     def is_running(self) -> bool:
-        return self._thread is not None and self._thread.is_alive() and not self._ended.is_set
+        return self._thread is not None and self._thread.is_alive() and not self.ended.is_set
 
     def start(self) -> None:
-        if self._thread is None and not self._ended.is_set:
-            run = contextvars.copy_context().run
-            thread = threading.Thread(
-                target=run, args=[self._run], name="spanner_retry", daemon=True
-            )
-            already_handling = sys.exception()
-            try:
-                thread.start()
-                self._thread = thread
-            except RuntimeError as error:
-                # An interruption can break a lock in `start`, and get replaced by the complaint.
-                for each in related(error, stop_at=already_handling):
-                    if is_interruption(each):
-                        raise each from None
-                run(self._run)  # No thread is to be had, as during interpreter shutdown.
+        """Start its thread. If none is to be had, as at the interpreter's shutdown, run it here."""
+        if self._thread is None and not self.ended.is_set:
+            with ignoring(RuntimeError):
+                self.start_thread()
+            if self._thread is None:
+                contextvars.copy_context().run(self._run)
+
+    def start_thread(self) -> None:
+        """Start its thread, or raise `RuntimeError`."""
+        run = contextvars.copy_context().run
+        thread = threading.Thread(target=run, args=[self._run], name=self._thread_name, daemon=True)
+        already_handling = sys.exception()
+        try:
+            thread.start()
+            self._thread = thread
+        except RuntimeError as error:
+            # An interruption can break a lock in `start`, and get replaced by the complaint.
+            for each in related(error, stop_at=already_handling):
+                if is_interruption(each):
+                    raise each from None
+            raise
 
     async def join(self, timeout: float | None) -> bool:
         self.start()
-        return self._ended.block(threading.TIMEOUT_MAX if timeout is None else timeout)
+        return self.ended.block(threading.TIMEOUT_MAX if timeout is None else timeout)
 
     def _run(self) -> None:
         try:
-            run_to_end(self._work())
+            self.result = run_to_end(self._work())
         except BaseException as error:
             self._error = error
-        self._ended.set()
+        self.ended.set()
+
+
+def on_a_thread(fn: Callable[[], object], thread_name: str) -> ThreadJob:
+    """Start a call that may block. Raises `RuntimeError` if no thread is to be had."""
+    job = ThreadJob(lambda: THREADED.call(fn), thread_name)
+    job.start_thread()
+    return job
 
 
 class TaskJob(Job):

@@ -5,7 +5,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -22,7 +22,7 @@ from .._runtime.code.scopes import SCALARS, Origin, Role
 from .._runtime.drivers import Driver
 from .._runtime.fork import reset_now_and_after_fork
 from .._runtime.interruptions import ignoring
-from .._state.attempt import Attempt
+from .._state.attempt import Attempt, work_listeners
 from .files import FilePosition
 from .iterators import Recording, Recordings, is_one_shot
 from .kinds import (
@@ -166,11 +166,12 @@ class CleanSlate(Participant):
         self._recordings = Recordings(callback, self._noting_the_next)
         self._memory: Memory | None = None  # It stays so if no framework's object is found.
         self._containers: list[object] = []  # The user's own, which a request does not own.
-        self._iterator_used_the_database = False
+        self._iterator_used_the_transaction = False
         self._read_by_an_iterator: set[int] = set()  # The ids of files.
 
         # Of the latest attempt.
         self._attempt: Attempt | None = None
+        self._let_through = _guard.LetThrough()
         self._survey: Survey | None = None
         self._own_data = OwnData(self.is_put_back)
         self._rollback_hooks: list[partial[Any]] = []
@@ -182,7 +183,7 @@ class CleanSlate(Participant):
                 if self._attempt is not None:
                     self._put_back(self._attempt, context)
                 self._note(is_first=self._attempt is None)
-            self._attempt = context.attempt
+            self._attempt, self._let_through = context.attempt, context.let_through
             return run(txn)
 
         return run_on_a_clean_slate
@@ -263,14 +264,14 @@ class CleanSlate(Participant):
     @contextmanager
     def _noting_the_next(self, recording: Recording) -> Iterator[None]:
         """An iterator's item is noted when it is first read."""
-        attempt: Any = self._attempt
-        statements = attempt.dbapi_statements
         files = list(self._memory.files.values()) if self._memory is not None else []
         positions = [file.position_now() for file in files]
+        token = work_listeners.set((*work_listeners.get(), self._note_an_iterators_work))
         try:
             yield
         finally:
-            self._iterator_used_the_database |= attempt.dbapi_statements != statements
+            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+                work_listeners.reset(token)
             for file, position in zip(files, positions, strict=True):
                 if file.position_now() != position:
                     self._read_by_an_iterator.add(id(file.stream))
@@ -284,6 +285,11 @@ class CleanSlate(Participant):
                 *own.values(), skip=lambda each: is_an_instance(each) and id(each) not in own
             )
         self._note_items(recording, item)
+
+    def _note_an_iterators_work(self, attempt: Attempt) -> None:
+        """A replay gives the same items, but would leave out what was done to produce them."""
+        if attempt is self._attempt:
+            self._iterator_used_the_transaction = True
 
     def _note_items(self, recording: Recording, items: list[Any]) -> None:
         """Survey an iterator's items, as if the function had been given a list of them."""
@@ -309,13 +315,14 @@ class CleanSlate(Participant):
     def _put_back(self, previous: Attempt, context: AttemptContext) -> None:
         assert self._survey is not None
         asked_for_it = _asked_for_its_retry(previous)
-        is_lifted = previous.guard_was_lifted or context.options.policy.side_effects == "off"
+        is_lifted = self._let_through.was_lifted or context.options.policy.side_effects == "off"
         try:
-            if self._iterator_used_the_database:
+            if self._iterator_used_the_transaction:
                 raise CannotRerun(
-                    "An iterator that was passed in used the database in an attempt that was "
-                    "aborted, and cannot be run again",
-                    "Pass the QuerySet or the query itself, and iterate over it in the function",
+                    "An iterator that was passed in used the database, or queued a hook, in an "
+                    "attempt that was aborted, and cannot be run again",
+                    "Create the iterator inside the function. Pass the QuerySet, the query or the "
+                    "list itself",
                 )
             if not (asked_for_it or is_lifted):
                 left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))

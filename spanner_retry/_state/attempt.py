@@ -18,7 +18,8 @@ differ in what the callback may still make of it, and the strongest comes first:
 
 import enum
 from asyncio import CancelledError
-from collections.abc import Container
+from collections.abc import Callable, Container
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -27,7 +28,7 @@ from typing import Any, Literal, TypeVar
 from google.api_core.exceptions import Aborted
 
 from .._runtime.interruptions import is_interruption, related
-from ..errors import SideEffectError, TransactionUsageError
+from ..errors import TransactionUsageError
 from . import commit_state, failures
 from .commit_state import CommitEvent, CommitState
 from .inserts import missing_table
@@ -55,6 +56,11 @@ class Stage(enum.Enum):
 
 
 _DECIDED = Stage.OVER, Stage.HOOKS
+
+# Each is called whenever the running code, or work that it starts, does something in an attempt.
+work_listeners: ContextVar[tuple[Callable[["Attempt"], None], ...]] = ContextVar(
+    "spanner_retry.work_listeners", default=()
+)
 
 
 class AttemptAborted(Aborted):
@@ -88,9 +94,6 @@ class Attempt:
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.wants_rollback = False  # The callback has asked to return without committing.
-        self.warned_effect: SideEffectError | None = None  # The first that the guard let happen.
-        self.guard_was_lifted = False  # By the user, so an effect may have happened.
-        self.dbapi_statements = 0
         self._sent_last_statement = False
 
         # Handed down from earlier attempts.
@@ -169,7 +172,13 @@ class Attempt:
     def enter(self, stage: Stage) -> None:
         self.stage = stage
 
+    def note_work(self) -> None:
+        """Tell `work_listeners` of a statement, a mutation, a hook or a function that joins."""
+        for listener in work_listeners.get():
+            listener(self)
+
     def queue_hook(self, hook: partial[Any]) -> None:
+        self.note_work()
         self.hooks.append(hook)
 
     def drop_hooks(self, ids: Container[int]) -> None:
@@ -177,14 +186,6 @@ class Attempt:
 
     def queue_rollback_hook(self, hook: partial[Any]) -> None:
         self.rollback_hooks.append(hook)
-
-    def guard_lifted(self) -> None:
-        self.guard_was_lifted = True
-
-    def effect_was_warned_of(self, error: SideEffectError) -> None:
-        self.guard_lifted()
-        if self.warned_effect is None:
-            self.warned_effect = error
 
     def ask_for_rollback(self, wanted: bool) -> None:
         self.wants_rollback = wanted
@@ -322,12 +323,10 @@ class Attempt:
             self.fail(self.schedule.exhausted("deadline"))
         self.raise_if_cannot_commit()
 
-    def count_dbapi_statement(self) -> None:
-        self.dbapi_statements += 1
-
     def check_may_run_statement(self) -> None:
         if self.stage is not Stage.CALLBACK:
             raise self.too_late()
+        self.note_work()
         self.check_may_send()
 
     # The Commit

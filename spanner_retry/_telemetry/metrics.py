@@ -2,36 +2,31 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry import metrics
 
 from .._runtime.interruptions import ignoring
-from .._state.health import Health
 from .scope import SCOPE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
-_HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
 _MOST_NAMES = 200
 
 
-class _Monitor(Protocol):
-    @property
-    def state(self) -> Health: ...
+T = TypeVar("T")
+Readings = Iterable[tuple[str, float]]  # The value of one gauge for each database.
 
+HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
+HEALTH = "spanner_retry.health.state"
+OLDEST_DUE = "spanner_retry.outbox.oldest_due.age"
+DEAD = "spanner_retry.outbox.dead"
+RELAY_HEALTH = "spanner_retry.outbox.relay.healthy"
 
-class _Gauges(Protocol):
-    @property
-    def database(self) -> str: ...
-
-    def gauge(self, name: str) -> float | None: ...
-
-
-relays: weakref.WeakKeyDictionary[_Gauges, None] = weakref.WeakKeyDictionary()
 _names: set[str] = set()
-_monitors: weakref.WeakKeyDictionary[_Monitor, set[str]] = weakref.WeakKeyDictionary()
+_gauge_sources: weakref.WeakKeyDictionary[Any, Callable[[Any, str], Readings]]
+_gauge_sources = weakref.WeakKeyDictionary()
 
 
 class CallInstruments(NamedTuple):
@@ -76,16 +71,13 @@ class Instruments:
         self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
         self.messages = counter("outbox.messages", "Messages that commits stored", "{message}")
         self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
-        meter.create_observable_gauge(
-            "spanner_retry.health.state", [_observe_health], "{state}", str(_HEALTH_LEVELS)
-        )
         for name, unit, what in (
-            ("oldest_due.age", "s", "How long a due message has waited"),
-            ("dead", "{message}", "Messages that are out of deliveries"),
-            ("relay.healthy", "{state}", "1 if a relay is healthy, and 0 if all are not"),
+            (HEALTH, "{state}", str(HEALTH_LEVELS)),
+            (OLDEST_DUE, "s", "How long a due message has waited"),
+            (DEAD, "{message}", "Messages that are out of deliveries"),
+            (RELAY_HEALTH, "{state}", "1 if a relay is healthy, and 0 if all are not"),
         ):
-            observe = functools.partial(_observe_relays, name)
-            meter.create_observable_gauge(f"spanner_retry.outbox.{name}", [observe], unit, what)
+            meter.create_observable_gauge(name, [functools.partial(_observe, name)], unit, what)
 
 
 _instruments_of = functools.lru_cache(maxsize=1)(Instruments)
@@ -109,29 +101,19 @@ def bounded(name: str) -> str:
     return name
 
 
-def watch_health(monitor: _Monitor, database_name: str) -> None:
-    _monitors.setdefault(monitor, set()).add(database_name)
+def add_gauge_source(source: T, read: Callable[[T, str], Readings]) -> None:
+    """For as long as `source` lives, call `read(source, name)` whenever a gauge is collected."""
+    _gauge_sources[source] = read
 
 
-def _observe_health(_: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    return _highest(
-        (database, _HEALTH_LEVELS[monitor.state.name])
-        for reference in _monitors.keyrefs()
-        if (monitor := reference()) is not None
-        for database in list(_monitors[monitor])
-    )
-
-
-def _observe_relays(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-    return _highest(
-        (relay.database, value)
-        for reference in relays.keyrefs()
-        if (relay := reference()) is not None and (value := relay.gauge(name)) is not None
-    )
-
-
-def _highest(values: Iterable[tuple[str, float]]) -> Iterable[metrics.Observation]:
+def _observe(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    """Report the highest value that any source has for each database."""
+    readings: list[tuple[str, float]] = []
+    for reference in _gauge_sources.keyrefs():  # A copy, since other threads may add to them.
+        source = reference()
+        if source is not None:
+            readings += _gauge_sources[source](source, name)
     return [
         metrics.Observation(value, {"db.system.name": "gcp.spanner", "db.namespace": database})
-        for database, value in dict(sorted(values)).items()
+        for database, value in dict(sorted(readings)).items()
     ]

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
-from opentelemetry.trace import SpanKind, TracerProvider
+from opentelemetry.trace import SpanKind
 
+from .._client import Observability
 from .._runtime.interruptions import raise_if_interruption
 from .._state import failures
 from .._state.failures import Abort, abort_of
@@ -33,19 +34,12 @@ _OUTCOMES = {
 _NO_SPAN = Span(None, "", {})
 
 
-class Client(Protocol):
-    tracer_provider: TracerProvider | None
-
-    @property
-    def server(self) -> Attributes: ...
-
-
 class Telemetry:
     """The two `_ended` methods are safe to call again, as they are after an interruption."""
 
     def __init__(
         self,
-        client: Client,
+        client: Observability,
         database: str,
         name: str,
         schedule: Schedule,

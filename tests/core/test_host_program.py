@@ -313,7 +313,7 @@ from tests.load.test_health_states import DOWN, Admission
 budget, monitor = RetryBudget(), HealthMonitor(window=1, halt_after=1e-9, on_change=print)
 locks = budget._lock, monitor._lock, monitor._announcer._one_at_a_time, _queue.lock
 monitor._states.record(0, DOWN, None)
-monitor._states._pinger = type("Pinger", (), {"has_left": False})
+monitor._states._ping_is_lost = lambda: False
 locks += (_installer._lock,)
 holder = threading.Thread(target=lambda: [lock.acquire() for lock in locks])
 holder.start()

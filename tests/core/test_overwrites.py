@@ -1,9 +1,13 @@
 """One function's mutation never wipes out the write of another that shares its transaction."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from google.cloud.spanner_v1 import KeyRange, KeySet
 
 from spanner_retry import TransactionUsageError
+from spanner_retry._call.joining import Overwrites
 
 from ..harness import SELECT, UNTOUCHED, decorated, done, rows, set_balance
 
@@ -137,3 +141,29 @@ def test_in_postgresql(bank, joined, account):
     else:
         with pytest.raises(TransactionUsageError, match="the mutation would undo it"):
             bank.run(callback)
+
+
+def test_two_threads_that_are_both_the_first_to_join(threads_bank, monkeypatch):
+    """Each would set up the check. The one that is kept must be the one that hears the writes."""
+    bank, set_up = threads_bank, Overwrites.__init__
+    delays = [0.2, 0.1]
+
+    def slowly(self, context):
+        time.sleep(delays.pop())
+        set_up(self, context)
+
+    @decorated(bank, bank.database, join=True)
+    async def debit(txn):
+        [[balance]] = await rows(txn.execute_sql(SELECT))
+        await bank.sleep(0.2)
+        set_balance(txn, "alice", balance - 10)
+
+    def pay(txn):
+        with ThreadPoolExecutor(2) as pool:
+            for job in [pool.submit(debit), pool.submit(debit)]:
+                job.result()
+
+    monkeypatch.setattr(Overwrites, "__init__", slowly)
+    with pytest.raises(TransactionUsageError, match="a write would be lost"):
+        bank.run(pay)
+    assert bank.balances() == UNTOUCHED

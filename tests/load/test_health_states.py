@@ -3,8 +3,8 @@
 import pytest
 
 from spanner_retry import Health
-from spanner_retry._state.health import Admission, HealthStates
 from spanner_retry._state.schedule import Verdict
+from spanner_retry.health import Admission, HealthStates
 
 from ..harness import Clock
 
@@ -25,7 +25,7 @@ class States(HealthStates):
 
     def after(self, seconds, essential=False):
         self.clock.now += seconds
-        return self.admit(self, essential=essential)
+        return self.admit(lambda: self.has_left, essential=essential)
 
 
 def test_the_failing_share_of_the_last_calls_degrades():

@@ -12,13 +12,15 @@ from unittest import mock
 
 from spanner_retry._call.seam import SEAM
 from spanner_retry._load import contention, learned_queue
-from spanner_retry._outbox import holder as running
+from spanner_retry._outbox import holder
+from spanner_retry._outbox.relay import run
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 _MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in ("", "_FOR_RW")]
 # What the package keeps for a whole process, and how to make a new one of each.
 PROCESS_WIDE = [
-    (running, "relays", dict),
+    (holder, "relay_wakers", dict),
+    (run, "_running", dict),
     (learned_queue, "_shared", learned_queue._Shared),
     (contention, "_queue", contention._Queue),
 ]

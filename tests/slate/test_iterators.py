@@ -1,17 +1,29 @@
 """Arguments that can be read only once."""
 
+import asyncio
 import collections
 import csv
 import functools
 import itertools
+import operator
+import queue
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spanner_retry import TransactionUsageError, current_attempt, run_with_retry, transactional
+from spanner_retry import (
+    TransactionUsageError,
+    after_commit,
+    after_rollback,
+    current_attempt,
+    read_with_retry,
+    run_with_retry,
+    transactional,
+)
 from spanner_retry.testing import FakeDatabase
 
-from ..harness import SELECT, as_plain_function, done
+from ..harness import CREDIT, DEBIT, SELECT, UNTOUCHED, as_plain_function, done, set_balance
 
 IDS = ["a", "b", "c"]
 
@@ -168,3 +180,70 @@ def test_the_items_are_let_go_when_the_call_ends():
         return weakref.ref(next(items))
 
     assert run_with_retry(FakeDatabase(aborts=1), first, (Item() for _ in range(2)))() is None
+
+
+WORK = {
+    "DML": lambda bank, txn: txn.execute_update(DEBIT),
+    "a mutation": lambda bank, txn: set_balance(txn, "alice", 90),
+    "a query": lambda bank, txn: list(txn.execute_sql(SELECT)),
+    "a hook": lambda bank, txn: after_commit(bank.receipts.append, "sent"),
+    "a rollback hook": lambda bank, txn: after_rollback(bank.seen.append, "undone"),
+    "a function that joins": lambda bank, txn: transactional(bank.database, join=True)(bool_of)(),
+}
+
+
+def bool_of(txn):
+    return bool(txn)
+
+
+def in_a_thread(fn, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(fn, *args).result()
+
+
+@pytest.mark.parametrize("work", WORK.values(), ids=WORK)
+@pytest.mark.parametrize("run", [operator.call, in_a_thread])
+def test_a_generator_that_did_a_part_of_the_work_is_not_replayed(threads_bank, work, run):
+    bank, in_use = threads_bank, queue.SimpleQueue()
+
+    def pay(txn, steps):
+        in_use.put(txn)
+        list(steps)
+        txn.execute_update(CREDIT)
+
+    def steps():
+        yield run(work, bank, in_use.get())
+
+    bank.faults.abort()
+    with pytest.raises(TransactionUsageError, match="Create the iterator inside the function"):
+        bank.run(pay, steps())
+    assert (bank.balances(), bank.receipts) == (UNTOUCHED, [])
+    in_use = queue.SimpleQueue()
+    bank.run(pay, steps())
+    assert bank.balances()["bob"] == 10
+
+
+def test_but_work_that_goes_on_beside_a_generator_is_not_its_own(asyncio_bank):
+    async def ids():
+        for key in IDS:
+            await asyncio.sleep(0.02)
+            yield key
+
+    async def insert(txn, key):
+        txn.insert("Ledger", ["Id"], [[key]])
+
+    async def load_each(txn, keys):
+        async with asyncio.TaskGroup() as tasks:
+            async for key in keys:
+                tasks.create_task(insert(txn, key))
+
+    asyncio_bank.faults.abort()
+    asyncio_bank.run(load_each, ids())
+    assert stored(asyncio_bank) == IDS
+
+
+def test_and_nor_is_a_call_of_its_own_on_another_database(threads_bank):
+    other = FakeDatabase()
+    threads_bank.faults.abort()
+    threads_bank.run(load, (read_with_retry(other, lambda _, key: key, key) for key in IDS))
+    assert stored(threads_bank) == IDS

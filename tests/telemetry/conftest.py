@@ -44,6 +44,6 @@ def backend(monkeypatch, caplog):
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: backend.tracing)
     monkeypatch.setattr(metrics, "get_meter_provider", lambda: backend.metering)
     monkeypatch.setattr(our_metrics, "_names", set())
-    our_metrics.relays.clear()  # A relay that has drained reports until it is collected.
+    our_metrics._gauge_sources.clear()  # A relay that has drained reports until it is collected.
     caplog.set_level(logging.DEBUG, "spanner_retry")
     return backend

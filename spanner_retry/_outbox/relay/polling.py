@@ -104,7 +104,6 @@ class Poller:
 
 
 _LONGEST_COUNT = 30.0
-_AGE, _DEAD, _HEALTHY = "oldest_due.age", "dead", "relay.healthy"
 
 
 class Surveyor:
@@ -122,21 +121,22 @@ class Surveyor:
         self._jobs: dict[str, Job] = {}
         self._window = ScanWindow()
         self._is_closed = False
-        metrics.relays[self] = None
+        metrics.add_gauge_source(self, Surveyor._read_gauge)
 
-    def gauge(self, name: str) -> float | None:
-        if name == _HEALTHY and (is_healthy := self.is_healthy) is not None:
-            return int(is_healthy())
-        return None if self._is_closed else self._values.get(name)
+    def _read_gauge(self, name: str) -> metrics.Readings:
+        is_healthy, value = self.is_healthy, self._values.get(name)
+        if name == metrics.RELAY_HEALTH and is_healthy is not None:
+            return [(self.database, int(is_healthy()))]
+        return [] if self._is_closed or value is None else [(self.database, value)]
 
     def start(self, oldest_polled: datetime | None) -> None:
         """Start the measurements in the background.
 
         `oldest_polled` is when the oldest row in the relay's backlog became due.
         """
-        self._start(_AGE, lambda: self._raise_the_floor(oldest_polled))
+        self._start(metrics.OLDEST_DUE, lambda: self._raise_the_floor(oldest_polled))
         if metrics.instruments() is not None:
-            self._start(_DEAD, self._patient_store.count_dead)
+            self._start(metrics.DEAD, self._patient_store.count_dead)
 
     async def wait(self, timeout: float | None) -> None:
         for job in self._jobs.values():

@@ -1,6 +1,7 @@
 """One `run()`, `run_async()` or `drain()`: a loop that decides on a step, and takes it."""
 
 import asyncio
+import atexit
 import contextvars
 import functools
 import math
@@ -13,14 +14,15 @@ from typing import Any
 from google.api_core.exceptions import PermissionDenied
 
 from ..._call.seam import SEAM
-from ..._runtime.drivers import Driver, Event, run_to_end
+from ..._runtime.drivers import Driver, Event, on_a_thread, run_to_end
+from ..._runtime.fork import clear_after_fork
 from ..._runtime.interruptions import raise_if_interruption
 from ..._state import failures
 from ..._telemetry import metrics
 from ...errors import RetryLater, TransactionUsageError
 from .. import ordering, registry, rows
-from ..calling import MOST_OVERDUE_THREADS, HookCaller, InAThread
-from ..holder import Holder, hold_until_it_ends, relays
+from ..calling import MOST_OVERDUE_THREADS, HookCaller, wait_for_thread
+from ..holder import Holder, hold_until_it_ends, relay_wakers
 from ..messages import Durable, Message, deliver
 from ..store import FAILURES, PAGE, TICK, Scan, Store
 from ..telemetry import OutboxTelemetry
@@ -107,7 +109,7 @@ class Workers:
     def _start(self, message: Message) -> None:
         if not self._driver.asynchronous and self._threads <= self._running.total():
             try:
-                threading.Thread(target=self._work, name="spanner_retry.relay", daemon=True).start()
+                on_a_thread(self._work, "spanner_retry.relay")
                 self._threads += 1
             except RuntimeError as error:  # As at the interpreter's shutdown, in some versions.
                 self.failure = error
@@ -238,7 +240,8 @@ class RelayRun:
 
     async def work(self) -> None:
         try:
-            relays[self] = self._telemetry.database
+            _running[self] = None
+            relay_wakers[self.wake] = self._telemetry.database
             if not self.state.settings.drains:
                 self.surveyor.is_healthy = self.is_healthy
             try:
@@ -412,9 +415,9 @@ class RelayRun:
             self.stop()
             return True
 
-        request = InAThread(lambda: run_to_end(work()))
-        await request.wait(self._driver, math.inf, stop_after_it)
-        request.result()
+        request = on_a_thread(lambda: run_to_end(work()), "spanner_retry.relay.request")
+        await wait_for_thread(request, self._driver, math.inf, stop_after_it)
+        request.raise_error()
 
     def _start_survey(self) -> None:
         polled = self.state.backlog.entries()
@@ -443,5 +446,22 @@ class RelayRun:
         self._workers.close()
         if not self.state.settings.drains:
             self.surveyor.close()
-        relays.pop(self, None)
+        relay_wakers.pop(self.wake, None)
+        _running.pop(self, None)
         self._ended.set()
+
+
+_running: dict[RelayRun, None] = clear_after_fork({})
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Stop every relay as the process exits.
+
+    One on a daemon thread would otherwise die before it had recorded its last deliveries.
+    """
+    runs = list(_running)
+    for run in runs:
+        run.stop()
+    for run in runs:
+        run.wait_at_exit()
