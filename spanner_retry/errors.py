@@ -154,8 +154,8 @@ class GiveUp(SpannerRetryError):
     """Raised by a durable hook, makes its message dead at once. `reason` is stored with it."""
 
     def __init__(self, reason: object) -> None:
-        super().__init__(reason := str(reason))
-        self.reason = reason
+        self.reason = str(reason)
+        super().__init__(self.reason)
 
 
 class RetryLater(SpannerRetryError):
@@ -179,7 +179,7 @@ class RetryLater(SpannerRetryError):
 
 
 def _seconds_until(http_date: object) -> float:
-    """NaN if it is no date."""
+    """Count the seconds until an HTTP date. Anything else gives NaN."""
     try:
         moment = parsedate_to_datetime(str(http_date))
     except ValueError:
@@ -207,7 +207,10 @@ def _restore(kind: type[SpannerRetryError], args: tuple[Any, ...]) -> SpannerRet
 
 
 def _picklable(value: Any) -> Any:
-    """The value, or its repr: a hook's odd error must not hide that the commit happened."""
+    """Return the value, or its repr if it cannot be pickled.
+
+    A hook's odd error must not hide that the commit happened.
+    """
     try:
         pickle.loads(pickle.dumps(value))
     except Exception:

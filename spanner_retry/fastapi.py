@@ -58,7 +58,9 @@ def idempotent(
         transaction = make_transactional(endpoint)
 
         @functools.wraps(endpoint)
-        async def respond(*args: Any, _exchange: _Exchange, _scope: object, **kwargs: Any) -> Any:
+        async def respond(
+            *args: Any, _exchange: _FastApiExchange, _scope: object, **kwargs: Any
+        ) -> Any:
             _exchange.prepare(transaction, args, kwargs)
             return await _exchange.respond(
                 _exchange.header, _scope, await _describe(_exchange.request), retention
@@ -81,12 +83,16 @@ async def _new_exchange(
     response: Response,
     jobs: BackgroundTasks,
     header: Annotated[str | None, Header(alias=http.HEADER, description=_ABOUT_THE_HEADER)] = None,
-) -> "_Exchange":
-    """The header is optional to FastAPI, so that a missing one gets our 400 and not its 422."""
-    return _Exchange(request, response, jobs, header)
+) -> "_FastApiExchange":
+    """Make the exchange for one request, as a dependency.
+
+    The header is optional to FastAPI, so that a missing one gets our 400 and not its 422.
+    """
+    return _FastApiExchange(request, response, jobs, header)
 
 
 async def _describe(request: Request) -> object:
+    """Build what must be equal in a repeat of this request."""
     content_type = request.headers.get("content-type", "")
     body = None
     with suppress(RuntimeError):  # FastAPI has read it as a form.
@@ -106,8 +112,11 @@ async def _describe(request: Request) -> object:
     return http.describe(request.method, request.scope["path"], query, content)
 
 
-class _Exchange(http.Exchange):
-    """`settings` is FastAPI's `Response` parameter, on which a status and headers may be set."""
+class _FastApiExchange(http.Exchange):
+    """One request to an endpoint of FastAPI's.
+
+    `settings` is FastAPI's `Response` parameter, on which a status and headers may be set.
+    """
 
     def __init__(
         self, request: Request, settings: Response, jobs: BackgroundTasks, header: str | None
@@ -116,7 +125,7 @@ class _Exchange(http.Exchange):
         self._settings, self._jobs = settings, jobs
 
     def prepare(self, transaction: Transactional, args: Any, kwargs: dict[str, Any]) -> None:
-        """The dependencies have run, and what they have set is kept for every attempt."""
+        """Note what the dependencies have set, which every attempt is to start from."""
         self._transaction, self._args, self._kwargs = transaction, args, kwargs
         self._status_before = self._settings.status_code
         self._headers_before = list(self._settings.raw_headers)
@@ -189,6 +198,7 @@ async def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _serialized(result: object, route: Any) -> object:
+    """Pass a result through the route's `response_model`, as FastAPI does."""
     if route.response_model is None:
         return jsonable_encoder(result)
     if id(route) not in _adapters:

@@ -1,4 +1,8 @@
-"""A health state shared between calls, so that retries do not feed an outage."""
+"""A health state shared between calls, so that retries do not feed an outage.
+
+A `HealthMonitor` is what a user holds. It keeps a lock around `HealthStates`, which has the rules,
+and tells `on_change` of each transition. A call meets it through `_load/admission.py`.
+"""
 
 from __future__ import annotations
 
@@ -108,6 +112,7 @@ class HealthMonitor:
         self._states.forget_ping()
 
     def _update(self, change: Callable[[HealthStates], T]) -> T:
+        """Apply a change under the lock, and then report any transition that it caused."""
         announcer = self._announcer
         with self._lock:
             result = change(self._states)
@@ -133,6 +138,7 @@ class _Announcer:
         self._one_at_a_time = threading.RLock()
 
     def start(self) -> None:
+        """Start announcing the events, and give a quick `on_change` a moment to finish."""
         loop = None
         with ignoring(RuntimeError):
             loop = asyncio.get_running_loop()
@@ -174,6 +180,8 @@ class Admission(enum.Enum):
 
 
 class HealthStates:
+    """Moves between NORMAL, DEGRADED and HALTED, and says which calls may run."""
+
     def __init__(
         self, window: int, degraded_ratio: float, halt_after: float, clock: Callable[[], float]
     ) -> None:
@@ -218,6 +226,7 @@ class HealthStates:
         return Admission.PING if must_ping else Admission.RUN
 
     def record(self, epoch: int, verdict: Verdict, error: BaseException | None) -> None:
+        """Count how a call went. One that began in an earlier state no longer counts."""
         failed = verdict is not Verdict.ANSWERED
         if failed:
             self._last_error = error
@@ -265,6 +274,7 @@ class HealthStates:
         return self.state is Health.DEGRADED and not recovering and self._clock() >= self._halt_at
 
     def _enter(self, state: Health) -> None:
+        """Move to that state, start counting anew, and leave an event for the owner."""
         if state is self.state:
             return
         self.state, self.since = state, datetime.now(UTC)

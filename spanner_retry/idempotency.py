@@ -8,12 +8,13 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from uuid import UUID
 
-from . import _orm
+from ._api import databases
 from ._api.run import prepare, run_in_this_thread, runs_its_call, take_options
 from ._call.call import Call
 from ._call.seam import Fake
 from ._once import fingerprints, keys
 from ._once.settling import resolve_commit
+from ._orm.binding import Orm
 from ._runtime.drivers import ASYNCIO, THREADED, Driver
 from .errors import KeyReused, TransactionUsageError
 
@@ -28,7 +29,7 @@ Key = str | UUID | int
 
 
 def run_once(
-    database: Database | _orm.Orm | Fake,
+    database: Database | Orm | Fake,
     key: Key,
     fn: Callable[..., R],
     /,
@@ -68,14 +69,14 @@ async def run_once_async(
     return _prepare(ASYNCIO, database, key, fn, args, kwargs)
 
 
-def resolve(database: Database | _orm.Orm, commit_id: str) -> datetime | None:
+def resolve(database: Database | Orm, commit_id: str) -> datetime | None:
     """The timestamp of an unknown commit, or `None` once it can never commit. No hook runs.
 
     Raises:
         CommitOutcomeUnknown: The database is still out of reach. Ask again later.
         TransactionUsageError: The id is malformed, from another database, or expired.
     """
-    found, _ = _orm.resolve(database, THREADED)
+    found, _ = databases.resolve(database, THREADED)
     return cast(
         datetime | None,
         THREADED.run_or_return_awaitable(resolve_commit(THREADED, found, commit_id)),
@@ -84,7 +85,7 @@ def resolve(database: Database | _orm.Orm, commit_id: str) -> datetime | None:
 
 async def resolve_async(database: AsyncDatabase, commit_id: str) -> datetime | None:
     """`resolve` for a database of `AsyncClient`."""
-    found, _ = _orm.resolve(database, ASYNCIO)
+    found, _ = databases.resolve(database, ASYNCIO)
     return await resolve_commit(ASYNCIO, found, commit_id)
 
 
@@ -96,6 +97,7 @@ def _prepare(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Call:
+    """Take out the options for a key, and put the call together with its claim."""
     ours = take_options(kwargs, {"idempotency_fingerprint", "idempotency_retention"}, fn)
     given = ours.get("idempotency_fingerprint")
     if callable(given):

@@ -104,6 +104,7 @@ class RetryPolicy:
 
 
 def _module_names(given: object) -> tuple[str, ...]:
+    """Check `allow_modules`, and return its names without spaces or a final `.*`."""
     names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     cleaned = []
     for name in names:
@@ -119,6 +120,7 @@ def _module_names(given: object) -> tuple[str, ...]:
 
 
 def _errors_to_retry(given: object) -> _Classes | _Predicate:
+    """Check `retry_on`, and return a tuple of classes or the function."""
     if callable(given) and not isinstance(given, type):
         if callables.accepts(given, 1) is False or callables.is_coroutine_function(given):
             raise TypeError(f"retry_on must be a plain function of one argument, not {given!r}")

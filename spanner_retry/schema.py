@@ -1,6 +1,7 @@
 """The tables for settled commits, idempotency keys and durable hooks. No call creates them."""
 
-from ._once.tables import COMMITS, KEYS
+from ._once.keys import KEYS
+from ._once.settling import COMMITS
 from ._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
 from ._runtime import checks
 from ._storage.tables import DIALECTS, Dialect, statements_to_create

@@ -24,6 +24,7 @@ from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, a
 from spanner_retry.testing import Emulator, FaultProxy
 
 from .harness import DDL, MULTIPLEXED, SLACK, Bank, done, rows
+from .wire_faults import cut_connections, forget_rpcs, inject
 
 ACCOUNTS = [f"account-{number}" for number in range(5)]
 OPENING = 1_000_000
@@ -63,7 +64,7 @@ def unleash(faults, rng):
 
     def connection_dropped(rpc):
         list(rpc.forward())
-        faults._relay.cut()
+        cut_connections(faults)
         return hang_before(rpc)
 
     def unavailable(rpc):
@@ -89,7 +90,7 @@ def unleash(faults, rng):
     def strikes(rpc):
         return "session" not in rpc.places and rng.random() < sum(odds.values())
 
-    faults._inject("any", act, times=None, when=strikes)
+    inject(faults, "any", act, times=None, when=strikes)
     return fired
 
 
@@ -179,7 +180,7 @@ def soak(calls, settle, per_round=1000):
             os.environ.update(dict.fromkeys(MULTIPLEXED, str(multiplexed)))
             ended, overrun = run_round(bank, rng, per_round, 1 if multiplexed else 4, settle)
             endings, worst = endings + ended, max(worst, overrun)
-            faults._log.clear()
+            forget_rpcs(faults)
             gc.collect()
             threads = [t for t in threading.enumerate() if not t.name.startswith("fault-proxy")]
             print(

@@ -29,6 +29,8 @@ from spanner_retry import (
     transactional,
 )
 
+from .wire_faults import rpcs_seen
+
 ROOT = Path(__file__).parents[1]
 DDL = [
     "CREATE TABLE Accounts (Id STRING(64) NOT NULL, Balance INT64 NOT NULL) PRIMARY KEY (Id)",
@@ -53,7 +55,7 @@ NOTES = {
     "not committed": "was not committed",
     "unknown": "is unknown",
 }
-SLACK = 0.5  # For a busy machine. `engine/test_time.py` checks the same bounds with no slack.
+SLACK = 0.5  # For a busy machine. `call/test_time.py` checks the same bounds with no slack.
 
 
 class Fixed:
@@ -238,7 +240,7 @@ class Bank:
         return dict(self.table("SELECT Id, Balance FROM Accounts"))
 
     def wire(self, place="any"):
-        return [rpc for rpc in list(self.faults._log) if place in rpc.places]
+        return [rpc for rpc in rpcs_seen(self.faults) if place in rpc.places]
 
 
 def mostly_long(cases, every):

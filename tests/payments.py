@@ -22,6 +22,7 @@ from spanner_retry import schema
 from spanner_retry.testing import Emulator, FaultProxy
 
 from .harness import MULTIPLEXED, ROOT
+from .wire_faults import inject
 
 DDL = ";".join([(ROOT / "emulator/schema.sql").read_text().rstrip().rstrip(";"), *schema.ddl()])
 OPENING = 1_000_000
@@ -102,7 +103,7 @@ def pay_through_faults(direct, faults, count, kill_every):
 
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(Worker(variables))) for _ in range(2)]
-        faults._inject("commit", at_a_payments_commit, times=None, when=is_a_payment)
+        inject(faults, "commit", at_a_payments_commit, times=None, when=is_a_payment)
         stack.callback(faults.clear)
         with ThreadPoolExecutor(3) as clients:  # So the two sends of a payment often overlap.
             sends = [[clients.submit(answer, n, each) for each in workers] for n in range(count)]

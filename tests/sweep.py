@@ -49,6 +49,7 @@ from spanner_retry.testing import Emulator, FaultProxy
 
 from . import wire_faults as wire
 from .harness import DDL, MULTIPLEXED, Bank, Fixed, done, rows, said
+from .wire_faults import forget_rpcs
 
 PACKAGE = str(Path(spanner_retry.__file__).parent)
 LEASE = 1
@@ -201,20 +202,17 @@ class Sweep:
             await rows(txn.execute_sql("SELECT 1"))
             await done(txn.execute_update(f"INSERT INTO Ledger (Id) VALUES ('{key}/dml')"))
         txn.insert("Ledger", ["Id"], [[f"{key}/{uuid.uuid4()}"]])
-        if self.route.declines and not self.faults_are_left():
+        if self.route.declines and not wire.is_yet_to_fire(self.faults):
             raise Declined
 
     async def read(self, snapshot):
         return await rows(snapshot.execute_sql("SELECT 1"))
 
-    def faults_are_left(self):
-        return any(not f.cleared and not f.fired for f in self.faults._faults)
-
     async def interrupt_at(self, point):
         """Whether the call had that many points."""
         bank, key, caught = self.bank, uuid.uuid4().hex[:16], None
-        self.faults._faults.clear()
-        self.faults._log.clear()
+        wire.forget_faults(self.faults)
+        forget_rpcs(self.faults)
         self.route.prepare(self)
         trap = Trap(point, self.kind())
         try:

@@ -1,8 +1,33 @@
-"""Faults too exotic for the public kit, written against the proxy's inside."""
+"""Faults too exotic for the public kit. The other tests reach into the proxy only through here."""
 
 from google.cloud.spanner_v1 import types
 from google.protobuf.any_pb2 import Any
 from google.rpc import code_pb2, error_details_pb2, status_pb2
+
+
+def inject(faults, at, action, **options):
+    """Have `action(rpc)` answer an RPC at that place. It takes `times`, and `when(rpc)`."""
+    faults._inject(at, action, **options)
+
+
+def rpcs_seen(faults):
+    return list(faults._log)
+
+
+def forget_rpcs(faults):
+    faults._log.clear()
+
+
+def forget_faults(faults):
+    faults._faults.clear()
+
+
+def is_yet_to_fire(faults):
+    return any(not each.cleared and not each.fired for each in faults._faults)
+
+
+def cut_connections(faults):
+    faults._bridge.cut()
 
 
 def status(message, retry_delay):
@@ -20,7 +45,7 @@ def abort_with_details(faults, retry_delay, message="Transaction was aborted."):
         details = status(message, retry_delay).SerializeToString()
         rpc.fail("ABORTED", message, trailers=(("grpc-status-details-bin", details),))
 
-    faults._inject("commit", action)
+    inject(faults, "commit", action)
 
 
 def abort_in_batch_status(faults, retry_delay=0):
@@ -29,7 +54,7 @@ def abort_in_batch_status(faults, retry_delay=0):
         reply = types.ExecuteBatchDmlResponse(status=status("Aborted", retry_delay))
         yield types.ExecuteBatchDmlResponse.serialize(reply)
 
-    faults._inject("dml", action, when=lambda rpc: rpc.method == "ExecuteBatchDml")
+    inject(faults, "dml", action, when=lambda rpc: rpc.method == "ExecuteBatchDml")
 
 
 def fail_after_effect(faults, at, code, message="Injected", skip=0):
@@ -40,7 +65,7 @@ def fail_after_effect(faults, at, code, message="Injected", skip=0):
         list(rpc.forward())
         rpc.fail(code, message)
 
-    faults._inject(at, action, when=lambda rpc: seen.append(rpc) or len(seen) > skip)
+    inject(faults, at, action, when=lambda rpc: seen.append(rpc) or len(seen) > skip)
 
 
 def swallow_reply(faults, at):
@@ -51,11 +76,11 @@ def swallow_reply(faults, at):
         rpc.wait()
         return ()
 
-    faults._inject(at, action)
+    inject(faults, at, action)
 
 
 def push_back(faults, at, retry_delay, times=1):
-    faults._inject(at, lambda rpc: rpc.fail("RESOURCE_EXHAUSTED", "Busy", retry_delay), times=times)
+    inject(faults, at, lambda rpc: rpc.fail("RESOURCE_EXHAUSTED", "Busy", retry_delay), times=times)
 
 
 def lose_session(faults, at):
@@ -72,7 +97,7 @@ def lose_session(faults, at):
         rpc.roll_back()
         rpc.fail("NOT_FOUND", f"Session not found: {lost[0]}")
 
-    faults._inject("any", action, times=None, when=is_lost)
+    inject(faults, "any", action, times=None, when=is_lost)
 
 
 def ask_for_second_commit(faults):
@@ -82,7 +107,7 @@ def ask_for_second_commit(faults):
         reply = types.CommitResponse(precommit_token={"precommit_token": b"t", "seq_num": 9})
         yield types.CommitResponse.serialize(reply)
 
-    faults._inject("commit", refuse)
+    inject(faults, "commit", refuse)
 
 
 def stream_row_by_row(faults, interrupt, *, tokens=True, at="query"):
@@ -107,7 +132,7 @@ def stream_row_by_row(faults, interrupt, *, tokens=True, at="query"):
             yield chunk.SerializeToString()
         interrupt(rpc, len(values))
 
-    faults._inject(at, action, times=None, when=lambda rpc: "Streaming" in rpc.method)
+    inject(faults, at, action, times=None, when=lambda rpc: "Streaming" in rpc.method)
 
 
 def once_at(position, code):
@@ -146,5 +171,5 @@ def add_precommit_tokens(faults):
                 reply.precommit_token.precommit_token = b"token %d" % issued[-1]
             yield reply.SerializeToString()
 
-    faults._inject("any", action, times=None, when=lambda rpc: rpc.method in kinds)
+    inject(faults, "any", action, times=None, when=lambda rpc: rpc.method in kinds)
     return issued

@@ -1,7 +1,7 @@
 """The entry points, which put a call together.
 
-`run.py` and `decorator.py` separate our options from the user's arguments, find the database, and
-choose the features that the call needs. Each feature is a participant, which they hand to a `Call`.
-They then run that call on the caller's thread or task, and return or raise its outcome. `relay.py`
-does the same for a relay. No rule lives here.
+`run.py` and `decorator.py` separate our options from the user's arguments, have `databases.py` find
+the database, and choose the features that the call needs. Each feature is a participant, which they
+hand to a `Call`. They then run that call on the caller's thread or task, and return or raise its
+outcome. No rule lives here.
 """

@@ -22,10 +22,9 @@ from typing import (
 )
 from uuid import UUID
 
-from .. import _orm
+from .._call.branches import MustBeAwaited
 from .._call.call import Call
 from .._call.context import JoinedFunction
-from .._call.databases import is_factory
 from .._call.joining import attempt_to_join, run_joined
 from .._call.options import (
     DECORATOR_OPTIONS,
@@ -38,12 +37,12 @@ from .._call.options import (
     right_place_for,
 )
 from .._call.seam import Fake
-from .._call.starters import MustBeAwaited
 from .._once import fingerprints, keys
-from .._orm.binding import Handle
+from .._orm.binding import Binding, Handle, Orm, joining
 from .._runtime import callables, checks
 from .._runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
+from . import databases
 from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_call
 
 if TYPE_CHECKING:
@@ -61,6 +60,8 @@ H = TypeVar("H", bound="Transaction | AsyncTransaction | Snapshot | AsyncSnapsho
 
 
 class _Decorator(Protocol):
+    """Tells a type checker that the decorated function loses its `txn`."""
+
     @overload
     def __call__(self, f: Callable[Concatenate[H, P], R], /) -> Callable[P, R]: ...
     @overload
@@ -70,7 +71,7 @@ class _Decorator(Protocol):
 
 
 def transactional(
-    database: Database | AsyncDatabase | _orm.Orm | Fake | Callable[..., Any],
+    database: Database | AsyncDatabase | Orm | Fake | Callable[..., Any],
     *,
     join: bool = False,
     read_only: bool = False,
@@ -136,8 +137,10 @@ def transactional_of(
     checks.instance("read_only", read_only, bool)
     if read_only:
         parse_for_a_read(options | {"idempotency_key": idempotency_key})
-    elif stale := [name for name in READ_OPTIONS - RESERVED if options.pop(name, None) is not None]:
-        raise TransactionUsageError(f"`{min(stale)}` is only for reads. Add read_only=True.")
+    else:
+        for name in sorted(READ_OPTIONS - RESERVED):
+            if options.pop(name, None) is not None:
+                raise TransactionUsageError(f"`{name}` is only for reads. Add read_only=True.")
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
     parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
@@ -196,13 +199,17 @@ class Transactional:
         self._joined = joined if join else None
 
     def wrapper(self) -> Callable[..., Any]:
+        """Build the function that callers get. It joins an attempt, or starts a call."""
+
         def call_sync(*args: Any, **kwargs: Any) -> Any:
-            found = self._ask_factory(args) if self._has_factory() else self._database
-            target = _orm.resolve(found, THREADED, to_read=self._read_only)
-            joining = self._join(*target, args, kwargs)
-            if joining is None:
+            found = self._database
+            if databases.is_factory(found):
+                found = self._ask_factory(args)
+            target = databases.resolve(found, THREADED, to_read=self._read_only)
+            joined = self._join(*target, args, kwargs)
+            if joined is None:
                 return run_in_this_thread(self._new_call(*target, args, kwargs))
-            result, error = THREADED.run_or_return_awaitable(joining)
+            result, error = THREADED.run_or_return_awaitable(joined)
             if error is not None:
                 raise error
             return result
@@ -210,12 +217,14 @@ class Transactional:
         @runs_its_call
         async def call_async(*args: Any, **kwargs: Any) -> Call | Joined:
             found = self._database
-            if self._has_factory() and inspect.isawaitable(found := self._ask_factory(args)):
-                found = await found
-            target = _orm.resolve(found, ASYNCIO, to_read=self._read_only)
-            joining = self._join(*target, args, kwargs)
-            if joining is not None:
-                return Joined((await joining)[0])
+            if databases.is_factory(found):
+                found = self._ask_factory(args)
+                if inspect.isawaitable(found):
+                    found = await found
+            target = databases.resolve(found, ASYNCIO, to_read=self._read_only)
+            joined = self._join(*target, args, kwargs)
+            if joined is not None:
+                return Joined((await joined)[0])
             return self._new_call(*target, args, kwargs)
 
         wrapper: Any = call_async if self._driver.asynchronous else call_sync
@@ -231,9 +240,6 @@ class Transactional:
         one_call._given_claim = claim
         return one_call.wrapper()
 
-    def _has_factory(self) -> bool:
-        return is_factory(self._database) and not _orm.is_orm(self._database)
-
     @functools.cached_property
     def _factory_takes(self) -> int:
         return 0 if callables.accepts(self._database, 0) else self._before
@@ -244,11 +250,15 @@ class Transactional:
     def _join(
         self,
         database: Any,
-        binding: _orm.Binding | None,
+        binding: Binding | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Coroutine[Any, Any, tuple[Any, Exception | None]] | None:
-        if self._joined is None or (outer := attempt_to_join(database)) is None:
+        """Return a coroutine that runs the function in its caller's attempt, if it is to join."""
+        if self._joined is None:
+            return None
+        outer = attempt_to_join(database)
+        if outer is None:
             return None
 
         def run(txn: Any) -> Any:
@@ -257,7 +267,7 @@ class Transactional:
         def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
             return self._claim(args, kwargs).run_joined(run, self._driver, txn)
 
-        whole = _orm.joining(run_once if self._keying else run, outer, binding, self._driver)
+        whole = joining(run_once if self._keying else run, outer, binding, self._driver)
         takes_turns = binding is not None or not self._read_only  # An ORM's session is shared.
         return run_joined(
             outer, self._joined, whole, database, self._driver, takes_turns=takes_turns
@@ -277,10 +287,11 @@ class Transactional:
     def _new_call(
         self,
         database: Any,
-        binding: _orm.Binding | None,
+        binding: Binding | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Call:
+        """Put together the call for one set of arguments."""
         settings = (parse_for_a_read if self._read_only else parse)(self._options)
         before = self._before
         if self._key_of is not None:

@@ -6,21 +6,26 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
-from .. import _client, _guard, _load, _orm
-from .._call import databases, options
+from .. import _client, _guard
+from .._call import options
 from .._call.branches import is_apart
 from .._call.call import Call
-from .._call.context import EachAttempt, current, nested_transaction, runs_on
+from .._call.context import EachAttempt, current, nested_transaction, running_callbacks, runs_on
 from .._call.options import Callback
 from .._call.participant import Participant
 from .._call.seam import Fake
-from .._call.stand_ins import FakeCall, MockCall, options_for_a_fake
+from .._call.stand_ins import FakeCall, MockCall, Mocked, options_for_a_fake
+from .._load.admission import BudgetDeposit, HealthGate
+from .._load.contention import QueueEntry
+from .._load.learned_queue import Turn
 from .._once.keys import Claim
 from .._once.settling import Marker
+from .._orm.binding import Binding, Orm
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from .._slate import CleanSlate
 from ..errors import TransactionUsageError
+from . import databases
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
@@ -62,7 +67,7 @@ def runs_its_call(
 
 
 def run_with_retry(
-    database: Database | _orm.Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: Database | Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R:
     """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and return its result.
 
@@ -95,7 +100,7 @@ async def run_with_retry_async(
 
 
 def read_with_retry(
-    database: Database | _orm.Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: Database | Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
 ) -> R:
     """Run `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
 
@@ -138,25 +143,24 @@ def run_in_this_thread(call: Call) -> Any:
 def new_call(
     driver: Driver,
     database: Any,
-    binding: _orm.Binding | None,
+    binding: Binding | None,
     callback: Callback,
     settings: options.Options,
     claim: Claim | None,
 ) -> Call:
     """Build the kind of call that the database needs.
 
-    `database` and `binding` are what `_orm.resolve` returned.
+    `database` and `binding` are what `databases.resolve` returned.
     """
     kind: type[Call] = Call
     if binding is not None:
         database, settings = binding.start_call(settings)
     if isinstance(database, Fake):
         kind, settings = FakeCall, options_for_a_fake(settings)
-    elif isinstance(database, databases.Mocked):
+    elif isinstance(database, Mocked):
         kind = MockCall
-    if (current.get() and runs_on(database.name) and not is_apart()) or (
-        kind is Call and _client.in_plain_transaction(database)
-    ):
+    is_in_one_of_ours = current.get() is not None and runs_on(database.name) and not is_apart()
+    if is_in_one_of_ours or (kind is Call and _client.in_plain_transaction(database)):
         raise nested_transaction()
     if not settings.is_read_only:
         _guard.check(_guard.OTHER_TRANSACTION)
@@ -165,11 +169,26 @@ def new_call(
     if settings.policy.settle_commits and not settings.is_read_only:
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:
-        participants += _load.participants_for(settings, callback.name)
+        participants += _gates_for(settings, callback.name)
     return kind(driver, database, callback, settings, participants)
 
 
+def _gates_for(settings: options.Options, function_name: str) -> list[Participant]:
+    """List the features that may hold a call back, in the order in which it has to pass them."""
+    policy, participants = settings.policy, list[Participant]()
+    if policy.health is not None:
+        participants.append(HealthGate(policy.health, essential=policy.essential))
+    if policy.budget is not None:
+        participants.append(BudgetDeposit())
+    if settings.keys:
+        participants.append(QueueEntry(settings.keys))
+    if policy.learn_contention and not (settings.is_read_only or running_callbacks()):
+        participants.append(EachAttempt(Turn, function_name))
+    return participants
+
+
 def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
+    """Refuse a callback whose body would not run inside the attempt."""
     if not callable(fn):
         discard(fn)
         raise TransactionUsageError(
@@ -191,9 +210,10 @@ def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
 
 
 def take_options(kwargs: dict[str, Any], names: Set[str], fn: Callable[..., Any]) -> dict[str, Any]:
-    """Removes them from `kwargs`."""
+    """Take our options out of `kwargs`, and refuse one that `fn` has as a parameter too."""
     ours = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-    if ours and (clashes := ours.keys() & callables.keyword_parameters(fn)):
+    clashes = ours.keys() & callables.keyword_parameters(fn) if ours else set()
+    if clashes:
         raise TransactionUsageError(
             f"`{min(clashes)}` is both an option of the call and a parameter of "
             f"{callables.name_of(fn)}. Rename the parameter, or use @transactional, "
@@ -210,11 +230,12 @@ def prepare(
     kwargs: dict[str, Any],
     claim_key: Callable[[], Claim] | None = None,
 ) -> Call:
+    """Check the arguments of a read-write entry point, and put its call together."""
     check_callback(fn, driver)
     settings = options.parse(kwargs and take_options(kwargs, options.RESERVED, fn))
     claim = None if claim_key is None else claim_key()
     callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    return new_call(driver, *_orm.resolve(database, driver), callback, settings, claim)
+    return new_call(driver, *databases.resolve(database, driver), callback, settings, claim)
 
 
 def _prepare_to_read(
@@ -224,12 +245,14 @@ def _prepare_to_read(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Call:
+    """The same for a read-only entry point."""
     check_callback(fn, driver)
-    misplaced = (
-        options.RESERVED | options.KEY_OPTIONS | options.SINGLE_READ_BOUNDS
-    ) & kwargs.keys()
+    not_for_reads = options.RESERVED | options.KEY_OPTIONS | options.SINGLE_READ_BOUNDS
+    misplaced = not_for_reads & kwargs.keys()
     if misplaced:  # They are refused, unless the function has a parameter of that name.
         misplaced -= callables.keyword_parameters(fn)
     settings = options.parse_for_a_read(take_options(kwargs, options.READ_OPTIONS | misplaced, fn))
     callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    return new_call(driver, *_orm.resolve(database, driver, to_read=True), callback, settings, None)
+    return new_call(
+        driver, *databases.resolve(database, driver, to_read=True), callback, settings, None
+    )

@@ -2,7 +2,7 @@
 
 A *branch* is a thread, a timer, an executor's job or a task that a callback started, or that
 another branch did. It runs in the callback's attempt and under its guard, so it can join, can
-queue hooks, and has its side effects stopped. `starters.py` notices each one as it starts.
+queue hooks, and has its side effects stopped. The wrappers further down notice each start.
 
 When the callback returns, each branch must have ended, and must not have failed unnoticed.
 Otherwise a Commit could hold half of the work. A branch that is left running stays under the guard
@@ -20,16 +20,22 @@ The stack at its start tells whose it is:
 | Anything else                                  | Yes             | For good         | Yes      |
 """
 
+import asyncio
 import dataclasses
+import functools
+import inspect
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from .. import _guard
-from .._runtime.callables import printable
+from .._runtime.callables import StandIn, printable
 from .._runtime.drivers import Driver
+from .._runtime.patches import Installer, Patch
 from .._state.attempt import Attempt, Stage, work_listeners
 from .context import AttemptContext, current
 
@@ -67,7 +73,10 @@ class Carrying:
 
 
 class Branch:
-    """`kind` is what a message calls it. `stack` is that of the code which is starting it."""
+    """A thread, a timer, a job or a task that a callback has started.
+
+    `kind` is what a message calls it. `stack` is that of the code which is starting it.
+    """
 
     def __init__(
         self, kind: str, context: AttemptContext, stack: _guard.Stack, *, is_daemon: bool
@@ -151,7 +160,10 @@ class Branch:
         return False
 
     def _is_excused(self, error: BaseException) -> bool:
-        """Never after a write, since looking through a list of results is like ignoring it."""
+        """Tell whether an error that nothing caught may be passed over.
+
+        It never may after a write, since looking through a list of results is like ignoring it.
+        """
         if self.has_written:
             return False
         if self.was_looked_at() or isinstance(error, SystemExit):
@@ -161,7 +173,10 @@ class Branch:
         return bool([each for each in others if each is not None and self._was_caught(each)])
 
     def _was_caught(self, error: BaseException) -> bool:
-        """A traceback begins at the last frame that its error reached."""
+        """Tell whether an `except` has handled the error.
+
+        A traceback begins at the last frame that its error reached.
+        """
         if error.__traceback__ is None:
             return True
         frame = error.__traceback__.tb_frame
@@ -206,14 +221,15 @@ def is_in_a_callback(context: AttemptContext) -> bool:
 
 
 def note_a_write() -> None:
-    """The running code is about to send DML, or to buffer a mutation."""
+    """Note that the running code is about to send DML, or to buffer a mutation."""
     branch = running_branch.get()
     while branch is not None and not branch.has_written:
-        branch.has_written, branch = True, branch.parent
+        branch.has_written = True
+        branch = branch.parent
 
 
 async def check_branches(context: AttemptContext, driver: Driver) -> None:
-    """The callback has ended. If the attempt could commit, its branches have to allow that."""
+    """Fail an attempt that could otherwise commit, unless each of its branches has ended well."""
     attempt, branches = context.attempt, context.branches
     if attempt.error is None and attempt.may_commit and attempt.unresolved_failure is None:
         until = time.monotonic() + _LAST_MOMENT
@@ -223,3 +239,296 @@ async def check_branches(context: AttemptContext, driver: Driver) -> None:
             if attempt.may_commit:
                 branch.check()
     branches.clear()
+
+
+# The ways to start work that goes on by itself, each wrapped to make a `Branch` of that work.
+#
+# A pool's thread serves everyone, so the attempt is carried with each job and never with the
+# thread.
+
+
+Start = Callable[..., Any]
+
+
+class _Task(Branch):
+    """A task. Its error is read from the task, so its coroutine stays as it was given."""
+
+    _task: asyncio.Task[Any]
+    _outermost: list[FrameType | None]
+
+    def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
+        self._outermost = [getattr(coroutine, "cr_frame", None)]
+        with self.entered():
+            self._task = task = create()
+        self._outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
+        self.started(task.done)
+        return task
+
+    def is_ending(self) -> bool:
+        return self._task.done() or self._task.cancelling() > 0
+
+    def needs_a_moment(self) -> bool:
+        return False  # Whatever woke the callback, the task has run on to its next `await`.
+
+    def failure(self) -> BaseException | None:
+        task = self._task
+        if not task.done() or task.cancelled():
+            return None
+        if self._error is None:
+            was_retrieved = _was_retrieved(task)  # Before we retrieve it ourselves.
+            self.was_looked_at = lambda: was_retrieved
+            self._error = task.exception()
+        return self._error
+
+    def ended_with(self, error: BaseException, frame: FrameType) -> bool:
+        return frame in self._outermost and self.failure() is error
+
+
+def _was_retrieved(future: asyncio.Future[Any]) -> bool:
+    """Whether anyone has asked for its error. asyncio has no public way to say, so we err to no."""
+    return not getattr(future, "_log_traceback", True)
+
+
+class _UnstartedCall(Branch):
+    """The coroutine of a function that is to join. Until it is awaited, none of it runs."""
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+        self.started(lambda: True)
+
+    def check(self) -> None:
+        if inspect.getcoroutinestate(self._coroutine) == inspect.CORO_CREATED:
+            self.attempt.misuse(
+                f"{self.kind} was called at {self._where()} to join this transaction, and was "
+                "never awaited",
+                "Await it, or start it from after_commit()",
+            )
+
+
+class MustBeAwaited(StandIn):
+    """An `async def` that joins. To `inspect`, `pickle` and a class, it is that function.
+
+    A real one would run none of our code if its caller forgot the `await`.
+    """
+
+    def __init__(self, fn: Start, name: str) -> None:
+        functools.update_wrapper(self, fn)
+        self._fn = fn
+        self._name = name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fn, name)
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self._fn.__qualname__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        coroutine, context = self._fn(*args, **kwargs), current.get()
+        if context is not None and is_in_a_callback(context):
+            _UnstartedCall(self._name, context, _stack(context), is_daemon=False).start(coroutine)
+        return coroutine
+
+
+def _stack(context: AttemptContext) -> _guard.Stack:
+    parent = branch_of(context.attempt)
+    return _guard.Stack("", context.package, parent.frames if parent else ())
+
+
+def _starter(start_a_branch: Start) -> Callable[[Start], Start]:
+    """Makes a patch's `wrap`. In a callback, it passes the start to `start_a_branch`."""
+
+    def wrap(start: Start) -> Start:
+        @functools.wraps(start)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            context = current.get()
+            if context is None or _guard.is_started_by_the_client():
+                return start(*args, **kwargs)
+            if not is_in_a_callback(context):
+                return start(*args, **kwargs)
+            stack = _stack(context)
+            if stack.is_plumbing():
+                with Carrying():
+                    return start(*args, **kwargs)
+            return start_a_branch(start, context, stack, *args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+@_starter
+def _thread(start: Start, context: AttemptContext, stack: _guard.Stack, thread: Any) -> None:
+    """Start a thread, whose `run` is shadowed to run as the branch."""
+    if thread.ident is not None:
+        start(thread)  # It raises, since a thread is started only once.
+    branch = Branch("thread", context, stack, is_daemon=thread.daemon)
+    run = thread.run
+
+    def run_as_a_branch(_thread: object) -> None:
+        vars(thread).pop("run", None)  # It would keep the attempt alive.
+        branch.run(run)
+
+    def has_ended() -> bool:
+        was_cancelled = isinstance(thread, threading.Timer) and thread.finished.is_set()
+        return not thread.is_alive() or (was_cancelled and thread is not threading.current_thread())
+
+    thread.run = MethodType(run_as_a_branch, thread)  # Sentry wraps it as a method.
+    with Carrying():
+        start(thread)
+    branch.started(has_ended)
+
+
+@_starter
+def _job(
+    submit: Start,
+    context: AttemptContext,
+    stack: _guard.Stack,
+    executor: Any,
+    fn: Start,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Submit a job to an executor."""
+    branch = Branch("job", context, stack, is_daemon=False)
+    with Carrying():
+        future = submit(executor, functools.partial(branch.run, fn), *args, **kwargs)
+    return _following(future, branch)
+
+
+@_starter
+def _job_of_a_loop(
+    run: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `loop.run_in_executor`, and follow the future that it returns.
+
+    The loop asks the job for its error only to pass that on, so that is no sign of handling it.
+    """
+    count = len(context.branches)
+    future = run(*args, **kwargs)
+    for branch in context.branches[count:]:
+        branch.was_looked_at = functools.partial(_was_retrieved, future)
+    return future
+
+
+@_starter
+def _job_of_a_thread_pool(
+    submit: Start,
+    context: AttemptContext,
+    stack: _guard.Stack,
+    pool: Any,
+    func: Start,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Submit a job to a `multiprocessing.pool.ThreadPool`, with its callbacks."""
+    branch = Branch("job", context, stack, is_daemon=False)
+    branch.was_looked_at = lambda: kwargs.get("error_callback") is not None
+    for name in "callback", "error_callback":
+        if kwargs.get(name) is not None:
+            kwargs[name] = functools.partial(branch.run, kwargs[name])
+    result = submit(pool, functools.partial(branch.run, func), *args, **kwargs)
+    branch.started(getattr(result, "ready", lambda: True))
+    return result
+
+
+@_starter
+def _thread_pool(
+    initialize: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
+) -> None:
+    """Build a `ThreadPool`, whose own threads belong to no attempt."""
+    with Carrying():
+        initialize(*args, **kwargs)
+
+
+@_starter
+def _task(
+    create: Start,
+    context: AttemptContext,
+    stack: _guard.Stack,
+    /,
+    loop: Any,
+    coro: Any,
+    **kwargs: Any,
+) -> Any:
+    """Create a task."""
+    if type(coro).__name__ == "async_generator_athrow":  # The loop closes an abandoned generator.
+        return create(loop, coro, **kwargs)
+    branch = _Task("task", context, stack, is_daemon=False)
+    return branch.start(functools.partial(create, loop, coro, **kwargs), coro)
+
+
+@_starter
+def _task_on_another_loop(
+    run: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    branch = Branch("task", context, stack, is_daemon=False)
+    with branch.entered():
+        return _following(run(*args, **kwargs), branch)
+
+
+@_starter
+def _timer_of_a_loop(
+    schedule: Start, context: AttemptContext, stack: _guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Schedule a function for later, as `loop.call_later` does."""
+    if len(args) < 3 or not stack.is_called_by_the_user():  # A sleep or a timeout is no work.
+        return schedule(*args, **kwargs)
+    loop, time, callback, *arguments = args
+    branch, has_run = Branch("timer", context, stack, is_daemon=False), threading.Event()
+
+    def run(*args: Any) -> None:
+        try:
+            branch.run(callback, *args)
+        finally:
+            has_run.set()
+
+    handle = schedule(loop, time, run, *arguments, **kwargs)
+    branch.started(lambda: has_run.is_set() or handle.cancelled())
+    return handle
+
+
+def _following(future: Future[Any], branch: Branch) -> Future[Any]:
+    """Have `branch` end with the future, and take in the callbacks that are added to it."""
+    exception, add_done_callback = future.exception, future.add_done_callback
+
+    askers: list[bool] = []
+    branch.was_looked_at = lambda: bool(askers)
+
+    def look_at_the_exception(timeout: float | None = None) -> BaseException | None:
+        askers.append(True)
+        return exception(timeout)
+
+    vars(future).update(
+        exception=look_at_the_exception,
+        add_done_callback=lambda fn: add_done_callback(functools.partial(branch.run, fn)),
+    )
+    branch.started(future.done)
+    return future
+
+
+_POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
+_LOOPS = ("asyncio.base_events", "BaseEventLoop"), ("uvloop", "Loop")
+
+watch_for_branches = Installer(
+    [
+        Patch("threading", "Thread", "start", _thread),
+        # `concurrent.futures` imports its executors on first use, which may be in a callback.
+        Patch(
+            "concurrent.futures.thread", "ThreadPoolExecutor", "submit", _job, import_with="asyncio"
+        ),
+        Patch("multiprocessing.pool", "ThreadPool", "__init__", _thread_pool),
+        Patch("multiprocessing.pool", "ThreadPool", _POOL_METHODS, _job_of_a_thread_pool),
+        Patch("asyncio", "", "run_coroutine_threadsafe", _task_on_another_loop),
+        *(Patch(module, loop, "create_task", _task) for module, loop in _LOOPS),
+        *(Patch(module, loop, "call_later call_at", _timer_of_a_loop) for module, loop in _LOOPS),
+        *(Patch(module, loop, "run_in_executor", _job_of_a_loop) for module, loop in _LOOPS),
+    ]
+).install

@@ -5,6 +5,8 @@ What the call holds is kept on it, and `_wind_up` lets go of whatever it finds t
 that is safe to repeat, so after an interruption it is simply started again.
 """
 
+from __future__ import annotations
+
 import inspect
 import sys
 import weakref
@@ -15,134 +17,33 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from .. import _client, _guard
+from .._client.own_rows import Insert
+from .._client.sessions import SessionLease
 from .._runtime import callables
 from .._runtime.drivers import Driver, discard
 from .._runtime.interruptions import Cancellation, is_interruption, raise_if_interruption, related
 from .._state import failures
 from .._state.attempt import Attempt, Stage
 from .._state.commit_state import CommitState
-from .._state.inserts import Insert
 from .._state.outcome import Outcome, add_notes, outcome_of
-from .._telemetry import Telemetry
+from .._telemetry.report import Telemetry
 from ..policy import RetryPolicy
-from . import starters
-from .branches import check_branches, note_a_write
+from .branches import check_branches, note_a_write, watch_for_branches
 from .context import AttemptContext, current, nested_transaction, runs_on
 from .deadlines import schedule_for
-from .hooks import CommitHooks, Hooks, RollbackHooks, stored_functions
+from .hooks import CommitHooks, Hooks, RollbackHooks, may_store_hooks
 from .options import Callback, Options
 from .participant import AttemptParticipant, Participant, Participants, Run
 from .seam import SEAM
-from .sessions import SessionLease
-
-# Running the user's callback as part of one attempt.
-
-
-_LAZY = CoroutineType, GeneratorType, AsyncGeneratorType
-
-
-@_guard.boundary
-async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -> None:
-    """Tells the attempt how the callback ended, and raises only an interruption.
-
-    Its error is kept, not raised: a StopIteration cannot leave a coroutine unchanged.
-    """
-    attempt, policy = context.attempt, context.options.policy
-    schedule, watch = attempt.schedule, None
-    starters.install()
-    if policy.side_effects != "off":
-        _guard.install()
-        watch = _guard.Watch(
-            attempt,
-            policy.side_effects,
-            policy.allow_modules,
-            context.package,
-            context.telemetry,
-            context.let_through,
-            runs_on,
-        )
-    cancellation = Cancellation() if driver.asynchronous else None
-    already_handling = sys.exception()
-    result = error = timer = None
-    attempt.enter(Stage.CALLBACK)
-    tokens = current.set(context), _guard.watched.set(watch)
-    try:
-        async with driver.time_limit(schedule.remaining) as timer:
-            result = callback(context.transaction.txn)
-            if driver.asynchronous and inspect.isawaitable(result):
-                result = await result
-            told = 0
-            while told < len(context.participants):  # Telling one can bring in another.
-                await context.participants.all()[told].callback_returned(result, attempt)
-                told += 1
-    except Exception as raised:
-        raise_if_interruption(raised)
-        error = raised
-    finally:
-        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
-            current.reset(tokens[0])
-            _guard.watched.reset(tokens[1])
-    attempt.callback_ended(result, error)
-    for participant in context.participants.all():
-        participant.callback_ended(attempt)
-    if timer is not None and timer.expired():
-        schedule.last_error = schedule.last_error or error
-        attempt.fail(schedule.exhausted("deadline"))
-    if error is None:
-        if isinstance(result, _LAZY):
-            _refuse_lazy_result(result, attempt)
-    elif policy.retry_on and attempt.retry_reason is None and attempt.fatal is None:
-        _consult_retry_on(error, attempt, policy)
-    if attempt.retry_reason is not None or attempt.fatal is not None:
-        _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
-
-
-def _refuse_lazy_result(result: object, attempt: Attempt) -> None:
-    if inspect.iscoroutine(result):
-        discard(result)
-        attempt.misuse(
-            "The callback returned a coroutine that was never awaited",
-            "Await it in an async callback, under run_with_retry_async",
-        )
-    else:
-        attempt.misuse(
-            "The callback returned a generator, which would run after the commit", "Return a list"
-        )
-
-
-def _consult_retry_on(error: Exception, attempt: Attempt, policy: RetryPolicy) -> None:
-    wanted = policy.retry_on
-    if failures.is_ours(error):
-        return
-    try:
-        if isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error):
-            attempt.retry_because("retry_on", "callback", error)
-    except Exception as broken:
-        raise_if_interruption(broken)
-        broken.__context__ = broken.__context__ or error
-        attempt.fail(broken)
-
-
-def _raise_buried_interruption(
-    errors: list[BaseException], cancellation: Cancellation | None
-) -> None:
-    """One that was unwinding the callback when a statement in a `finally` failed."""
-    for error in errors:
-        # A cancellation may be the callback's own, as of a timeout around one statement.
-        if not isinstance(error, CancelledError | GeneratorExit) and is_interruption(error):
-            raise error
-    if cancellation is not None and (cancelled := cancellation.hidden_in(errors)) is not None:
-        raise cancelled
-
-
-# One call from end to end: its session, its attempts and its hooks.
-
 
 _MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
 
 
 class Call:
-    """After `run`, the caller gets `outcome.error` if there is one, or else `outcome.result`."""
+    """One run of `run_with_retry`, or of any other entry point.
+
+    After `run`, the caller gets `outcome.error` if there is one, or else `outcome.result`.
+    """
 
     outcome: Outcome
 
@@ -211,11 +112,14 @@ class Call:
                 await self._wind_up()
                 return
             except BaseException as caught:
-                error, errors = caught, errors + isinstance(caught, Exception)
+                error = caught
+                if isinstance(caught, Exception):
+                    errors += 1
                 if errors > _MOST_ERRORS:
                     raise
 
     async def _transact(self) -> None:
+        """Run attempts, with a backoff between them, until one ends the call."""
         schedule, telemetry = self._schedule, self._telemetry
         await self._start()
         while True:
@@ -253,7 +157,8 @@ class Call:
     def _open_transaction(self, session: Any) -> _client.BaseTransaction:
         attempt, options = self._attempt, self._options.for_the_client
         _client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
-        return (_client.Snapshot if attempt.is_read_only else _client.Transaction)(
+        kind = _client.Snapshot if attempt.is_read_only else _client.Transaction
+        return kind(
             attempt,
             self._sender,
             session,
@@ -263,6 +168,7 @@ class Call:
         )
 
     def _context_of(self, attempt: Attempt, transaction: _client.BaseTransaction) -> AttemptContext:
+        """Build what the callback and its branches will find in `current`."""
         self._participants = self._participants.for_the_next_attempt()
         return AttemptContext(
             attempt,
@@ -276,10 +182,14 @@ class Call:
         )
 
     async def _run_attempt(self, session: Any) -> None:
+        """Run the callback once, commit if it may, and close the transaction.
+
+        Whatever goes wrong is recorded on the attempt. Only an interruption is raised.
+        """
         previous = self._attempt
         attempt = self._attempt = previous.successor(session.name)
         self._hooks = None
-        if stored_functions:  # The callback may queue one after its last statement.
+        if may_store_hooks():  # The callback may queue one after its last statement.
             attempt.expect_own_rows()
         self._telemetry.attempt_started()
         try:
@@ -311,6 +221,7 @@ class Call:
         return [rows for each in participants for rows in each.rows_to_commit(self._attempt)]
 
     async def _close_attempt(self) -> None:
+        """Learn the fate of an open Commit, roll back if need be, and tell the participants."""
         if self._transaction is None:
             return
         attempt, participants = self._attempt, self._participants.all()
@@ -331,6 +242,7 @@ class Call:
         self._transaction = None
 
     async def _wind_up(self) -> None:
+        """Let go of all that the call holds, run its hooks, and decide its outcome."""
         for step in self._close_attempt, self._release, self._run_hooks, self._tell_of_the_end:
             try:
                 await step()
@@ -348,6 +260,7 @@ class Call:
             await participant.call_ended()
 
     async def _release(self) -> None:
+        """End the attempt's span, return the session, and have the participants let go too."""
         if self._telemetry.in_attempt:
             self._telemetry.attempt_ended(outcome_of(self._attempt))
         if self._lease is not None:
@@ -356,6 +269,7 @@ class Call:
             await participant.attempts_ended(self._attempt)
 
     async def _run_hooks(self) -> None:
+        """Run the hooks that the latest attempt's ending calls for, or those that are left."""
         attempt, context = self._attempt, self._context
         if context is None or context.attempt is not attempt:
             return
@@ -369,6 +283,7 @@ class Call:
 
 
 def _nesting_check(attempt: Attempt) -> Callable[[], None]:
+    """Build the check that refuses the client's own `run_in_transaction` in the callback."""
     reference = weakref.ref(attempt)  # The client keeps the check after the call has ended.
 
     def check() -> None:
@@ -377,3 +292,106 @@ def _nesting_check(attempt: Attempt) -> Callable[[], None]:
             raise nested_transaction()
 
     return check
+
+
+# Running the user's callback as part of one attempt.
+
+
+_LAZY = CoroutineType, GeneratorType, AsyncGeneratorType
+
+
+@_guard.boundary
+async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -> None:
+    """Run the callback under the guard, and tell the attempt how it ended.
+
+    Only an interruption is raised. The callback's error is kept, since a StopIteration cannot leave
+    a coroutine unchanged.
+    """
+    attempt, policy = context.attempt, context.options.policy
+    schedule, watch = attempt.schedule, None
+    watch_for_branches()
+    if policy.side_effects != "off":
+        _guard.install()
+        watch = _guard.Watch(
+            attempt,
+            policy.side_effects,
+            policy.allow_modules,
+            context.package,
+            context.telemetry,
+            context.let_through,
+            runs_on,
+        )
+    cancellation = Cancellation() if driver.asynchronous else None
+    already_handling = sys.exception()
+    result = error = timer = None
+    attempt.enter(Stage.CALLBACK)
+    tokens = current.set(context), _guard.watched.set(watch)
+    try:
+        async with driver.time_limit(schedule.remaining) as timer:
+            result = callback(context.transaction.txn)
+            if driver.asynchronous and inspect.isawaitable(result):
+                result = await result
+            told = 0
+            while told < len(context.participants):  # Telling one can bring in another.
+                await context.participants.all()[told].callback_returned(result, attempt)
+                told += 1
+    except Exception as raised:
+        raise_if_interruption(raised)
+        error = raised
+    finally:
+        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            current.reset(tokens[0])
+            _guard.watched.reset(tokens[1])
+    attempt.callback_ended(result, error)
+    for participant in context.participants.all():
+        participant.callback_ended(attempt)
+    if timer is not None and timer.expired():
+        schedule.last_error = schedule.last_error or error
+        attempt.fail(schedule.exhausted("deadline"))
+    if error is None:
+        if isinstance(result, _LAZY):
+            _refuse_lazy_result(result, attempt)
+    elif policy.retry_on and attempt.retry_reason is None and attempt.fatal is None:
+        _consult_retry_on(error, attempt, policy)
+    if attempt.retry_reason is not None or attempt.fatal is not None:
+        _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
+
+
+def _refuse_lazy_result(result: object, attempt: Attempt) -> None:
+    if inspect.iscoroutine(result):
+        discard(result)
+        attempt.misuse(
+            "The callback returned a coroutine that was never awaited",
+            "Await it in an async callback, under run_with_retry_async",
+        )
+    else:
+        attempt.misuse(
+            "The callback returned a generator, which would run after the commit", "Return a list"
+        )
+
+
+def _consult_retry_on(error: Exception, attempt: Attempt, policy: RetryPolicy) -> None:
+    """Have the attempt run again if the policy's `retry_on` matches the callback's error."""
+    wanted = policy.retry_on
+    if failures.is_ours(error):
+        return
+    try:
+        if isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error):
+            attempt.retry_because("retry_on", "callback", error)
+    except Exception as broken:
+        raise_if_interruption(broken)
+        broken.__context__ = broken.__context__ or error
+        attempt.fail(broken)
+
+
+def _raise_buried_interruption(
+    errors: list[BaseException], cancellation: Cancellation | None
+) -> None:
+    """Raise an interruption that was unwinding the callback when a `finally` block failed."""
+    for error in errors:
+        # A cancellation may be the callback's own, as of a timeout around one statement.
+        if not isinstance(error, CancelledError | GeneratorExit) and is_interruption(error):
+            raise error
+    cancelled = None if cancellation is None else cancellation.hidden_in(errors)
+    if cancelled is not None:
+        raise cancelled

@@ -8,20 +8,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from .._client import BaseTransaction, Listener, Sender
+from .._client.sessions import SessionLease
 from .._guard import LetThrough
 from .._runtime.drivers import Driver, Event
 from .._state.attempt import Attempt, Stage
-from .._telemetry import Telemetry
+from .._telemetry.report import Telemetry
 from ..errors import TransactionUsageError
 from .options import Options
 from .participant import Participant, Participants, Run
-from .sessions import SessionLease
 
 P = TypeVar("P", bound=Participant)
 
 
 @dataclass
 class JoinedFunction:
+    """What a function with `join=True` asks of the attempt that it joins."""
+
     name: str
     isolation_level: object
     is_read_only: bool = False
@@ -29,7 +31,7 @@ class JoinedFunction:
 
 
 def running_callbacks() -> list[AttemptContext]:
-    """Those that this code is inside of, innermost first."""
+    """List the callbacks that this code is inside of, innermost first."""
     innermost = current.get()
     if innermost is None:
         return []
@@ -39,6 +41,11 @@ def running_callbacks() -> list[AttemptContext]:
 
 @dataclass(eq=False)
 class AttemptContext:
+    """All that code inside a callback, or a feature, can reach of its attempt.
+
+    A function that joins gets a copy, which shares all but its `function` and its `turns`.
+    """
+
     attempt: Attempt
     transaction: BaseTransaction
     options: Options
@@ -86,7 +93,7 @@ current: ContextVar[AttemptContext | None] = ContextVar("spanner_retry.attempt",
 
 
 def this_attempt() -> AttemptContext:
-    """For code that only ever runs as a part of a callback."""
+    """Return the current attempt, for code that only ever runs as a part of a callback."""
     context = current.get()
     assert context is not None
     return context

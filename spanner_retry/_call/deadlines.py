@@ -4,13 +4,16 @@ import functools
 import logging
 import math
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
+from .._client import Sender
 from .._runtime import checks
 from .._runtime.callables import short_name
+from .._runtime.drivers import Driver
 from .._state.schedule import Schedule
 from .._telemetry import logs
 from ..errors import TransactionUsageError
@@ -28,7 +31,10 @@ _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("spanner_retry.deadlines", 
 
 
 class _Deadline:
-    """Not a `@contextmanager`: that is also a decorator, and does nothing for an `async def`."""
+    """What `deadline()` returns.
+
+    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -69,7 +75,7 @@ def deadline(seconds: checks.Duration) -> AbstractContextManager[None]:
 
 
 def schedule_for(options: Options) -> Schedule:
-    """For a call that starts here and now."""
+    """Build the schedule of a call that starts here and now."""
     policy, blocks = options.policy, _blocks.get()
     for block in blocks:
         block.was_used = True
@@ -87,5 +93,10 @@ def schedule_for(options: Options) -> Schedule:
 
 
 def leave_shared_deadline() -> None:
-    """For background work, in a context of its own, that does not belong to its caller."""
+    """Drop the caller's `deadline()`, in background work that has a context of its own."""
     _blocks.set(())
+
+
+def sender_for(database: Any, driver: Driver, options: Options) -> Sender:
+    """Build a sender for requests outside any call. Its deadline starts now."""
+    return Sender(database, driver, schedule_for(options), lambda *_: nullcontext())

@@ -4,6 +4,8 @@ Those of `after_commit` run in order after a commit, and those of `after_rollbac
 anything else. A function that a feature stores with the commit is handed to that feature instead.
 """
 
+from __future__ import annotations
+
 import asyncio
 import functools
 import inspect
@@ -32,211 +34,6 @@ from .context import AttemptContext, current
 from .participant import AttemptParticipant
 from .seam import SEAM
 
-# Functions that a feature stores with the commit, and finding them in what is queued as a hook.
-
-
-_DEEPEST = 2  # How many helpers may stand between a hook and the function that it calls.
-
-# Takes the attempt, the hook as it was given, and the same as a direct call of the function.
-Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
-
-# Each with its own way to be queued.
-stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
-
-
-def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
-    """Unwrap `hook` to a call of a durable function, and return its queue and that call.
-
-    It returns `None` for a plain hook.
-    """
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}
-    while isinstance(hook, partial | MethodType):
-        if isinstance(hook, MethodType):
-            hook, args = hook.__func__, (hook.__self__, *args)
-        else:
-            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
-    queue = stored_functions.get(hook) if type(hook) is FunctionType else None
-    return None if queue is None else (queue, partial(hook, *args, **kwargs))
-
-
-def stored_function_behind(hook: Any) -> str | None:
-    """The name of one of `stored_functions` that `hook` would call, as far as its code tells."""
-    if not stored_functions:
-        return None
-    scopes = enter(hook, Arguments(), package=package_of(innermost(hook)))
-    called = [hook]
-    if not scopes and isinstance(hook, partial):  # As in `after_commit(pool.submit, fn)`.
-        called += hook.args[:1]
-    for scope in scopes:
-        for number, call in scope.uses.calls.items():
-            called += [target for target, _ in scope.targets(call)]
-            if scope.depth < _DEEPEST:
-                scopes += scope.callees(number)
-    for layer in [layer for target in called for layer in layers_of(target)]:
-        if type(layer) is FunctionType and layer in stored_functions:
-            return name_of(layer)
-    return None
-
-
-# Running an attempt's hooks: those of `after_commit`, or else those of `after_rollback`.
-
-
-USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
-
-
-class Hooks(ABC):
-    """Runs each hook once, whatever the others do."""
-
-    def __init__(self, context: AttemptContext, driver: Driver) -> None:
-        self._context = context
-        self._attempt = context.attempt
-        self._driver = driver
-        self._telemetry = context.telemetry
-        self._job = driver.protected_job(self._run_in_context)
-        self._async_hook: Job | None = None  # The latest.
-
-    async def run(self) -> None:
-        """Called again after an interruption, it runs those that are left."""
-        if self._driver.asynchronous and self._attempt.interruption is not None:
-            # Some frameworks cancel again at every await, which would end each hook in turn.
-            await self._job.finish()
-        else:
-            await self._run_in_context()
-
-    async def _run_in_context(self) -> None:
-        token = current.set(self._context)
-        try:
-            if self._async_hook is not None and self._async_hook.is_running:
-                await self._async_hook.join(None)
-            await self._run_all()
-        finally:
-            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
-                current.reset(token)
-
-    @abstractmethod
-    async def _run_all(self) -> None: ...
-
-    async def _call(
-        self, take_hook: Callable[[], Callable[[], object]], report: Callable[[BaseException], None]
-    ) -> Exception | None:
-        """Returns the hook's error. It is taken off its queue only as it starts."""
-        hook = None
-        try:
-            hook = take_hook()
-            result = hook()
-            if self._driver.asynchronous and inspect.isawaitable(result):
-                await self._await_with_grace(result)
-            elif inspect.iscoroutine(result):
-                result.close()
-                raise TransactionUsageError(
-                    f"A hook returned a coroutine, which never ran. {USE_ASYNC}."
-                )
-        except BaseException as error:
-            report(error)
-            if isinstance(error, Exception) and not is_interruption(error, called=hook):
-                return error
-            is_running = self._async_hook is not None and self._async_hook.is_running
-            is_first = self._attempt.interruption is None
-            if is_first or is_running or not isinstance(error, CancelledError):
-                raise
-        return None
-
-    async def _await_with_grace(self, hook: Awaitable[object]) -> None:
-        """Await a hook in a task of its own, which a cancellation reaches only after the grace.
-
-        A second cancellation ends the wait, and the hook has the rest of its grace by itself.
-        """
-        failures: list[Exception] = []
-
-        async def run() -> None:
-            try:
-                await hook
-            except Exception as error:
-                failures.append(error)
-
-        job = self._async_hook = self._driver.protected_job(run)
-        try:
-            await job.join(None)
-        except CancelledError as cancellation:
-            self._attempt.interrupt(cancellation)
-            timer = asyncio.get_running_loop().call_later(self._attempt.schedule.grace, job.cancel)
-            if job.is_running:
-                await job.join(None)
-            timer.cancel()
-        job.raise_error()
-        if failures:
-            raise failures.pop()
-
-
-class CommitHooks(Hooks):
-    def __init__(self, context: AttemptContext, driver: Driver) -> None:
-        super().__init__(context, driver)
-        self._pending = deque(context.attempt.hooks)
-        self._failures: list[Exception] = []
-
-    async def _run_all(self) -> None:
-        attempt, telemetry = self._attempt, self._telemetry
-        if SEAM.collect_hooks is not None and self._pending:
-            hooks, self._pending = list(self._pending), deque()
-            SEAM.collect_hooks(hooks)
-        attempt.enter(Stage.HOOKS)
-        participants = self._context.participants.of_class(AttemptParticipant)
-        for participant in participants:
-            try:
-                participant.hooks_starting(attempt)
-            except Exception as error:
-                raise_if_interruption(error)
-                self._failures.append(error)
-                telemetry.hook_failed(None, error)
-        while self._pending:
-            with telemetry.hook(callables.name_of(self._pending[0])) as span:
-                failure = await self._call(
-                    self._pending.popleft, partial(telemetry.hook_failed, span)
-                )
-                if failure is not None:
-                    self._failures.append(failure)
-        attempt.enter(Stage.OVER)
-        if self._context.options.policy.hook_errors == "log" or attempt.interruption is not None:
-            while self._failures:
-                telemetry.log_hook_failure(self._failures.pop(0))
-        attempt.hooks_failed(self._failures)
-        for participant in participants:
-            await participant.hooks_ended()
-
-
-class RollbackHooks(Hooks):
-    """Last in, first out. As with nested `finally` blocks, errors form one chain."""
-
-    def __init__(self, context: AttemptContext, driver: Driver) -> None:
-        super().__init__(replace(context, is_rolled_back=True), driver)
-
-    async def _run_all(self) -> None:
-        attempt, telemetry = self._attempt, self._telemetry
-        while pending := attempt.rollback_hooks:
-            with telemetry.rollback_hook(callables.name_of(pending[-1])) as span:
-                failure = await self._call(
-                    pending.pop, partial(telemetry.rollback_hook_failed, span)
-                )
-            if failure is not None:
-                if attempt.interruption is None:
-                    _chain(failure, cause_of_rollback(attempt))
-                attempt.rollback_hook_failed(failure)
-        while attempt.interruption is not None and attempt.rollback_failures:
-            telemetry.log_rollback_hook_failure(attempt.rollback_failures.pop(0))
-
-
-def _chain(error: BaseException, earlier: BaseException | None) -> None:
-    """Link the two errors, as if `error` had been raised while `earlier` was being handled."""
-    in_earlier = set(map(id, related(earlier)))
-    own = [each for each in related(error, stop_at=sys.exception()) if id(each) not in in_earlier]
-    if earlier is not None and own:
-        own[-1].__cause__ = own[-1].__context__ = earlier
-
-
-# What a callback, or a hook, can ask of its attempt.
-
-
 P = ParamSpec("P")
 
 
@@ -254,16 +51,17 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     if stored is not None:
         queue, direct_call = stored
         queue(context, hook, direct_call)
-    elif name := stored_function_behind(hook):
+        return
+    name = stored_function_behind(hook)
+    if name is not None:
         raise context.attempt.misuse(
             f"A plain hook would call the durable function {name}, so nothing would be stored and "
             "a crash would lose it",
             "Pass that function itself, as in after_commit(fn, x) or on_commit(partial(fn, x)), "
             "and put @durable above any other decorator",
         )
-    else:
-        _check_can_run(fn, context)
-        context.attempt.queue_hook(hook)
+    _check_can_run(fn, context)
+    context.attempt.queue_hook(hook)
 
 
 def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -334,3 +132,221 @@ def current_attempt() -> AttemptInfo | Any:
         return None
     is_running = context.is_rolled_back or context.attempt.stage in (Stage.CALLBACK, Stage.HOOKS)
     return AttemptInfo(context.attempt) if is_running else None
+
+
+# Running an attempt's hooks: those of `after_commit`, or else those of `after_rollback`.
+
+
+USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
+
+
+class Hooks(ABC):
+    """Runs each hook once, whatever the others do."""
+
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        self._context = context
+        self._attempt = context.attempt
+        self._driver = driver
+        self._telemetry = context.telemetry
+        self._job = driver.protected_job(self._run_in_context)
+        self._async_hook: Job | None = None  # The latest.
+
+    async def run(self) -> None:
+        """Run the hooks. Called again after an interruption, it runs those that are left."""
+        if self._driver.asynchronous and self._attempt.interruption is not None:
+            # Some frameworks cancel again at every await, which would end each hook in turn.
+            await self._job.finish()
+        else:
+            await self._run_in_context()
+
+    async def _run_in_context(self) -> None:
+        token = current.set(self._context)
+        try:
+            if self._async_hook is not None and self._async_hook.is_running:
+                await self._async_hook.join(None)
+            await self._run_all()
+        finally:
+            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+                current.reset(token)
+
+    @abstractmethod
+    async def _run_all(self) -> None: ...
+
+    async def _call(
+        self, take_hook: Callable[[], Callable[[], object]], report: Callable[[BaseException], None]
+    ) -> Exception | None:
+        """Run the next hook, and return its error. It leaves its queue only as it starts."""
+        hook = None
+        try:
+            hook = take_hook()
+            result = hook()
+            if self._driver.asynchronous and inspect.isawaitable(result):
+                await self._await_with_grace(result)
+            elif inspect.iscoroutine(result):
+                result.close()
+                raise TransactionUsageError(
+                    f"A hook returned a coroutine, which never ran. {USE_ASYNC}."
+                )
+        except BaseException as error:
+            report(error)
+            if isinstance(error, Exception) and not is_interruption(error, called=hook):
+                return error
+            is_running = self._async_hook is not None and self._async_hook.is_running
+            is_first = self._attempt.interruption is None
+            if is_first or is_running or not isinstance(error, CancelledError):
+                raise
+        return None
+
+    async def _await_with_grace(self, hook: Awaitable[object]) -> None:
+        """Await a hook in a task of its own, which a cancellation reaches only after the grace.
+
+        A second cancellation ends the wait, and the hook has the rest of its grace by itself.
+        """
+        failures: list[Exception] = []
+
+        async def run() -> None:
+            try:
+                await hook
+            except Exception as error:
+                failures.append(error)
+
+        job = self._async_hook = self._driver.protected_job(run)
+        try:
+            await job.join(None)
+        except CancelledError as cancellation:
+            self._attempt.interrupt(cancellation)
+            timer = asyncio.get_running_loop().call_later(self._attempt.schedule.grace, job.cancel)
+            if job.is_running:
+                await job.join(None)
+            timer.cancel()
+        job.raise_error()
+        if failures:
+            raise failures.pop()
+
+
+class CommitHooks(Hooks):
+    """Runs the hooks of `after_commit`, in order, and collects their errors."""
+
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        super().__init__(context, driver)
+        self._pending = deque(context.attempt.hooks)
+        self._failures: list[Exception] = []
+
+    async def _run_all(self) -> None:
+        attempt, telemetry = self._attempt, self._telemetry
+        if SEAM.collect_hooks is not None and self._pending:
+            hooks, self._pending = list(self._pending), deque()
+            SEAM.collect_hooks(hooks)
+        attempt.enter(Stage.HOOKS)
+        participants = self._context.participants.of_class(AttemptParticipant)
+        for participant in participants:
+            try:
+                participant.hooks_starting(attempt)
+            except Exception as error:
+                raise_if_interruption(error)
+                self._failures.append(error)
+                telemetry.hook_failed(None, error)
+        while self._pending:
+            with telemetry.hook(callables.name_of(self._pending[0])) as span:
+                failure = await self._call(
+                    self._pending.popleft, partial(telemetry.hook_failed, span)
+                )
+                if failure is not None:
+                    self._failures.append(failure)
+        attempt.enter(Stage.OVER)
+        if self._context.options.policy.hook_errors == "log" or attempt.interruption is not None:
+            while self._failures:
+                telemetry.log_hook_failure(self._failures.pop(0))
+        attempt.hooks_failed(self._failures)
+        for participant in participants:
+            await participant.hooks_ended()
+
+
+class RollbackHooks(Hooks):
+    """Runs the hooks of `after_rollback`, last in, first out.
+
+    As with nested `finally` blocks, their errors form one chain.
+    """
+
+    def __init__(self, context: AttemptContext, driver: Driver) -> None:
+        super().__init__(replace(context, is_rolled_back=True), driver)
+
+    async def _run_all(self) -> None:
+        attempt, telemetry = self._attempt, self._telemetry
+        pending = attempt.rollback_hooks
+        while pending:
+            with telemetry.rollback_hook(callables.name_of(pending[-1])) as span:
+                failure = await self._call(
+                    pending.pop, partial(telemetry.rollback_hook_failed, span)
+                )
+            if failure is not None:
+                if attempt.interruption is None:
+                    _chain(failure, cause_of_rollback(attempt))
+                attempt.rollback_hook_failed(failure)
+        while attempt.interruption is not None and attempt.rollback_failures:
+            telemetry.log_rollback_hook_failure(attempt.rollback_failures.pop(0))
+
+
+def _chain(error: BaseException, earlier: BaseException | None) -> None:
+    """Link the two errors, as if `error` had been raised while `earlier` was being handled."""
+    in_earlier = set(map(id, related(earlier)))
+    own = [each for each in related(error, stop_at=sys.exception()) if id(each) not in in_earlier]
+    if earlier is not None and own:
+        own[-1].__cause__ = own[-1].__context__ = earlier
+
+
+# Functions that a feature stores with the commit, and finding them in what is queued as a hook.
+
+
+_DEEPEST = 2  # How many helpers may stand between a hook and the function that it calls.
+
+# Takes the attempt, the hook as it was given, and the same as a direct call of the function.
+Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
+
+# Each with its own way to be queued.
+_stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
+
+
+def store_with_the_commit(fn: Callable[..., Any], queue: Queue) -> None:
+    """Have `after_commit(fn, ...)` call `queue`, in place of keeping the hook in memory."""
+    _stored_functions[fn] = queue
+
+
+def may_store_hooks() -> bool:
+    """Tell whether the program has any function that is stored with the commit."""
+    return bool(_stored_functions)
+
+
+def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
+    """Unwrap `hook` to a call of a durable function, and return its queue and that call.
+
+    It returns `None` for a plain hook.
+    """
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    while isinstance(hook, partial | MethodType):
+        if isinstance(hook, MethodType):
+            hook, args = hook.__func__, (hook.__self__, *args)
+        else:
+            hook, args, kwargs = hook.func, hook.args + args, hook.keywords | kwargs
+    queue = _stored_functions.get(hook) if type(hook) is FunctionType else None
+    return None if queue is None else (queue, partial(hook, *args, **kwargs))
+
+
+def stored_function_behind(hook: Any) -> str | None:
+    """Name a stored function that `hook` would call, as far as its code tells."""
+    if not may_store_hooks():
+        return None
+    scopes = enter(hook, Arguments(), package=package_of(innermost(hook)))
+    called = [hook]
+    if not scopes and isinstance(hook, partial):  # As in `after_commit(pool.submit, fn)`.
+        called += hook.args[:1]
+    for scope in scopes:
+        for number, call in scope.uses.calls.items():
+            called += [target for target, _ in scope.targets(call)]
+            if scope.depth < _DEEPEST:
+                scopes += scope.callees(number)
+    for layer in [layer for target in called for layer in layers_of(target)]:
+        if type(layer) is FunctionType and layer in _stored_functions:
+            return name_of(layer)
+    return None

@@ -1,4 +1,4 @@
-"""The keywords that belong to the call, and not to its callback."""
+"""The arguments of a call: the options that are ours, and those that go to its callback."""
 
 import copy
 import dataclasses
@@ -24,6 +24,8 @@ _POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The options of one call, checked, and sorted by who acts on them."""
+
     policy: RetryPolicy
     default_retry_delay: float
     keys: frozenset[Hashable]
@@ -33,6 +35,7 @@ class Options:
 
 
 def parse(options: Mapping[str, Any]) -> Options:
+    """Check the options of a read-write call. `timeout_secs` becomes a part of its policy."""
     if not options:
         return _defaults
     policy = options.get("policy")
@@ -60,6 +63,7 @@ def parse(options: Mapping[str, Any]) -> Options:
 
 
 def parse_for_a_read(options: Mapping[str, Any]) -> Options:
+    """Check the options of a read-only call."""
     given = {name: value for name, value in options.items() if value is not None}
     bounds = given.keys() & SINGLE_READ_BOUNDS
     if bounds:
@@ -85,6 +89,7 @@ def parse_for_a_read(options: Mapping[str, Any]) -> Options:
 
 
 def contention_keys(key: object) -> frozenset[Hashable]:
+    """Turn what was given as `contention_key` into a set of keys."""
     if key is None:
         return frozenset()
     if callable(key):
@@ -170,7 +175,9 @@ class Callback:
 
     def explain(self, error: BaseException) -> None:
         """If the function refused a keyword that was meant for us, say where that belongs."""
-        for name in self.kwargs if type(error) is TypeError else ():
+        if type(error) is not TypeError:
+            return
+        for name in self.kwargs:
             advice = right_place_for(name)
             if advice and f"unexpected keyword argument '{name}'" in str(error):
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from .._client import Sender
+from .._client.own_rows import Insert
 from .._runtime.drivers import Driver
 from .._state.attempt import Attempt
-from .._state.inserts import Insert
-from .._telemetry import Telemetry
+from .._telemetry.report import Telemetry
 
 Run = Callable[[Any], Any]  # A callback with its arguments bound, which takes only the transaction.
 
@@ -31,7 +31,7 @@ class Participant:
         return run
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
-        """Nothing has been sent. It may wait, or raise to end the call."""
+        """Hear that the call has begun, and nothing is sent. It may wait, or raise to end it."""
 
     def attempt_starting(self) -> None:
         """Hear that an attempt is about to start. It may raise, to end the call."""
@@ -47,29 +47,32 @@ class Participant:
         return []
 
     async def commit_left_open(self, attempt: Attempt) -> None:
-        """The Commit got no definite answer. It may find one, and tell the attempt."""
+        """Hear that the Commit got no definite answer. It may find one, and tell the attempt."""
 
     def attempt_closed(self, attempt: Attempt) -> None:
-        """The transaction is over, however it ended."""
+        """Hear that the transaction is over, however it ended."""
 
     async def attempt_declined(self, attempt: Attempt) -> None:
-        """The callback or Spanner said no, which will end the call unless this finds otherwise."""
+        """Hear that the callback or Spanner said no. The call ends, unless this finds otherwise."""
 
     async def attempts_ended(self, attempt: Attempt) -> None:
-        """The call has ended but for its hooks. It may never have started."""
+        """Hear that the call has ended but for its hooks. It may never have started."""
 
     async def call_ended(self) -> None:
-        """The hooks have run too."""
+        """Hear that the hooks have run too."""
 
 
 class AttemptParticipant(Participant):
-    """Listens to the attempt that it joined, and is dropped when the next one starts."""
+    """Listens to the attempt that it joined, and is dropped when the next one starts.
+
+    One that is also a `Listener` hears of each statement and mutation from the time it joins.
+    """
 
     def hooks_starting(self, attempt: Attempt) -> None:
-        """That attempt has committed. An error here counts as that of a hook."""
+        """Hear that the attempt has committed. An error here counts as that of a hook."""
 
     async def hooks_ended(self) -> None:
-        """Follows `hooks_starting`."""
+        """Hear that the hooks have run, after `hooks_starting`."""
 
 
 class Participants:

@@ -17,6 +17,8 @@ from .participant import Run
 
 @dataclass
 class Seam:
+    """The clock, the randomness and the switches that a test may replace."""
+
     clock: Callable[[], float] = time.monotonic
     utc_now: Callable[[], datetime] = lambda: datetime.now(UTC)
     rng: Random = field(default_factory=SystemRandom)  # Has no state for forked workers to share.
@@ -33,7 +35,7 @@ class Seam:
 SEAM = Seam()
 
 
-class Replay(Aborted):
+class PluginAbort(Aborted):
     """Raised around a callback by `--spanner-replay`. It counts as Spanner's abort, not its own."""
 
 

@@ -10,21 +10,31 @@ from typing import Any
 from google.api_core.exceptions import Aborted
 
 from .._client import BaseTransaction
+from .._client.own_rows import Insert
 from .._runtime import callables
 from .._runtime.drivers import THREADED, Driver, run_to_end
 from .._state.attempt import Attempt, Stage
-from .._state.inserts import Insert
 from .branches import check_branches
 from .call import Call, run_callback
 from .context import AttemptContext
-from .databases import Mocked
 from .hooks import RollbackHooks
 from .options import Callback, Options
 from .participant import Participant, Run
 from .seam import Fake
 
 
+@dataclasses.dataclass(frozen=True)
+class Mocked:
+    """A database with a mock for `run_in_transaction`, or for `snapshot` in a read-only call."""
+
+    name: str
+    run_in_transaction: Any
+    observability_options = None
+
+
 class _FakeTransaction(BaseTransaction):
+    """Sends nothing. It aborts as often as the fake says, and keeps our own rows there."""
+
     def __init__(self, attempt: Attempt, fake: Fake) -> None:
         self.txn = fake.txn
         self._attempt = attempt
@@ -103,6 +113,7 @@ class MockCall(Call):
             self._attempt.mock_returned(answer, datetime.now(UTC))
 
     def _run(self, txn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the callback as one attempt. This is the function that the mock is given."""
         for name in self._options.as_the_client_took_them.keys() - self._callback.kwargs.keys():
             kwargs.pop(name, None)
         callback: Run = self._callback.with_arguments(args, kwargs)
@@ -133,7 +144,7 @@ class MockCall(Call):
         return context.attempt.result
 
     async def _roll_back_abandoned(self, driver: Driver) -> None:
-        """A mock that runs the callback again has given up on its earlier run."""
+        """Run the `after_rollback` hooks of earlier runs, which the mock has given up on."""
         while self._abandoned:
             context = self._abandoned.pop()
             context.attempt.enter(Stage.OVER)

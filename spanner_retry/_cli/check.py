@@ -1,4 +1,10 @@
-"""`spanner-retry check`."""
+"""`spanner-retry check`: does a database have what we need, and behave as we assume?
+
+Each check gives one `Finding`. An `Inspection` has those that write nothing, and `Exercises` has
+those of `--exercise`.
+"""
+
+from __future__ import annotations
 
 import argparse
 import contextvars
@@ -20,24 +26,64 @@ from google.api_core.exceptions import PermissionDenied
 from .. import _client, schema
 from .._api.run import run_with_retry
 from .._call import options
-from .._call.deadlines import deadline
+from .._call.deadlines import deadline, sender_for
 from .._call.hooks import after_commit
 from .._call.seam import SEAM
-from .._call.sessions import send_own_request, sender_for
 from .._client import Sender, own_rows
-from .._once.tables import COMMITS, FENCE, KEYS, MARKER, commit_row
+from .._client.own_rows import PREFIX
+from .._client.sessions import send_own_request
+from .._once.keys import KEYS
+from .._once.settling import COMMITS, FENCE, MARKER, commit_row
 from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
 from .._outbox.store import FAILURES
 from .._runtime.callables import printable
 from .._runtime.drivers import THREADED, run_to_end
 from .._state import failures
-from .._state.inserts import PREFIX
 from .._storage import tables
 from .._storage.tables import Column, Index, Syntax, Table
 from ..errors import TransactionUsageError
 from ..idempotency import run_once
 from ..policy import RetryPolicy
 from .common import CHECK_THE_CONNECTION, Databases, Refusal, add_command, cause_of
+
+_SECONDS_IN_ALL = 50  # For all of the checks. With the last one's grace, that is under a minute.
+
+
+def add_to(commands: Any, databases: Databases) -> None:
+    about = "check that a database has what this package needs, and behaves as it assumes"
+    command = add_command(commands, databases, "check", about, _run, "check")
+    command.add_argument(
+        "--exercise",
+        action="store_true",
+        help="also try commits, with a few markers and keys that expire",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _run(given: argparse.Namespace) -> None:
+    findings = []
+    with deadline(_SECONDS_IN_ALL):
+        for finding in _findings(given):
+            findings.append(finding)
+            if not given.json:
+                print(printable(str(finding)), flush=True)
+    failed = [each for each in findings if not each.ok]
+    if given.json:
+        checks = [{**each._asdict(), "ok": each.ok} for each in findings]
+        print(json.dumps({"database": given.database, "ok": not failed, "checks": checks}))
+    if failed:
+        raise Refusal(f"{len(failed)} of {len(findings)} checks failed.")
+
+
+def _findings(given: argparse.Namespace) -> Iterator[Finding]:
+    def open_database() -> Any:
+        return given.databases.open(given.database, given.database_role)
+
+    inspection = Inspection(open_database, given.database, given.database_role)
+    yield from inspection.findings()
+    if given.exercise and inspection.database is not None:
+        yield from Exercises(inspection.database, open_database).findings()
+
 
 # Running one check, in bounded time, and saying what came of it.
 
@@ -49,6 +95,8 @@ _GRANT = "Grant this account or role access to the database and to the spanner_r
 
 
 class Finding(NamedTuple):
+    """What one check has found."""
+
     name: str
     detail: str
     fix: str | None = None  # Only a failure has one.
@@ -90,86 +138,6 @@ def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
     return result
 
 
-# Comparing how our tables and indexes are defined in a database with how they should be.
-#
-# A table that was made by hand, or by a migration tool, can have every name and still not work.
-
-
-_YES = True, "YES"  # The dialects differ.
-_TYPES = {
-    "text": ("STRING", "character varying", "text"),
-    "integer": ("INT64", "bigint"),
-    "timestamp": ("TIMESTAMP", "timestamp with time zone", "spanner.commit_timestamp"),
-}
-_TYPES["commit timestamp"] = _TYPES["timestamp"]
-
-
-class Definitions:
-    """What the information schema says. Whatever is missing is `ddl`'s to report."""
-
-    def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
-        def ask(columns: str, view: str) -> list[Any]:
-            ours = f"table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
-            return list(query(f"SELECT {columns} FROM information_schema.{view} WHERE {ours}"))
-
-        is_postgresql = bool(syntax.default_schema)
-        self._columns = ask(
-            "table_name, column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
-        )
-        where = "filter" if is_postgresql else "''"
-        self._indexes = ask(
-            f"table_name, index_name, is_unique, is_null_filtered, {where}", "indexes"
-        )
-        self._keys = ask(
-            "table_name, index_name, ordinal_position, column_name, column_ordering",
-            "index_columns",
-        )
-        for_all = '"all"' if is_postgresql else "`all`"
-        streams = query(
-            f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
-        )
-        self.streams_for_all = sorted([name for name, is_for_all in streams if is_for_all in _YES])
-
-    def faults_of_table(self, table: Table) -> Iterator[str]:
-        ours = {column.name: column for column in table.columns}
-        for table_name, name, kind, is_nullable, lacks_a_default in sorted(self._columns):
-            if table_name != table.name:
-                continue
-            column = ours.get(name)
-            if column is not None and not _is_wide_enough(kind, column):
-                yield f"its column {name} has the type {kind}"
-            may_be_left_out = lacks_a_default if column is None else column.is_nullable
-            if may_be_left_out and is_nullable not in _YES:
-                yield f"its column {name} is NOT NULL"
-        yield from self._faults_of_key(table, "PRIMARY_KEY", (table.columns[0].name,))
-
-    def faults_of_index(self, table: Table, index: Index) -> Iterator[str]:
-        for table_name, name, is_unique, is_null_filtered, condition in self._indexes:
-            if (table_name, name) == (table.name, index.name):
-                if is_null_filtered in _YES or condition:
-                    yield "it is filtered, which hides rows"
-                if is_unique in _YES:
-                    yield "it is unique"
-        yield from self._faults_of_key(table, index.name, index.key)
-
-    def _faults_of_key(self, table: Table, index: str, wanted: tuple[str, ...]) -> Iterator[str]:
-        found = [row[2:] for row in self._keys if row[:2] == [table.name, index] and row[2]]
-        found.sort(key=lambda row: int(row[0]))
-        key = tuple([name for _, name, _ in found])
-        if key != wanted:
-            yield f"its key is ({', '.join(key)}), and not ({', '.join(wanted)})"
-        for _, name, ordering in found:
-            if not ordering.startswith("ASC"):
-                yield f"it sorts {name} in descending order"
-
-
-def _is_wide_enough(kind: str, column: Column) -> bool:
-    length = re.search(r"\((\d+)\)", kind)
-    if length and (column.length is None or int(length[1]) < column.length):
-        return False
-    return kind.partition("(")[0] in _TYPES[column.type]
-
-
 # The checks that write nothing.
 
 
@@ -186,6 +154,8 @@ _NEEDED_BY = {
 
 
 class Inspection:
+    """Checks the client, the connection, and then each table."""
+
     def __init__(self, open_database: Callable[[], Any], name: str, role: str | None) -> None:
         self.database: Any = None  # Once it has answered.
         self._open = open_database
@@ -194,11 +164,14 @@ class Inspection:
             self._apply = f"Grant the role access to it, if it exists. {self._apply}"
 
     def findings(self) -> Iterator[Finding]:
+        """Yield each finding as it is made, and skip the checks that could only fail again."""
         client = check("client", lambda: f"google-cloud-spanner {_client.supported_version()}")
-        yield (client)
+        yield client
         if client.ok:
             yield check("connection", self._connect)
-        for table in schema.TABLES if self.database is not None else ():
+        if self.database is None:
+            return
+        for table in schema.TABLES:
             shape = check(f"table {table.name}", self._table, table)
             yield shape
             if table.name not in self._found.expiries:
@@ -208,8 +181,7 @@ class Inspection:
             yield check(f"row deletion policy of {table.name}", self._expiry, table)
             if shape.ok and all(each.ok for each in findings):
                 yield check(f"reading {table.name}", self._read, table)
-        if self.database is not None:
-            yield check("change streams", self._change_streams)
+        yield check("change streams", self._change_streams)
 
     def _connect(self) -> str:
         database = self._open()
@@ -254,7 +226,7 @@ class Inspection:
         return f"in place for {_NEEDED_BY[table]}"
 
     def _expiry(self, table: Table) -> str:
-        """One that keeps rows for longer than ours does no harm."""
+        """Check a row deletion policy. One that keeps rows for longer than ours does no harm."""
         policy, ours = self._found.expiries[table.name], table.expiry
         if not policy and ours is not None:
             raise Failed("it has none, as after a restore, so it will grow for good", self._apply)
@@ -281,6 +253,87 @@ class Inspection:
         return "allowed"
 
 
+# Comparing how our tables and indexes are defined in a database with how they should be.
+#
+# A table that was made by hand, or by a migration tool, can have every name and still not work.
+
+
+_YES = True, "YES"  # The dialects differ.
+_TYPES = {
+    "text": ("STRING", "character varying", "text"),
+    "integer": ("INT64", "bigint"),
+    "timestamp": ("TIMESTAMP", "timestamp with time zone", "spanner.commit_timestamp"),
+}
+_TYPES["commit timestamp"] = _TYPES["timestamp"]
+
+
+class Definitions:
+    """What the information schema says. Whatever is missing is `ddl`'s to report."""
+
+    def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
+        def ask(columns: str, view: str) -> list[Any]:
+            ours = f"table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
+            return list(query(f"SELECT {columns} FROM information_schema.{view} WHERE {ours}"))
+
+        is_postgresql = bool(syntax.default_schema)
+        self._columns = ask(
+            "table_name, column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
+        )
+        where = "filter" if is_postgresql else "''"
+        self._indexes = ask(
+            f"table_name, index_name, is_unique, is_null_filtered, {where}", "indexes"
+        )
+        self._keys = ask(
+            "table_name, index_name, ordinal_position, column_name, column_ordering",
+            "index_columns",
+        )
+        for_all = '"all"' if is_postgresql else "`all`"
+        streams = query(
+            f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
+        )
+        self.streams_for_all = sorted([name for name, is_for_all in streams if is_for_all in _YES])
+
+    def faults_of_table(self, table: Table) -> Iterator[str]:
+        """Yield each way in which a table's columns or key would keep it from working."""
+        ours = {column.name: column for column in table.columns}
+        for table_name, name, kind, is_nullable, lacks_a_default in sorted(self._columns):
+            if table_name != table.name:
+                continue
+            column = ours.get(name)
+            if column is not None and not _is_wide_enough(kind, column):
+                yield f"its column {name} has the type {kind}"
+            may_be_left_out = lacks_a_default if column is None else column.is_nullable
+            if may_be_left_out and is_nullable not in _YES:
+                yield f"its column {name} is NOT NULL"
+        yield from self._faults_of_key(table, "PRIMARY_KEY", (table.columns[0].name,))
+
+    def faults_of_index(self, table: Table, index: Index) -> Iterator[str]:
+        for table_name, name, is_unique, is_null_filtered, condition in self._indexes:
+            if (table_name, name) == (table.name, index.name):
+                if is_null_filtered in _YES or condition:
+                    yield "it is filtered, which hides rows"
+                if is_unique in _YES:
+                    yield "it is unique"
+        yield from self._faults_of_key(table, index.name, index.key)
+
+    def _faults_of_key(self, table: Table, index: str, wanted: tuple[str, ...]) -> Iterator[str]:
+        found = [row[2:] for row in self._keys if row[:2] == [table.name, index] and row[2]]
+        found.sort(key=lambda row: int(row[0]))
+        key = tuple([name for _, name, _ in found])
+        if key != wanted:
+            yield f"its key is ({', '.join(key)}), and not ({', '.join(wanted)})"
+        for _, name, ordering in found:
+            if not ordering.startswith("ASC"):
+                yield f"it sorts {name} in descending order"
+
+
+def _is_wide_enough(kind: str, column: Column) -> bool:
+    length = re.search(r"\((\d+)\)", kind)
+    if length and (column.length is None or int(length[1]) < column.length):
+        return False
+    return kind.partition("(")[0] in _TYPES[column.type]
+
+
 # Trying what our promises assume of Spanner. This writes only markers and keys, which expire.
 
 
@@ -296,6 +349,8 @@ class _Again(Exception):
 
 
 class Exercises:
+    """Commits to a real database, to see that it answers as our rules expect."""
+
     def __init__(self, database: Any, open_another: Callable[[], Any]) -> None:
         self._database = database
         self._open_another = open_another
@@ -308,6 +363,7 @@ class Exercises:
         yield check("times", self._times)
 
     def _duplicates(self) -> str:
+        """Check that of several calls with one key, exactly one commits."""
         key, committed = _new_key(), list[str]()
 
         def pay(txn: Any, request: str) -> str:
@@ -328,6 +384,7 @@ class Exercises:
         return f"1 of {_TWINS} committed, and all got its result"
 
     def _retry(self) -> str:
+        """Check that an attempt may name the one before it, to inherit its priority."""
         attempts = itertools.count(1)
 
         def fail_once(txn: Any) -> None:
@@ -364,6 +421,7 @@ async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
 
 
 async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> str:
+    """Check that a fence stops a Commit with the same marker."""
     marker = SEAM.new_id()
     commit = await _begin_with_marker(sender, session, marker, until)
     fence = commit_row(marker, FENCE)
@@ -406,45 +464,3 @@ def _new_key() -> str:
 
 def _median_ms(call: Callable[[], None]) -> float:
     return statistics.median(timeit.repeat(call, number=1, repeat=_TIMED_CALLS)) * 1000
-
-
-# `spanner-retry check`.
-
-
-_SECONDS_IN_ALL = 50  # For all of the checks. With the last one's grace, that is under a minute.
-
-
-def add_to(commands: Any, databases: Databases) -> None:
-    about = "check that a database has what this package needs, and behaves as it assumes"
-    command = add_command(commands, databases, "check", about, _run, "check")
-    command.add_argument(
-        "--exercise",
-        action="store_true",
-        help="also try commits, with a few markers and keys that expire",
-    )
-    command.add_argument("--json", action="store_true", help="print JSON")
-
-
-def _run(given: argparse.Namespace) -> None:
-    findings = []
-    with deadline(_SECONDS_IN_ALL):
-        for finding in _findings(given):
-            findings.append(finding)
-            if not given.json:
-                print(printable(str(finding)), flush=True)
-    failed = [each for each in findings if not each.ok]
-    if given.json:
-        checks = [{**each._asdict(), "ok": each.ok} for each in findings]
-        print(json.dumps({"database": given.database, "ok": not failed, "checks": checks}))
-    if failed:
-        raise Refusal(f"{len(failed)} of {len(findings)} checks failed.")
-
-
-def _findings(given: argparse.Namespace) -> Iterator[Finding]:
-    def open_database() -> Any:
-        return given.databases.open(given.database, given.database_role)
-
-    inspection = Inspection(open_database, given.database, given.database_role)
-    yield from inspection.findings()
-    if given.exercise and inspection.database is not None:
-        yield from Exercises(inspection.database, open_database).findings()

@@ -17,7 +17,7 @@ from .._storage.encoding import hash_of_key
 from .common import Databases, Refusal, add_command, add_names
 
 _Action = Callable[[argparse.Namespace], Coroutine[Any, Any, None]]
-_PATIENCE = 15.0
+_REQUEST_TIMEOUT = 15.0
 _COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_error"
 
 
@@ -50,7 +50,7 @@ def add_to(commands: Any, databases: Databases) -> None:
 
 async def _open(given: argparse.Namespace) -> Outbox:
     store = Store(given.databases.open(given.database, given.database_role), THREADED)
-    store.patience = _PATIENCE
+    store.request_timeout = _REQUEST_TIMEOUT
     return await Outbox.open(store)
 
 
@@ -58,7 +58,8 @@ async def _status(given: argparse.Namespace) -> None:
     outbox, oldest = await _open(given), 0.0
     by_name: dict[str, Counter[str]] = {}
     for entry in await outbox.entries():
-        by_name.setdefault(entry.name, Counter())[state := outbox.state_of(entry)] += 1
+        state = outbox.state_of(entry)
+        by_name.setdefault(entry.name, Counter())[state] += 1
         if state == "due":
             oldest = max(oldest, (outbox.now - entry.due).total_seconds())
     names = {name: {s: by_name[name][s] for s in STATES} for name in sorted(by_name)}
@@ -92,7 +93,7 @@ async def _list(given: argparse.Namespace) -> None:
 
 
 async def _with_the_order_key(outbox: Outbox, given: argparse.Namespace) -> list[Entry]:
-    """A key is compared as text. If none has it as typed, it may have been pasted untidily."""
+    """List one key's messages. If none has it as typed, it may have been pasted untidily."""
     typed = given.order_key
     tidy = typed.strip().strip("'\"")
     if not tidy.strip():
@@ -139,6 +140,7 @@ def _check_selection(given: argparse.Namespace) -> None:
 async def _change(
     given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], Awaitable[None]]
 ) -> int:
+    """Tidy the ids that were typed, apply `action` to them, and return their number."""
     typed = " ".join(given.ids).lower().replace(",", " ").split()
     ids = list(dict.fromkeys(text.strip("'\"").replace("-", "") for text in typed))
     try:

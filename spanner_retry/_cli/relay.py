@@ -1,5 +1,7 @@
 """`spanner-retry relay`."""
 
+from __future__ import annotations
+
 import argparse
 import importlib
 import logging
@@ -17,55 +19,6 @@ from typing import Any
 from .._outbox import registry
 from ..outbox import Relay
 from .common import Databases, Refusal, add_command, add_names, stay_local_on_the_emulator
-
-# The relay's `--health-address`.
-
-
-def address(text: str) -> tuple[str, int]:
-    """Parse HOST:PORT. With no host, the server listens on every interface."""
-    host, _, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
-    if not (port.isdecimal() and int(port) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form HOST:PORT")
-    return host.strip("[]"), int(port)
-
-
-@contextmanager
-def serving(where: tuple[str, int] | None, is_healthy: Callable[[], bool]) -> Iterator[None]:
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            self.send_response(200 if is_healthy() else 503)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-        def log_message(self, format: str, *args: object) -> None:
-            pass
-
-    class Server(ThreadingTCPServer):  # `HTTPServer` would look up its own name in DNS.
-        address_family = socket.AF_INET6 if where and ":" in where[0] else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-
-    if where is None:
-        yield
-        return
-    try:
-        server = Server(where, Handler)
-    except OSError as error:
-        problem = f"could not listen on {where[0]}:{where[1]}: {error.strerror}"
-        raise Refusal(f"{problem}. Give another --health-address.") from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
-
-
-# `spanner-retry relay`.
-
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 _replaced: dict[signal.Signals, Any] = {}  # The handlers that ours have taken the place of.
@@ -140,6 +93,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _relay(given: argparse.Namespace) -> None:
+    """Import the hooks, and then relay until a signal, or drain."""
     stay_local_on_the_emulator()
     _import_hooks(" ".join(given.modules).replace(",", " ").split())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless a module has.
@@ -166,6 +120,7 @@ def _relay(given: argparse.Namespace) -> None:
 
 
 def _import_hooks(modules: list[str]) -> None:
+    """Import the modules that define the hooks. A path to a file will do as a name."""
     sys.path.insert(0, os.getcwd())  # As under `python -m`.
     if os.environ.get("DJANGO_SETTINGS_MODULE"):
         _set_up_django()
@@ -207,3 +162,51 @@ def _stop_on_a_signal(relay: Relay) -> None:
 
     for number in _SIGNALS:
         signal.signal(number, stop)
+
+
+# The relay's `--health-address`.
+
+
+def address(text: str) -> tuple[str, int]:
+    """Parse HOST:PORT. With no host, the server listens on every interface."""
+    host, _, port = text.strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not (port.isdecimal() and int(port) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+@contextmanager
+def serving(where: tuple[str, int] | None, is_healthy: Callable[[], bool]) -> Iterator[None]:
+    """Answer health checks on that address, for the length of the block."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            self.send_response(200 if is_healthy() else 503)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    class Server(ThreadingTCPServer):  # `HTTPServer` would look up its own name in DNS.
+        address_family = socket.AF_INET6 if where and ":" in where[0] else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+    if where is None:
+        yield
+        return
+    try:
+        server = Server(where, Handler)
+    except OSError as error:
+        problem = f"could not listen on {where[0]}:{where[1]}: {error.strerror}"
+        raise Refusal(f"{problem}. Give another --health-address.") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -39,6 +39,7 @@ def _run(given: argparse.Namespace) -> None:
 
 
 def _apply(name: str, role: str | None, expected_dialect: str | None) -> None:
+    """Add whatever the database lacks of our tables, in its own dialect."""
     client = open_client(name)
     admin = client.database_admin_api
     found = admin.get_database(name=name, retry=None, timeout=_TIMEOUT).database_dialect.name

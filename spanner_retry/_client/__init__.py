@@ -6,11 +6,12 @@ code, which gives it a deadline, resends it if that is safe, and records any fai
 callback cannot swallow it. The shared `Database` is never changed.
 
 `transaction.py` builds that object, `stub.py` receives its requests and sends the Commit, and
-`statements.py` follows each statement over all of its sends. The client is imported on first use,
-so that importing this package stays cheap.
+`statements.py` follows each statement over all of its sends. `sessions.py` gets the session in
+time, and `own_rows.py` has the requests for our own tables. The client is imported on first use, so
+that importing this package stays cheap.
 """
 
-from . import cells, own_rows
+from . import own_rows
 from .classes import (
     Observability,
     database_behind,
@@ -23,7 +24,6 @@ from .classes import (
     supported_version,
     tracer_provider,
 )
-from .pool import Pool
 from .sender import Rpc, Sender
 from .statements import Listener
 from .transaction import OPTIONS, BaseTransaction, Snapshot, Transaction, refusals_to_write
@@ -33,12 +33,10 @@ __all__ = [
     "BaseTransaction",
     "Listener",
     "Observability",
-    "Pool",
     "Rpc",
     "Sender",
     "Snapshot",
     "Transaction",
-    "cells",
     "database_behind",
     "forbid_plain_transactions",
     "in_plain_transaction",

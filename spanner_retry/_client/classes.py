@@ -51,7 +51,7 @@ PRIVATE_NAMES = {
 
 @dataclass(frozen=True)
 class Classes:
-    """Those of the synchronous or of the asynchronous client."""
+    """The classes that we need, of the synchronous or of the asynchronous client."""
 
     database: type
     session: type
@@ -82,6 +82,7 @@ def supported_version() -> str:
 
 @functools.cache
 def classes(asynchronous: bool) -> Classes:
+    """Import the classes of one of the two clients, or refuse a release that lacks them."""
     supported_version()
     package = f"{_PACKAGE}._async" if asynchronous else _PACKAGE
     try:
@@ -123,7 +124,7 @@ def isolation(level: object, database: Any) -> str:
 
 
 def is_result_set(value: object) -> bool:
-    """Of either client."""
+    """Tell whether it is a result stream, of either client."""
     kind = type(value)
     return kind.__name__ == "StreamedResultSet" and kind.__module__.startswith(_PACKAGE)
 
@@ -142,13 +143,16 @@ def in_plain_transaction(database: Any) -> bool:
         return False
     # The flag alone proves nothing: a failed checkout leaves it set, and tasks inherit it.
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame is not None:
         if frame.f_code.co_qualname == "Database.run_in_transaction":
             return frame.f_locals.get("self") is database
+        frame = frame.f_back
     return False
 
 
 class _Flag:
+    """Stands in for the client's flag of a running transaction, and runs a check when read."""
+
     def __init__(self, check: Callable[[], None]) -> None:
         self._check = check
 
@@ -166,7 +170,7 @@ def forbid_plain_transactions(database: Any, check: Callable[[], None]) -> None:
 
 
 class Observability:
-    """Read once for a call, since both the client and OpenTelemetry are slow to answer."""
+    """A database's tracer and address. They are slow to look up, so a call does that once."""
 
     def __init__(self, database: Any) -> None:
         self.options = options = database.observability_options  # For the client's own spans.
@@ -199,5 +203,8 @@ def tracer_provider(database: Any) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _remembering(provider: trace.TracerProvider) -> object:
-    """The client asks for a tracer at every RPC, and the SDK builds a new one each time."""
+    """Wrap a provider so that it keeps its tracers.
+
+    The client asks for one at every RPC, and the SDK builds a new one each time.
+    """
     return SimpleNamespace(get_tracer=functools.cache(provider.get_tracer))

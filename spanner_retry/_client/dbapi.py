@@ -21,7 +21,7 @@ _DO_NOTHING = type(None)
 
 
 class AttemptConnection(Connection):  # type: ignore[misc]
-    """It never ends the transaction."""
+    """A connection whose statements run in one attempt. It never ends the transaction."""
 
     runs_in_an_attempt = True  # For the guard.
     inside_transaction = False  # As far as a pool needs to know.
@@ -80,6 +80,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                 )
 
     def check_statement(self, text: str) -> None:
+        """Refuse a statement that cannot be a part of the call, and note whether it writes."""
         attempt = self.attempt
         attempt.check_may_run_statement()
         if self.read_only and not attempt.is_read_only:
@@ -110,7 +111,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
     @contextmanager
     def refusing_writes(self) -> Iterator[None]:
-        """For a read-only function that has joined the attempt."""
+        """Refuse DML in a block, for a read-only function that has joined the attempt."""
         before = self._refuses_writes
         try:
             self._refuses_writes = True
@@ -142,7 +143,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         )
 
     def ignore_endings(self) -> None:
-        """While a pool sets the connection up or takes it back.
+        """Ignore commit, rollback and close, while a pool sets this up or takes it back.
 
         A pool swallows any error meanwhile, an interruption too, so no Python code may run there.
         """
@@ -194,6 +195,8 @@ def batch_failed(attempt: Attempt, cause: BaseException) -> None:
 
 
 class _Cursor(Cursor):  # type: ignore[misc]
+    """Has its connection check each statement, and remember each error."""
+
     def execute(self, sql: str, args: Any = None) -> None:
         self.connection.check_statement(sql)
         with _noting_errors(self.connection):
@@ -239,7 +242,10 @@ class _NoReplay:
     def add_fetch_statement_for_retry(
         self, cursor: Any, _rows: object, error: Exception | None, _is_fetch_all: bool
     ) -> None:
-        """Older drivers report a failed fetch only here, and return the rows so far as if whole."""
+        """Raise the error of a fetch.
+
+        Older drivers report a failed fetch only here, and return the rows so far as if whole.
+        """
         if error is not None:
             cursor.connection.failure = error
             raise error

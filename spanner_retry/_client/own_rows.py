@@ -1,6 +1,6 @@
 """The requests by which we read and write rows of our own. Each table's key is one string.
 
-Those that take a `sender` and a `session` stand alone, and are sent once: `_call/sessions.py`
+Those that take a `sender` and a `session` stand alone, and are sent once: `_client/sessions.py`
 resends them. Their values are as on the wire, where integers and timestamps travel as text. The
 two that take a `txn` are part of that transaction.
 """
@@ -8,7 +8,7 @@ two that take a `txn` are part of that transaction.
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from google.api_core.exceptions import Aborted
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Value
@@ -23,12 +23,24 @@ DIALECT_QUERY = (
     "SELECT option_value FROM information_schema.database_options "
     "WHERE option_name = 'database_dialect'"
 )
+COMMIT_TIMESTAMP = "spanner.commit_timestamp()"
+PREFIX = "spanner_retry_"  # Of the name of every table of ours.
 TAG = "spanner_retry"
 OWN_READ = {"request_tag": TAG}  # In a transaction, `TransactionStub` sends it as a unary Read.
+COMPARING = {"request_tag": "spanner_retry.cells"}  # Of our read of the user's own rows.
 _STRONG = {
     "transaction": {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}},
     "request_options": {"request_tag": TAG},
 }
+
+
+class Insert(NamedTuple):
+    """Rows for a Commit. If one of their keys is taken, the Commit fails."""
+
+    table: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    is_worth_a_commit: bool = True  # Even if the callback did nothing else.
 
 
 async def read_strongly(
@@ -43,7 +55,7 @@ async def read_strongly(
     ranges: Iterable[KeyRange] = (),
     limit: int = 0,
 ) -> tuple[list[Any], datetime]:
-    """The rows, and the server's time. It takes no locks."""
+    """Read rows with no locks, and return them with the server's time."""
     from google.cloud.spanner_v1 import ReadRequest
 
     request = ReadRequest.pb()(
@@ -78,6 +90,7 @@ async def insert(
     *,
     or_update: bool = False,
 ) -> None:
+    """Write one row, in a transaction of its own."""
     request, mutation = _commit_request(session)
     _fill(mutation.insert_or_update if or_update else mutation.insert, table, columns, row)
     await _commit(sender, request, until)
@@ -133,7 +146,7 @@ async def read_in(
     ranges: Sequence[KeyRange] = (),
     **options: Any,
 ) -> list[list[Any]]:
-    """The rows, with locks. They must fit into one reply."""
+    """Read rows in a transaction, with locks. They must fit into one reply."""
     wanted = list(keys)
     if not wanted and not ranges:
         return []
@@ -178,7 +191,7 @@ def _rows(reply: Any) -> list[Any]:
 
 
 def _commit_request(session: str) -> tuple[Any, Any]:
-    """The request, and its one mutation."""
+    """Build a Commit that needs no Begin, and return it with its one mutation."""
     from google.cloud.spanner_v1 import CommitRequest
 
     request = CommitRequest(

@@ -41,7 +41,7 @@ class Listener:
 
 
 class PrecommitToken:
-    """On a multiplexed session, a Commit must carry the newest token that its transaction got.
+    """Keeps the newest token that a transaction got, which a multiplexed Commit must carry.
 
     The client misses those of a stream that it did not read to the end, and of a batch of DML.
     """
@@ -125,14 +125,19 @@ class StatementRpc:
     def phase(self) -> str:
         if self._rpc.method == "begin_transaction":
             return "begin"
-        return "dml" if self.writes else "read" if "read" in self._rpc.method else "query"
+        if self.writes:
+            return "dml"
+        return "read" if "read" in self._rpc.method else "query"
 
     @property
     def _was_to_begin(self) -> bool:
         return self._gate.opener is self.key and self._attempt.transaction_id is None
 
     async def send(self) -> Any:
-        """The reply or the open stream; `None` if a BeginTransaction has become needless."""
+        """Send it until it gets an answer, and return the reply or the open stream.
+
+        It returns `None` for a BeginTransaction that has become needless.
+        """
         try:
             if not await self._join():
                 return None
@@ -159,7 +164,7 @@ class StatementRpc:
             self._gate.ended.set()
 
     def got_result(self, result: Any) -> None:
-        """A result set, or a part of one."""
+        """Note a result set, or a part of one."""
         self.began(result.metadata.transaction)
         self._token.offer(result, was_due=True)
 
@@ -207,6 +212,7 @@ class StatementRpc:
             self._gate.ended.set()
 
     async def _join(self) -> bool:
+        """Give the request the transaction's id, or let it begin one. `False` if it is needless."""
         if self._rpc.method == "begin_transaction":
             return await self._gate.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
@@ -237,7 +243,7 @@ class StatementRpc:
 
 
 def _seconds(timeout: Any) -> float:
-    """A statement's own `timeout`: a number, one of api-core's decorators, or a default."""
+    """Turn a statement's own `timeout` into seconds. It may be a decorator of api-core."""
     if callable(timeout):
         timeout = timeout(lambda timeout=None: timeout)()
     return timeout if isinstance(timeout, (int, float)) else float("inf")
@@ -250,6 +256,8 @@ def _seconds(timeout: Any) -> float:
 
 
 class Stream:
+    """What the client reads a query's chunks from. Each failure passes its `StatementRpc`."""
+
     # The client calls this when the callback stops reading a query; DML is left for `drain`. It
     # swallows any error meanwhile, an interruption too, so none of our Python code may run there.
     cancel: Callable[[], object]
@@ -274,6 +282,7 @@ class Stream:
             self.cancel = partial(list, map(operator.call, self._closers))  # `close`, all in C.
 
     async def open(self) -> Stream:
+        """Send the request, for the first time or to resume."""
         self.reading = True
         try:
             self._attempt.stream_resumed(self.statement.key)
@@ -321,6 +330,7 @@ class Stream:
         return await self._read()
 
     async def _read(self) -> Any:
+        """Read the next chunk. If the stream has broken, back off and have the client resume it."""
         statement = self.statement
         statement.waiting_since = self._attempt.schedule.now()
         self.reading = True

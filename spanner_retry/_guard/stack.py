@@ -1,14 +1,191 @@
 """Reading the stack at a side effect: is it innocent, and if not, whose line is it?"""
 
+from __future__ import annotations
+
 import asyncio
-import inspect
 import itertools
 import re
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from .._runtime.callables import is_library_file
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Where the callback's part of the stack begins, in its own task and in those it started.
+_boundaries = {asyncio.Handle._run.__code__}
+_DJANGO_MAIL = ("django.core.mail",)
+_DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
+# These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
+_CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
+_TASK_GROUPS = "asyncio.taskgroups"
+_OUR_WRAPPERS = "spanner_retry._call.branches."
+_CLIENT = (
+    *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
+    *("grpc.", "google.api_core.", "google.auth."),
+)
+# These do too many things for all of one to be safe to repeat.
+_FRAMEWORKS = {"django", "rest_framework", "flask", "werkzeug", "starlette", "fastapi"}
+_FRAMEWORKS |= {"sqlalchemy", "boto3", "botocore", "googleapiclient"}
+_SENDS = re.compile(  # In the name of a module.
+    r"mail|smtp|sendgrid|postmark|resend|twilio|queue|task|pubsub|kafka|amqp|celery|kombu|dramatiq"
+    r"|huey|procrastinate|temporalio|servicebus|(?:^|_)(?:a?rq|q|saq|pika|nats)\b"
+)
+
+
+class Frame(NamedTuple):
+    """What we keep of one frame of a stack."""
+
+    module: str
+    function: str = ""
+    filename: str = "<unknown>"
+    lineno: int = 0
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def is_in(self, modules: Sequence[str]) -> bool:
+        """In one of those modules, or in a submodule of one."""
+        return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def boundary(fn: F) -> F:
+    """Marks the function that calls callbacks."""
+    _boundaries.add(fn.__code__)
+    return fn
+
+
+def is_started_by_the_client() -> bool:
+    """Whether the Spanner client, or what it runs on, has called our caller.
+
+    It starts tasks for every request, so this looks no further up the stack than it must.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code not in _boundaries:
+        module = f"{frame.f_globals.get('__name__')}."
+        if not _only_starts_work(module) and module != _OUR_WRAPPERS:
+            return module.startswith(_CLIENT)
+        frame = frame.f_back
+    return False
+
+
+def _only_starts_work(module: str) -> bool:
+    return module.startswith(_CONCURRENCY) or only_wraps(module)
+
+
+def _callbacks_frames() -> list[Frame]:
+    """List the callback's frames, innermost first, and without our own."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in _boundaries:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        if not module.startswith("spanner_retry."):
+            frames.append(Frame(module, code.co_name, code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return frames
+
+
+class Stack:
+    """The callback's part of the stack, at a call to something in `target_module`.
+
+    In a thread or a task, it goes on with the stack that this was `started_from`.
+    """
+
+    def __init__(
+        self, target_module: str, users_package: str, started_from: Sequence[Frame] = ()
+    ) -> None:
+        self.frames = (*_callbacks_frames(), *started_from)
+        self._frames = (Frame(target_module), *self.frames)
+        self._users_package = users_package
+
+    def is_called_by_the_user(self) -> bool:
+        return bool(self.frames) and self._is_users(self.frames[0])
+
+    def is_started_by_the_user(self) -> bool:
+        """Whether the thread or task that is being started is the user's, and not a library's."""
+        for frame in self.frames:
+            if frame.module == _TASK_GROUPS or not _only_starts_work(f"{frame.module}."):
+                return self._is_users(frame)
+        return True
+
+    def user_of_the_cache(self, backend: str) -> str:
+        """The module that has called Django's cache. For a library, its package."""
+        for frame in self.frames:
+            is_users = self._is_users(frame)
+            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend]) and not is_users
+            if not (is_on_the_way or _only_starts_work(f"{frame.module}.")):
+                return frame.module if is_users or frame.package in _FRAMEWORKS else frame.package
+        return self._users_package
+
+    def is_plumbing(self) -> bool:
+        return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
+
+    def is_allowed(self, allow_modules: Sequence[str]) -> bool:
+        """Tell whether it is the doing of an innocent or allowed module.
+
+        The user's code does not count as such when one of those modules has called it back.
+        """
+        called: set[str] = set()  # The user's modules further in.
+        for index, frame in enumerate(self._frames):
+            if frame.is_in(allow_modules):
+                # One of the user's own modules may have helpers. It must only not call back.
+                callers = {outer.module for outer in self._frames[index:]}
+                if not (called & callers if self._is_users(frame) else called):
+                    return True
+            elif is_harmless(f"{frame.module}.", frame.function) and not called:
+                return True
+            elif self._is_users(frame):
+                called.add(frame.module)
+        return False
+
+    def site(self) -> tuple[str, int]:
+        """The user's file and line."""
+        blamed = self._frames[self._users_position()]
+        return blamed.filename, blamed.lineno
+
+    def module_to_allow(self) -> str | None:
+        """The library that the user's line called, or else the user's helper module.
+
+        There is none for a task queue or a mailer, and of a framework only its file storage.
+        """
+        position = self._users_position()
+        callees = [f for f in self._frames[:position] if not only_wraps(f"{f.module}.")]
+        callees[1:] = [f for f in callees[1:] if f.package not in ("threading", "concurrent")]
+        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
+        if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):
+            return None
+        for inner, outer in itertools.pairwise(self._frames):
+            if outer.is_in(_DJANGO_MAIL):
+                return None
+            if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
+                return inner.module  # The storage. What the user's line called is all of the ORM.
+        if callee.is_in(["django.core.files.storage"]):
+            return callee.module
+        if callee.package in _FRAMEWORKS:
+            return None
+        if callee.package not in sys.stdlib_module_names:
+            return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
+        is_a_helper = own.module != self._frames[-1].module and not _SENDS.search(own.module)
+        return own.module if is_a_helper else None
+
+    def _modules(self) -> list[str]:
+        return [f"{frame.module}." for frame in self._frames]
+
+    def _users_position(self) -> int:
+        positions = [index for index, frame in enumerate(self._frames) if self._is_users(frame)]
+        return positions[0] if positions else len(self._frames) - 1
+
+    def _is_users(self, frame: Frame) -> bool:
+        name = frame.filename
+        if name.startswith("<"):  # Generated by a library, unless it was typed at a prompt.
+            return frame.module == "__main__" and name.startswith(("<stdin", "<string", "<python"))
+        if frame.package == self._users_package and frame.package not in sys.stdlib_module_names:
+            return True  # An application can be installed like any library.
+        return not is_library_file(name)
+
 
 # The code whose I/O is no side effect. Module names here end in a dot.
 
@@ -71,175 +248,3 @@ def is_harmless(module: str, function: str) -> bool:
     return module.startswith(_PROBES + _UPLOADS) or (
         module == "tempfile." and function in _HARMLESS_IN_TEMPFILE
     )
-
-
-# Reading the stack at a side effect: is it innocent, and if not, whose line is it?
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Where the callback's part of the stack begins, in its own task and in those it started.
-_boundaries = {asyncio.Handle._run.__code__}
-_DJANGO_MAIL = ("django.core.mail",)
-_DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
-# These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
-_CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
-_TASK_GROUPS = "asyncio.taskgroups"
-_OUR_WRAPPERS = "spanner_retry._call.starters."
-_CLIENT = (
-    *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
-    *("grpc.", "google.api_core.", "google.auth."),
-)
-# These do too many things for all of one to be safe to repeat.
-_FRAMEWORKS = {"django", "rest_framework", "flask", "werkzeug", "starlette", "fastapi"}
-_FRAMEWORKS |= {"sqlalchemy", "boto3", "botocore", "googleapiclient"}
-_SENDS = re.compile(  # In the name of a module.
-    r"mail|smtp|sendgrid|postmark|resend|twilio|queue|task|pubsub|kafka|amqp|celery|kombu|dramatiq"
-    r"|huey|procrastinate|temporalio|servicebus|(?:^|_)(?:a?rq|q|saq|pika|nats)\b"
-)
-
-
-class Frame(NamedTuple):
-    module: str
-    function: str = ""
-    filename: str = "<unknown>"
-    lineno: int = 0
-
-    @property
-    def package(self) -> str:
-        return self.module.partition(".")[0]
-
-    def is_in(self, modules: Sequence[str]) -> bool:
-        """In one of those modules, or in a submodule of one."""
-        return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
-
-
-def boundary(fn: F) -> F:
-    """Marks the function that calls callbacks."""
-    _boundaries.add(fn.__code__)
-    return fn
-
-
-def is_started_by_the_client() -> bool:
-    """Whether the Spanner client, or what it runs on, has called our caller.
-
-    It starts tasks for every request, so this looks no further up the stack than it must.
-    """
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code not in _boundaries:
-        module = f"{frame.f_globals.get('__name__')}."
-        if not _only_starts_work(module) and module != _OUR_WRAPPERS:
-            return module.startswith(_CLIENT)
-        frame = frame.f_back
-    return False
-
-
-def _only_starts_work(module: str) -> bool:
-    return module.startswith(_CONCURRENCY) or only_wraps(module)
-
-
-def _callbacks_frames() -> list[Frame]:
-    """Innermost first, and without our own."""
-    frames, frame = [], inspect.currentframe()
-    while (frame := frame and frame.f_back) and frame.f_code not in _boundaries:
-        module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        if not module.startswith("spanner_retry."):
-            frames.append(Frame(module, code.co_name, code.co_filename, frame.f_lineno))
-    return frames
-
-
-class Stack:
-    """The callback's part of the stack, at a call to something in `target_module`.
-
-    In a thread or a task, it goes on with the stack that this was `started_from`.
-    """
-
-    def __init__(
-        self, target_module: str, users_package: str, started_from: Sequence[Frame] = ()
-    ) -> None:
-        self.frames = (*_callbacks_frames(), *started_from)
-        self._frames = (Frame(target_module), *self.frames)
-        self._users_package = users_package
-
-    def is_called_by_the_user(self) -> bool:
-        return bool(self.frames) and self._is_users(self.frames[0])
-
-    def is_started_by_the_user(self) -> bool:
-        """Whether the thread or task that is being started is the user's, and not a library's."""
-        for frame in self.frames:
-            if frame.module == _TASK_GROUPS or not _only_starts_work(f"{frame.module}."):
-                return self._is_users(frame)
-        return True
-
-    def user_of_the_cache(self, backend: str) -> str:
-        """The module that has called Django's cache. For a library, its package."""
-        for frame in self.frames:
-            is_users = self._is_users(frame)
-            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend]) and not is_users
-            if not (is_on_the_way or _only_starts_work(f"{frame.module}.")):
-                return frame.module if is_users or frame.package in _FRAMEWORKS else frame.package
-        return self._users_package
-
-    def is_plumbing(self) -> bool:
-        return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
-
-    def is_allowed(self, allow_modules: Sequence[str]) -> bool:
-        """Whether it is the doing of an innocent or allowed module, and not of the user's code
-        that such a module has called back."""
-        called: set[str] = set()  # The user's modules further in.
-        for index, frame in enumerate(self._frames):
-            if frame.is_in(allow_modules):
-                # One of the user's own modules may have helpers. It must only not call back.
-                callers = {outer.module for outer in self._frames[index:]}
-                if not (called & callers if self._is_users(frame) else called):
-                    return True
-            elif is_harmless(f"{frame.module}.", frame.function) and not called:
-                return True
-            elif self._is_users(frame):
-                called.add(frame.module)
-        return False
-
-    def site(self) -> tuple[str, int]:
-        """The user's file and line."""
-        blamed = self._frames[self._users_position()]
-        return blamed.filename, blamed.lineno
-
-    def module_to_allow(self) -> str | None:
-        """The library that the user's line called, or else the user's helper module.
-
-        There is none for a task queue or a mailer, and of a framework only its file storage.
-        """
-        position = self._users_position()
-        callees = [f for f in self._frames[:position] if not only_wraps(f"{f.module}.")]
-        callees[1:] = [f for f in callees[1:] if f.package not in ("threading", "concurrent")]
-        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
-        if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):
-            return None
-        for inner, outer in itertools.pairwise(self._frames):
-            if outer.is_in(_DJANGO_MAIL):
-                return None
-            if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
-                return inner.module  # The storage. What the user's line called is all of the ORM.
-        if callee.is_in(["django.core.files.storage"]):
-            return callee.module
-        if callee.package in _FRAMEWORKS:
-            return None
-        if callee.package not in sys.stdlib_module_names:
-            return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
-        is_a_helper = own.module != self._frames[-1].module and not _SENDS.search(own.module)
-        return own.module if is_a_helper else None
-
-    def _modules(self) -> list[str]:
-        return [f"{frame.module}." for frame in self._frames]
-
-    def _users_position(self) -> int:
-        positions = [index for index, frame in enumerate(self._frames) if self._is_users(frame)]
-        return positions[0] if positions else len(self._frames) - 1
-
-    def _is_users(self, frame: Frame) -> bool:
-        name = frame.filename
-        if name.startswith("<"):  # Generated by a library, unless it was typed at a prompt.
-            return frame.module == "__main__" and name.startswith(("<stdin", "<string", "<python"))
-        if frame.package == self._users_package and frame.package not in sys.stdlib_module_names:
-            return True  # An application can be installed like any library.
-        return not is_library_file(name)

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from .._runtime.callables import StandIn, name_of, printable
 from .._runtime.interruptions import raise_if_interruption
 from .._state.attempt import Attempt, Stage
-from .._telemetry import Telemetry
+from .._telemetry.report import Telemetry
 from ..errors import SideEffectError, TransactionUsageError
 from .stack import Frame, Stack
 
@@ -186,6 +186,7 @@ def _check_call(
 def wrap_function(
     fn: Callable[..., Any], describe: Describe, module: str = ""
 ) -> Callable[..., Any]:
+    """Wrap a function, sync or async, so that each call from a callback is checked first."""
     is_watched = watched.get
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -200,7 +201,10 @@ def wrap_function(
 
 
 class WrappedBuiltin(StandIn):
-    """Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it."""
+    """The same check in front of a builtin.
+
+    Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it.
+    """
 
     def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
         functools.update_wrapper(self, fn)

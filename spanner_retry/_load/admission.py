@@ -6,15 +6,16 @@ from google.api_core.exceptions import DeadlineExceeded, GoogleAPICallError
 
 from .._call.deadlines import leave_shared_deadline
 from .._call.participant import Participant
-from .._call.sessions import SessionLease
 from .._client import Sender, own_rows
+from .._client.sessions import SessionLease
 from .._runtime.drivers import Job
 from .._runtime.interruptions import raise_if_interruption
 from .._state import failures
 from .._state.attempt import Attempt
 from .._state.outcome import outcome_of
 from .._state.schedule import Verdict
-from .._telemetry import Telemetry, logs
+from .._telemetry import logs
+from .._telemetry.report import Telemetry
 from ..errors import CommitOutcomeUnknown, DatabaseUnhealthy, RetriesExhausted
 from ..health import Admission, Health, HealthMonitor, HealthStates
 
@@ -34,6 +35,8 @@ class BudgetDeposit(Participant):
 
 
 class HealthGate(Participant):
+    """Asks the monitor whether its call may run, and tells it afterwards how that went."""
+
     def __init__(self, monitor: HealthMonitor, *, essential: bool) -> None:
         self._monitor = monitor
         self._essential = essential
@@ -49,6 +52,7 @@ class HealthGate(Participant):
         return not (self._is_starting_ping or (self._ping is not None and self._ping.is_running))
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
+        """Let the call through, refuse it, or have it ping the database first."""
         self._sender, self._schedule = sender, sender.schedule
         if self._exempt:
             return
@@ -77,8 +81,8 @@ class HealthGate(Participant):
         self._epoch = epoch if self._ping is None else self._monitor._states.epoch
 
     def attempt_starting(self) -> None:
-        if not self._exempt and (state := self._monitor.state) is Health.HALTED:
-            raise DatabaseUnhealthy(state, self._monitor._states.since)
+        if not self._exempt and self._monitor.state is Health.HALTED:
+            raise DatabaseUnhealthy(Health.HALTED, self._monitor._states.since)
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         """Report how the call went."""
@@ -86,7 +90,10 @@ class HealthGate(Participant):
             await self._ping_lease.release()  # In case the ping was interrupted as it did so.
         error = outcome_of(attempt).error
         epoch, self._epoch = self._epoch, None
-        if epoch is None or (verdict := self._sender.availability.verdict) is None:
+        if epoch is None:
+            return
+        verdict = self._sender.availability.verdict
+        if verdict is None:
             return
         last_error = self._schedule.last_error
         ended_by_the_database = isinstance(
@@ -116,6 +123,7 @@ class HealthGate(Participant):
         return True
 
     async def _reconcile(self) -> bool:
+        """Run the user's `reconcile`, whose own calls pass the gate, and say if it succeeded."""
         reconcile = self._monitor._reconcile
         if reconcile is None:
             return True

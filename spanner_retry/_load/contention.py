@@ -17,12 +17,14 @@ from .._runtime.drivers import Driver, Event
 from .._runtime.fork import reset_now_and_after_fork
 from .._state.attempt import Attempt
 from .._state.schedule import Schedule
-from .._telemetry import Telemetry
+from .._telemetry.report import Telemetry
 
 _LOOK_AGAIN = 0.25  # The head of a line can change to one that will never leave it.
 
 
 class QueueEntry(Participant):
+    """One call's place in the line of each of its keys, which it keeps over all its attempts."""
+
     def __init__(self, contention_keys: Iterable[Hashable]) -> None:
         self._contention_keys = contention_keys
         self._keys: list[Hashable] = []  # The same, each with its database.
@@ -42,6 +44,7 @@ class QueueEntry(Participant):
         self._leave()
 
     async def _wait(self, driver: Driver, schedule: Schedule) -> None:
+        """Join the lines, and wait until this entry heads them all."""
         with _queue.lock:
             for key in self._keys:
                 _queue.lines.setdefault(key, OrderedDict())[self] = None
@@ -53,11 +56,11 @@ class QueueEntry(Participant):
             if not ahead:
                 return
             first = min(ahead, key=lambda entry: entry._expires)
-            patience = first._expires - schedule.now()
-            if patience <= 0:
+            seconds_left = first._expires - schedule.now()
+            if seconds_left <= 0:
                 first._leave()
             else:
-                await driver.wait(self._turn, min(patience, schedule.remaining, _LOOK_AGAIN))
+                await driver.wait(self._turn, min(seconds_left, schedule.remaining, _LOOK_AGAIN))
 
     def _leave(self) -> None:
         """Give up every place in the queue. Safe to repeat, and to call without having waited."""
@@ -73,16 +76,19 @@ class QueueEntry(Participant):
             head._turn.set()
 
     def _heads(self) -> set[QueueEntry]:
-        return {next(iter(line)) for key in self._keys if (line := _queue.lines.get(key))}
+        lines = [_queue.lines.get(key) for key in self._keys]
+        return {next(iter(line)) for line in lines if line}
 
 
-class _Queue:
+class _KeyQueues:
+    """The lines of this process, by database and key."""
+
     def __init__(self) -> None:
-        reset_now_and_after_fork(self, _Queue._empty)
+        reset_now_and_after_fork(self, _KeyQueues._empty)
 
     def _empty(self) -> None:
         self.lock = threading.Lock()
         self.lines: dict[Hashable, dict[QueueEntry, None]] = {}
 
 
-_queue = _Queue()
+_queue = _KeyQueues()

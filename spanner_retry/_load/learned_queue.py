@@ -18,12 +18,105 @@ from typing import Any
 from .._call.context import AttemptContext
 from .._call.participant import AttemptParticipant
 from .._client import Listener
+from .._client.own_rows import PREFIX
 from .._runtime.drivers import Event
 from .._runtime.fork import reset_now_and_after_fork
 from .._state import sql
 from .._state.attempt import Attempt
 from .._state.commit_state import CommitState
-from .._state.inserts import PREFIX
+
+
+class Turn(AttemptParticipant, Listener):
+    """One attempt's turn at a hot row. It gets a place once its first statement is known."""
+
+    def __init__(self, context: AttemptContext, name: str) -> None:
+        self._attempt = context.attempt
+        self._name = name
+        self._driver = context.sender.driver
+        self._telemetry = context.telemetry
+        self._now = context.attempt.schedule.now
+        self._place: Ticket | None = None
+        self._has_written = False
+
+    async def sending(self, method: str, request: Any) -> None:
+        if method == "begin_transaction":  # It takes no locks, so it need not wait.
+            return
+        await self._wait_if_first(request)
+        is_dml = hasattr(request, "sql") and sql.may_write(request.sql)
+        self._has_written |= is_dml or method == "execute_batch_dml"
+
+    async def _wait_if_first(self, request: Any) -> None:
+        """Wait for a turn, if this is the attempt's first statement and that one has a line."""
+        if self._place is not None:
+            return
+        statement = _fingerprint(request)
+        attempt, schedule = self._attempt, self._attempt.schedule
+        table = statement[0]
+        if str(table).startswith(PREFIX):
+            statement = table, self._name  # A look-up of our own, whose key differs for every call.
+        self._place = place = Ticket(hash((attempt.database, statement)), schedule.started)
+        with _shared.lock:
+            _shared.hot.join(place)
+        if place.line is None or not self._try_to_start(place):
+            return
+        started = self._now()
+        with self._telemetry.queue():
+            while seconds := self._try_to_start(place):
+                await self._driver.wait(place.woken, min(seconds, schedule.remaining))
+                attempt.queued_for(self._now() - started)
+                attempt.check_may_send()
+
+    def committing(self, request: Any) -> None:
+        self._has_written |= bool(request.mutations)
+        place = self._place
+        if place is not None and place.line is not None:
+            with _shared.lock:
+                _shared.hot.committing(place, self._now())
+            _wake_those_behind(place)
+
+    def attempt_closed(self, attempt: Attempt) -> None:
+        """Teach the line how the attempt ended, and let the next one in."""
+        place = self._place
+        if place is None:
+            return
+        reason = attempt.retry_reason
+        with _shared.lock:
+            if attempt.commit_state is CommitState.COMMITTED:
+                _shared.hot.committed(place, self._now(), self._has_written)
+            elif reason is not None and reason.cause == "aborted":
+                _shared.hot.aborted(place)
+            else:
+                _shared.hot.rolled_back(place)
+            _shared.hot.leave(place)
+        _wake_those_behind(place)
+        self._place = None
+
+    def _try_to_start(self, place: Ticket) -> float:
+        place.woken = Event()
+        with _shared.lock:
+            seconds = _shared.hot.try_to_start(place, self._now())
+        if not seconds:
+            _wake_those_behind(place)
+        return seconds
+
+
+def _fingerprint(request: Any) -> tuple[Hashable, ...]:
+    """What a request reads or writes: a table and keys, or SQL and its parameters."""
+    if hasattr(request, "key_set"):
+        return request.table, request.index, request.key_set.SerializeToString()
+    first = request.statements[0] if getattr(request, "statements", None) else request
+    if not hasattr(first, "sql"):
+        return ("",)
+    return first.sql, first.params.SerializeToString(deterministic=True)
+
+
+def _wake_those_behind(place: Ticket) -> None:
+    with _shared.lock:
+        behind = _shared.hot.to_wake(place)
+    for each in behind:
+        if not each.woken.is_set:
+            each.woken.set()
+
 
 # Learning which first statements lead to a hot row, and whose turn it is to send one. No I/O.
 #
@@ -63,6 +156,8 @@ class Ticket:
 
 
 class _Queue:
+    """The line of one hot statement. Its `width` is how many attempts may run at once."""
+
     def __init__(self) -> None:
         self.width = math.inf
         self.waiting: list[Ticket] = []
@@ -117,7 +212,10 @@ def _mean(so_far: float, latest: float) -> float:
 
 
 class HotStatements:
-    """The caller holds a lock. A statement gets a line only once it has been aborted."""
+    """The lines of all the statements that have been aborted.
+
+    The caller holds a lock. A statement gets a line only once it has been aborted.
+    """
 
     def __init__(self) -> None:
         self.lines: OrderedDict[Hashable, _Queue] = OrderedDict()
@@ -130,7 +228,7 @@ class HotStatements:
             bisect.insort(line.waiting, place, key=lambda each: each.call_started)
 
     def try_to_start(self, place: Ticket, now: float) -> float:
-        """0 if it has started, or else the longest that it may wait before it asks again."""
+        """Start the turn if it has come, and return 0. Otherwise, say how long to wait."""
         line = place.line
         if line is None:
             return 0
@@ -150,7 +248,10 @@ class HotStatements:
         return 0
 
     def committing(self, place: Ticket, now: float) -> None:
-        """Halfway through, a Commit has its locks, and the next read can set off to wait there."""
+        """Shorten the turn to half a Commit.
+
+        By then the Commit has its locks, and the next read can set off to wait there.
+        """
         line = place.line
         if line is not None and place.commit_sent_at is None:
             place.commit_sent_at = now
@@ -192,100 +293,9 @@ class HotStatements:
         return [] if place.line is None else place.line.next_up()
 
 
-# `learn_contention`: a queue for a hot row, which changes no statement.
-
-
-class Turn(AttemptParticipant, Listener):
-    """One attempt's turn at a hot row. It gets a place once its first statement is known."""
-
-    def __init__(self, context: AttemptContext, name: str) -> None:
-        self._attempt = context.attempt
-        self._name = name
-        self._driver = context.sender.driver
-        self._telemetry = context.telemetry
-        self._now = context.attempt.schedule.now
-        self._place: Ticket | None = None
-        self._has_written = False
-
-    async def sending(self, method: str, request: Any) -> None:
-        if method == "begin_transaction":  # It takes no locks, so it need not wait.
-            return
-        await self._wait_if_first(request)
-        is_dml = hasattr(request, "sql") and sql.may_write(request.sql)
-        self._has_written |= is_dml or method == "execute_batch_dml"
-
-    async def _wait_if_first(self, request: Any) -> None:
-        if self._place is not None:
-            return
-        statement = _fingerprint(request)
-        attempt, schedule = self._attempt, self._attempt.schedule
-        table = statement[0]
-        if str(table).startswith(PREFIX):
-            statement = table, self._name  # A look-up of our own, whose key differs for every call.
-        self._place = place = Ticket(hash((attempt.database, statement)), schedule.started)
-        with _shared.lock:
-            _shared.hot.join(place)
-        if place.line is None or not self._try_to_start(place):
-            return
-        started = self._now()
-        with self._telemetry.queue():
-            while seconds := self._try_to_start(place):
-                await self._driver.wait(place.woken, min(seconds, schedule.remaining))
-                attempt.queued_for(self._now() - started)
-                attempt.check_may_send()
-
-    def committing(self, request: Any) -> None:
-        self._has_written |= bool(request.mutations)
-        place = self._place
-        if place is not None and place.line is not None:
-            with _shared.lock:
-                _shared.hot.committing(place, self._now())
-            _wake_those_behind(place)
-
-    def attempt_closed(self, attempt: Attempt) -> None:
-        place = self._place
-        if place is None:
-            return
-        reason = attempt.retry_reason
-        with _shared.lock:
-            if attempt.commit_state is CommitState.COMMITTED:
-                _shared.hot.committed(place, self._now(), self._has_written)
-            elif reason is not None and reason.cause == "aborted":
-                _shared.hot.aborted(place)
-            else:
-                _shared.hot.rolled_back(place)
-            _shared.hot.leave(place)
-        _wake_those_behind(place)
-        self._place = None
-
-    def _try_to_start(self, place: Ticket) -> float:
-        place.woken = Event()
-        with _shared.lock:
-            seconds = _shared.hot.try_to_start(place, self._now())
-        if not seconds:
-            _wake_those_behind(place)
-        return seconds
-
-
-def _fingerprint(request: Any) -> tuple[Hashable, ...]:
-    """What a request reads or writes: a table and keys, or SQL and its parameters."""
-    if hasattr(request, "key_set"):
-        return request.table, request.index, request.key_set.SerializeToString()
-    first = request.statements[0] if getattr(request, "statements", None) else request
-    if not hasattr(first, "sql"):
-        return ("",)
-    return first.sql, first.params.SerializeToString(deterministic=True)
-
-
-def _wake_those_behind(place: Ticket) -> None:
-    with _shared.lock:
-        behind = _shared.hot.to_wake(place)
-    for each in behind:
-        if not each.woken.is_set:
-            each.woken.set()
-
-
 class _Shared:
+    """What this process has learned, and the lock for it."""
+
     def __init__(self) -> None:
         reset_now_and_after_fork(self, _Shared._empty)
 

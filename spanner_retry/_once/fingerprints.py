@@ -23,7 +23,7 @@ from .._runtime.callables import name_of
 from .._runtime.code.paths import Path, attribute_of, namespace_of
 from .._runtime.code.scopes import Role, Scope
 from .._runtime.interruptions import ignoring
-from .._storage.refusals import Location, Unfit
+from .._storage.encoding import Location, Unfit
 from .hidden_inputs import hidden_input, scopes_of
 
 _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
@@ -43,7 +43,7 @@ class Request(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    """As each format has it. The two are the same if the request is one value."""
+    """A request's digest, as each format has it. The two are the same if it is one value."""
 
     by_name: str
     by_full_name: str
@@ -72,16 +72,16 @@ def of_value(value: object) -> Request:
 def of_call(
     fn: Callable[..., Any], before: tuple[Any, ...], after: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Request:
-    """Of `fn(*before, txn, *after, **kwargs)`."""
+    """Describe `fn(*before, txn, *after, **kwargs)`, or refuse one whose inputs are hidden."""
     while isinstance(fn, functools.partial):
         before, kwargs = (*fn.args, *before), fn.keywords | kwargs
         fn = fn.func
     passed = _by_name(fn, (*before, _TRANSACTION, *after), kwargs)
     has_self = bool(before) and next(iter(passed), None) in ("self", "cls")
     receiver = passed.pop(next(iter(passed))) if has_self else None
-    scopes = (
-        scopes_of(fn, before) if has_self or _has_hidden_inputs(fn) or _is_decorated(fn) else []
-    )
+    scopes = []
+    if has_self or _has_hidden_inputs(fn) or _is_decorated(fn):
+        scopes = scopes_of(fn, before)
     variable = hidden_input(scopes, passed.keys())
     if variable:
         raise Unfit(
@@ -139,10 +139,9 @@ def _passed_on_to(scopes: list[Scope]) -> list[str]:
         for call in scope.uses.calls.values():
             roles = [path.root.role for path in scope.arguments(call).paths()]
             has_all = call.spread or len(call.args) + len(call.keywords) >= count
-            for path, attribute in (
-                scope.receivers(call) if has_all and Role.NOTHING in roles else ()
-            ):
-                names.update(_held_functions(path, attribute))
+            if has_all and Role.NOTHING in roles:
+                for path, attribute in scope.receivers(call):
+                    names.update(_held_functions(path, attribute))
     return sorted(names)
 
 
@@ -180,7 +179,10 @@ def _by_name(
 
 
 def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
-    if inspect.ismethod(fn) or not inspect.isfunction(fn := inspect.unwrap(fn)):
+    if inspect.ismethod(fn):
+        return True
+    fn = inspect.unwrap(fn)
+    if not inspect.isfunction(fn):
         return True
     is_made_at_run_time = "<" in fn.__qualname__  # A lambda, or among another function's locals.
     captures_by_default = is_made_at_run_time and (fn.__defaults__ or fn.__kwdefaults__)
@@ -200,6 +202,7 @@ class _Writer:
         return self._text(value)
 
     def _part(self, value: object, key: object = None) -> str:
+        """Write a value that is inside another. A long one that is shared is written only once."""
         if id(value) in self._long_texts:
             text = self._long_texts[id(value)][1]
             self._repeated += len(text)
@@ -214,6 +217,7 @@ class _Writer:
         return text
 
     def _text(self, value: Any) -> str:
+        """Write one value in its canonical form."""
         kind = type(value)
         self._count(len(value) if isinstance(value, str | bytes) else 1)
         if isinstance(value, enum.Enum):  # By name, since `auto()` renumbers. Flags have none.
@@ -266,6 +270,7 @@ def _object(texts: dict[str, str]) -> str:
 
 
 def _fields(value: Any) -> dict[str, object] | None:
+    """Return the fields of a dataclass, a named tuple or a model, or else `None`."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -284,6 +289,7 @@ def _fields(value: Any) -> dict[str, object] | None:
 
 
 def _scalar(value: object) -> list[object] | None:
+    """Return the kind and the canonical value of a scalar, or else `None`."""
     match value:
         case int():
             return ["int", f"{value:x}"]

@@ -32,9 +32,9 @@ from .._runtime.code.paths import (
     is_record,
     namespace_of,
 )
-from .._runtime.code.scanning import CHANGING_METHODS, TAKING_METHODS, Call, Uses, uses_of
+from .._runtime.code.scanning import CHANGING_METHODS, TAKING_METHODS, CallSite, Uses, uses_of
 from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given
-from .._slate.kinds import is_an_instance, note_for
+from .._slate.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
 _REQUESTS = {
@@ -78,7 +78,8 @@ def hidden_input(scopes: list[Scope], arguments: Set[str]) -> str | None:
             changes.note(scope, uses)
     for path in reads:
         is_counted = path.root.name in names and not path.root.is_global
-        if is_counted and (name := _plain_value_on(path, changes)):
+        name = _plain_value_on(path, changes) if is_counted else None
+        if name:
             return name
     return None
 
@@ -92,6 +93,7 @@ class _Changes:
         self._keys: dict[_Place, set[object]] = defaultdict(set)  # Constant ones that it stores.
 
     def note(self, scope: Scope, uses: Uses) -> None:
+        """Add the places that one function assigns or fills."""
         assigned = list(map(Path, uses.assigned))
         filled = [p for call in uses.calls.values() if call.method in _FILLS for p in call.target]
         for path in uses.loads:  # As in `after_commit(results.append, x)`.
@@ -168,7 +170,7 @@ def _captured_names(scope: Scope, arguments: Set[str]) -> list[str]:
     return names
 
 
-def _calls_the_wrapped(scope: Scope, call: Call) -> bool:
+def _calls_the_wrapped(scope: Scope, call: CallSite) -> bool:
     return id(vars(scope.function)["__wrapped__"]) in [id(each) for each, _ in scope.targets(call)]
 
 

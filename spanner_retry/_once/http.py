@@ -26,8 +26,7 @@ from .._call.context import this_attempt
 from .._call.participant import Run
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import ignoring, raise_if_interruption
-from .._storage.encoding import hash_of_key
-from .._storage.refusals import MOST_BYTES, Unfit
+from .._storage.encoding import MOST_BYTES, Unfit, hash_of_key
 from .._telemetry import logs
 from ..errors import (
     AfterCommitError,
@@ -38,7 +37,7 @@ from ..errors import (
     TransactionUsageError,
 )
 from . import fingerprints, keys
-from .tables import KeyRow
+from .keys import KeyRow
 
 HEADER = "Idempotency-Key"
 URL_ENCODED, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
@@ -121,7 +120,7 @@ class Exchange(ABC):
         key = _key_in(header or "")
         if key is None:
             return self.to_response(_BAD_KEY)
-        claim = _Claim(self, f"{scope_hash}:{key}", request, retention)
+        claim = _RequestClaim(self, f"{scope_hash}:{key}", request, retention)
         try:
             return await self._first_or_repeat(claim)
         except KeyReused:
@@ -131,7 +130,8 @@ class Exchange(ABC):
         except CommitOutcomeUnknown:
             return self.to_response(_UNKNOWN)
 
-    async def _first_or_repeat(self, claim: "_Claim") -> Any:
+    async def _first_or_repeat(self, claim: "_RequestClaim") -> Any:
+        """Run the endpoint or replay its answer, and store a decline that was rolled back."""
         try:
             outcome = await self._call(claim)
         except Exception as error:
@@ -175,20 +175,22 @@ class _Fresh(NamedTuple):
         return self.answer.status < 500 and self.answer.status not in _MAY_PASS
 
 
-class _Claim(keys.Claim):
+class _RequestClaim(keys.Claim):
     """The key of one request. Its result is the rendered response."""
 
     most_bytes = 2 * MOST_BYTES  # A body is stored in Base64.
     answers_declines = True
 
     def __init__(self, exchange: Exchange, key: str, request: object, retention: timedelta) -> None:
-        super().__init__(key, lambda: fingerprints.of_value(request), retention, _Claim)
+        super().__init__(key, lambda: fingerprints.of_value(request), retention, _RequestClaim)
         # No text has that first byte, so no key of `run_once` can meet one of these.
         self.key_hash = hashlib.sha256(b"\xff" + self.key_hash.encode()).hexdigest()
         self.decline: _Fresh | None = None  # Once it is set, the endpoint is not run again.
         self._exchange = exchange
 
     def around(self, run: Run, driver: Driver) -> Run:
+        """Wrap the endpoint, so that its response is rendered inside the transaction."""
+
         def respond(txn: Any) -> _Fresh:
             self._exchange.undo_attempt()
             return self.decline or self._rendered(run(txn), txn)
@@ -219,7 +221,7 @@ class _Claim(keys.Claim):
 
 
 def _storable(answer: Answer | None) -> Answer:
-    """Without its cookies, which may hold a session."""
+    """Return an answer without its cookies, which may hold a session, or refuse it."""
     if answer is None or len(answer.body) > MOST_BYTES:
         raise TransactionUsageError(
             "An @idempotent endpoint's response must be stored, so it cannot stream or be over "
@@ -278,7 +280,7 @@ def of_json(parsed: object) -> object:
 
 
 def of_form(fields: Iterable[tuple[str, object]]) -> object:
-    """The order counts only among the values of one name. A file is what `of_file` gave."""
+    """Describe a form, where order counts only within a name. A file is what `of_file` gave."""
     by_name = defaultdict(list)
     for name, value in fields:
         by_name[name].append(value)

@@ -1,37 +1,44 @@
 """Running a callback, or a joined function, unless its key has been used.
 
 The key is read and written in the user's own transaction, so it is stored exactly if their work is.
+
+An attempt first reads the key. If it is there, the stored result is returned and nothing is
+committed. If not, the function runs, and its result is inserted with the Commit. Of two calls with
+one key, called *twins*, only one insert can succeed. The other call is aborted or refused, looks
+again, and finds that result.
 """
 
+from __future__ import annotations
+
+import enum
 import inspect
 import json
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.api_core import exceptions as api
 
 from .._call.context import AttemptContext, current, this_attempt
 from .._call.participant import AttemptParticipant, Participant, Run
 from .._call.seam import SEAM
-from .._call.sessions import SessionLease, resend_until_answered
 from .._client import Sender, own_rows
+from .._client.own_rows import COMMIT_TIMESTAMP, Insert
+from .._client.sessions import SessionLease, resend_until_answered
 from .._runtime import checks
 from .._runtime.drivers import Driver, Event, discard, run_to_end
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._state.attempt import Attempt
-from .._state.inserts import Insert
 from .._state.schedule import Schedule
-from .._storage.annotations import RETURN, annotation_of
+from .._storage.annotations import RETURN, AnnotationMismatch, annotation_of
 from .._storage.decoding import Decoder
-from .._storage.encoding import Encoder, hash_of_key
-from .._storage.refusals import MOST_BYTES, AnnotationMismatch, Unfit
-from .._telemetry import Telemetry
+from .._storage.encoding import MOST_BYTES, Encoder, Unfit, hash_of_key
+from .._storage.tables import Column, Expiry, Table
+from .._telemetry.report import Telemetry
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from .fingerprints import Request, digest_of
 from .settling import Marker
-from .tables import KEYS, KeyFormat, KeyRow
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
@@ -110,7 +117,7 @@ class _Keys(AttemptParticipant):
     async def _take_twins_result(self, lease: SessionLease, attempt: Attempt, key: str) -> None:
         for row in await self._read(lease, KeyRow._fields, [key]):
             result = self.absent[key].result_in(KeyRow(*row), attempt.give_up, _REUSED)
-            attempt.lost_to_its_twin(result)
+            attempt.answer_as_a_duplicate(result)
             self._telemetry.duplicate_found()
 
     def _could_not_look(self, attempt: Attempt, error: Exception) -> None:
@@ -157,7 +164,7 @@ class Claim(Participant):
         self._take_fingerprint(sender.schedule)
 
     def run_joined(self, run: Run, driver: Driver, txn: Any) -> Any:
-        """For a function that joins a call which is under way."""
+        """Do the same for a function that joins a call which is under way."""
         attempt = this_attempt().attempt
         try:
             self._take_fingerprint(attempt.schedule)
@@ -167,6 +174,8 @@ class Claim(Participant):
         return self.around(run, driver)(txn)
 
     def around(self, run: Run, driver: Driver) -> Run:
+        """Wrap the function, so that it runs only if its key is new."""
+
         def once(txn: Any) -> Any:
             earlier = run_to_end(self._earlier_result(driver))
             if earlier is not _NEW:
@@ -193,6 +202,7 @@ class Claim(Participant):
         return result
 
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
+        """Rebuild the result in a key's row, or raise if that is for another request."""
         if not KEYS.can_read(row.format_version):
             raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
         is_older = int(row.format_version) < KeyFormat.EXTENDED
@@ -215,6 +225,10 @@ class Claim(Participant):
             raise _refusal(unfit) from None
 
     async def _earlier_result(self, driver: Driver) -> object:
+        """Return the key's stored result, or `_NEW`.
+
+        Of the functions that use one key in one attempt, the first reads it and the rest wait.
+        """
         context = this_attempt()
         attempt, keys = context.attempt, context.participant(_Keys, context)
         mine = weakref.ref(context), Event()
@@ -242,6 +256,7 @@ class Claim(Participant):
         return self._duplicate(context, keys)
 
     def _duplicate(self, context: AttemptContext, keys: _Keys) -> object:
+        """Return the result from the row that this attempt has found, or is about to write."""
         attempt = context.attempt
         stored = keys.found.get(self.key_hash)
         row = stored or keys.new.get(self.key_hash)
@@ -258,6 +273,7 @@ class Claim(Participant):
         return result
 
     def _keep(self, result: Any) -> Any:
+        """Encode the result, and add its row to the attempt's Commit."""
         context = this_attempt()
         attempt = context.attempt
         attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
@@ -309,3 +325,41 @@ def _unreadable(why: str) -> TransactionUsageError:
         "An earlier call with this idempotency key did commit, and this one committed nothing. "
         f"The stored result {why}."
     )
+
+
+# The table of keys. This is a stored format: see docs/reference/tables.md.
+
+
+class KeyFormat(enum.IntEnum):
+    """A key is written in the oldest one that can hold it."""
+
+    PLAIN = 1
+    PYDANTIC = 2  # Its result is `$typed`. This is only read.
+    EXTENDED = 3  # Its fingerprint has the function's module and class, or its result a later tag.
+
+
+KEYS = Table(
+    "spanner_retry_keys",
+    (
+        Column("key_hash", "text", 64),
+        Column("format_version", "integer"),
+        Column("fingerprint", "text", 64),
+        Column("result", "text"),
+        Column("expires_at", "timestamp"),
+        Column("written_at", "commit timestamp"),
+    ),
+    plain_format=1,
+    readable_formats=frozenset(KeyFormat),
+    expiry=Expiry("expires_at", 0),
+)
+
+
+class KeyRow(NamedTuple):
+    """A row of `KEYS`."""
+
+    key_hash: str
+    format_version: int
+    fingerprint: str
+    result: str
+    expires_at: Any
+    written_at: Any = COMMIT_TIMESTAMP

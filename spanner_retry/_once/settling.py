@@ -5,9 +5,11 @@ the same id. Both are plain inserts of one key, so Spanner lets exactly one of t
 from then on the kind of that row is the answer, for everyone.
 """
 
+from __future__ import annotations
+
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -19,64 +21,16 @@ from .._call.context import AttemptContext
 from .._call.deadlines import schedule_for
 from .._call.participant import AttemptParticipant
 from .._call.seam import SEAM
-from .._call.sessions import SessionLease, on_its_own_session, resend_until_answered
 from .._client import Observability, Rpc, Sender, own_rows
+from .._client.own_rows import COMMIT_TIMESTAMP, Insert
+from .._client.sessions import SessionLease, on_its_own_session, resend_until_answered
 from .._runtime.drivers import Driver, Job
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._state import failures
 from .._state.attempt import Attempt
-from .._state.inserts import Insert
-from .._telemetry import Telemetry
+from .._storage.tables import Column, Expiry, Table
+from .._telemetry.report import Telemetry
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
-from .tables import COMMITS, FENCE, MARKER, MARKER_DAYS, commit_row
-
-# The text that lets any process settle a commit later. Users store it, so it is a format too.
-
-
-# A marker outlives its id by half a day, in case the clock of the host that made it was ahead.
-LIFETIME = timedelta(days=MARKER_DAYS, hours=-12)
-_SHAPE = re.compile(r"(v1-([0-9a-f]{8})-([0-9]{1,11})-([0-9a-f]{32}))-([0-9a-f]{8})")
-
-
-class CommitId(NamedTuple):
-    database: str
-    marker: str
-    expires: datetime
-
-    def __str__(self) -> str:
-        body = f"v1-{_digest(self.database)}-{int(self.expires.timestamp())}-{self.marker}"
-        return f"{body}-{_digest(body)}"
-
-    def check_fresh(self, now: datetime) -> None:
-        if now >= self.expires:
-            raise TransactionUsageError(
-                f"This commit_id expired at {self.expires.isoformat()}. Its marker may be gone, so "
-                "it cannot be resolved. Look for what the transaction would have written."
-            )
-
-
-def parse_commit_id(text: object, database: str) -> CommitId:
-    # Without the checksum, a mistyped id would be fenced and reported as not committed.
-    match = _SHAPE.fullmatch(text.strip().strip("'\"").lower()) if isinstance(text, str) else None
-    if match is None or match[5] != _digest(match[1]):
-        raise TransactionUsageError(
-            "This is not a well-formed commit_id. Pass all of CommitOutcomeUnknown.commit_id, "
-            "which is None unless the call had RetryPolicy(settle_commits=True) or a key."
-        )
-    if match[2] != _digest(database):
-        raise TransactionUsageError(
-            f"This commit_id is from another database than {database}. "
-            "Pass the one that CommitOutcomeUnknown.database names."
-        )
-    return CommitId(database, match[4], datetime.fromtimestamp(int(match[3]), UTC))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
-
-
-# Finding out what became of a Commit that carried a marker row.
-
 
 _LONGEST_ROLLBACK = 1.0
 
@@ -105,7 +59,7 @@ class Marker(AttemptParticipant):
             )
             # Its RPCs end in time by themselves, unless an interruption has shortened that time.
             time_left = attempt.commit_limit - attempt.schedule.now()
-            if not await self._settling.finish(time_left, insist=True):
+            if not await self._settling.finish(time_left, despite_cancellations=True):
                 self._settling.cancel()
         self._settling = None
 
@@ -160,7 +114,10 @@ async def resolve_commit(driver: Driver, database: Any, text: object) -> datetim
 
 
 class _Settler:
-    """`attempt` is the one that sent the Commit, if its call is still under way."""
+    """Finds the marker of one Commit, or fences it.
+
+    `attempt` is the one that sent the Commit, if its call is still under way.
+    """
 
     def __init__(
         self,
@@ -217,3 +174,76 @@ def _timestamp_of(format_version: str, kind: str, written_at: str) -> datetime |
         )
     timestamp: datetime = DatetimeWithNanoseconds.from_rfc3339(written_at)
     return timestamp if kind == MARKER else None
+
+
+# The table of markers. This is a stored format: see docs/reference/tables.md.
+
+
+MARKER, FENCE = "marker", "fence"  # The kinds of row in COMMITS.
+MARKER_DAYS = 7
+
+
+COMMITS = Table(
+    "spanner_retry_commits",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("kind", "text", 16),
+        Column("written_at", "commit timestamp"),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("written_at", MARKER_DAYS),
+)
+
+
+def commit_row(marker: str, kind: str) -> Sequence[object]:
+    return marker, COMMITS.plain_format, kind, COMMIT_TIMESTAMP
+
+
+# The text that lets any process settle a commit later. Users store it, so it is a format too.
+
+
+# A marker outlives its id by half a day, in case the clock of the host that made it was ahead.
+LIFETIME = timedelta(days=MARKER_DAYS, hours=-12)
+_SHAPE = re.compile(r"(v1-([0-9a-f]{8})-([0-9]{1,11})-([0-9a-f]{32}))-([0-9a-f]{8})")
+
+
+class CommitId(NamedTuple):
+    """Names the marker of one Commit. Its text has checksums of the database and of itself."""
+
+    database: str
+    marker: str
+    expires: datetime
+
+    def __str__(self) -> str:
+        body = f"v1-{_digest(self.database)}-{int(self.expires.timestamp())}-{self.marker}"
+        return f"{body}-{_digest(body)}"
+
+    def check_fresh(self, now: datetime) -> None:
+        if now >= self.expires:
+            raise TransactionUsageError(
+                f"This commit_id expired at {self.expires.isoformat()}. Its marker may be gone, so "
+                "it cannot be resolved. Look for what the transaction would have written."
+            )
+
+
+def parse_commit_id(text: object, database: str) -> CommitId:
+    """Read a `commit_id`, and refuse one that is mistyped or from another database."""
+    # Without the checksum, a mistyped id would be fenced and reported as not committed.
+    match = _SHAPE.fullmatch(text.strip().strip("'\"").lower()) if isinstance(text, str) else None
+    if match is None or match[5] != _digest(match[1]):
+        raise TransactionUsageError(
+            "This is not a well-formed commit_id. Pass all of CommitOutcomeUnknown.commit_id, "
+            "which is None unless the call had RetryPolicy(settle_commits=True) or a key."
+        )
+    if match[2] != _digest(database):
+        raise TransactionUsageError(
+            f"This commit_id is from another database than {database}. "
+            "Pass the one that CommitOutcomeUnknown.database names."
+        )
+    return CommitId(database, match[4], datetime.fromtimestamp(int(match[3]), UTC))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -5,8 +5,3 @@ the user's code again. So for each attempt a *binding* gives the ORM a connectio
 statements run in that attempt's transaction. The ORM is told of the commit or the rollback once we
 know which it was. Neither is imported until one of its objects is passed as a database.
 """
-
-from .binding import Binding, Orm, joining
-from .finding import around_deliveries, is_orm, resolve
-
-__all__ = ["Binding", "Orm", "around_deliveries", "is_orm", "joining", "resolve"]

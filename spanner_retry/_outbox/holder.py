@@ -17,21 +17,10 @@ from .messages import Message, Overdue
 from .store import FAILURES, LONGEST_REQUEST, Edit, Store
 from .telemetry import OutboxTelemetry
 
-# How to wake each relay that is running in this process, with the name of its database.
-relay_wakers: dict[Callable[[], None], str] = clear_after_fork({})
-
-
-def wake_relays_of(database: str) -> None:
-    for wake, name in relay_wakers.copy().items():
-        if name == database:
-            wake()
-
-
-# The leases of one call or one relay: renewing them, and recording how their deliveries ended.
-
-
 T = TypeVar("T")
-Also = Callable[[Edit, list[str]], Awaitable[T]]  # It is given the ordered ids that have finished.
+MoreWork = Callable[
+    [Edit, list[str]], Awaitable[T]
+]  # It is given the ordered ids that have finished.
 
 _SHORTEST_REQUEST = 1.0
 _MOST_DELETIONS_IN_A_TRANSACTION = 25  # More get a commit of their own, which keeps both short.
@@ -42,7 +31,10 @@ def next_renewal(held: Iterable[Message]) -> float:
 
 
 class Holder:
-    """One thread or task at a time may use it. Others may only end the messages in `held`."""
+    """Keeps the leases on the messages in `held`.
+
+    One thread or task at a time may use it. Others may only end those messages.
+    """
 
     def __init__(self, name: str, store: Store, telemetry: OutboxTelemetry) -> None:
         self.name = name
@@ -51,23 +43,24 @@ class Holder:
         self._telemetry = telemetry
 
     def limit_requests(self, until: float = math.inf) -> None:
-        """A request that hangs must end by `until`, and leave time for another within a lease."""
+        """Have a request that hangs end by `until`, and leave time for another within a lease."""
         shortest = min([m.durable.lease for m in self.held.values()], default=math.inf)
         time_left = min(shortest / 4, until - SEAM.clock())
-        self._store.patience = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
+        self._store.request_timeout = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
 
     async def write(
         self,
-        also: Also[T] | None = None,
+        more_work: MoreWork[T] | None = None,
         *,
-        insist: bool = False,
+        needs_a_transaction: bool = False,
         only: list[Message] | None = None,
         read_ahead: Sequence[str] = (),
     ) -> T | None:
         """Record the messages that have ended, and renew the rest if any is due for it.
 
-        `also` runs in the transaction, if one is needed or we `insist`. After a failure, it is
-        safe to call this again.
+        `more_work` runs in the same transaction, if there is one. Unless the caller
+        `needs_a_transaction`, a mere deletion does without. After a failure, it is safe to call
+        this again.
         """
         began = SEAM.clock()
         messages = list(self.held.values()) if only is None else only
@@ -88,13 +81,13 @@ class Holder:
             }
             finished = [each.id for each in ours if each in ended and each.is_delivered]
             edit.delete([*delivered, *finished])
-            result = None if also is None else await also(edit, finished)
+            result = None if more_work is None else await more_work(edit, finished)
             left = [each for each in ours if each.id not in finished]
             edit.update([self._change(each, each in ended, ours[each]) for each in left])
             return {message.id for message in ours}, result
 
         kept, result = set[str](), None
-        must_read = changing or insist
+        must_read = changing or needs_a_transaction
         if len(delivered) > (_MOST_DELETIONS_IN_A_TRANSACTION if must_read else 0):
             await self._store.delete(delivered)
             delivered = []
@@ -113,7 +106,9 @@ class Holder:
     def _change(self, message: Message, has_ended: bool, last_error: str | None) -> rows.Row:
         if has_ended and message.release is not None:
             wait, deliveries, error = message.release
-            return rows.changed(message.id, wait, deliveries, None, error or last_error)
+            return rows.changed(
+                message.id, wait, deliveries, holder=None, last_error=error or last_error
+            )
         lease = message.durable.lease
         return rows.changed(message.id, lease, message.number, self.name, last_error)
 
@@ -131,6 +126,7 @@ _PAUSE = 1.0  # After a write that failed.
 async def hold_until_it_ends(
     message: Message, overdue: Overdue, holder_name: str, store: Store, telemetry: OutboxTelemetry
 ) -> None:
+    """Renew the message's lease until its thread has ended, and then record the failure."""
     holder = Holder(holder_name, store, telemetry)
     holder.held[message.id] = message
     while holder.held:
@@ -147,3 +143,13 @@ async def hold_until_it_ends(
                 return
             await store.driver.sleep(min(_PAUSE, message.durable.lease / 4))
     wake_relays_of(telemetry.database)
+
+
+# How to wake each relay that is running in this process, with the name of its database.
+relay_wakers: dict[Callable[[], None], str] = clear_after_fork({})
+
+
+def wake_relays_of(database: str) -> None:
+    for wake, name in relay_wakers.copy().items():
+        if name == database:
+            wake()

@@ -15,9 +15,9 @@ from .._runtime.drivers import Event, Job
 from .._runtime.interruptions import raise_if_interruption
 from .._state.attempt import Attempt
 from . import rows
-from .calling import MOST_OVERDUE_THREADS, HookCaller
+from .delivery import MOST_OVERDUE_THREADS, HookCaller, deliver, delivery_depth
 from .holder import Holder, next_renewal, wake_relays_of
-from .messages import Durable, Message, deliver, delivery_depth
+from .messages import Durable, Message
 from .store import Store
 from .telemetry import OutboxTelemetry
 
@@ -38,13 +38,15 @@ def may_run_inline(durable: Durable) -> bool:
 def deliver_after_commit(
     message: Message, context: AttemptContext, *, is_stored: bool
 ) -> str | None:
-    """Returns the name under which it is held, if it is stored."""
+    """Queue the delivery as a hook, and return the name of its holder if it is stored."""
     deliveries = context.participant(_LeasedDeliveries if is_stored else _Deliveries, context)
     context.attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
     return deliveries.add(message)
 
 
 class _Hook:
+    """Stands among the attempt's hooks for the delivery of one message."""
+
     def __init__(self, deliveries: "_Deliveries", message: Message) -> None:
         self.__qualname__ = callables.name_of(message.durable.fn)  # For its span.
         self._deliveries = deliveries
@@ -57,7 +59,7 @@ class _Hook:
 
 
 class _Deliveries(AttemptParticipant):
-    """Those of one attempt. By itself, this serves a database that stores nothing."""
+    """The deliveries of one attempt. By itself, this serves a database that stores nothing."""
 
     def __init__(self, context: AttemptContext) -> None:
         self._has_timed_out = False
@@ -117,7 +119,8 @@ class _LeasedDeliveries(_Deliveries):
         if message.has_ended:
             return
         until = SEAM.clock() + self._longest_wait
-        while not message.may_start(now := SEAM.clock()):
+        while not message.may_start(SEAM.clock()):
+            now = SEAM.clock()
             if message.is_lost or now >= until:
                 self._telemetry.lease_ran_short(message.durable.name, message.id)
                 self._longest_wait = max(0.0, until - now)
@@ -144,6 +147,7 @@ class _LeasedDeliveries(_Deliveries):
             await self._let_go()  # The job had no thread.
 
     async def _keep(self, caller: threading.Thread | None) -> None:
+        """Renew the leases while the hooks run, and then record how each delivery ended."""
         if threading.current_thread() is caller:
             return  # No thread was to be had, as during interpreter shutdown.
         leave_shared_deadline()

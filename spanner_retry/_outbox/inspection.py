@@ -24,6 +24,8 @@ class CannotChange(Exception):
 
 
 class Outbox:
+    """The outbox of one database, as of the moment at which it was opened."""
+
     def __init__(self, store: Store, floor: datetime, now: datetime) -> None:
         self._store, self._floor, self.now = store, floor, now
         self._blockers: dict[str, str] = {}
@@ -31,7 +33,7 @@ class Outbox:
     @classmethod
     async def open(cls, store: Store) -> "Outbox":
         outbox = cls(store, *await store.floor_and_time())
-        store.patience = _LONGEST_READ  # It has answered, so a long wait is now a long scan.
+        store.request_timeout = _LONGEST_READ  # It has answered, so a long wait is now a long scan.
         return outbox
 
     def state_of(self, entry: Entry) -> State:
@@ -44,6 +46,7 @@ class Outbox:
         return "waiting" if entry.holder is None else "running"
 
     async def entries(self, *, only_dead: bool = False, names: Names = None) -> list[Entry]:
+        """List the messages, by reading each lane of the index from the floor on."""
         scans = [Scan(rows.EPOCH, self.now, (Lane.DEAD,))]
         if not only_dead:
             scans.append(Scan(self._floor, self.now + timedelta(seconds=2 * rows.LONGEST_WAIT)))
@@ -58,7 +61,7 @@ class Outbox:
         return [entry for entry in found.values() if names is None or entry.name in names]
 
     async def entries_of(self, key_hash: str) -> list[Entry]:
-        """Those with one order key, in order."""
+        """List the messages with one order key, in order."""
         ids = [place.id for place in await ordering.places_of(self._store, key_hash)]
         found: dict[str, Entry] = {}
         for part in _parts(ids, PAGE):
@@ -73,7 +76,8 @@ class Outbox:
         columns = ["id", "created_at", "last_error"]
         if arguments:
             columns.append("arguments")
-        for part in parts_by_size(entries) if arguments else _parts(entries, PAGE):
+        parts = parts_by_size(entries) if arguments else _parts(entries, PAGE)
+        for part in parts:
             found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
@@ -95,9 +99,7 @@ class Outbox:
                         f"message {entry.id} is blocked; retry or discard the one that blocks it"
                     )
             edit.update([_due_again(*each) for each in found.values() if not each[0].is_in_line])
-            own_rows.delete_in(
-                edit.txn, LINES.name, stuck
-            )  # Its places are then all admitted anew.
+            own_rows.delete_in(edit.txn, LINES.name, stuck)  # Their places are admitted anew.
 
         await self._store.transact(work)
         for key_hash in stuck:
@@ -138,6 +140,8 @@ class Outbox:
     async def _discard(
         self, ids: Sequence[str], choose: Callable[[Edit, Sequence[str]], Awaitable[_Found]]
     ) -> int:
+        """Delete the messages that `choose` picks in the transaction, and move their lines on."""
+
         async def work(edit: Edit) -> int:
             found = await choose(edit, ids)
             ordered = [entry for entry, _ in found.values() if entry.is_ordered]
@@ -183,7 +187,7 @@ async def _revive(ids: Iterable[str], edit: Edit) -> int:
 
 
 async def _still_dead(edit: Edit, ids: Sequence[str]) -> _Found:
-    """Someone may have retried one since it was listed."""
+    """Read those that are still dead. Someone may have retried one since it was listed."""
     return {id_: row for id_, row in (await edit.read(ids)).items() if row[0].lane == Lane.DEAD}
 
 
@@ -195,9 +199,9 @@ async def _move_on(new: list[str], gone: set[str], edit: Edit) -> ordering.Moves
 
 
 def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
-    """A dead message gets all of its deliveries again."""
+    """Build the update that makes a message due. A dead one gets all its deliveries again."""
     deliveries = 0 if entry.lane == Lane.DEAD else entry.deliveries
-    return rows.changed(entry.id, 0, deliveries, None, last_error=more[0])
+    return rows.changed(entry.id, wait=0, deliveries=deliveries, holder=None, last_error=more[0])
 
 
 def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:

@@ -17,7 +17,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .._client import own_rows
-from .._state.inserts import COMMIT_TIMESTAMP
+from .._client.own_rows import COMMIT_TIMESTAMP
 from . import rows
 from .rows import IN_ORDER, LINES, PLACES, Entry
 from .store import PAGE, Edit, Store
@@ -28,6 +28,8 @@ _MOST_SKIPPED = 400  # Discarded messages that one read passes over.
 
 
 class Place(NamedTuple):
+    """A row of `PLACES`: where one message stands among those with its key."""
+
     id: str
     key_hash: str
     queued_at: datetime
@@ -46,7 +48,10 @@ class Place(NamedTuple):
 
 
 def new_place(id_: str, key_hash: str, transaction: str, number: int) -> rows.Row:
-    """Commits can share a timestamp. The ordinal then keeps each one's messages together."""
+    """Build the place of a new message.
+
+    Commits can share a timestamp. The ordinal then keeps each one's messages together.
+    """
     return {
         "id": id_,
         "format_version": PLACES.plain_format,
@@ -58,6 +63,8 @@ def new_place(id_: str, key_hash: str, transaction: str, number: int) -> rows.Ro
 
 @dataclasses.dataclass
 class _Line:
+    """A row of `LINES`: the first and the last admitted message of one key."""
+
     key_hash: str
     head_id: str | None = None
     tail_id: str | None = None
@@ -100,7 +107,7 @@ class Links:
         self.places |= {place.id: place for place in places if place.next_id is not None}
 
     def worth_reading_ahead(self, finished: list[str]) -> list[str]:
-        """If just one message has finished: it and the next, which one request can read."""
+        """If just one message has finished, name it and the next, which one request can read."""
         place = self.places.get(finished[0]) if len(finished) == 1 else None
         return [place.id, place.next_id] if place and place.next_id else []
 
@@ -120,7 +127,10 @@ async def move_lines(
 
 
 class _Lines:
-    """A transaction's reads do not see its own mutations, so it keeps its changes here."""
+    """The lines that one transaction moves.
+
+    Its reads do not see its own mutations, so it keeps its changes here until `write`.
+    """
 
     def __init__(self, edit: Edit) -> None:
         self.freed: dict[str, Entry] = {}
@@ -134,7 +144,7 @@ class _Lines:
         self._removed: dict[str, None] = {}
 
     async def load(self, ids: Iterable[str]) -> None:
-        """Their places, and the lines of those."""
+        """Read the places of those messages, and their lines."""
         await self._read_places(set(ids) - self._places.keys())
         keys = {place.key_hash for place in self._places.values()} - self._lines.keys()
         self._lines |= {key: _Line(key) for key in keys}
@@ -160,11 +170,15 @@ class _Lines:
             links.remember(await self._places_after([place]))
 
     async def admit(self, ids: Collection[str]) -> tuple[set[str], set[str]]:
-        """Returns the ids that are now admitted, and the heads that it found to be gone."""
+        """Link those messages into their lines, after any that came before them.
+
+        Returns the ids that are now admitted, and the heads that it found to be gone.
+        """
         new = [self._places[id_] for id_ in ids if not self._is_admitted(id_)]
         await self._start_again_if_damaged({place.key_hash for place in new})
         places = await self._places_up_to(new)
-        heads = {head for place in new if (head := self._lines[place.key_hash].head_id)}
+        lines = [self._lines[place.key_hash] for place in new]
+        heads = {line.head_id for line in lines if line.head_id}
         placeless = set(ids) - self._places.keys()
         found = await self._edit.read(sorted({*heads, *placeless, *[each.id for each in places]}))
         for place in places:
@@ -179,7 +193,7 @@ class _Lines:
         """Move on from each of those that is the head of its line, and no longer exists."""
         ids = sorted(ids)
         await self.load(ids)
-        heads = [id_ for id_ in ids if (line := self._line_of(id_)) and line.head_id == id_]
+        heads = list(filter(self._is_a_head, ids))
         existing = await self._edit.read(heads)
         gone = await self._remove_heads([id_ for id_ in heads if id_ not in existing])
         while gone:
@@ -216,7 +230,7 @@ class _Lines:
         return [id_ for id_ in heads if id_ not in existing]
 
     async def _places_after(self, places: list[Place]) -> list[Place]:
-        """Those that are behind them in their lines."""
+        """Read the places that are behind those in their lines."""
         ranges = []
         for place in sorted(places, key=lambda place: place.key_hash):
             key, end = place.key_hash, self._lines[place.key_hash].last_queued_at
@@ -236,6 +250,7 @@ class _Lines:
             txn.insert_or_update(LINES.name, list(lines[0]), [[*row.values()] for row in lines])
 
     def _link(self, place: Place, entry: Entry | None) -> None:
+        """Add a place to the end of its line, or drop it if its message is gone."""
         if place.next_id is not None:  # From before its line was started again.
             self._links[place.id] = None
         self._changed[place.key_hash] = line = self._lines[place.key_hash]
@@ -252,7 +267,7 @@ class _Lines:
             self._blocked[place.id], line.blocks = None, 1
 
     def _remove(self, head: Place) -> str | None:
-        """Returns the next head."""
+        """Take the head off its line, and return the id of the next."""
         self._removed[head.id] = None
         self._changed[head.key_hash] = line = self._lines[head.key_hash]
         line.head_id = self._links.get(head.id, head.next_id)
@@ -264,12 +279,16 @@ class _Lines:
         place = self._places.get(id_)
         return None if not place or place.key_hash in self._too_new else self._lines[place.key_hash]
 
+    def _is_a_head(self, id_: str) -> bool:
+        line = self._line_of(id_)
+        return line is not None and line.head_id == id_
+
     def _is_admitted(self, id_: str) -> bool:
         line = self._line_of(id_)
         return line is None or line.has_admitted(self._places[id_])
 
     async def _places_up_to(self, new: list[Place]) -> list[Place]:
-        """Those of the same keys that are not admitted yet, in order."""
+        """Read the places of the same keys that are not admitted yet, in order."""
         if not new:
             return []
         until = rows.on_the_wire(max(place.queued_at for place in new))
@@ -306,7 +325,7 @@ class _Lines:
 
 
 async def places_of(store: Store, key_hash: str) -> list[Place]:
-    """All of one key's, in order. Some may be those of messages that were discarded."""
+    """Read all the places of one key, in order. Some may be those of discarded messages."""
     places: list[Place] = []
     after = [key_hash, rows.on_the_wire(rows.EPOCH)]
     while True:

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._call.context import AttemptContext
-from .._call.databases import Mocked
 from .._call.participant import AttemptParticipant
 from .._call.seam import SEAM, Fake
+from .._call.stand_ins import Mocked
+from .._client.own_rows import Insert
 from .._runtime import callables, checks
 from .._runtime.interruptions import raise_if_interruption
 from .._state.attempt import Attempt
-from .._state.inserts import Insert
 from .._state.outcome import Ending, outcome_of
-from .._storage.encoding import hash_of_key
-from .._storage.refusals import Unfit
+from .._storage.encoding import Unfit, hash_of_key
 from . import inline, ordering, rows
 from .holder import wake_relays_of
 from .messages import Durable, Message, encode_call
@@ -31,6 +30,10 @@ def queue_durable(
     hook: functools.partial[Any],
     call: functools.partial[Any],
 ) -> None:
+    """Add a message to the attempt's Commit.
+
+    It is leased to this call if it is to run inline, and waits in line if it has an order key.
+    """
     attempt = context.attempt
     arguments, is_extended = _checked_arguments(durable, context, call)
     delay = _option(durable, "delay", checked_delay, attempt, call) or 0
@@ -108,6 +111,7 @@ def _call_with_arguments_of(
 def _checked_arguments(
     durable: Durable, context: AttemptContext, call: functools.partial[Any]
 ) -> tuple[str, bool]:
+    """Check that the hook can take its arguments, and return what `encode_call` gives."""
     attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
         raise attempt.misuse(
@@ -139,7 +143,10 @@ class _NewRows(AttemptParticipant):
         self._telemetry = context.telemetry
 
     def new_id(self) -> str:
-        """An id's last digit is its shard. With one shard, the Commit touches fewer splits."""
+        """Make the id of a message.
+
+        Its last digit is its shard. One Commit keeps to one shard, and so touches fewer splits.
+        """
         id_ = SEAM.new_id()
         return id_[:-1] + self.rows[0]["id"][-1] if self.rows else id_
 
@@ -165,5 +172,5 @@ class _NewRows(AttemptParticipant):
 
 
 def _hash_of_order_key(key: object) -> str:
-    """A member of `class Region(str, Enum)` equals its value, although `str()` gives its name."""
+    """Hash an order key. A member of an enum stands for its value, which it may equal."""
     return hash_of_key(key.value if isinstance(key, enum.Enum) else key, "a key")

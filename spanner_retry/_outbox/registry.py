@@ -1,5 +1,7 @@
 """`@durable`, and the names that a stored message can have run."""
 
+from __future__ import annotations
+
 import functools
 import gc
 import importlib.util
@@ -11,7 +13,7 @@ from typing import Any, TypeVar, cast
 from uuid import UUID
 
 from .._call.context import AttemptContext
-from .._call.hooks import stored_function_behind, stored_functions
+from .._call.hooks import store_with_the_commit, stored_function_behind
 from .._guard import side_effect
 from .._runtime import callables, checks
 from .._runtime.code.scopes import layers_of
@@ -21,72 +23,6 @@ from ..errors import TransactionUsageError
 from .messages import Durable
 from .queueing import checked_delay, queue_durable
 from .rows import LONGEST_WAIT
-
-# Refusing a durable hook in a transaction of Django's own, which could not store it.
-
-
-def watch_on_commit() -> None:
-    """Called as a hook is defined, since such a program may never make a call of ours."""
-    if "django" in sys.modules or _has_djangos_backend():
-        from django.db.backends.base.base import BaseDatabaseWrapper
-
-        wrap_once(BaseDatabaseWrapper, "on_commit", _refusing_a_durable_hook)
-        wrap_once(BaseDatabaseWrapper, "commit", _unless_a_hook_was_refused)
-
-
-@functools.cache
-def _has_djangos_backend() -> bool:
-    return importlib.util.find_spec("django_spanner") is not None
-
-
-class _Refused:
-    """Stands in Django's list of callbacks, so that it is forgotten with a rollback."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __call__(self) -> None:
-        raise TransactionUsageError(
-            f"The durable function {self._name} was passed to on_commit() under Django's own "
-            "atomic, which cannot store it, so a crash would lose it. Nothing was committed. Use "
-            "spanner_retry.django.atomic for that transaction, or AtomicRequestsMiddleware."
-        )
-
-
-def _refusing_a_durable_hook(on_commit: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(on_commit)
-    def wrapper(database: Any, func: Any, *args: Any, **kwargs: Any) -> None:
-        is_ours = hasattr(database.connection, "runs_in_an_attempt")
-        # A test case's block stands for no transaction at all.
-        blocks = [b for b in database.atomic_blocks if not getattr(b, "_from_testcase", False)]
-        if blocks and not is_ours and (name := stored_function_behind(func)):
-            refused = _Refused(name)
-            on_commit(database, refused)
-            refused()
-        on_commit(database, func, *args, **kwargs)
-
-    return wrapper
-
-
-def _unless_a_hook_was_refused(commit: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Wrap Django's commit, so that it fails after a durable hook was refused.
-
-    The refusal may have been caught, as by `Signal.send_robust`.
-    """
-
-    @functools.wraps(commit)
-    def wrapper(database: Any) -> None:
-        for _, callback, *_ in database.run_on_commit:
-            if type(callback) is _Refused:
-                database.rollback()
-                callback()
-        commit(database)
-
-    return wrapper
-
-
-# `@durable`, and the names that a stored message can have run.
-
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -152,7 +88,7 @@ def durable(
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
         wrapper = side_effect(_own_wrapper(fn))
-        stored_functions[wrapper] = functools.partial(_queue_unless_replaced, new)
+        store_with_the_commit(wrapper, functools.partial(_queue_unless_replaced, new))
         by_name[name] = new
         watch_on_commit()
         return cast(F, wrapper)
@@ -166,7 +102,10 @@ def _queue_unless_replaced(
     hook: functools.partial[Any],
     call: functools.partial[Any],
 ) -> None:
-    """A relay runs the latest definition of a name. A factory may have given that other values."""
+    """Queue a message, unless its hook has since been defined for something else.
+
+    A relay runs the latest definition of a name. A factory may have given that other values.
+    """
     latest = by_name.get(given.name, given)
     if latest is not given and _is_made_for_something_else(given, latest):
         raise context.attempt.misuse(
@@ -178,7 +117,10 @@ def _queue_unless_replaced(
 
 
 def _is_made_for_something_else(one: Durable, other: Durable) -> bool:
-    """A reload, or a script that is also imported, defines the same hook for the same purpose."""
+    """Tell whether two definitions of one name have captured different values.
+
+    A reload, or a script that is also imported, defines the same hook for the same purpose.
+    """
     modules = [getattr(inspect.unwrap(each.fn), "__globals__", None) for each in (one, other)]
     if one.import_ is not other.import_ or modules[0] is not modules[1]:
         return False
@@ -186,7 +128,7 @@ def _is_made_for_something_else(one: Durable, other: Durable) -> bool:
 
 
 def _captured_by(fn: Callable[..., Any]) -> list[object]:
-    """Text and numbers stand for themselves, and anything else is known by its id."""
+    """List what a function has captured. Text and numbers are compared, and the rest by id."""
     layers = layers_of(fn)
     values: list[object] = []
     for layer in layers:
@@ -208,6 +150,7 @@ def _checked_name(name: object) -> str:
 
 
 def _check_delay_and_order(delay: object, order_key: object) -> None:
+    """Refuse a `delay` or an `order_key` that could not work."""
     if delay is not None and order_key is not None:
         raise ValueError(
             "delay and order_key cannot be combined, since a delayed message would hold back the "
@@ -259,3 +202,70 @@ def _own_wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
         return await fn(*args, **kwargs)
 
     return functools.wraps(fn)(call_async if callables.is_coroutine_function(fn) else call)
+
+
+# Refusing a durable hook in a transaction of Django's own, which could not store it.
+
+
+def watch_on_commit() -> None:
+    """Start checking Django's `on_commit`.
+
+    This is done as a hook is defined, since such a program may never make a call of ours.
+    """
+    if "django" in sys.modules or _has_djangos_backend():
+        from django.db.backends.base.base import BaseDatabaseWrapper
+
+        wrap_once(BaseDatabaseWrapper, "on_commit", _refusing_a_durable_hook)
+        wrap_once(BaseDatabaseWrapper, "commit", _unless_a_hook_was_refused)
+
+
+@functools.cache
+def _has_djangos_backend() -> bool:
+    return importlib.util.find_spec("django_spanner") is not None
+
+
+class _Refused:
+    """Stands in Django's list of callbacks, so that it is forgotten with a rollback."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self) -> None:
+        raise TransactionUsageError(
+            f"The durable function {self._name} was passed to on_commit() under Django's own "
+            "atomic, which cannot store it, so a crash would lose it. Nothing was committed. Use "
+            "spanner_retry.django.atomic for that transaction, or AtomicRequestsMiddleware."
+        )
+
+
+def _refusing_a_durable_hook(on_commit: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(on_commit)
+    def wrapper(database: Any, func: Any, *args: Any, **kwargs: Any) -> None:
+        is_ours = hasattr(database.connection, "runs_in_an_attempt")
+        # A test case's block stands for no transaction at all.
+        blocks = [b for b in database.atomic_blocks if not getattr(b, "_from_testcase", False)]
+        name = stored_function_behind(func) if blocks and not is_ours else None
+        if name is not None:
+            refused = _Refused(name)
+            on_commit(database, refused)
+            refused()
+        on_commit(database, func, *args, **kwargs)
+
+    return wrapper
+
+
+def _unless_a_hook_was_refused(commit: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap Django's commit, so that it fails after a durable hook was refused.
+
+    The refusal may have been caught, as by `Signal.send_robust`.
+    """
+
+    @functools.wraps(commit)
+    def wrapper(database: Any) -> None:
+        for _, callback, *_ in database.run_on_commit:
+            if type(callback) is _Refused:
+                database.rollback()
+                callback()
+        commit(database)
+
+    return wrapper

@@ -10,14 +10,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from .._state.inserts import COMMIT_TIMESTAMP
+from .._client.own_rows import COMMIT_TIMESTAMP
 from .._storage.tables import Column, Expiry, Index, Table
-
-# The tables of durable hooks. This is a stored format: see docs/reference/tables.md.
 
 
 class Format(enum.IntEnum):
-    """Of a message. It is written in the oldest one that can hold it."""
+    """The formats of a message. It is written in the oldest one that can hold it."""
 
     PLAIN = 1
     ORDERED = 2  # It has an order key.
@@ -113,7 +111,7 @@ LINES = Table(
 )
 
 
-# Where a message stands in the outbox. This is a stored format: see docs/reference/tables.md.
+# Where a message stands, and the writes that move it.
 
 
 Row = dict[str, Any]  # What to write, by column.
@@ -155,7 +153,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, row: Sequence[Any]) -> "Entry":
-        """From the wire or from the client. Further columns are ignored."""
+        """Read a row from the wire or from the client. Further columns are ignored."""
         lane, shard, due_at, written_at, id_, version, name, size, wait, count, holder, *_ = row
         key = int(lane), int(shard), due_at and moment(due_at), moment(written_at), id_
         return cls(*key, int(version), name, int(size), int(wait), int(count), holder)
@@ -185,6 +183,7 @@ class Entry(NamedTuple):
 
 
 def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: float = 0) -> Row:
+    """Build the row of a new message, which nobody holds."""
     return {
         "id": id_,
         "format_version": OUTBOX.plain_format,
@@ -194,13 +193,13 @@ def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: flo
         "traceparent": traceparent,
         "created_at": COMMIT_TIMESTAMP,
         "shard": int(id_, 16) % SHARDS,
-        **_state(delay, 0, None),
+        **_state(delay, deliveries=0, holder=None),
     }
 
 
 def leased(row: Row, holder: str, lease: float) -> Row:
     """A new row whose first delivery is under way."""
-    return row | _state(lease, 1, holder)
+    return row | _state(lease, deliveries=1, holder=holder)
 
 
 def in_line(row: Row) -> Row:
@@ -225,8 +224,12 @@ def changed(
     return {"id": id_, "due_at": None, "last_error": last_error, **_state(wait, deliveries, holder)}
 
 
+def dead(id_: str, deliveries: int, last_error: str) -> Row:
+    return changed(id_, wait=None, deliveries=deliveries, holder=None, last_error=last_error)
+
+
 def due_now(id_: str) -> Row:
-    """For an ordered message whose turn has come."""
+    """Build the update of an ordered message whose turn has come."""
     return changed(id_, wait=0, deliveries=0, holder=None, last_error=None)
 
 

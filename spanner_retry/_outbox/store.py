@@ -10,15 +10,16 @@ from google.auth.exceptions import GoogleAuthError
 
 from .._call import options
 from .._call.call import Call
+from .._call.deadlines import sender_for
 from .._call.options import Callback
 from .._call.seam import SEAM
-from .._call.sessions import send_own_request, sender_for
 from .._client import own_rows
 from .._client.own_rows import Key, KeyRange
+from .._client.sessions import send_own_request
 from .._runtime.drivers import Driver
-from .._storage.refusals import MOST_BYTES
+from .._storage.encoding import MOST_BYTES
 from .._storage.tables import Table
-from .._telemetry import SilentTelemetry
+from .._telemetry.report import SilentTelemetry
 from ..errors import SpannerRetryError
 from ..policy import RetryPolicy
 from . import rows
@@ -36,8 +37,12 @@ _FLOOR = "outbox"
 
 
 class Store:
+    """Sends the outbox's requests, and runs its transactions."""
+
     def __init__(self, database: Any, driver: Driver) -> None:
-        self.patience = LONGEST_REQUEST  # The seconds that a request may take, with its resends.
+        self.request_timeout = (
+            LONGEST_REQUEST  # The seconds that a request may take, with its resends.
+        )
         self.database = database
         self.driver = driver
         self._dialect = ""
@@ -75,7 +80,7 @@ class Store:
         await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
     async def count_dead(self) -> int:
-        """Through the index. Spanner might otherwise scan the table, with every message in it."""
+        """Count the dead messages. Without the hint, Spanner might scan every message."""
         self._dialect = self._dialect or await self._send(own_rows.dialect)
         force = f"FORCE_INDEX={BY_TIME.name}"
         hint = f"/*@ {force} */" if self._dialect == "postgresql" else f"@{{{force}}}"
@@ -87,6 +92,8 @@ class Store:
         await self._send(own_rows.delete, OUTBOX.name, ids)
 
     async def transact(self, work: Callable[["Edit"], Coroutine[Any, Any, T]]) -> T:
+        """Run `work` as a transaction of our own, which reports nothing."""
+
         def callback(txn: Any) -> Any:
             return self.driver.run_or_return_awaitable(work(Edit(txn, self.driver)))
 
@@ -108,7 +115,9 @@ class Store:
         # The isolation level is named, since a database may default to a weaker one.
         given: dict[str, Any] = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
         given["exclude_txn_from_change_streams"] = True
-        policy = RetryPolicy(deadline=self.patience, grace=self.patience / 4, side_effects="off")
+        policy = RetryPolicy(
+            deadline=self.request_timeout, grace=self.request_timeout / 4, side_effects="off"
+        )
         return options.parse({**given, "policy": policy})
 
 
@@ -195,6 +204,7 @@ class Scan:
         return not self._unread
 
     async def page(self, store: Store, size: int = PAGE) -> list[Entry]:
+        """Read the next rows. Once there is a backlog, each page is from one random shard."""
         wanted = list(self._unread)
         if self._is_backlog:  # Relays that work through it in the same order would keep colliding.
             _, shard = SEAM.rng.choice(wanted)
@@ -205,7 +215,8 @@ class Scan:
         self.seen_until = min(self.seen_until, read_at)
         if len(entries) == size:
             last = entries[-1]
-            wanted = wanted[: wanted.index(place := (last.lane, last.shard))]
+            place = last.lane, last.shard
+            wanted = wanted[: wanted.index(place)]
             self._unread[place] = _key_of(last), self._unread[place][1]
             self._is_backlog = True
         for each in wanted:
@@ -248,7 +259,8 @@ def _ranges(
 def _key_tail(lane: Lane, polled_at: datetime) -> Key:
     if lane is Lane.BY_DUE_TIME:
         return [rows.on_the_wire(polled_at)]
-    return [None, rows.on_the_wire(polled_at - rows.DELAY * (lane is Lane.DELAYED))]
+    written_at = polled_at - rows.DELAY if lane is Lane.DELAYED else polled_at
+    return [None, rows.on_the_wire(written_at)]
 
 
 def _key_of(entry: Entry) -> Key:

@@ -19,6 +19,8 @@ _MOST_WARNINGS = 100
 
 
 class OutboxTelemetry:
+    """Reports the deliveries of one call or of one relay."""
+
     def __init__(
         self, provider: TracerProvider | None, database: str, error_messages: bool | None = None
     ) -> None:
@@ -29,6 +31,7 @@ class OutboxTelemetry:
         self._warned: set[str] = set()
 
     def delivery(self, name: str, message_id: str, number: int, traceparent: str | None) -> Span:
+        """Start the span of a delivery, with a link to the call that queued its message."""
         attributes = {
             **self._common,
             _NAME: name,

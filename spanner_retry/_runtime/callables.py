@@ -1,15 +1,13 @@
 """What can be told about a user's function without calling it."""
 
 import functools
-import gc
 import inspect
 import os
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from types import FrameType, FunctionType, MethodType, ModuleType, TracebackType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from google import api_core
@@ -44,7 +42,7 @@ class StandIn:
 
 
 def printable(text: str) -> str:
-    """Text that cannot break a log line."""
+    """Escape a text, if it has a character that could break a log line."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()
 
 
@@ -53,7 +51,7 @@ def short_name(text: str) -> str:
 
 
 def name_of(fn: object) -> str:
-    """A name that holds no argument and no address."""
+    """Name a function for a message or a span, with no argument and no address in the name."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__qualname__", None)
@@ -66,7 +64,10 @@ def name_of(fn: object) -> str:
 
 
 def cached_by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
-    """The cache is bounded, because some programs make classes without end, as mocks do."""
+    """Cache a function of a class.
+
+    The cache is bounded, because some programs make classes without end, as mocks do.
+    """
     return functools.lru_cache(maxsize=512)(fn)
 
 
@@ -76,9 +77,10 @@ def class_names(kind: type) -> list[str]:
 
 
 def innermost(fn: Any) -> Any:
-    """The function under any decorators and partials."""
-    while isinstance(fn := inspect.unwrap(fn), functools.partial):
-        fn = fn.func
+    """Find the function under any decorators and partials."""
+    fn = inspect.unwrap(fn)
+    while isinstance(fn, functools.partial):
+        fn = inspect.unwrap(fn.func)
     return fn
 
 
@@ -98,7 +100,7 @@ def is_defined_by_a_library(kind: type) -> bool:
 
 
 def is_plain_function(fn: object, *, may_await: bool) -> bool:
-    """A quick yes for the usual callback."""
+    """Tell quickly whether it is the usual kind of callback, which needs no further checks."""
     unusual = _GENERATES if may_await else _GENERATES | inspect.CO_COROUTINE
     return type(fn) is FunctionType and not (fn.__code__.co_flags & unusual or vars(fn))
 
@@ -136,42 +138,17 @@ def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_mock_object(value: object) -> bool:
-    """Of `unittest.mock`. It looks only at the type, so a proxy need not find its target."""
+    """Tell whether it is a mock of `unittest.mock`.
+
+    It looks only at the type, so a proxy need not find its target.
+    """
     return "NonCallableMock" in [kind.__name__ for kind in type(value).__mro__]
 
 
 def is_mock(value: object) -> bool:
-    """Also true of the function that `autospec` builds around a mock, but of no other wrapper."""
+    """Tell whether it is a mock, or the function that `autospec` builds around one."""
     if type(value) is MethodType:
         value = value.__func__
     if type(value) is FunctionType:
         return "mock" in vars(value) and is_mock_object(vars(value)["mock"])
     return is_mock_object(value)
-
-
-# Whether an object can be reached from others, without the cost of a garbage collection.
-
-
-_MOST_OBJECTS = 20_000
-_DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the whole program.
-
-
-def within_reach(
-    roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
-) -> list[object]:
-    """Those of `targets` that are. Looks near to `roots`, and not at global variables."""
-    wanted, seen, pending = set(map(id, targets)), set[int](), deque(roots)
-    found, dead_ends = [], _DEAD_ENDS + stop_at
-    while wanted and pending and len(seen) < _MOST_OBJECTS:
-        each = pending.popleft()
-        if id(each) in wanted:
-            wanted.remove(id(each))
-            found.append(each)
-        if id(each) in seen or not gc.is_tracked(each) or issubclass(type(each), dead_ends):
-            continue
-        seen.add(id(each))
-        if type(each) is FunctionType:
-            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
-        else:
-            pending += gc.get_referents(each)
-    return found

@@ -26,7 +26,7 @@ def seconds(field: str, value: object, *, allow_zero: bool = False) -> float:
 
 
 def seconds_left(field: str, value: object) -> float:
-    """Time that was worked out by a subtraction, and so may have run out."""
+    """Check a time that was worked out by a subtraction. One that has run out gives 0."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     has_run_out = isinstance(value, int | float) and value < 0

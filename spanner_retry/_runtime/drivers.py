@@ -7,6 +7,8 @@ one `send` runs the coroutine to its end. Under `Asyncio`, the same awaits reall
 A `Job` is work that goes on, or can be taken up again, when its caller is interrupted.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
 import inspect
@@ -20,10 +22,140 @@ from typing import Any
 
 from .interruptions import ignoring, is_interruption, raise_if_interruption, related
 
+Work = Callable[[], Coroutine[Any, Any, object]]
+
+
+class Driver(ABC):
+    """Supplies the way to wait and to call, for threads or for asyncio."""
+
+    asynchronous: bool
+
+    @abstractmethod
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Hand a coroutine to code outside this package: as its result, or to be awaited."""
+
+    @abstractmethod
+    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        """Call into the client."""
+
+    @abstractmethod
+    def next(self, iterator: Any) -> Awaitable[Any]:
+        """The next item of a stream of the client, or `None` at its end."""
+
+    @abstractmethod
+    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
+        """Call a user's function that may block, or return an awaitable."""
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def wait(self, event: Event, timeout: float) -> bool:
+        """Whether the event was set in time."""
+
+    @abstractmethod
+    def background_job(self, work: Work) -> Job:
+        """Make a job of work that the caller may have to walk away from."""
+
+    @abstractmethod
+    def protected_job(self, work: Work) -> Job:
+        """Make a job of work that bounds its own time, and that no interruption may cut short."""
+
+    @abstractmethod
+    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
+        """End a block that takes too long, where that is possible."""
+
+
+class Threaded(Driver):
+    """Blocks its thread wherever it has to wait, so that no coroutine ever suspends."""
+
+    asynchronous = False
+
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return run_to_end(coroutine)
+
+    async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    async def next(self, iterator: Any) -> Any:
+        return next(iterator, None)
+
+    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
+        result = fn()
+        if inspect.isawaitable(result):
+            discard(result)
+            raise TypeError("a synchronous call cannot await a coroutine function")
+        return result
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def wait(self, event: Event, timeout: float) -> bool:
+        return event.block(timeout)
+
+    def background_job(self, work: Work) -> Job:
+        return ThreadJob(work)
+
+    def protected_job(self, work: Work) -> Job:
+        return InlineJob(work)
+
+    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+
+class Asyncio(Driver):
+    """Suspends its task wherever it has to wait."""
+
+    asynchronous = True
+
+    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return coroutine
+
+    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        awaitable: Awaitable[Any] = fn(*args, **kwargs)
+        return awaitable
+
+    def next(self, iterator: Any) -> Awaitable[Any]:
+        return anext(iterator, None)
+
+    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
+        def in_a_thread() -> Any:
+            try:
+                return fn()
+            except StopIteration as error:  # No future can hold it, so its waiter would hang.
+                raise RuntimeError("a function raised StopIteration") from error
+
+        result = fn() if inspect.iscoroutinefunction(fn) else await asyncio.to_thread(in_a_thread)
+        return await result if inspect.isawaitable(result) else result
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def wait(self, event: Event, timeout: float) -> bool:
+        return await event.wait(timeout)
+
+    def background_job(self, work: Work) -> Job:
+        return TaskJob(work)
+
+    def protected_job(self, work: Work) -> Job:
+        return TaskJob(work)
+
+    def time_limit(self, seconds: float) -> asyncio.Timeout:
+        return asyncio.timeout(seconds)
+
+
+THREADED = Threaded()
+ASYNCIO = Asyncio()
+
+
+def discard(awaitable: object) -> None:
+    """Drop a coroutine without Python's warning, where we raise a clearer error."""
+    if inspect.iscoroutine(awaitable):
+        awaitable.close()
+
+
 # Work that goes on, or can be taken up again, when its caller is interrupted.
 
-
-Work = Callable[[], Coroutine[Any, Any, object]]
 
 _tasks: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
 
@@ -54,6 +186,7 @@ class Event:
                 wake()
 
     def block(self, timeout: float) -> bool:
+        """Block this thread until the event is set or the time is up, and say whether it is set."""
         woken = threading.Lock()
         woken.acquire()
         self._wakers.append(woken.release)
@@ -63,6 +196,7 @@ class Event:
         return self.is_set
 
     async def wait(self, timeout: float) -> bool:
+        """The same, for a task."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         thread = threading.get_ident()
 
@@ -83,9 +217,12 @@ class Event:
 
 
 class Job(ABC):
-    """An interrupted job goes on by running its work again, which must be safe."""
+    """Work that can outlast an interruption of its caller.
 
-    _patience = 2  # How many waits `finish` sits through.
+    An interrupted job goes on by running its work again, which must be safe.
+    """
+
+    _most_waits = 2  # How many waits `finish` sits through.
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -106,19 +243,21 @@ class Job(ABC):
         """Start it, and say whether it ended in time."""
 
     async def wait(self, timeout: float | None) -> bool:
-        """`join`, for the job's owner, who gets its error."""
+        """Wait as `join` does, and raise the job's error. This is for its owner."""
         ended = await self.join(timeout)
         self.raise_error()
         return ended
 
-    async def finish(self, timeout: float | None = None, *, insist: bool = False) -> bool:
-        """`wait`, unless the caller keeps being interrupted: then it wants to leave.
+    async def finish(
+        self, timeout: float | None = None, *, despite_cancellations: bool = False
+    ) -> bool:
+        """Wait for the job, unless the caller keeps being interrupted and so wants to leave.
 
-        With `insist`, repeated cancellations do not count. Some frameworks send one at every
-        `await`, whereas a second Ctrl-C is meant.
+        With `despite_cancellations`, repeated cancellations do not count. Some frameworks send one
+        at every `await`, whereas a second Ctrl-C is meant.
         """
         self._waits += 1
-        if self._waits <= self._patience:
+        if self._waits <= self._most_waits:
             return await self.wait(timeout)
         self.start()
         return False
@@ -215,7 +354,7 @@ def on_a_thread(fn: Callable[[], object], thread_name: str) -> ThreadJob:
 class TaskJob(Job):
     """Runs in a task, which a cancellation of its caller does not reach."""
 
-    _patience = 3  # `asyncio.run` ends by cancelling both the caller and the task.
+    _most_waits = 3  # `asyncio.run` ends by cancelling both the caller and the task.
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
@@ -254,8 +393,10 @@ class TaskJob(Job):
             self._task = None  # It was cut short, so the next wait starts it anew.
         return task.done()
 
-    async def finish(self, timeout: float | None = None, *, insist: bool = False) -> bool:
-        return await (self.wait(timeout) if insist else super().finish(timeout))
+    async def finish(
+        self, timeout: float | None = None, *, despite_cancellations: bool = False
+    ) -> bool:
+        return await (self.wait(timeout) if despite_cancellations else super().finish(timeout))
 
     def cancel(self) -> None:
         if self._task is not None:
@@ -269,129 +410,3 @@ class TaskJob(Job):
             self._error = error
             if isinstance(error, KeyboardInterrupt | SystemExit) and not self._is_awaited:
                 raise
-
-
-# The two ways to wait and to call.
-
-
-class Driver(ABC):
-    asynchronous: bool
-
-    @abstractmethod
-    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Hand a coroutine to code outside this package: as its result, or to be awaited."""
-
-    @abstractmethod
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        """Call into the client."""
-
-    @abstractmethod
-    def next(self, iterator: Any) -> Awaitable[Any]:
-        """The next item of a stream of the client, or `None` at its end."""
-
-    @abstractmethod
-    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
-        """Call a user's function that may block, or return an awaitable."""
-
-    @abstractmethod
-    async def sleep(self, seconds: float) -> None: ...
-
-    @abstractmethod
-    async def wait(self, event: Event, timeout: float) -> bool:
-        """Whether the event was set in time."""
-
-    @abstractmethod
-    def background_job(self, work: Work) -> Job:
-        """For work that the caller may have to walk away from."""
-
-    @abstractmethod
-    def protected_job(self, work: Work) -> Job:
-        """For work that bounds its own time, and that an interruption must not cut short."""
-
-    @abstractmethod
-    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
-        """End a block that takes too long, where that is possible."""
-
-
-class Threaded(Driver):
-    asynchronous = False
-
-    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return run_to_end(coroutine)
-
-    async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    async def next(self, iterator: Any) -> Any:
-        return next(iterator, None)
-
-    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
-        result = fn()
-        if inspect.isawaitable(result):
-            discard(result)
-            raise TypeError("a synchronous call cannot await a coroutine function")
-        return result
-
-    async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    async def wait(self, event: Event, timeout: float) -> bool:
-        return event.block(timeout)
-
-    def background_job(self, work: Work) -> Job:
-        return ThreadJob(work)
-
-    def protected_job(self, work: Work) -> Job:
-        return InlineJob(work)
-
-    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[None]:
-        return nullcontext()
-
-
-class Asyncio(Driver):
-    asynchronous = True
-
-    def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return coroutine
-
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        awaitable: Awaitable[Any] = fn(*args, **kwargs)
-        return awaitable
-
-    def next(self, iterator: Any) -> Awaitable[Any]:
-        return anext(iterator, None)
-
-    async def call_blocking(self, fn: Callable[[], Any]) -> Any:
-        def in_a_thread() -> Any:
-            try:
-                return fn()
-            except StopIteration as error:  # No future can hold it, so its waiter would hang.
-                raise RuntimeError("a function raised StopIteration") from error
-
-        result = fn() if inspect.iscoroutinefunction(fn) else await asyncio.to_thread(in_a_thread)
-        return await result if inspect.isawaitable(result) else result
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    async def wait(self, event: Event, timeout: float) -> bool:
-        return await event.wait(timeout)
-
-    def background_job(self, work: Work) -> Job:
-        return TaskJob(work)
-
-    def protected_job(self, work: Work) -> Job:
-        return TaskJob(work)
-
-    def time_limit(self, seconds: float) -> asyncio.Timeout:
-        return asyncio.timeout(seconds)
-
-
-THREADED = Threaded()
-ASYNCIO = Asyncio()
-
-
-def discard(awaitable: object) -> None:
-    """Drop a coroutine without Python's warning, where we raise a clearer error."""
-    if inspect.iscoroutine(awaitable):
-        awaitable.close()

@@ -13,12 +13,13 @@ _caches: list[MutableMapping[Any, Any]] = []
 
 
 def reset_now_and_after_fork(owner: T, reset: Callable[[T], None]) -> None:
+    """Call `reset(owner)` now, and again in each child process while `owner` lives."""
     reset(owner)
     _resets[owner] = reset
 
 
 def clear_after_fork(cache: C) -> C:
-    """For a cache of clients, since a gRPC channel does not survive a fork."""
+    """Have a mapping emptied in each child process, since no gRPC channel survives a fork."""
     _caches.append(cache)
     return cache
 

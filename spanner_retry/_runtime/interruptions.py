@@ -103,6 +103,7 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:
+    """Tell whether a handler has dropped or reassigned the arguments that would show a signal."""
     # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
     if code.co_freevars or code.co_name == "__call__":
         return False
@@ -152,7 +153,10 @@ class Cancellation:
         return cancelled[0] if cancelled else asyncio.CancelledError()
 
     def _left_its_own_request(self, exit_variables: dict[str, Any]) -> bool:
-        """Before 3.13, a group that cancels its parent while it exits never takes that back."""
+        """Tell whether a task group has left a cancellation standing.
+
+        Before 3.13, a group that cancels its parent while it exits never takes that back.
+        """
         group = exit_variables.get("self")
         return (
             not _GROUPS_KEEP_COUNT

@@ -39,36 +39,39 @@ class Setup(NamedTuple):
 
 
 class Installer:
+    """Keeps some patches in place, each from the moment at which its module is imported."""
+
     def __init__(self, patches: Sequence[Patch], setups: Sequence[Setup] = ()) -> None:
         self._patches = patches
         self._setups = setups
-        self._survey: _Survey | None = None
+        self._last_look: _LastLook | None = None
         reset_now_and_after_fork(self, Installer._reset_lock)
 
     def _reset_lock(self) -> None:
         self._lock = threading.RLock()
 
     def install(self) -> None:
-        if self._survey is None or not self._survey.still_holds():
+        if self._last_look is None or not self._last_look.still_holds():
             with self._lock:
-                self._survey = self._apply()
+                self._last_look = self._apply()
 
-    def _apply(self) -> "_Survey":
-        survey = _Survey()
+    def _apply(self) -> "_LastLook":
+        """Apply every patch that can be, and note what each target then is."""
+        look = _LastLook()
         for name in _REPLACED_WHOLE:
-            survey.note(sys.modules, name)
+            look.note(sys.modules, name)
         for setup in self._setups:
-            if survey.is_loaded(setup.module):
+            if look.is_loaded(setup.module):
                 with ignoring(Exception):  # A name that has moved costs only its own check.
                     setup.run()
         for patch in self._patches:
-            if survey.is_loaded(patch.import_with or patch.module):
+            if look.is_loaded(patch.import_with or patch.module):
                 with ignoring(Exception):
-                    _apply(patch, survey)
-        return survey
+                    _apply(patch, look)
+        return look
 
 
-class _Survey:
+class _LastLook:
     """What every target was when we last looked."""
 
     def __init__(self) -> None:
@@ -103,15 +106,15 @@ class _Survey:
         return unchanged and sys.modules.keys().isdisjoint(self._not_imported)
 
 
-def _apply(patch: Patch, survey: _Survey) -> None:
+def _apply(patch: Patch, look: _LastLook) -> None:
     owner = importlib.import_module(patch.module)
     if patch.class_name:
-        survey.note(owner, patch.class_name)
+        look.note(owner, patch.class_name)
         owner = _original(getattr(owner, patch.class_name), patch.class_name)
     for name in patch.names.split():
         with ignoring(Exception):
             wrap_once(owner, name, patch.wrap, on_top=patch.on_top)
-            survey.note(owner, name)
+            look.note(owner, name)
 
 
 def _original(kind: Any, name: str) -> Any:
@@ -139,5 +142,8 @@ def wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any], *, on_top: bool
 
 
 def _is_ours(layer: object) -> bool:
-    """The mark points at its wrapper, since `functools.wraps` copies it to those above."""
+    """Tell whether that very layer is a wrapper of ours.
+
+    The mark points at its wrapper, since `functools.wraps` copies it to those above.
+    """
     return getattr(layer, _MARK, None) is layer

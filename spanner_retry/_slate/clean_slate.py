@@ -1,10 +1,7 @@
 """One call's clean slate: noted before an attempt, and put back before its rerun."""
 
 import gc
-import itertools
-import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import FunctionType
@@ -14,18 +11,14 @@ from .. import _guard
 from .._call.context import AttemptContext, current, this_attempt
 from .._call.options import Callback
 from .._call.participant import Participant, Run
-from .._call.seam import Replay
+from .._call.seam import PluginAbort
 from .._runtime import callables
-from .._runtime.callables import printable
-from .._runtime.code.paths import SAMPLE, Path, container_base, everything_in, follow
+from .._runtime.code.paths import SAMPLE, Path, container_base, follow
 from .._runtime.code.scopes import SCALARS, Origin, Role
 from .._runtime.drivers import Driver
-from .._runtime.fork import reset_now_and_after_fork
-from .._runtime.interruptions import ignoring
 from .._state.attempt import Attempt, work_listeners
 from .files import FilePosition
-from .iterators import Recording, Recordings, is_one_shot
-from .kinds import (
+from .frameworks import (
     Memory,
     current_requests,
     is_an_instance,
@@ -36,128 +29,16 @@ from .kinds import (
     stream_of,
     with_what_functions_carry,
 )
-from .own_data import CannotRerun, OwnData
+from .iterators import Recording, Recordings, check_nothing_is_spent
+from .own_data import CannotRerun, Holdings, OwnData, live
 from .survey import Survey
-
-# Which objects a call shares with other calls that overlap it in time.
-
-
-class _LiveCalls:
-    def __init__(self) -> None:
-        reset_now_and_after_fork(self, _LiveCalls._reset)
-
-    def _reset(self) -> None:
-        self.lock = threading.RLock()  # Also held while a call puts its data back.
-        self.all: set[Holdings] = set()
-        self.with_changes: set[Holdings] = set()
-
-
-live = _LiveCalls()
-
-
-class Holdings:
-    """The objects that one call was given or may change, by their ids.
-
-    `caller` belongs to the call whose callback or hook has made this one. Those two are one thread
-    of work, and cannot get in each other's way.
-    """
-
-    def __init__(self, caller: "Holdings | None") -> None:
-        self.shared: set[int] = set()
-        self._held: dict[int, object] = {}  # It keeps each alive, so that its id stays its own.
-        self._callers: list[Holdings] = [] if caller is None else [caller, *caller._callers]
-
-    def hold(self, values: list[object], *, to_change: bool) -> None:
-        new = dict(zip(map(id, values), values, strict=True))
-        with live.lock:
-            self._held |= new
-            live.all.add(self)
-            if to_change:
-                live.with_changes.add(self)
-            for other in live.all if self in live.with_changes else live.with_changes:
-                if other is self or other in self._callers or self in other._callers:
-                    continue
-                common = self._held.keys() & other._held.keys()
-                self.shared |= common
-                other.shared |= common
-
-    def let_go(self) -> None:
-        with live.lock:
-            live.all.discard(self)
-            live.with_changes.discard(self)
-        self._held = {}
-
-
-# Refusing a rerun that would find an iterator or a file used up.
-
-
-_ENDLESS = itertools.count, itertools.cycle, itertools.repeat
-_READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_STARTS_ANEW = "seek", "truncate"
-
-
-def check_nothing_is_spent(
-    survey: Survey, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
-) -> None:
-    """Raise `CannotRerun`. `files` are those that were noted, by id, and `rewound` has ids too."""
-    positioned = [path for path, method in survey.receivers if method in _STARTS_ANEW]
-    is_fine = rewound | {id(stream_of(each)) for path in positioned for each in _objects(path)}
-    for path, value in _consumed(survey):
-        stream = stream_of(value)
-        if stream is not None:
-            is_spent = id(stream) not in is_fine and _was_read(stream, files.get(id(stream)))
-        else:
-            is_spent = is_one_shot(value) and not recordings.can_replay(path, value)
-        if is_spent:
-            raise CannotRerun(
-                f"An aborted attempt may have used up a {printable(type(value).__name__)} in "
-                f"`{printable(path.root.name)}`, which cannot be read again as it was",
-                "Read it into a list before the call, or open it inside the function",
-            )
-
-
-def _consumed(survey: Survey) -> list[tuple[Path, Any]]:
-    """What the function may have read from. Of what it shares, only what it has looped over."""
-    found = []
-    for path in survey.loops():
-        for each in _objects(path):
-            if _is_its_own(path) or not (type(each) in _ENDLESS or stream_of(each)):
-                found.append((path, each))
-    for path, method in survey.receivers:
-        if method.startswith(_READS) and _is_its_own(path):
-            found += [(path, each) for each in _objects(path)]
-    for path in filter(_is_its_own, survey.handed_on):
-        found += [(path, each) for each in everything_in(_objects(path))]
-    kinds = {type(each): each for _, each in found}
-    one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or note_for(kind)}
-    return [(path, each) for path, each in found if type(each) in one_shots or stream_of(each)]
-
-
-def _objects(path: Path) -> list[Any]:
-    return [] if path.wraps else path.root.at(path.steps)
-
-
-def _is_its_own(path: Path) -> bool:
-    """Whether it was given, and is not kept by a service."""
-    return path.root.role is not Role.SHARED and not services_on(path)
-
-
-def _was_read(stream: Any, noted: FilePosition | None) -> bool:
-    if stream in (sys.stdout, sys.stderr):
-        return False
-    with ignoring(OSError, ValueError):  # It is closed.
-        if not stream.readable():
-            return False
-    return noted is None or not noted.is_where_it_was()
-
-
-# One call's clean slate: noted before an attempt, and put back before its rerun.
-
 
 _FEW = 3
 
 
 class CleanSlate(Participant):
+    """Notes the function's data before each attempt, and puts it back before the next."""
+
     serves_mocks = True
 
     def __init__(self, callback: Callback) -> None:
@@ -202,6 +83,7 @@ class CleanSlate(Participant):
         return self._memory is not None and self._memory.holds(value)
 
     def _note(self, *, is_first: bool) -> None:
+        """Copy all that the coming attempt may change, and hand it its replayed iterators."""
         survey = self._survey = Survey(self._callback)
         given = [*self._callback.arguments(), *survey.cells, *_contents(survey.cells)]
         given = [each for each in given if type(each) not in SCALARS]
@@ -231,7 +113,7 @@ class CleanSlate(Participant):
         return not is_plain or bool(fn.__defaults__ or fn.__kwdefaults__ or current_requests())
 
     def _note_the_frameworks_objects(self, survey: Survey) -> None:
-        """Those that a quick look finds, and all that the function's code leads to."""
+        """Note those that a quick look finds, and all that the function's code leads to."""
         roots = [self._callback.given, *self._callback.arguments(), *current_requests()]
         found = search(roots, _is_wanted)
         kinds = set(filter(container_base, set(map(type, found))))
@@ -263,7 +145,7 @@ class CleanSlate(Participant):
 
     @contextmanager
     def _noting_the_next(self, recording: Recording) -> Iterator[None]:
-        """An iterator's item is noted when it is first read."""
+        """Watch an iterator as it produces an item, and then note that item."""
         files = list(self._memory.files.values()) if self._memory is not None else []
         positions = [file.position_now() for file in files]
         token = work_listeners.set((*work_listeners.get(), self._note_an_iterators_work))
@@ -287,7 +169,7 @@ class CleanSlate(Participant):
         self._note_items(recording, item)
 
     def _note_an_iterators_work(self, attempt: Attempt) -> None:
-        """A replay gives the same items, but would leave out what was done to produce them."""
+        """Rule out a rerun, whose replay would leave out what was done to produce the items."""
         if attempt is self._attempt:
             self._iterator_used_the_transaction = True
 
@@ -313,6 +195,7 @@ class CleanSlate(Participant):
                     own.watch(path.root, values)
 
     def _put_back(self, previous: Attempt, context: AttemptContext) -> None:
+        """Undo what the previous attempt did in memory, or refuse the rerun."""
         assert self._survey is not None
         asked_for_it = _asked_for_its_retry(previous)
         is_lifted = self._let_through.was_lifted or context.options.policy.side_effects == "off"
@@ -375,7 +258,7 @@ def _contents(cells: list[Any]) -> list[object]:
 
 def _asked_for_its_retry(attempt: Attempt) -> bool:
     reason = attempt.retry_reason
-    if reason is None or isinstance(reason.error, Replay):
+    if reason is None or isinstance(reason.error, PluginAbort):
         return False
     return reason.cause in ("forced", "retry_on")
 

@@ -15,6 +15,8 @@ _CANNOT = OSError, ValueError  # What a pipe, a closed file and the like raise.
 
 
 class FilePosition:
+    """Where a file stood before the first attempt, and a mark of what it held."""
+
     def __init__(self, stream: Any, *, is_upload: bool) -> None:
         self.stream = stream
         self._position: int | None = None  # Unless it may not be rewound.
@@ -36,7 +38,7 @@ class FilePosition:
         return self._start is not None and self.position_now() == self._start
 
     def rewind(self) -> bool:
-        """Whether that could be done."""
+        """Go back to that position, and say whether that could be done."""
         with ignoring(*_CANNOT):
             if self._position is not None and _content_mark(self.stream) == self._content:
                 self.stream.seek(self._position)
@@ -92,7 +94,8 @@ class Body(io.BufferedIOBase):
         position, bytes_missed = self._copy.tell(), self._bytes_missed
 
         def go_back() -> None:
-            if self._bytes_missed != bytes_missed and (context := current.get()) is not None:
+            context = current.get()
+            if self._bytes_missed != bytes_missed and context is not None:
                 raise context.attempt.misuse(
                     "An aborted attempt has streamed the body of the request, which cannot be read "
                     f"again: we keep at most {MOST_BYTES >> 20} MiB, of what the callback reads",
@@ -126,6 +129,7 @@ class Body(io.BufferedIOBase):
         """Do nothing. Django closes it after reading the body, and the server closes its own."""
 
     def _read(self, method: str, size: int | None) -> bytes:
+        """Read from the copy as far as it goes, and then from the server's stream."""
         limit = [] if size is None or size < 0 else [size]
         data: bytes = getattr(self._copy, method)(*limit)
         is_whole = len(data) in limit or (method == "readline" and data.endswith(b"\n"))

@@ -44,6 +44,7 @@ class MappedState:
         return [*self._collections.values(), *changes, *map(list, sets)]
 
     def restore(self, state: InstanceState[Any]) -> None:
+        """Put the values back, with SQLAlchemy's record of which of them are still unsaved."""
         if state.session is not None:
             return
         for name in state.manager:
@@ -106,7 +107,7 @@ class _Inside(NamedTuple):
 
 
 def _refill(value: Any, contents: Any) -> None:
-    """Through the builtin's own methods, which a `Mutable` does not take for a change."""
+    """Refill a container by the builtin's methods, which a `Mutable` does not take for a change."""
     if type(contents) is _Inside:
         vars(value).update(copy.deepcopy(contents.attributes))
         contents = contents.items

@@ -6,6 +6,7 @@ time of the rerun, someone else did that, so it is shared. What is shared is nev
 
 import enum
 import itertools
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -26,10 +27,14 @@ from .._runtime.code.paths import (
     slots_of,
 )
 from .._runtime.code.scopes import Origin, Role
+from .._runtime.fork import reset_now_and_after_fork
 from . import states
-from .kinds import note_for, services_on
+from .frameworks import (
+    note_for,
+    services_on,
+)
 from .states import Keeper, Parts
-from .survey import EVERY_ATTRIBUTE, Change, Variable
+from .survey import EVERY_ATTRIBUTE, AssignedVariable, Change
 
 # How much we watch of what is handed to a library. What the user's code changes has no limit.
 _MOST_WATCHED = 25
@@ -72,7 +77,10 @@ class _Group:
 
 
 class OwnData:
-    """`is_a_frameworks` says which objects are put back in any case, with a request's."""
+    """The copies that were made for one attempt.
+
+    `is_a_frameworks` says which objects are put back in any case, with a request's.
+    """
 
     def __init__(self, is_a_frameworks: Callable[[object], bool]) -> None:
         self._groups: list[_Group] = []
@@ -84,13 +92,16 @@ class OwnData:
         groups = [group for group in self._groups if group.treatment is not Treatment.LEAVE]
         return [value for group in groups for value in group.values]
 
-    def note_variable(self, variable: Variable) -> None:
+    def note_variable(self, variable: AssignedVariable) -> None:
         treatment = Treatment.REFUSE if variable.is_tested_first else Treatment.PUT_BACK
         origin = Origin(variable.name, [variable.cell])
         self._groups.append(_Group(origin, origin.values, states.CELL, treatment))
 
     def note_changes(self, changes: Iterable[Change]) -> None:
-        """Attributes go first, since they tell which objects are data and not services."""
+        """Copy the part of each object that the function may change.
+
+        Attributes go first, since they tell which objects are data and not services.
+        """
         for change in sorted(changes, key=lambda each: type(each.part) is Item):
             origin = change.path.root
             if change.path.wraps or (origin.role is Role.SHARED and not _may_take(change)):
@@ -165,6 +176,7 @@ class OwnData:
             group.keeper.restore(value, before, group.parts)
 
     def _note_attribute(self, change: Change, name: str) -> None:
+        """Copy one attribute of each object on a path, or all of them if a setter may run."""
         origin = change.path.root
         treatment = _TREATMENTS[origin.role]
         for kind, values in _by_class(origin.at(change.path.steps)).items():
@@ -200,6 +212,7 @@ class OwnData:
         self._groups.append(_Group(origin, owners, keeper, Treatment.LEAVE))
 
     def _note_items(self, change: Change, values: list[Any]) -> None:
+        """Copy the containers on a path, or only the key that the function stores under."""
         origin, part = change.path.root, change.part
         treatment = _TREATMENTS[origin.role]
         if origin.is_enclosed and set(map(id, services_on(change.path))) - self._assigned:
@@ -221,6 +234,7 @@ class OwnData:
         *,
         takes: bool = False,
     ) -> None:
+        """Add a group for each class of container among `values`."""
         for kind, alike in _by_class(values).items():
             if states.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in fields_of(each).values()]
@@ -244,7 +258,7 @@ _TREATMENTS = {
 
 
 def _may_take(change: Change) -> bool:
-    """A store into a list does if it is to a slice, which shows as the list gets shorter."""
+    """Tell whether a change may take items out, as a store into a slice can."""
     return change.takes or (type(change.part) is Item and change.part.is_a_slice)
 
 
@@ -276,6 +290,7 @@ def _way_to_keep(kind: type, name: str, is_a_field: bool) -> tuple[Keeper, Parts
 
 
 def _check_nothing_was_taken(group: _Group, before: Any, after: Any, now: Any) -> None:
+    """Refuse the rerun if the attempt took items out of a shared list, and they are still out."""
     if type(before) is not list or group.keeper is states.CELL:
         return
     had, has = Counter(map(id, before)), Counter(map(id, after))
@@ -292,8 +307,10 @@ def _check_nothing_was_taken(group: _Group, before: Any, after: Any, now: Any) -
 
 def _is_explained(group: _Group, before: Any, after: Any, by: list[Parts]) -> bool:
     """Whether all that has changed in a watched object is going to be put back anyway."""
-    if None in by or not by or type(before) is not dict:
-        return None in by or (bool(by) and type(before) is not dict)
+    if not by:
+        return False
+    if None in by or type(before) is not dict:  # All of it goes back.
+        return True
     parts = before.keys() | after.keys() if group.parts is None else set(group.parts)
     return group.keeper.is_same(before, after, parts.difference(*filter(None, by)))
 
@@ -310,3 +327,57 @@ def _cannot_tell(group: _Group) -> CannotRerun:
 
 def _name(group: _Group) -> str:
     return f"`{printable(group.origin.name)}`" if group.origin.name else "an argument"
+
+
+# Which objects a call shares with other calls that overlap it in time.
+
+
+class _LiveCalls:
+    """The holdings of every call that is under way in this process."""
+
+    def __init__(self) -> None:
+        reset_now_and_after_fork(self, _LiveCalls._reset)
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()  # Also held while a call puts its data back.
+        self.all: set[Holdings] = set()
+        self.with_changes: set[Holdings] = set()
+
+
+live = _LiveCalls()
+
+
+class Holdings:
+    """The objects that one call was given or may change, by their ids.
+
+    `caller` belongs to the call whose callback or hook has made this one. Those two are one thread
+    of work, and cannot get in each other's way.
+    """
+
+    def __init__(self, caller: "Holdings | None") -> None:
+        self.shared: set[int] = set()
+        self._held: dict[int, object] = {}  # It keeps each alive, so that its id stays its own.
+        self._callers: list[Holdings] = [] if caller is None else [caller, *caller._callers]
+
+    def hold(self, values: list[object], *, to_change: bool) -> None:
+        """Add those objects, and mark as shared any that another call holds too."""
+        new = dict(zip(map(id, values), values, strict=True))
+        with live.lock:
+            self._held |= new
+            live.all.add(self)
+            if to_change:
+                live.with_changes.add(self)
+            # Two calls that both change nothing cannot get in each other's way.
+            others = live.all if self in live.with_changes else live.with_changes
+            for other in others:
+                if other is self or other in self._callers or self in other._callers:
+                    continue
+                common = self._held.keys() & other._held.keys()
+                self.shared |= common
+                other.shared |= common
+
+    def let_go(self) -> None:
+        with live.lock:
+            live.all.discard(self)
+            live.with_changes.discard(self)
+        self._held = {}

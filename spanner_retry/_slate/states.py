@@ -48,7 +48,10 @@ def _copy_items(container: Any) -> Any:
 
 
 def _restore_items(container: Any, state: Any, keys: Parts) -> None:
-    """Through the built-in type's own methods, which a subclass does not take for a change."""
+    """Put back a container's items, or only those under `keys`.
+
+    It uses the built-in type's own methods, which a subclass does not take for a change.
+    """
     base = container_base(type(container))
     if not issubclass(base, dict):
         base.clear(container)
@@ -68,8 +71,11 @@ def _restore_items(container: Any, state: Any, keys: Parts) -> None:
 
 
 def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
+    """Put back those attributes, or else all of them, past any setter."""
     namespace, slots = namespace_of(value), slots_of(type(value))
-    for name in (state | fields_of(value)) if names is None else names:
+    if names is None:
+        names = state | fields_of(value)
+    for name in names:
         if name in slots and name in state:
             slots[name].__set__(value, state[name])
         elif name in slots:
@@ -107,7 +113,7 @@ def _restore_buffer(stream: Any, state: Any, _parts: Parts) -> None:
 
 
 def through_its_accessors(name: str) -> Keeper:
-    """For an attribute that only the object's own code can reach, as on a protobuf message."""
+    """Make a keeper for an attribute that only its object can reach, as on a protobuf message."""
 
     def copy(value: object) -> list[Any]:
         with ignoring(Exception):
@@ -115,7 +121,10 @@ def through_its_accessors(name: str) -> Keeper:
         return []
 
     def restore(value: object, state: list[Any], _parts: Parts) -> None:
-        setattr(value, name, state[0]) if state else delattr(value, name)
+        if state:
+            setattr(value, name, state[0])
+        else:
+            delattr(value, name)
 
     def is_same(one: list[Any], other: list[Any], _parts: Parts) -> bool:
         with ignoring(Exception):  # It may make a new object for each read.

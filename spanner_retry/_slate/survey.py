@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._call.options import Callback
 from .._runtime.code.paths import ANY, Attribute, Path, Result, Step
-from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, Call
+from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallSite
 from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given
 
 EVERY_ATTRIBUTE = Attribute("*")
@@ -29,7 +29,7 @@ class Change(NamedTuple):
     takes: bool = False  # Whether it takes items out, or replaces a value that it has read.
 
 
-class Variable(NamedTuple):
+class AssignedVariable(NamedTuple):
     """One of the closure that the function assigns."""
 
     name: str
@@ -38,9 +38,11 @@ class Variable(NamedTuple):
 
 
 class Survey:
+    """The paths that one callback may change, call or hand on, with real objects behind them."""
+
     def __init__(self, callback: Callback) -> None:
         self.changes: list[Change] = []
-        self.variables: list[Variable] = []
+        self.variables: list[AssignedVariable] = []
         self.handed_on: list[Path] = []  # To code that we do not read.
         self.receivers: list[tuple[Path, str]] = []  # Each with the name of the method called.
         self._unread_receivers: list[Path] = []
@@ -58,11 +60,14 @@ class Survey:
         return [path for scope in self.scopes for path in scope.bound(scope.uses.loops)]
 
     def _read(self, scope: Scope) -> None:
+        """Add what one function does, and queue the user's functions that it calls."""
         uses = scope.uses
         if scope.closure_role is Role.GIVEN:
             self.cells += [cell for name, cell in scope.cells.items() if name != "self"]
             for name in sorted(uses.assigned):
-                self.variables.append(Variable(name, scope.cells[name], name in uses.tested_first))
+                self.variables.append(
+                    AssignedVariable(name, scope.cells[name], name in uses.tested_first)
+                )
         for target, step in uses.stores | uses.deletions:
             takes = (target, step) in uses.deletions or target.then(step) in uses.loads
             for path in scope.bound([target]):
@@ -74,7 +79,8 @@ class Survey:
             else:
                 self._read_call(scope, number, call)
 
-    def _read_call(self, scope: Scope, number: int, call: Call) -> None:
+    def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
+        """Add what one call may change, and follow it or else note what it is handed."""
         names = call.names
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         is_worth_following = bool(call.passed)  # It may be the transaction.
@@ -105,8 +111,8 @@ class Survey:
             self.handed_on += [Path(path.root, path.steps) for path in passed]
 
 
-def _can_change_nothing(call: Call, scope: Scope, inert: set[object]) -> bool:
-    """A quick yes for most calls: of the transaction or of a builtin, and with plain values."""
+def _can_change_nothing(call: CallSite, scope: Scope, inert: set[object]) -> bool:
+    """Pass over most calls quickly: those of the transaction or a builtin, with plain values."""
     targets, passed = call.roots
     for root in targets - inert:
         if not scope.is_global(root) or root in scope.function.__globals__:

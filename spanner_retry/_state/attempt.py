@@ -31,7 +31,7 @@ from .._runtime.interruptions import is_interruption, related
 from ..errors import TransactionUsageError
 from . import commit_state, failures
 from .commit_state import CommitEvent, CommitState
-from .inserts import missing_table
+from .failures import missing_table
 from .schedule import Schedule
 
 E = TypeVar("E", bound=BaseException)
@@ -48,6 +48,8 @@ Cause = Literal[
 
 
 class Stage(enum.Enum):
+    """How far an attempt has got."""
+
     SETUP = enum.auto()
     CALLBACK = enum.auto()
     COMMIT = enum.auto()
@@ -69,13 +71,18 @@ class AttemptAborted(Aborted):
 
 @dataclass(frozen=True)
 class RetryReason:
+    """Why an attempt cannot commit although the next one might, and where that showed."""
+
     cause: Cause
     phase: str
     error: BaseException
 
 
 class Attempt:
-    """A call starts with attempt 0, which runs nothing and holds what goes wrong before 1."""
+    """The record of one run of the callback, and of its Commit.
+
+    A call starts with attempt 0, which runs nothing and holds what goes wrong before attempt 1.
+    """
 
     def __init__(
         self, schedule: Schedule, database: str, tag: str | None = None, is_read_only: bool = False
@@ -121,6 +128,7 @@ class Attempt:
         self.hook_failures: tuple[Exception, ...] = ()
 
     def successor(self, session: str) -> "Attempt":
+        """Start the next attempt, and hand down what it needs to know of this one."""
         self.schedule.attempts += 1
         attempt = Attempt(self.schedule, self.database, self.tag, self.is_read_only)
         attempt.session = session
@@ -139,19 +147,24 @@ class Attempt:
     @property
     def may_commit(self) -> bool:
         """Whether nothing has yet ruled that out."""
-        obstacles = self.fatal, self.retry_reason, self.interruption, self._partial_failure
-        return obstacles == (None,) * 4 and not (self.is_duplicate or self.wants_rollback)
+        if self._has_failed or self._partial_failure is not None:
+            return False
+        return not (self.is_duplicate or self.wants_rollback)
 
     @property
     def was_declined(self) -> bool:
         """Whether it ended for no reason but its callback's word, or Spanner's on its Commit."""
-        obstacles = self.fatal, self.retry_reason, self.interruption
         is_uncommitted = self.commit_state in (CommitState.NOT_SENT, CommitState.REJECTED)
-        return is_uncommitted and obstacles == (None,) * 3 and not self.is_duplicate
+        return is_uncommitted and not self._has_failed and not self.is_duplicate
+
+    @property
+    def _has_failed(self) -> bool:
+        """Whether something has gone wrong that the callback has no say in."""
+        return not (self.fatal is None and self.retry_reason is None and self.interruption is None)
 
     @property
     def _is_decided(self) -> bool:
-        """From here on, a task or a thread that the callback left behind changes nothing."""
+        """Whether the attempt is over, so that work which was left behind changes nothing."""
         return self.stage in _DECIDED
 
     def forget_tracebacks(self, keep: BaseException | None) -> None:
@@ -191,6 +204,7 @@ class Attempt:
         self.wants_rollback = wanted
 
     def callback_ended(self, result: Any, error: BaseException | None) -> None:
+        """Record how the callback ended, and decide on the failures that it has passed over."""
         self.stage, self.result, self.error = Stage.COMMIT, result, error
         # The client cannot resume a stream that went on too long without a resume token.
         for broken in list(self._broken_streams.values()):
@@ -202,7 +216,7 @@ class Attempt:
             self.fail(self._partial_failure)
 
     def forbid_commit(self, problem: str, fix: str, cause: BaseException | None) -> None:
-        """A part of the work has failed. The callback may raise what it likes, but not return."""
+        """Record that a part of the work has failed. The callback may raise, but not return."""
         if self._partial_failure is None:
             self._partial_failure = TransactionUsageError(
                 f"{problem}. Nothing was committed, because a part of a transaction cannot be "
@@ -216,8 +230,8 @@ class Attempt:
     def found_to_be_a_duplicate(self) -> None:
         self.is_duplicate = True
 
-    def lost_to_its_twin(self, result: Any) -> None:
-        """Another call with its key has committed, so what the callback made of that is void."""
+    def answer_as_a_duplicate(self, result: Any) -> None:
+        """Take the result of another call with the same key, and void what the callback made."""
         self.is_duplicate, self.result, self.error = True, result, None
 
     def hooks_failed(self, errors: list[Exception]) -> None:
@@ -229,25 +243,30 @@ class Attempt:
     # Failures
 
     def interrupt(self, error: BaseException) -> None:
-        """A later interruption replaces an earlier one, as in Python, unless it only cancels."""
+        """Record an exception of the host program, and leave the Commit only its grace.
+
+        A later interruption replaces an earlier one, as in Python, unless it only cancels.
+        """
         if self.interruption is None or not isinstance(error, CancelledError):
             self.interruption = error
         self.commit_limit = min(self.commit_limit, self.schedule.now() + self.schedule.grace)
 
     def fail(self, error: E) -> E:
+        """End the call with that error, unless the attempt is over. Returns it, to be raised."""
         return error if self._is_decided else self.give_up(error)
 
     def give_up(self, error: E) -> E:
-        """The call ends, during this attempt or after it."""
+        """End the call with that error, during this attempt or after it."""
         if self.fatal is None:
             self.fatal = error
         return error
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
+        """Fail for a mistake of the user's. Returns the error, to be raised."""
         return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
 
     def too_late(self) -> TransactionUsageError:
-        """For a task or a stream that outlived the callback. Stops a Commit not yet sent."""
+        """Refuse a task or a stream that outlived the callback, and stop a Commit not yet sent."""
         error = TransactionUsageError(
             "A transaction or its result stream was used after its callback had ended, and that "
             "was not sent. Await every task, and read every stream, inside the callback."
@@ -255,11 +274,12 @@ class Attempt:
         return error if self.retry_reason or self.error is not None else self.fail(error)
 
     def raised(self, error: BaseException) -> None:
-        """An error of the client, before or after the callback."""
+        """Record an error of the client, from before or after the callback."""
         if self.error is None:
             self.error = error
 
     def retry_because(self, cause: Cause, phase: str, error: BaseException) -> None:
+        """Record a reason to run the callback again. The first counts, or else a lost session."""
         if self._is_decided and phase != "commit" and cause != "key_collision":
             return
         if self.retry_reason is None or cause == "session_lost":
@@ -279,6 +299,7 @@ class Attempt:
         return self._sent_last_statement
 
     def expect_own_rows(self) -> None:
+        """Note that the Commit may carry rows of ours, so no statement may be marked as last."""
         self._expects_own_rows = True
         if self._sent_last_statement:
             error = AttemptAborted("A key or a message came after last_statement=True")
@@ -292,11 +313,13 @@ class Attempt:
             self.retry_because("session_lost", phase, error)
         elif failures.lacked_credentials(error):
             self.fail(error)
-        elif missing := missing_table(error, self.database):
-            self.fail(missing)
+        else:
+            missing = missing_table(error, self.database)
+            if missing is not None:
+                self.fail(missing)
 
     def left_unresolved(self, phase: str, error: BaseException) -> None:
-        """A failure that the callback may raise, but must not build on."""
+        """Record a failure that the callback may raise, but must not build on."""
         if self.unresolved_failure is None:
             self.unresolved_failure = RetryReason("statement_failed", phase, error)
         if isinstance(error, Exception) and is_interruption(error):
@@ -309,7 +332,7 @@ class Attempt:
         self._broken_streams.pop(stream, None)
 
     def raise_if_cannot_commit(self) -> None:
-        """The attempt is about to take its next step."""
+        """Stop the attempt before its next step, if it has failed or is to be run again."""
         if self.fatal is not None:
             raise self.fatal
         is_decided = self.stage in _DECIDED
@@ -345,19 +368,23 @@ class Attempt:
         self.commit_id = commit_id
 
     def commit_fenced(self) -> None:
+        """Record that the Commit can never be applied, so that the callback may run again."""
         if self.commit_is_open:
             self._move(CommitEvent.FENCED)
             error = self.schedule.last_error or Aborted("The Commit was fenced")
             self.retry_because("fenced", "commit", error)
 
     def commit_needless(self) -> None:
-        """The callback did nothing that Spanner would have to hear of."""
+        """Count it as committed, since the callback did nothing that Spanner has to hear of."""
         self.raise_if_cannot_commit()
         if self.commit_state is CommitState.NOT_SENT:
             self.commit_state = CommitState.COMMITTED
 
     def mock_returned(self, answer: Any, now: datetime) -> None:
-        """A mock of `run_in_transaction` has the last word, but a callback that failed is over."""
+        """Count it as committed, with the answer of a mock of `run_in_transaction`.
+
+        The mock has the last word, but the hooks of a callback that failed do not run.
+        """
         if self.error is not None:
             self.hooks = []
         self.result, self.commit_timestamp, self.commit_state = answer, now, CommitState.COMMITTED
@@ -380,6 +407,7 @@ class Attempt:
             self._move(CommitEvent.OK)
 
     def commit_failed(self, error: BaseException) -> None:
+        """Record the error that one send of the Commit got."""
         if self.commit_id is not None and self.commit_state is CommitState.IN_DOUBT:
             return  # Settling will tell, so not even ABORTED need be taken on trust.
         self._move(commit_state.event_of(error))
@@ -387,7 +415,7 @@ class Attempt:
             self.refused("commit", error)
 
     def commit_deferred(self) -> None:
-        """The server wants the Commit again, with a newer precommit token."""
+        """Record that the server wants the Commit again, with a newer precommit token."""
         self._move(CommitEvent.REFUSED)
 
     def commit_unanswered(self) -> None:

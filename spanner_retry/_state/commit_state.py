@@ -27,6 +27,8 @@ class CommitState(enum.StrEnum):
 
 
 class CommitEvent(enum.StrEnum):
+    """What can happen to a Commit."""
+
     SEND = enum.auto()
     OK = enum.auto()
     ABORTED = enum.auto()
@@ -35,22 +37,27 @@ class CommitEvent(enum.StrEnum):
     FENCED = enum.auto()
 
 
-_S, _E = CommitState, CommitEvent
-
 # An event that is not listed leaves the state as it is.
 _MOVES = {
-    _S.NOT_SENT: {_E.SEND: _S.IN_FLIGHT},
-    _S.IN_FLIGHT: {
-        _E.SEND: _S.IN_DOUBT,
-        _E.OK: _S.COMMITTED,
-        _E.ABORTED: _S.REJECTED,
-        _E.REFUSED: _S.REJECTED,
-        _E.FENCED: _S.REJECTED,
-        _E.NO_ANSWER: _S.IN_DOUBT,
+    CommitState.NOT_SENT: {CommitEvent.SEND: CommitState.IN_FLIGHT},
+    CommitState.IN_FLIGHT: {
+        CommitEvent.SEND: CommitState.IN_DOUBT,
+        CommitEvent.OK: CommitState.COMMITTED,
+        CommitEvent.ABORTED: CommitState.REJECTED,
+        CommitEvent.REFUSED: CommitState.REJECTED,
+        CommitEvent.FENCED: CommitState.REJECTED,
+        CommitEvent.NO_ANSWER: CommitState.IN_DOUBT,
     },
-    _S.IN_DOUBT: {_E.OK: _S.COMMITTED, _E.ABORTED: _S.REJECTED, _E.FENCED: _S.REJECTED},
-    _S.COMMITTED: {},
-    _S.REJECTED: {_E.SEND: _S.IN_FLIGHT, _E.NO_ANSWER: _S.IN_DOUBT},
+    CommitState.IN_DOUBT: {
+        CommitEvent.OK: CommitState.COMMITTED,
+        CommitEvent.ABORTED: CommitState.REJECTED,
+        CommitEvent.FENCED: CommitState.REJECTED,
+    },
+    CommitState.COMMITTED: {},
+    CommitState.REJECTED: {
+        CommitEvent.SEND: CommitState.IN_FLIGHT,
+        CommitEvent.NO_ANSWER: CommitState.IN_DOUBT,
+    },
 }
 
 
@@ -59,6 +66,7 @@ def after(state: CommitState, event: CommitEvent) -> CommitState:
 
 
 def event_of(error: BaseException) -> CommitEvent:
+    """Say what an error in answer to a Commit means for its state."""
     if isinstance(error, Aborted):
-        return _E.ABORTED
-    return _E.REFUSED if failures.is_refusal(error) else _E.NO_ANSWER
+        return CommitEvent.ABORTED
+    return CommitEvent.REFUSED if failures.is_refusal(error) else CommitEvent.NO_ANSWER

@@ -8,7 +8,7 @@ from google.api_core.exceptions import Aborted
 from google.rpc.error_details_pb2 import RetryInfo
 
 from .._runtime.interruptions import ignoring
-from ..errors import SpannerRetryError
+from ..errors import SpannerRetryError, TransactionUsageError
 
 RETRY_INFO_TRAILER = "google.rpc.retryinfo-bin"
 
@@ -42,6 +42,7 @@ _TOKEN_ENDPOINT_DOWN = re.compile(
     r"|internal_failure|server.error|bad gateway|too many requests|\b(429|50[0234])\b",
     re.IGNORECASE,
 )
+_MISSING_TABLE = re.compile(r'(?:Table not found: |relation ")(spanner_retry_\w+)', re.IGNORECASE)
 _SENDS_IN_A_SECOND = 7
 
 
@@ -102,6 +103,21 @@ def is_permanent(error: BaseException) -> bool:
 
 def is_lost_session(error: BaseException) -> bool:
     return isinstance(error, api.NotFound) and str(error.message).startswith("Session not found")
+
+
+def missing_table(error: BaseException, database: str) -> TransactionUsageError | None:
+    """What to raise in place of `error`, if it says that one of our tables does not exist."""
+    if not isinstance(error, api.NotFound | api.InvalidArgument):
+        return None
+    match = _MISSING_TABLE.search(str(error.message))
+    if match is None:
+        return None
+    missing = TransactionUsageError(
+        f"The database has no table {match[1]}, so this call committed nothing. Create our tables "
+        f"with: spanner-retry schema --apply --database {database}"
+    )
+    missing.__cause__ = error
+    return missing
 
 
 def is_forced_retry(error: BaseException | None) -> bool:
@@ -165,9 +181,11 @@ class Abort(NamedTuple):
 
 
 def abort_of(error: BaseException | None) -> Abort | None:
+    """Read the kind of an abort and its place from the message. Other errors give `None`."""
     if not isinstance(error, Aborted):
         return None
     text = str(error.message)
-    kind = match.lastgroup if (match := _KIND.search(text)) else None
-    column, table = (_PLACE.findall(text) or [("", "")])[-1]
+    match, places = _KIND.search(text), _PLACE.findall(text)
+    kind = match.lastgroup if match else None
+    column, table = places[-1] if places else (None, None)
     return Abort(kind or ("conflict" if table else "other"), table or None, column or None)

@@ -18,7 +18,9 @@ class Ending(enum.StrEnum):
 
 
 class Outcome(NamedTuple):
-    """With no `error`, the attempt committed, is a duplicate, asked for a rollback, or is to be
+    """What the caller gets, or why the callback is to run again.
+
+    With no `error`, the attempt committed, is a duplicate, asked for a rollback, or is to be
     retried.
     """
 
@@ -45,6 +47,11 @@ _AS_NESTED = {
 
 
 def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
+    """Read from an attempt's record how it has ended.
+
+    The Commit's state comes first, since no error may contradict it. With `is_last`, no attempt is
+    to follow, so one that could have been retried gets an error too.
+    """
     if attempt.commit_state is CommitState.COMMITTED:
         # No other error may pass a commit off as a failure.
         error = _first(attempt.interruption, _hook_error(attempt))
@@ -132,6 +139,7 @@ def _hook_error(attempt: Attempt) -> AfterCommitError | None:
 
 
 def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
+    """Build the error for a Commit that is still open."""
     assert attempt.transaction_id is not None and attempt.commit_sent_at is not None
     error = CommitOutcomeUnknown(
         attempt.database,

@@ -64,6 +64,7 @@ class Schedule:
         return self.now() - self.started
 
     def exhausted(self, reason: _Reason) -> RetriesExhausted:
+        """Build the error for a call that gives up, with the place that it lost most often."""
         most_lost = max(reversed(self._conflicts), key=self._conflicts.__getitem__, default=())
         error = RetriesExhausted(reason, self.attempts, self.elapsed, *most_lost)
         error.__cause__ = self.last_error
@@ -149,6 +150,8 @@ class Verdict(enum.Enum):
 
 
 class Availability:
+    """Follows the answers to one call's RPCs, for its health monitor."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.verdict: Verdict | None = None  # Of the latest RPC.
         self._schedule = schedule
@@ -166,7 +169,7 @@ class Availability:
         self.verdict, self._schedule.last_error = Verdict.UNAVAILABLE, error
 
     def saw_silence(self, error: BaseException, since: float) -> None:
-        """A timeout. A short one, or one that follows an abort, proves no outage."""
+        """Note a timeout. A short one, or one that follows an abort, proves no outage."""
         schedule = self._schedule
         long_enough = schedule.now() - since >= min(1.0, schedule.seconds / 2)
         if long_enough or schedule.last_error is None:

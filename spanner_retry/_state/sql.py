@@ -27,12 +27,12 @@ def first_word(sql: object) -> str:
 
 
 def may_write(sql: object) -> bool:
-    """Errs towards yes, which is the careful answer wherever this is asked."""
+    """Tell whether it may be more than a query. It errs towards yes, the careful answer."""
     return first_word(sql) not in _QUERIES
 
 
 def is_dml(sql: object) -> bool:
-    """Errs towards no. It also knows the words of other databases."""
+    """Tell whether it is surely DML, of Spanner or of another database. It errs towards no."""
     return first_word(sql) in ("insert", "update", "delete", "merge", "replace")
 
 
@@ -61,6 +61,7 @@ def may_read(query: str, table: str, columns: set[str]) -> bool:
 
 
 def parse_dml(text: str, params: Mapping[str, object]) -> Dml:
+    """Read which table a statement changes, which columns, and the rows if it names them."""
     tokens = _tokens(text)
     verb = first_word(text)
     after_the_verb = tokens[tokens.index(verb) + 1 :] if verb in tokens else []

@@ -18,12 +18,19 @@ from .._runtime.callables import cached_by_class, innermost
 from .._runtime.code.paths import MISSING, is_record
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from . import scalars
-from .refusals import AnnotationMismatch
 
 RETURN = "return"  # In place of a parameter's name.
 _SELF = "<Self>"  # Among the local names of a field's annotation, its class.
 _BUILT_IN = NoneType, bool, int, str, list, tuple, dict, set, frozenset
 _WRAPPERS = "Annotated", "Final", "ClassVar", "Required", "NotRequired", "ReadOnly"
+
+
+class AnnotationMismatch(ValueError):
+    """A stored value and today's annotation do not fit. The text holds none of the value."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(problem)
+        self.fix = fix
 
 
 class Hint(NamedTuple):
@@ -90,7 +97,7 @@ class Expected:
         ) from found
 
     def admits(self, value: object) -> bool:
-        """False only if it surely does not. It looks at the type, and not inside."""
+        """Tell whether a value may stand here, by its type alone. It errs towards yes."""
         if not isinstance(self._resolved, list) or not self._resolved:
             return True
         kind = type(value)
@@ -103,14 +110,14 @@ class Expected:
         return False
 
     def item(self, position: int | None = None) -> "Expected":
-        """Of a list or a set, or at that position of a tuple."""
+        """Return what may be an item of a list or a set, or at that position of a tuple."""
         return self._part(("item", position), lambda member: _item_hints(member, position))
 
     def key(self) -> "Expected":
         return self._part("key", lambda member: _mapping_hints(member, 0))
 
     def value(self, key: object) -> "Expected":
-        """Under that key of a dict."""
+        """Return what may be under that key of a dict."""
         name = key if type(key) is str else None
 
         def hints(member: Member) -> list[Hint]:
@@ -122,7 +129,7 @@ class Expected:
         return self._part(("value", name), hints)
 
     def field(self, owners: list[Member], name: str, *, is_extra: bool = False) -> "Expected":
-        """Of an object, for which those are our members."""
+        """Return what may be in that field of an object, which is one of `owners`."""
         if is_extra:
             return self.field(owners, "__pydantic_extra__").value(name)
         key = name, *[(owner.kind, *map(id, owner.args)) for owner in owners]
@@ -144,7 +151,7 @@ class Expected:
 
 
 def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
-    """That of one parameter of a function, or of its result."""
+    """Return what one parameter of a function may be, or its result."""
 
     def hints() -> list[Hint]:
         written = inspect.Signature.empty
@@ -244,6 +251,7 @@ def _mapping_hints(member: Member, index: int) -> list[Hint]:
 
 
 def _field_hints(owner: Member, name: str) -> list[Hint]:
+    """Find the annotation of a field, in its class or in a base."""
     source = owner.source._replace(local=owner.source.local | {_SELF: owner.kind})
     fields = getattr(owner.kind, "__pydantic_fields__", {})
     if name in fields and not owner.args:  # Pydantic has resolved it, local names included.

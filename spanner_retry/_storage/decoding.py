@@ -15,9 +15,8 @@ from .._runtime.callables import name_of
 from .._runtime.code.paths import MISSING, is_record
 from .._runtime.interruptions import raise_if_interruption
 from . import objects, scalars
-from .annotations import Expected, Member
+from .annotations import AnnotationMismatch, Expected, Member
 from .objects import is_model
-from .refusals import AnnotationMismatch
 
 # What a stored `defaultdict` may have.
 FACTORIES: dict[str, Any] = {"": None}
@@ -83,7 +82,7 @@ def _candidates(classes: dict[str, list[Member]], stored: dict[str, Any]) -> lis
 
 
 class Decoder:
-    """Raises `AnnotationMismatch`, or whatever a damaged row causes."""
+    """Rebuilds one value. It raises `AnnotationMismatch`, or whatever a damaged row causes."""
 
     def __init__(self) -> None:
         self._fields: list[str] = []  # The way to the place that it has got to.
@@ -98,6 +97,7 @@ class Decoder:
         return value
 
     def _value(self, plain: Any, expected: Expected) -> Any:
+        """Rebuild a value by its tag, or return it as it is if JSON has its type."""
         if type(plain) is list:
             item = expected.item()
             return [self.decode(each, item) for each in plain]
@@ -153,6 +153,7 @@ class Decoder:
         raise self._mismatch(f"a {name!a:.60}, and no annotation there has a class for it")
 
     def _build(self, stored: dict[str, Any], members: list[Member], expected: Expected) -> object:
+        """Rebuild an instance of that class, with a default for each field that it has gained."""
         kind = self._class_among(members, stored)
         if issubclass(kind, enum.Enum):
             return self._member(kind, stored)
@@ -202,6 +203,7 @@ class Decoder:
         return kinds.get(stored.get("$generic", ""), members[0].unparametrized)
 
     def _member(self, kind: Any, stored: dict[str, Any]) -> object:
+        """Find the member of an enum by its name, or by its text if it was renamed."""
         if issubclass(kind, enum.Flag) and "$flags" in stored:
             names = [each for each in stored["$flags"] if type(each) is str]
             if kind.__members__.keys() >= set(names):
@@ -225,6 +227,7 @@ class Decoder:
 
 
 def rebuild_by_validating(stored: Any, annotation: Expected) -> Any:
+    """Validate the stored JSON as the annotation's type, and refuse it if a field is lost."""
     if not annotation.members:
         raise AnnotationMismatch("has no annotation to be rebuilt by")
     plain = stored["value"]
@@ -288,7 +291,7 @@ def _names_in(plain: object, path: str = "") -> set[str]:
 
 
 def _misfit(error: Exception) -> str:
-    """Pydantic's own message quotes the value."""
+    """Say where a value does not fit. Pydantic's own message would quote the value."""
     why = type(error).__name__
     for each in getattr(error, "errors", list)()[:1]:
         where = ".".join(map(str, each["loc"][1:]))
@@ -320,6 +323,8 @@ def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _derived_fields(value: object) -> Iterator[tuple[str, object, str]]:
     for path, part in _walk(value):
-        for field in dataclasses.fields(part) if _is_dataclass(part) else ():
+        if not _is_dataclass(part):
+            continue
+        for field in dataclasses.fields(part):
             if not field.init:
                 yield f"{path}.{field.name}", part, field.name

@@ -10,13 +10,16 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from .._runtime.callables import is_defined_by_a_library, name_of
+from .._runtime.callables import is_defined_by_a_library, name_of, short_name
 from .._runtime.code.paths import MISSING, attribute_of, is_record
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from . import objects, scalars
-from .annotations import Expected, Member
+from .annotations import AnnotationMismatch, Expected, Member
 from .decoding import FACTORIES, Decoder, classes_in
-from .refusals import A_KEY, MOST_BYTES, AnnotationMismatch, Location, Unfit
+
+MOST_BYTES = 1 << 20
+DEEPEST = 100
+A_KEY = object()  # In a location, stands for the key of a dict itself.
 
 _LONGEST_INT = 10_000  # Bits. Python refuses to read much longer ones from text.
 _COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
@@ -26,6 +29,38 @@ _ANNOTATE = (
     "or use a plain value"
 )
 _USE_ANOTHER = "Use a plain value or a dataclass in its place, and no NaN"
+
+
+class Unfit(Exception):
+    """A value that cannot be stored, or fingerprinted. The text says which, and where."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        self.problem, self.fix = problem, fix
+
+
+class Location:
+    """Where in a value a walk has got to, for an error. It stops a walk that goes too deep."""
+
+    def __init__(self, root: str, fix_for_depth: str) -> None:
+        self.root = root
+        self.keys: list[object] = []
+        self._fix = fix_for_depth
+
+    def enter(self, key: object) -> None:
+        self.keys.append(key)
+        if len(self.keys) > DEEPEST:
+            problem = f"{str(self)[:60]}... contains itself, or is over {DEEPEST} deep"
+            raise Unfit(problem, self._fix)
+
+    def leave(self) -> None:
+        self.keys.pop()
+
+    def __str__(self) -> str:
+        text = self.root
+        for key in self.keys:
+            shown = short_name(repr(key)) if type(key) in (str, int) else "..."
+            text = f"a key of {text}" if key is A_KEY else f"{text}[{shown}]"
+        return text
 
 
 class Encoder:
@@ -171,6 +206,7 @@ class Encoder:
         return self._as_its_base(value, expected)
 
     def _object(self, value: Any, members: list[Member], expected: Expected) -> dict[str, object]:
+        """Encode the fields of an instance, and whatever else it holds."""
         kind: Any = type(value)
         if kind.__eq__ is object.__eq__:
             raise self._not_equal(value, "Give its class an `__eq__`, as a dataclass has")
@@ -210,7 +246,7 @@ class Encoder:
         return stored
 
     def _leave_out_excluded(self, kind: Any, parts: objects.Parts) -> None:
-        """A field that pydantic never serializes must not reach a table through us."""
+        """Drop the fields that pydantic never serializes, which must not reach a table either."""
         for name, info in getattr(kind, "__pydantic_fields__", {}).items():
             if info.exclude is True and name in parts.fields:
                 value = parts.fields.pop(name)
@@ -263,7 +299,10 @@ class Encoder:
 
 
 def _member_of_enum(member: enum.Enum) -> dict[str, object]:
-    """By name, since `auto()` renumbers. A text value finds a member that has been renamed."""
+    """Encode a member by its name, since `auto()` renumbers.
+
+    A text value is stored too, to find a member that has been renamed.
+    """
     if isinstance(member, enum.Flag):
         flags = list(member)
         unnamed = member.value - sum([flag.value for flag in flags])
@@ -285,7 +324,7 @@ def _is_abstract(kind: type, base: type) -> bool:
 
 
 def hash_of_key(key: object, what: str) -> str:
-    """What is stored of an idempotency key or an order key."""
+    """Check an idempotency key or an order key, and return the hash that is stored of it."""
     if isinstance(key, bool) or not isinstance(key, str | UUID | int) or not str(key).strip():
         shown = "blank" if isinstance(key, str) else f"a {type(key).__name__}"
         raise TypeError(f"{what} must be a str, a UUID or an int, and this one is {shown}")

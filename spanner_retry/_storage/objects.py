@@ -109,6 +109,7 @@ def _attrs_default(info: Any, others: dict[str, Any]) -> object:
 
 
 def take_apart(value: Any) -> Parts:
+    """Collect all that an instance holds."""
     kind = type(value)
     names = declared_fields(kind)
     own = vars(value) if is_model(kind) else fields_of(value)
@@ -130,6 +131,7 @@ def take_apart(value: Any) -> Parts:
 
 
 def put_together(kind: Any, parts: Parts) -> Any:
+    """Make an instance from its parts, with no constructor, validator or setter."""
     if _is_a_url(kind):
         return kind(parts.value)
     instance = _bare_instance(kind, parts)
@@ -147,6 +149,7 @@ def put_together(kind: Any, parts: Parts) -> Any:
 
 
 def _bare_instance(kind: Any, parts: Parts) -> Any:
+    """Make an instance with no attributes, as its kind of class requires."""
     base = built_in_base(kind)
     if is_named_tuple(kind):
         return tuple.__new__(kind, parts.fields.values())
@@ -186,5 +189,5 @@ def _fill_model(model: Any, attributes: dict[str, Any], parts: Parts) -> None:
 
 @cached_by_class
 def _is_a_url(kind: type) -> bool:
-    """Pydantic's own are made from their text, since they keep their parts in compiled code."""
+    """Tell whether it is a URL of pydantic's, which has to be made from its text."""
     return kind.__module__.startswith("pydantic") and hasattr(kind, "unicode_string")

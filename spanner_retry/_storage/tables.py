@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .._state.inserts import PREFIX
+from .._client.own_rows import PREFIX
 
 Dialect = Literal["googlesql", "postgresql"]
 
@@ -37,7 +37,7 @@ class Expiry(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Its first column is its key, and each row names its format in `format_version`.
+    """A table of ours. Its first column is its key, and `format_version` has each row's format.
 
     Old and new releases run side by side, so a row is written in the oldest format that can hold
     it. That is `plain_format`, unless the row uses something that a later format brought.
@@ -60,6 +60,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Syntax:
+    """How one dialect spells the parts of our DDL."""
+
     types: dict[str, str]
     limited_text: str
     commit_timestamp_option: str
@@ -126,13 +128,18 @@ def statements_to_create(tables: Iterable[Table], syntax: Syntax) -> list[str]:
 
 
 def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> list[Addition]:
-    """Nothing is dropped, and a row deletion policy that differs from ours is left as it is."""
+    """List what a database lacks of those tables.
+
+    Nothing is dropped, and a row deletion policy that differs from ours is left as it is.
+    """
     with database.snapshot(multi_use=True) as snapshot:
         found = look(lambda sql: snapshot.execute_sql(sql, timeout=_TIMEOUT), syntax)
     return _additions(tables, found, syntax)
 
 
 def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
+    """Ask the information schema what there is of our tables."""
+
     def ask(columns: str, source: str) -> set[Any]:
         sql = (
             f"SELECT {columns} FROM information_schema.{source} "
@@ -165,6 +172,7 @@ def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator
 
 
 def additions_to_table(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    """Yield the statement that creates a table, or those that mend its columns."""
     if table.name not in found.expiries:
         yield Addition(f"the table {table.name}", _create_table(table, syntax))
         return

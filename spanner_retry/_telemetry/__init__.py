@@ -5,7 +5,6 @@ go with it. A broken provider or handler never changes the outcome of a call. An
 hold row keys, so only its type is reported unless the policy asks for more.
 """
 
-from . import logs
-from .report import SilentTelemetry, Telemetry
-
-__all__ = ["SilentTelemetry", "Telemetry", "logs"]
+VERSION = "0.4.0"  # The package's own: pyproject.toml reads it from here.
+# OpenTelemetry's instrumentation scope.
+SCOPE = "spanner_retry", VERSION, "https://opentelemetry.io/schemas/1.45.0"

@@ -67,6 +67,7 @@ def log(
 
 
 def health_changed(state: str, failures: int, last_error: BaseException | None) -> None:
+    """Log a health monitor's transition."""
     log(
         logging.ERROR if state == "HALTED" else logging.WARNING,
         "health is now %(state)s after %(failures)d failed call(s), the last with %(error_type)s",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from opentelemetry import metrics
 
 from .._runtime.interruptions import ignoring
-from .scope import SCOPE
+from . import SCOPE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
@@ -37,6 +37,8 @@ class CallInstruments(NamedTuple):
 
 
 class Instruments:
+    """Every histogram, counter and gauge of ours, on one provider."""
+
     def __init__(self, provider: metrics.MeterProvider) -> None:
         meter = provider.get_meter(*SCOPE)
 
@@ -93,7 +95,10 @@ def instruments() -> Instruments | None:
 
 
 def bounded(name: str) -> str:
-    """A transaction's name as a metric attribute. Tags made from data must not flood a backend."""
+    """Return a name for use as an attribute, or `_OTHER` once there are too many.
+
+    Tags that are made from data must not flood a backend.
+    """
     if name not in _names:
         if len(_names) >= _MOST_NAMES:
             return "_OTHER"

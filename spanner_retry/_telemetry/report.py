@@ -35,7 +35,7 @@ _NO_SPAN = Span(None, "", {})
 
 
 class Telemetry:
-    """The two `_ended` methods are safe to call again, as they are after an interruption."""
+    """Reports one call. Its two `_ended` methods are safe to repeat after an interruption."""
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class Telemetry:
         self._call.__exit__()
 
     def _report(self, outcome: Outcome) -> None:
+        """Put the call's ending on its span, in the metrics and, if it is bad, in the log."""
         schedule, error = self._schedule, outcome.error
         ending = {_OUTCOME: self._label(outcome)}
         if error is not None:
@@ -121,6 +122,7 @@ class Telemetry:
         return bool(self._attempt)
 
     def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
+        """End the attempt's span, with the reason for a retry and the `delay` before it."""
         span = self._attempt
         if not span:
             return
@@ -144,6 +146,7 @@ class Telemetry:
         span.__exit__()
 
     def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
+        """Report a retry or a resend, and return the span in which to sleep before it."""
         why = {_CAUSE: cause, _PHASE: phase}
         code = failures.status_code(error)
         if code:
@@ -234,6 +237,7 @@ class Telemetry:
         value: float,
         attributes: Attributes | None = None,
     ) -> None:
+        """Record a value on the instrument that `method` chooses, if anything is recording."""
         if self._instruments is None:
             return
         try:
@@ -266,12 +270,12 @@ class Telemetry:
 
 
 def _abort_of(cause: str, error: BaseException) -> Abort | None:
-    """Only Spanner's own: the message of one that a callback raised is the user's text."""
+    """Describe an abort of Spanner's own. One that a callback raised has the user's text."""
     return abort_of(error) if cause == "aborted" else None
 
 
 class SilentTelemetry(Telemetry):
-    """For a transaction of our own, whose retries and doubts must raise no alert."""
+    """Reports nothing. The retries and doubts of our own transactions must raise no alert."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -12,8 +12,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from .._runtime.interruptions import ignoring
 from .._state import failures
 from ..errors import SpannerRetryError
+from . import SCOPE
 from .logs import error_message, error_type
-from .scope import SCOPE
 
 Attributes = Mapping[str, Any]
 

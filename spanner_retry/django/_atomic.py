@@ -161,6 +161,7 @@ class AtomicRequestsMiddleware:
 
 @functools.cache
 def _wrap_make_view_atomic() -> None:
+    """Wrap Django's method, once for the process."""
     make_view_atomic = BaseHandler.make_view_atomic
 
     @functools.wraps(make_view_atomic)
@@ -175,6 +176,8 @@ def _wrap_make_view_atomic() -> None:
 
 
 def _under_atomic(view: View, alias: str) -> View:
+    """Wrap a view in our `atomic`, unless the method for the request has one of its own."""
+
     @functools.wraps(view)
     def callback(*args: Any, **kwargs: Any) -> Any:
         return view(*args, **kwargs)

@@ -63,7 +63,7 @@ def idempotent(
                     _refuse_if_before_authentication(type(each))
             if request.method in _SAFE_METHODS:
                 return without_a_key(*args, **kwargs)
-            exchange = _Exchange(request, alias, transaction, args, kwargs)
+            exchange = _DjangoExchange(request, alias, transaction, args, kwargs)
             header = request.headers.get(http.HEADER)
             return run_to_end(
                 exchange.respond(header, scope(request), _describe(request), retention)
@@ -95,6 +95,7 @@ def _request_among(args: tuple[Any, ...]) -> Any:
 
 
 def _describe(request: Any) -> object:
+    """Build what must be equal in a repeat of this request."""
     content_type = request.META.get("CONTENT_TYPE", "")
     if http.media_type(content_type) == http.MULTIPART:
         content = http.of_form(_parts_of(request))
@@ -123,7 +124,9 @@ def _pairs(form: Any) -> list[tuple[str, Any]]:
     return [(name, value) for name, values in form.lists() for value in values]
 
 
-class _Exchange(http.Exchange):
+class _DjangoExchange(http.Exchange):
+    """One request to a view of Django's, or of Django REST Framework's."""
+
     def __init__(
         self, request: Any, alias: str, transaction: Transactional, args: Any, kwargs: Any
     ) -> None:
@@ -138,6 +141,7 @@ class _Exchange(http.Exchange):
         """Every call puts a request and its view back by itself."""
 
     def render(self, result: Any, txn: Any) -> Any:
+        """Finish the response now, as Django would after the view, outside the transaction."""
         if not isinstance(result, HttpResponseBase):
             raise TransactionUsageError(
                 f"An @idempotent view returned a {type(result).__name__}. Nothing was committed. "

@@ -4,7 +4,7 @@ from django.apps import AppConfig
 from django.db import connections, router
 from django.db.models.signals import pre_migrate
 
-from .. import _orm
+from .._api import databases
 from .._runtime.drivers import THREADED
 from .._storage.tables import DIALECTS, additions_for
 from ..schema import TABLES
@@ -20,12 +20,12 @@ class SpannerRetryConfig(AppConfig):  # type: ignore[misc]
 
 
 def _create_tables(sender: AppConfig, using: str, **_: object) -> None:
-    """Add our tables after `migrate`.
+    """Add our tables as `migrate` starts.
 
-    Not in a migration, because a project may turn those off, as many do for their tests.
+    This is no migration, because a project may turn those off, as many do for their tests.
     """
     if connections[using].vendor == "spanner" and router.allow_migrate(using, sender.label):
-        database, _binding = _orm.resolve(connections[using], THREADED)
+        database, _binding = databases.resolve(connections[using], THREADED)
         additions = additions_for(database, TABLES, DIALECTS["googlesql"])
         if additions:
             database.update_ddl([each.statement for each in additions]).result()

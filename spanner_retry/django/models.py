@@ -4,7 +4,8 @@ from typing import Any
 
 from django.db import models
 
-from .._once.tables import COMMITS, KEYS
+from .._once.keys import KEYS
+from .._once.settling import COMMITS
 from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
 
 

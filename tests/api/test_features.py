@@ -2,11 +2,15 @@
 
 import re
 
+import pytest
+
 from ..harness import ROOT
 
 
-def test_the_core_and_the_edges_name_no_table_and_no_feature():
-    folders = "_core", "_client", "_guard", "_telemetry", "_rules", "_runtime"
-    files = [file for each in folders for file in (ROOT / "spanner_retry" / each).glob("*.py")]
+@pytest.mark.parametrize(
+    "folder", ["_call", "_client", "_guard", "_runtime", "_state", "_telemetry"]
+)
+def test_the_core_and_the_edges_name_no_table_and_no_feature(folder):
+    files = list((ROOT / "spanner_retry" / folder).rglob("*.py"))
     named = re.compile(r"\bspanner_retry_[a-z]|key_hash|\b_(once|outbox|orm|load)\b")
     assert files and not [file.name for file in files if named.search(file.read_text())]

@@ -22,6 +22,7 @@ from ..harness import (
     rows,
     set_balance,
 )
+from ..wire_faults import inject
 
 
 def swallow(error):
@@ -322,7 +323,7 @@ def test_a_task_left_behind_does_not_change_how_its_callback_ended(asyncio_bank,
         bank.note()
         await txn.execute_update(DEBIT)
         if sibling == "is aborted":
-            bank.faults._inject("dml", late_abort)
+            inject(bank.faults, "dml", late_abort)
         task = asyncio.create_task(work(txn))
         await asyncio.sleep(0.03)
         raise KeyError(task)

@@ -31,7 +31,7 @@ def test_last_statement_never_goes_with_our_mutations(bank, monkeypatch, feature
     if feature == "hook":
         hook = durable("hook")(lambda: None)
     else:  # Other tests' hooks last until they are collected.
-        monkeypatch.setattr(call, "stored_functions", {})
+        monkeypatch.setattr(call, "may_store_hooks", lambda: False)
 
     @decorated(bank, bank.database, join=True, idempotency_key=str)
     async def joined(txn, key):

@@ -7,6 +7,7 @@ import pytest
 from google.cloud.spanner_v1 import DefaultTransactionOptions
 
 from ..harness import MOVED_ONCE, SELECT, as_plain_function, done, rows
+from ..wire_faults import forget_rpcs
 
 VARYING = "x-goog-spanner-request-id", "grpc-timeout"
 
@@ -14,7 +15,7 @@ VARYING = "x-goog-spanner-request-id", "grpc-timeout"
 @pytest.mark.parametrize("callback", ["transfer", "blind_transfer"])
 def test_we_send_the_plain_clients_headers(bank, sessions, callback):
     def headers_of(call):
-        bank.faults._log.clear()
+        forget_rpcs(bank.faults)
         call()
         return [
             (rpc.method, {key: key in VARYING or value for key, value in rpc.metadata.items()})

@@ -15,6 +15,7 @@ from spanner_retry import schema
 from .. import servers
 from ..harness import ROOT, UNTOUCHED, eventually
 from ..outbox.kit import stored
+from ..wire_faults import inject
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def test_each_payment_is_made_once_and_gets_its_receipt(threads_bank, tmp_path):
         def is_a_payment(rpc):
             return any(each.insert.table == "Transfers" for each in rpc.request.mutations)
 
-        faults._inject("commit", kill_the_worker, when=is_a_payment)
+        inject(faults, "commit", kill_the_worker, when=is_a_payment)
         with pytest.raises(requests.ConnectionError):
             service.pay("killed")
         assert len(service.receipts()) == 2

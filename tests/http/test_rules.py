@@ -11,6 +11,7 @@ from spanner_retry._call.context import this_attempt
 from spanner_retry.idempotency import run_once
 
 from ..harness import Bank, apart
+from ..wire_faults import inject
 from .fastapi_shop import FastApiShop
 
 pytestmark = pytest.mark.with_tables
@@ -219,8 +220,8 @@ def test_a_decline_gives_way_to_a_twins_success(threads_bank, stack, when):
     if when == "in the attempt":
         shop.meanwhile = lose_the_locks_to_a_twin
     else:
-        shop.faults._inject(
-            "read", after_the_look_for_a_twin, when=lambda rpc: rpc.method == "Read"
+        inject(
+            shop.faults, "read", after_the_look_for_a_twin, when=lambda rpc: rpc.method == "Read"
         )
     reply = shop.post(order := {"end": "raise", "status": 404})
     assert seen(reply) == seen(twins[0]) and (reply.status_code, shop.paid()) == (201, 1)

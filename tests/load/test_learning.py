@@ -6,6 +6,7 @@ from spanner_retry._load import learned_queue as hot_statements
 from spanner_retry._load.learned_queue import _shared
 
 from ..harness import SELECT, Fixed, done, rows, set_balance
+from ..wire_faults import forget_rpcs
 
 LEARNS = RetryPolicy(learn_contention=True)
 FIRST_STATEMENTS = {
@@ -50,7 +51,7 @@ def test_only_the_same_statement_and_values_wait_and_only_until_the_deadline(ban
     block(lambda: bank.run(callback, "hot", policy=LEARNS))
     bank.run(callback, "cold", policy=LEARNS)
     bank.run(callback, "hot")
-    bank.faults._log.clear()
+    forget_rpcs(bank.faults)
     health = HealthMonitor(window=1)
     policy = RetryPolicy(learn_contention=True, deadline=0.3, health=health)
     with pytest.raises(RetriesExhausted):

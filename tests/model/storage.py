@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from google.api_core import exceptions as api
+from google.cloud.spanner_v1 import COMMIT_TIMESTAMP
 from sortedcontainers import SortedDict
 
 from spanner_retry._outbox.rows import EPOCH
-from spanner_retry._state.inserts import COMMIT_TIMESTAMP
 
 MICROSECOND = timedelta(microseconds=1)
 LATEST = 1 << 62

@@ -7,11 +7,10 @@ from random import Random
 
 import pytest
 from google.api_core.exceptions import GoogleAPICallError
-from google.cloud.spanner_v1 import types
+from google.cloud.spanner_v1 import COMMIT_TIMESTAMP, types
 
 from spanner_retry._outbox.rows import moment
 from spanner_retry._runtime.drivers import run_to_end
-from spanner_retry._state.inserts import COMMIT_TIMESTAMP
 from spanner_retry._storage import tables
 from spanner_retry._storage.tables import Column, Index, Table
 

@@ -22,7 +22,7 @@ PROCESS_WIDE = [
     (holder, "relay_wakers", dict),
     (run, "_running", dict),
     (learned_queue, "_shared", learned_queue._Shared),
-    (contention, "_queue", contention._Queue),
+    (contention, "_queue", contention._KeyQueues),
 ]
 
 

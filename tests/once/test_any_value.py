@@ -17,8 +17,7 @@ import pydantic
 
 from spanner_retry._storage.annotations import Expected, Hint
 from spanner_retry._storage.decoding import Decoder
-from spanner_retry._storage.encoding import Encoder
-from spanner_retry._storage.refusals import Unfit
+from spanner_retry._storage.encoding import Encoder, Unfit
 
 from ..harness import ROOT
 

@@ -27,6 +27,7 @@ from spanner_retry.testing import FakeDatabase
 from .. import chaos, rivals
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, UNTOUCHED, decorated, done
+from ..wire_faults import forget_rpcs, inject
 
 pytestmark = pytest.mark.with_tables
 
@@ -65,7 +66,7 @@ def test_a_key_costs_one_rpc_and_its_commit_is_settled(bank, sessions, pay):
     bank.run(lambda txn: None)
     counts = []
     for call in lambda: bank.run(pay, 1), lambda: bank.once("k", pay, 1):
-        bank.faults._log.clear()
+        forget_rpcs(bank.faults)
         call()
         counts.append(len(bank.wire()))
     assert counts == [5, 6]
@@ -129,7 +130,7 @@ def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row):
         return rpc.forward(rpc.request)
 
     bank.once("k", callback, users_row)
-    bank.faults._inject("read", read_too_early)
+    inject(bank.faults, "read", read_too_early)
 
     assert bank.once("k", callback, users_row) == 1
     assert (len(bank.attempts), bank.receipts, len(bank.table("SELECT Id FROM Ledger"))) == (

@@ -24,6 +24,7 @@ from spanner_retry._once.settling import CommitId
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, SELECT, SLACK, UNTOUCHED, said, time_limit
+from ..wire_faults import forget_rpcs, inject
 
 pytestmark = pytest.mark.with_tables
 SETTLING = RetryPolicy(settle_commits=True, deadline=3, grace=1)
@@ -51,7 +52,7 @@ def test_a_call_that_meets_no_fault_sends_no_extra_rpc(bank, sessions, callback)
     bank.run(lambda txn: None, policy=SETTLING)
     sent = []
     for policy in None, SETTLING:
-        bank.faults._log.clear()
+        forget_rpcs(bank.faults)
         bank.run(getattr(bank, callback), policy=policy)
         sent.append([rpc.method for rpc in bank.wire()])
     assert sent[0] == sent[1]
@@ -67,12 +68,12 @@ APPLIED = {
     ),
     "lost, then not found": lambda f: (
         f.lose_commit_reply(),
-        f._inject("commit", lambda rpc: rpc.fail("ABORTED", "Transaction not found")),
+        inject(f, "commit", lambda rpc: rpc.fail("ABORTED", "Transaction not found")),
     ),
     "lost with its session": lambda f: (f.lose_commit_reply(), wire.lose_session(f, "commit")),
     "the read hangs once": lambda f: (
         unknown_after_effect(f),
-        f._inject("read", lambda rpc: rpc.wait() or (), when=lambda rpc: rpc.method == "Read"),
+        inject(f, "read", lambda rpc: rpc.wait() or (), when=lambda rpc: rpc.method == "Read"),
     ),
 }
 
@@ -98,7 +99,7 @@ def lose_the_fences_reply(faults):
         list(rpc.forward())
         rpc.fail("UNAVAILABLE")
 
-    faults._inject("commit", action, when=is_fence)
+    inject(faults, "commit", action, when=is_fence)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_a_commit_that_arrives_between_the_read_and_the_fence_wins(bank):
         rpc.fail("UNAVAILABLE")
 
     unknown_before_effect(bank.faults)
-    bank.faults._inject("rollback", deliver_it)
+    inject(bank.faults, "rollback", deliver_it)
 
     assert bank.run(bank.transfer, policy=SETTLING) == "moved"
     assert (bank.receipts, bank.balances(), len(bank.wire("commit"))) == ([1], MOVED_ONCE, 2)
@@ -183,7 +184,7 @@ def test_an_interrupted_commit_is_settled_too(threads_bank, applied):
         return rpc.wait() or ()
 
     with time_limit(KeyboardInterrupt) as expire, pytest.raises(KeyboardInterrupt) as caught:
-        bank.faults._inject("commit", action)
+        inject(bank.faults, "commit", action)
         bank.faults.hang("commit")
         bank.run(bank.transfer, policy=SETTLING)
 
@@ -267,6 +268,6 @@ def test_a_fence_that_is_asked_to_commit_again_has_not_committed(bank):
         yield CommitResponse.serialize(CommitResponse(precommit_token={"precommit_token": b"t"}))
 
     unknown_before_effect(bank.faults)
-    bank.faults._inject("commit", ask_again, when=is_fence)
+    inject(bank.faults, "commit", ask_again, when=is_fence)
     bank.run(bank.transfer, policy=SETTLING)
     assert [kind for kind, _ in markers(bank)] == ["fence", "marker"]

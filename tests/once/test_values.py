@@ -21,7 +21,7 @@ from spanner_retry._once import fingerprints
 from spanner_retry._storage import encoding
 from spanner_retry._storage.annotations import Expected
 from spanner_retry._storage.decoding import Decoder
-from spanner_retry._storage.refusals import Unfit
+from spanner_retry._storage.encoding import Unfit
 
 
 def encode(value, where):

@@ -9,6 +9,8 @@ import types
 
 import pytest
 
+from ..wire_faults import forget_rpcs
+
 pytest.importorskip("django")
 
 from .django_app import Account  # isort: skip
@@ -243,7 +245,7 @@ def test_noting_sends_no_query_and_a_lazy_user_alone_leads_to_its_request(orm, a
     request.session = SessionStore(client.session.session_key)
     AuthenticationMiddleware(print).process_request(request)
     atomic(print)()  # Creates a session.
-    orm.faults._log.clear()
+    forget_rpcs(orm.faults)
     atomic(lambda *_: None)(request, Account.objects.all(), Document(scan="missing"))
     assert orm.wire() == []
 

@@ -26,7 +26,7 @@ from spanner_retry.outbox import Relay
 
 from .. import chaos
 from .. import wire_faults as wire
-from ..core.test_fault_table import CASES, ROOMY
+from ..call.test_fault_table import CASES, ROOMY
 from ..harness import (
     CREDIT,
     DEBIT,
@@ -39,6 +39,7 @@ from ..harness import (
 )
 from ..outbox.kit import Mail
 from ..sweep import Sweep, TimeLimit
+from ..wire_faults import forget_rpcs, inject
 from .bank import AsTheClient
 
 each_orm = pytest.mark.parametrize("orm", ["Session", "Django"], indirect=True)
@@ -98,7 +99,7 @@ def test_an_interruption_anywhere_leaves_nothing_behind(orm, sessions):
 def test_it_sends_no_more_rpcs_than_the_orm_whose_replay_is_left_on(orm, sessions):
     sent = []
     for run in orm.run, orm.plainly:
-        orm.faults._log.clear()
+        forget_rpcs(orm.faults)
         run(orm.transfer)
         sent.append([rpc.method for rpc in orm.wire() if "session" not in rpc.places])
     assert sent[0] == sent[1]
@@ -202,7 +203,7 @@ def test_a_time_limit_during_the_first_statement_is_not_swallowed(orm, statement
         rpc.fail("UNAVAILABLE")
 
     with time_limit(TimeLimit) as expire, pytest.raises(TimeLimit):
-        orm.faults._inject("begin", interrupt)
+        inject(orm.faults, "begin", interrupt)
         orm.run(getattr(orm, statement))
     assert (len(orm.wire("begin")), orm.balances()) == (1, UNTOUCHED)
 

@@ -10,6 +10,7 @@ from spanner_retry import TransactionUsageError, read_with_retry, run_with_retry
 
 from .. import wire_faults as wire
 from ..harness import DDL, DEBIT, MOVED_ONCE, SELECT, UNTOUCHED
+from ..wire_faults import forget_rpcs
 from . import alchemy
 
 
@@ -21,7 +22,7 @@ def balance(handle, orm):
 def test_a_query_is_one_rpc_on_a_snapshot_and_outlives_a_lost_session(orm):
     wire.lose_session(orm.faults, "query")
     assert read_with_retry(orm.database, balance, orm) == 100
-    orm.faults._log.clear()
+    forget_rpcs(orm.faults)
     assert read_with_retry(orm.database, balance, orm) == 100
     [rpc] = orm.wire()
     assert rpc.begins.HasField("read_only")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanner_retry._outbox.relay.planning import Room, is_suspect, make_plan
+from spanner_retry._outbox.relay.planning import Capacity, is_suspect, make_plan
 from spanner_retry._outbox.rows import Entry
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -37,7 +37,7 @@ entries = st.builds(
 def test_a_plan_keeps_every_limit(polled, ahead, workers, suspect, alone):
     held = [entry.id for entry in polled[::5]]
     chosen = make_plan(
-        polled, NOW, KNOWN, held, Room(workers, Counter(a=ahead), 100, suspect, alone)
+        polled, NOW, KNOWN, held, Capacity(workers, Counter(a=ahead), 100, suspect, alone)
     )
     claimed = list(chosen.to_claim.values())
 
@@ -61,6 +61,6 @@ def test_a_plan_keeps_every_limit(polled, ahead, workers, suspect, alone):
 @given(entries)
 def test_an_idle_relay_leaves_nothing_waiting(entry):
     chosen = make_plan(
-        [entry], NOW, KNOWN, [], Room(1, Counter(), 1, suspect=True, suspect_alone=True)
+        [entry], NOW, KNOWN, [], Capacity(1, Counter(), 1, suspect=True, suspect_alone=True)
     )
     assert list(chosen.to_write | chosen.to_skip) == [entry.id]

@@ -16,6 +16,7 @@ from spanner_retry._outbox.inspection import Outbox
 from spanner_retry.outbox import Relay
 
 from ..harness import Fixed, eventually
+from ..wire_faults import rpcs_seen
 from .kit import Gate, Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -211,7 +212,7 @@ def test_every_command_can_act_as_a_role(direct, spanner_faults, monkeypatch, co
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Mail()
     main([*command.split(), "--database", direct.name, "--database-role", "relay"])
-    sessions = [rpc.request for rpc in spanner_faults._log if rpc.method == "CreateSession"]
+    sessions = [rpc.request for rpc in rpcs_seen(spanner_faults) if rpc.method == "CreateSession"]
     assert {request.session.creator_role for request in sessions} == {"relay"}
 
 

@@ -17,6 +17,7 @@ from spanner_retry.outbox import Relay, current_delivery, durable
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, SLACK, UNTOUCHED, Fixed, decorated, eventually, said, time_limit
+from ..wire_faults import forget_rpcs, inject
 from .kit import Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -53,10 +54,10 @@ def test_it_runs_once_in_order_and_costs_one_rpc_after_the_commit(bank, sessions
         after_commit(second, to="ann")
 
     bank.run(lambda txn: None)
-    bank.faults._log.clear()
+    forget_rpcs(bank.faults)
     bank.run(bank.transfer)
     plain = [rpc.method for rpc in bank.wire()]
-    bank.faults._log.clear(), bank.receipts.clear()
+    forget_rpcs(bank.faults), bank.receipts.clear()
     bank.run(pay)
 
     assert bank.receipts == ["bob", 1, ("ann", 1)]
@@ -138,7 +139,7 @@ def test_a_row_that_cannot_be_removed_does_not_fail_or_hold_up_the_call(bank, ca
         "refused": lambda rpc: rpc.fail("PERMISSION_DENIED"),
         "hangs": lambda r: r.wait() or (),
     }
-    bank.faults._inject("commit", action[fault], times=None, when=is_removal)
+    inject(bank.faults, "commit", action[fault], times=None, when=is_removal)
     assert bank.run(paying(bank, mail), policy=RetryPolicy(deadline=0.6, grace=0.1)) == "moved"
     assert bank.elapsed < 0.7 + SLACK
 
@@ -154,7 +155,7 @@ def test_an_aborted_removal_is_sent_again_whatever_the_callers_deadline(bank, cl
     def pass_the_deadline(to):
         clock.now += 10
 
-    bank.faults._inject("commit", lambda rpc: rpc.fail("ABORTED"), when=is_removal)
+    inject(bank.faults, "commit", lambda rpc: rpc.fail("ABORTED"), when=is_removal)
     with deadline(5):
         bank.run(paying(bank, Mail(then=pass_the_deadline)))
     assert stored(bank.direct) == []
@@ -250,7 +251,7 @@ def test_a_lease_counts_from_when_the_commit_was_sent(bank, caplog):
         eventually(Relay(bank.direct).drain)
         return reply
 
-    bank.faults._inject("commit", reply_late)
+    inject(bank.faults, "commit", reply_late)
     bank.run(paying(bank, mail))
     assert mail.numbers == [2]
 

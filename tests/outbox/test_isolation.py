@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 from google.api_core import exceptions as api
 
-from spanner_retry import _orm, after_commit, run_with_retry, run_with_retry_async, schema
-from spanner_retry._outbox import messages, ordering
+from spanner_retry import after_commit, run_with_retry, run_with_retry_async, schema
+from spanner_retry._outbox import delivery, ordering
 from spanner_retry._outbox.inspection import Outbox
 from spanner_retry._outbox.store import Store
 from spanner_retry._runtime.drivers import ASYNCIO
@@ -18,6 +18,7 @@ from spanner_retry.outbox import GiveUp, Relay, current_delivery, durable
 
 from ..harness import Fixed, eventually
 from ..model import Network, Spanner, World, connect
+from ..wire_faults import inject
 from .kit import Gate, Mail, stored
 from .test_order import fails_on, id_of, ordered, series
 
@@ -54,7 +55,7 @@ class Model:
             self.database = await connect(self.network)
             await scenario()
 
-        with mock.patch.object(_orm, "around_deliveries", lambda _: lambda hook: hook()):
+        with mock.patch("spanner_retry.outbox.around_deliveries", lambda _: lambda hook: hook()):
             self.world.run(main())
 
 
@@ -173,8 +174,8 @@ def test_a_drain_leaves_what_it_may_not_move_and_delivers_the_rest(threads_bank,
     def reads_places(rpc):
         return rpc.request.table == "spanner_retry_places"
 
-    bank.faults._inject(
-        "read", lambda r: r.fail("PERMISSION_DENIED"), times=None, when=reads_places
+    inject(
+        bank.faults, "read", lambda r: r.fail("PERMISSION_DENIED"), times=None, when=reads_places
     )
     assert Relay(bank.database, names=["plain"]).drain() == 1
     assert "ordered messages wait" in caplog.text
@@ -188,7 +189,7 @@ class Unreadable(GiveUp):
 @pytest.mark.parametrize("broken", ["the error", "our code"])
 def test_an_error_in_handling_an_error_is_a_failed_delivery(direct, monkeypatch, broken):
     if broken == "our code":
-        monkeypatch.setattr(messages, "_release_after", lambda *_: 1 / 0)
+        monkeypatch.setattr(delivery, "_release_after", lambda *_: 1 / 0)
     mail = Mail(then=fails_on("a", "b", error=Unreadable()), inline=False, backoff=Fixed(60))
     mail.queue(direct, "a", "b"), mail.queue(direct, "c")
     assert Relay(direct, concurrency=1).drain() == 1

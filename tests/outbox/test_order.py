@@ -12,6 +12,7 @@ from spanner_retry.errors import SpannerRetryError
 from spanner_retry.outbox import GiveUp, Relay, durable
 
 from ..harness import UNTOUCHED, Fixed, eventually, mostly_long, set_balance
+from ..wire_faults import inject
 from .kit import Gate, Mail, both_dialects, edit, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -190,7 +191,7 @@ def test_a_relay_that_may_not_read_the_lines_still_delivers_the_rest(threads_ban
     def reads_lines(rpc):
         return rpc.request.table == "spanner_retry_lines"
 
-    bank.faults._inject("read", lambda r: r.fail("PERMISSION_DENIED"), times=None, when=reads_lines)
+    inject(bank.faults, "read", lambda r: r.fail("PERMISSION_DENIED"), times=None, when=reads_lines)
     with relaying(bank.database):
         eventually(lambda: stored(bank.direct) == ["mail"])
         bank.faults.clear()

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from spanner_retry import _orm, after_commit, current_attempt, run_with_retry_async, schema
+from spanner_retry import after_commit, current_attempt, run_with_retry_async, schema
 from spanner_retry.outbox import GiveUp, Relay, durable
 
 from ..model import Network, Spanner, World, connect
@@ -35,7 +35,7 @@ def run(scenario):
         await relaying
 
     # Once another test has set Django up, this would wait for real threads.
-    with mock.patch.object(_orm, "around_deliveries", lambda _: lambda hook: hook()):
+    with mock.patch("spanner_retry.outbox.around_deliveries", lambda _: lambda hook: hook()):
         world.run(main())
 
 

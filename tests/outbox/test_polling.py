@@ -16,6 +16,7 @@ from spanner_retry.outbox import Relay
 
 from .. import wire_faults as wire
 from ..harness import Fixed, eventually
+from ..wire_faults import inject
 from .kit import Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -39,7 +40,7 @@ def count_polled_rows(faults):
         counts.append(len(ResultSet.deserialize(reply).rows))
         return [reply]
 
-    faults._inject("read", action, times=None, when=is_poll)
+    inject(faults, "read", action, times=None, when=is_poll)
     return counts
 
 
@@ -134,7 +135,7 @@ def test_a_span_that_takes_too_long_to_read_is_split(threads_bank):
     def time_out(rpc):
         rpc.fail("DEADLINE_EXCEEDED")
 
-    bank.faults._inject("read", time_out, times=None, when=is_too_long)
+    inject(bank.faults, "read", time_out, times=None, when=is_too_long)
     assert Relay(bank.database).drain() == 1
 
 
@@ -153,7 +154,7 @@ def test_so_is_the_span_above_an_old_floor(threads_bank):
     def floor():
         return run_to_end(Store(bank.direct, THREADED).floor_and_time())[0]
 
-    bank.faults._inject("read", lambda r: r.fail("DEADLINE_EXCEEDED"), times=None, when=is_too_long)
+    inject(bank.faults, "read", lambda r: r.fail("DEADLINE_EXCEEDED"), times=None, when=is_too_long)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deciding, "_SAVE_FLOOR_EVERY", 0.05)
         with relaying(bank.database, poll_interval=0.01):
@@ -196,7 +197,7 @@ def test_a_cursor_moves_only_as_far_as_its_read_has_seen(threads_bank):
         reply.metadata.transaction.read_timestamp = seen_until
         return [ResultSet.serialize(reply)]
 
-    bank.faults._inject("read", as_of_earlier, when=is_poll)
+    inject(bank.faults, "read", as_of_earlier, when=is_poll)
     with relaying(bank.database):
         eventually(lambda: len(spans(bank)) > 1)
     assert spans(bank)[1][0] == seen_until

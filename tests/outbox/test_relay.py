@@ -16,6 +16,7 @@ from spanner_retry.outbox import Relay, current_delivery, durable
 
 from .. import wire_faults as wire
 from ..harness import Fixed, eventually
+from ..wire_faults import forget_rpcs, inject
 from .kit import Gate, Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
@@ -174,7 +175,7 @@ def test_two_relays_that_polled_the_same_message_do_not_both_claim_it(threads_ba
         Relay(bank.direct).drain()
         return rpc.forward()
 
-    bank.faults._inject("begin", let_a_rival_in)
+    inject(bank.faults, "begin", let_a_rival_in)
     Relay(bank.database).drain()
     assert mail.numbers == [1]
 
@@ -230,7 +231,7 @@ def test_it_rides_out_an_outage_without_spinning(threads_bank):
     bank, mail = threads_bank, Mail(inline=False)
     with relaying(bank.database):
         eventually(lambda: bank.wire("read"))
-        bank.faults._log.clear()
+        forget_rpcs(bank.faults)
         bank.faults.outage(seconds=1.5)
         mail.queue(bank.direct, "bob")
         time.sleep(1.4)
@@ -277,7 +278,7 @@ def test_ctrl_c_lets_the_running_hook_finish(direct):
 def test_rows_that_a_rival_took_are_dropped_without_locks(threads_bank):
     bank, mail = threads_bank, Mail(inline=False)
     mail.queue(bank.direct, *range(100))
-    bank.faults._inject("begin", lambda rpc: Relay(bank.direct).drain() and rpc.forward())
+    inject(bank.faults, "begin", lambda rpc: Relay(bank.direct).drain() and rpc.forward())
     assert (Relay(bank.database).drain(), len(bank.wire("begin"))) == (0, 1)
 
 
@@ -294,7 +295,7 @@ def test_a_row_that_changed_since_the_poll_is_neither_reindexed_nor_marked_dead(
         edit(bank.direct, claim)
         return rpc.forward()
 
-    bank.faults._inject("begin", let_a_rival_in)
+    inject(bank.faults, "begin", let_a_rival_in)
     Relay(bank.database).drain()
     assert stored(bank.direct, "lane, holder") == [[0, "relay-other"]]
 
@@ -308,7 +309,7 @@ def test_a_message_whose_claim_was_answered_too_late_is_not_started(threads_bank
         eventually(Relay(bank.direct).drain)
         return reply
 
-    bank.faults._inject("commit", reply_late)
+    inject(bank.faults, "commit", reply_late)
     assert (Relay(bank.database).drain(), mail.numbers) == (0, [2])
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from spanner_retry import AfterCommitError, after_commit
 from spanner_retry._outbox import inline as inline_module
-from spanner_retry._outbox.calling import MOST_OVERDUE_THREADS
+from spanner_retry._outbox.delivery import MOST_OVERDUE_THREADS
 from spanner_retry.outbox import GiveUp, Relay, RetryLater, current_delivery, durable
 
 from ..harness import Fixed, eventually

@@ -12,7 +12,6 @@ from spanner_retry import (
     CommitOutcomeUnknown,
     RetriesExhausted,
     RetryPolicy,
-    _orm,
     deadline,
     schema,
 )
@@ -41,7 +40,7 @@ def simulate(seed, calls=300):
     with (
         mock.patch.dict(registry.by_name, clear=True),
         # Once another test has set Django up, this would wait for real threads.
-        mock.patch.object(_orm, "around_deliveries", lambda _: lambda hook: hook()),
+        mock.patch("spanner_retry.outbox.around_deliveries", lambda _: lambda hook: hook()),
         mock.patch.object(deciding, "_SAVE_FLOOR_EVERY", 2.0),
         mock.patch.object(logging.getLogger("spanner_retry"), "disabled", True),
     ):

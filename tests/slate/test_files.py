@@ -17,7 +17,7 @@ from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
 from spanner_retry import TransactionUsageError, current_attempt
-from spanner_retry._slate.kinds import DEEPEST, FIRST_LOOK
+from spanner_retry._slate.frameworks import DEEPEST, FIRST_LOOK
 
 TEXT = b"one\ntwo\nthree\n"
 READ = None

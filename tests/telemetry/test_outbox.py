@@ -7,6 +7,7 @@ from spanner_retry.outbox import Relay, RetryLater
 
 from ..harness import Fixed, eventually
 from ..outbox.kit import Gate, Mail, both_dialects, edit, refuse, relaying
+from ..wire_faults import inject
 
 pytestmark = pytest.mark.with_tables
 
@@ -93,7 +94,7 @@ def test_a_slow_count_of_the_dead_holds_up_no_delivery_and_no_other_gauge(thread
 
     bank, mail, gate = threads_bank, Mail(inline=False), Gate()
     Mail("bad", refuse, max_deliveries=1).queue(bank.direct, 1, 2)
-    bank.faults._inject("any", lambda rpc: gate() or rpc.forward(), when=is_a_count)
+    inject(bank.faults, "any", lambda rpc: gate() or rpc.forward(), when=is_a_count)
     with relaying(bank.database):
         eventually(lambda: list(filter(is_a_count, bank.wire())))
         mail.queue(bank.direct, "bob")

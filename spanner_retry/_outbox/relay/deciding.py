@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from ..holder import next_renewal
 from ..messages import Message
-from .planning import Plan, Room, make_plan
+from .planning import Capacity, Plan, make_plan
 from .state import Kind, State
 
 _SECONDS_AHEAD = 0.5  # Of work, that is claimed before a worker is free for it.
@@ -81,6 +81,7 @@ def kind_of(step: Step) -> object:
 
 
 def next_step(state: State, now: float) -> Step:
+    """Choose the step that is most overdue, or else sleep until one is due."""
     unfinished = [message for message in state.held.values() if message.ended_at is None]
     waiting = [message for message in unfinished if message.started_at is None]
     longest_wait = _LONGEST_WAIT_FOR_A_WORKER if state.stop_by is None else -math.inf
@@ -122,6 +123,7 @@ def _is_stuck(message: Message, now: float) -> bool:
 
 
 def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
+    """Tell whether a drain has finished, or a relay that is stopping has no more to wait for."""
     if state.stop_by is None:
         backlog = state.backlog
         has_work = state.held or backlog.polled or backlog.found_ahead or backlog.to_read_again
@@ -136,7 +138,10 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
 
 
 def _writes(state: State, unfinished: list[Message], now: float) -> list[tuple[float, Step]]:
-    """One for all the work that has not failed, and one for a batch of each kind that has."""
+    """List the writes that are possible, each with the time at which it is due.
+
+    There is one for all the work that has not failed, and one for a batch of each kind that has.
+    """
     troubles = state.troubles
     troubled = troubles.ids()
     if not troubled:
@@ -165,7 +170,7 @@ def _is_in(ids: frozenset[str], id_: str, _kind: Kind) -> bool:
 def _write(
     state: State, unfinished: list[Message], now: float, takes: Callable[[str, Kind], bool]
 ) -> tuple[float, Write]:
-    """For the messages that `takes` chooses, by their id and the kind of work that they need."""
+    """Plan a write for the messages that `takes` chooses, by their id and kind of work."""
 
     def kind_if(moves_a_line: bool) -> Kind:
         return Kind.ORDERED if moves_a_line else Kind.PLAIN
@@ -180,9 +185,9 @@ def _write(
     if state.stop_by is None:
         entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
         if state.refresh_at > now and (entries or frees_another):
-            room = _room(state, unfinished, now)
+            capacity = _capacity(state, unfinished, now)
             running = state.held.keys() | state.overdue.keys()
-            plan = make_plan(entries, state.server_time, state.known, running, room)
+            plan = make_plan(entries, state.server_time, state.known, running, capacity)
     may_linger = unfinished and (state.stop_by is None or now < state.stop_by)
     started = [each for each in unfinished if each.started_at is not None]
     if frees_another and len(started) < state.settings.concurrency:
@@ -197,11 +202,11 @@ def _write(
     return max(due_at, state.last_taken.get(Write, -math.inf)), Write(plan, to_write)
 
 
-def _room(state: State, unfinished: list[Message], now: float) -> Room:
+def _capacity(state: State, unfinished: list[Message], now: float) -> Capacity:
     suspects = [message for message in unfinished if message.is_suspect]
-    return Room(
+    return Capacity(
         workers=state.settings.concurrency - state.excess_threads - len(unfinished),
-        ahead=_room_ahead(state, unfinished, now),
+        ahead=_capacity_ahead(state, unfinished, now),
         characters=_MOST_CHARACTERS - sum([len(message.arguments) for message in unfinished]),
         suspect=all(now >= _alone_until(message) for message in suspects),
         suspect_alone=not suspects,
@@ -210,7 +215,7 @@ def _room(state: State, unfinished: list[Message], now: float) -> Room:
     )
 
 
-def _room_ahead(state: State, unfinished: list[Message], now: float) -> Counter[str]:
+def _capacity_ahead(state: State, unfinished: list[Message], now: float) -> Counter[str]:
     """Count how many more messages of each name to claim before a worker is free.
 
     A name may have as many messages waiting as it has lately finished, and so at least one.
@@ -236,6 +241,7 @@ def _alone_until(suspect: Message) -> float:
 
 
 def _poll(state: State) -> tuple[float, Step]:
+    """Say when the cursor is to read its next page."""
     if state.backlog.is_full(state.known) or (state.settings.drains and state.is_caught_up):
         return math.inf, Chore.POLL
     due_at = state.poll_at
@@ -245,6 +251,7 @@ def _poll(state: State) -> tuple[float, Step]:
 
 
 def _look_ahead(state: State, now: float) -> tuple[float, Step]:
+    """Say when to read ahead of the cursor, for the names that have nothing in the backlog."""
     if state.behind_since is None:
         return math.inf, LookAhead(False)
     lacking = state.known.keys() - state.backlog.count_by_name()
@@ -275,7 +282,7 @@ def _heartbeat(state: State) -> float:
 
 
 def _upkeep(state: State) -> list[tuple[float, Step]]:
-    """A drain does this once, at its end."""
+    """Say when to measure the gauges and save the floor. A drain does both once, at its end."""
     if state.settings.drains or state.reached_at is None:
         return []
     surveyed_at = state.last_taken.get(Chore.SURVEY, -math.inf)

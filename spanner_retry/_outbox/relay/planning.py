@@ -18,7 +18,7 @@ from ..store import Edit, parts_by_size
 
 
 @dataclass
-class Room:
+class Capacity:
     """How much more the relay can take on."""
 
     workers: int  # That are free.
@@ -33,13 +33,15 @@ class Room:
 
 @dataclass
 class Plan:
+    """What one transaction is to do with polled rows, each by its id."""
+
     to_claim: dict[str, Entry] = field(default_factory=dict)
     to_reindex: dict[str, Entry] = field(default_factory=dict)
     to_mark_dead: dict[str, Entry] = field(default_factory=dict)
     to_skip: dict[str, Entry] = field(default_factory=dict)
     # For messages with an order key.
     to_admit: dict[str, Entry] = field(default_factory=dict)
-    room_left: Room | None = None  # For those whose turn comes in this transaction.
+    capacity_left: Capacity | None = None  # For those whose turn comes in this transaction.
 
     @property
     def to_write(self) -> dict[str, Entry]:
@@ -55,10 +57,10 @@ def make_plan(
     now: datetime,
     known: Mapping[str, Durable],
     held: Container[str],
-    room: Room,
+    capacity: Capacity,
 ) -> Plan:
-    """An entry that is in no part of the plan has to wait."""
-    chosen, due = Plan(room_left=room), list[Entry]()
+    """Sort the polled rows into a plan. One that is in no part of it has to wait."""
+    chosen, due = Plan(capacity_left=capacity), list[Entry]()
     for entry in entries:
         durable, is_readable = known.get(entry.name), OUTBOX.can_read(entry.format_version)
         if entry.is_in_line:  # Whatever its name, so that it stops being polled if it is blocked.
@@ -73,9 +75,9 @@ def make_plan(
             chosen.to_mark_dead[entry.id] = entry
         else:
             due.append(entry)
-    if room.workers > 0 or room.ahead:
-        for entry in _in_turns(due, room):
-            if _take_room(entry, known[entry.name], room):
+    if capacity.workers > 0 or capacity.ahead:
+        for entry in _in_turns(due, capacity):
+            if _take_capacity(entry, known[entry.name], capacity):
                 chosen.to_claim[entry.id] = entry
     return chosen
 
@@ -89,13 +91,13 @@ def is_suspect(entry: Entry, durable: Durable) -> bool:
     return entry.holder is not None and (entry.deliveries >= 2 or _is_last(entry, durable))
 
 
-def _in_turns(entries: list[Entry], room: Room) -> list[Entry]:
-    """The names take turns. Within a name, the order stays."""
-    turns = room.held.copy()
+def _in_turns(entries: list[Entry], capacity: Capacity) -> list[Entry]:
+    """Sort the rows so that their names take turns. Within a name, the order stays."""
+    turns = capacity.held.copy()
 
     def turn_of(entry: Entry) -> tuple[int, float]:
         turns[entry.name] += 1
-        return turns[entry.name], room.served_at.get(entry.name, -1.0)
+        return turns[entry.name], capacity.served_at.get(entry.name, -1.0)
 
     return sorted(entries, key=turn_of)
 
@@ -110,25 +112,26 @@ def _is_last(entry: Entry, durable: Durable) -> bool:
     return entry.deliveries + 1 >= durable.max_deliveries
 
 
-def _take_room(entry: Entry, durable: Durable, room: Room) -> bool:
+def _take_capacity(entry: Entry, durable: Durable, capacity: Capacity) -> bool:
+    """Set aside a worker or a place in the queue for a message, and say whether there was one."""
     suspect, is_last = is_suspect(entry, durable), _is_last(entry, durable)
-    if suspect and is_last and not room.suspect_alone:
-        room.suspect = False  # If other suspects passed it, it might never be alone.
-    if room.characters <= 0 or (suspect and not room.suspect):
+    if suspect and is_last and not capacity.suspect_alone:
+        capacity.suspect = False  # If other suspects passed it, it might never be alone.
+    if capacity.characters <= 0 or (suspect and not capacity.suspect):
         return False
-    if room.workers > 0:
-        room.workers -= 1
+    if capacity.workers > 0:
+        capacity.workers -= 1
     elif suspect or is_last:
         # A crash must not use up such a delivery before it began, so it needs a free worker.
         # Nothing may pass it, either, or no worker would ever be free.
-        room.ahead.clear()
+        capacity.ahead.clear()
         return False
-    elif room.ahead[entry.name] > 0:
-        room.ahead[entry.name] -= 1
+    elif capacity.ahead[entry.name] > 0:
+        capacity.ahead[entry.name] -= 1
     else:
         return False
-    room.characters -= entry.arguments_size
-    room.suspect &= not suspect
+    capacity.characters -= entry.arguments_size
+    capacity.suspect &= not suspect
     return True
 
 
@@ -156,7 +159,9 @@ async def carry_out(
     edit: Edit,
     finished: list[str],
 ) -> Done:
-    """A row that has been written since it was polled is left alone. It will be polled again.
+    """Carry out a plan, and move on the lines of the messages that have `finished`.
+
+    A row that has been written since it was polled is left alone. It will be polled again.
 
     No poll has seen a message whose turn comes here. So it is added to `in_doubt`, in case this
     Commit is applied and its answer never comes.
@@ -170,16 +175,18 @@ async def carry_out(
 
     heads = [entry._replace(holder=None, deliveries=0, wait_ms=0) for entry in freed.values()]
     to_claim = dict(plan.to_claim)
-    if heads and (room := copy.deepcopy(plan.room_left)):
-        to_claim |= make_plan(heads, _END_OF_TIME, known, (), room).to_claim
+    if heads and plan.capacity_left is not None:
+        capacity = copy.deepcopy(plan.capacity_left)  # This transaction may be run again.
+        to_claim |= make_plan(heads, _END_OF_TIME, known, (), capacity).to_claim
     unclaimed = [id_ for id_ in freed if id_ not in to_claim]
     edit.update([rows.due_now(id_) for id_ in unclaimed])
     done.made_due = {*unclaimed, *(doubted.keys() - freed.keys())}
 
     done.claimed = await _claim(to_claim, known, holder, edit)
-    dying, moving = [await _unchanged(each, edit) for each in (plan.to_mark_dead, plan.to_reindex)]
+    dying = await _unchanged(plan.to_mark_dead, edit)
+    moving = await _unchanged(plan.to_reindex, edit)
     done.marked_dead = dying = [each for each in dying if each.id not in freed]
-    edit.update([rows.changed(each.id, None, each.deliveries, None, _NO_REPORT) for each in dying])
+    edit.update([rows.dead(each.id, each.deliveries, _NO_REPORT) for each in dying])
     moving = [each for each in moving if each.due_at != each.due and each.id not in freed]
     edit.update(list(map(rows.reindexed, moving)))
     return done
@@ -193,6 +200,7 @@ async def _unchanged(polled: Mapping[str, Entry], edit: Edit) -> list[Entry]:
 async def _claim(
     wanted: Mapping[str, Entry], known: Mapping[str, Durable], holder: str, edit: Edit
 ) -> list[Message]:
+    """Lease each of those rows that is still as it was polled, and return their messages."""
     claimed, changes = [], []
     found: dict[str, tuple[Entry, list[Any]]] = {}
     for part in parts_by_size(wanted.values()):

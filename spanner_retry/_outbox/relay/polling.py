@@ -41,7 +41,7 @@ class ScanWindow:
 
 
 class Poller:
-    """Spanner keeps deleted rows for days, so it reads no span of the index twice."""
+    """A cursor in the index. Spanner keeps deleted rows for days, so it reads no span twice."""
 
     def __init__(
         self,
@@ -107,15 +107,18 @@ _LONGEST_COUNT = 30.0
 
 
 class Surveyor:
-    """Each measurement runs in the background, by itself, so a slow one holds up nothing else."""
+    """Measures a relay's gauges, and finds the floor.
+
+    Each measurement runs in the background, by itself, so a slow one holds up nothing else.
+    """
 
     def __init__(self, database: object, driver: Driver, telemetry: OutboxTelemetry) -> None:
         self.database = telemetry.database
         self.floor = self.saved_floor = rows.EPOCH
         self.is_healthy: Callable[[], bool] | None = None
         self._store = Store(database, driver)
-        self._patient_store = Store(database, driver)
-        self._patient_store.patience = _LONGEST_COUNT
+        self._counting_store = Store(database, driver)
+        self._counting_store.request_timeout = _LONGEST_COUNT
         self._telemetry = telemetry
         self._values: dict[str, float] = {}
         self._jobs: dict[str, Job] = {}
@@ -136,7 +139,7 @@ class Surveyor:
         """
         self._start(metrics.OLDEST_DUE, lambda: self._raise_the_floor(oldest_polled))
         if metrics.instruments() is not None:
-            self._start(metrics.DEAD, self._patient_store.count_dead)
+            self._start(metrics.DEAD, self._counting_store.count_dead)
 
     async def wait(self, timeout: float | None) -> None:
         for job in self._jobs.values():
@@ -148,6 +151,8 @@ class Surveyor:
             job.cancel()
 
     def _start(self, name: str, measure: Callable[[], Awaitable[float]]) -> None:
+        """Start one measurement, unless the last of its kind is still running."""
+
         async def run() -> None:
             try:
                 self._values[name] = await measure()
@@ -162,7 +167,7 @@ class Surveyor:
             self._jobs[name].start()
 
     async def _raise_the_floor(self, oldest_polled: datetime | None) -> float:
-        """Returns for how many seconds the oldest message has been due."""
+        """Find the oldest message, raise the floor to it, and return how long it has been due."""
         store, window = self._store, self._window
         self.saved_floor, now = await store.floor_and_time()
         floor = self.floor = max(self.floor, self.saved_floor)

@@ -1,5 +1,7 @@
 """One `run()`, `run_async()` or `drain()`: a loop that decides on a step, and takes it."""
 
+from __future__ import annotations
+
 import asyncio
 import atexit
 import contextvars
@@ -21,9 +23,9 @@ from ..._state import failures
 from ..._telemetry import metrics
 from ...errors import RetryLater, TransactionUsageError
 from .. import ordering, registry, rows
-from ..calling import MOST_OVERDUE_THREADS, HookCaller, wait_for_thread
+from ..delivery import MOST_OVERDUE_THREADS, HookCaller, deliver, wait_for_thread
 from ..holder import Holder, hold_until_it_ends, relay_wakers
-from ..messages import Durable, Message, deliver
+from ..messages import Durable, Message
 from ..store import FAILURES, PAGE, TICK, Scan, Store
 from ..telemetry import OutboxTelemetry
 from . import deciding
@@ -32,158 +34,16 @@ from .planning import Done, carry_out
 from .polling import Poller, Surveyor
 from .state import Kind, Settings, State
 
-# Running the messages that a relay holds, a limited number at a time, on threads or in tasks.
-
-
-class Workers:
-    """A worker that is done starts the next message itself, whatever the relay's loop is doing."""
-
-    def __init__(
-        self,
-        state: State,
-        driver: Driver,
-        caller: HookCaller,
-        telemetry: OutboxTelemetry,
-        wake: Callable[[], None],
-    ) -> None:
-        self.failure: RuntimeError | None = None  # Why no more hooks can be run.
-        self._state = state
-        self._driver = driver
-        self._caller = caller
-        self._telemetry = telemetry
-        self._wake = wake
-        self._lock = threading.Lock()
-        self._waiting: dict[str, deque[Message]] = {}  # By name, the last served last.
-        self._running: Counter[str] = Counter()
-        self._tasks: dict[asyncio.Task[None], None] = {}
-        self._for_threads: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._threads = 0
-        self._is_open = True
-
-    def add(self, messages: Iterable[Message]) -> None:
-        """Queue messages for the workers. They wait for `start_more`."""
-        with self._lock:
-            for message in messages:
-                self._waiting.setdefault(message.durable.name, deque()).append(message)
-
-    def hand_back(self, messages: Iterable[Message]) -> list[Message]:
-        """Those that have still not started."""
-        with self._lock:
-            unstarted = [each for each in messages if each.started_at is None]
-            for message in unstarted:
-                message.hand_back(SEAM.clock())
-        return unstarted
-
-    def start_more(self) -> None:
-        state = self._state
-        with self._lock:
-            state.excess_threads = max(0, self._caller.overdue_threads() - MOST_OVERDUE_THREADS)
-            most = state.settings.concurrency - state.excess_threads
-            while self._waiting and self._running.total() < most and state.stop_by is None:
-                name = min(self._waiting, key=self._running.__getitem__)
-                if self._running.total() + self._kept_from(name) >= most:
-                    break
-                line = self._waiting.pop(name)
-                message = line.popleft()
-                if line:
-                    self._waiting[name] = line
-                if not message.has_ended:
-                    self._start(message)
-
-    def close(self) -> None:
-        """A hook that is still running is cancelled if it can be, and otherwise left alone."""
-        self._is_open = False
-        for task in self._tasks:
-            task.cancel()
-        for _ in range(self._threads):
-            self._for_threads.put(None)
-
-    def _kept_from(self, name: str) -> int:
-        """How many workers wait for the next message of a key, whose name has fewer than this.
-
-        That message cannot be claimed in advance, so it would otherwise never find a worker free.
-        """
-        names = [each.durable.name for each in self._state.lines_about_to_move()]
-        return len([each for each in names if self._running[each] < self._running[name]])
-
-    def _start(self, message: Message) -> None:
-        if not self._driver.asynchronous and self._threads <= self._running.total():
-            try:
-                on_a_thread(self._work, "spanner_retry.relay")
-                self._threads += 1
-            except RuntimeError as error:  # As at the interpreter's shutdown, in some versions.
-                self.failure = error
-                self._state.stop(SEAM.clock())
-                return
-        self._running[message.durable.name] += 1
-        if self._driver.asynchronous:
-            task = asyncio.Task(self._deliver(message), context=contextvars.Context())
-            self._tasks[task] = None
-            task.add_done_callback(self._tasks.pop)
-            task.add_done_callback(lambda _: self._finished(message))
-        else:
-            self._for_threads.put(message)
-
-    def _work(self) -> None:
-        while (message := self._for_threads.get()) is not None:
-            try:
-                contextvars.Context().run(run_to_end, self._deliver(message))
-            finally:
-                self._finished(message)
-
-    async def _deliver(self, message: Message) -> None:
-        with self._lock:
-            if message.has_ended or self._state.stop_by is not None:
-                return
-            now = SEAM.clock()
-            may_start = message.may_start(now)
-            if may_start:
-                message.started_at = now
-        if may_start:
-            call = functools.partial(self._call, message)
-            try:
-                await deliver(message, call, self._telemetry, can_be_interrupted=False)
-            except Exception as error:  # The worker must go on. `_finished` ends the message.
-                self._telemetry.unhandled(message.durable.name, message.id, error)
-        else:
-            self._telemetry.lease_ran_short(message.durable.name, message.id)
-
-    async def _call(self, message: Message, hook: Callable[[], object], durable: Durable) -> object:
-        try:
-            # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
-            return await self._caller.call(
-                self._driver, hook, durable, lambda: self._is_open, message.left_running
-            )
-        except RuntimeError as error:
-            if threading.main_thread().is_alive() or "shutdown" not in str(error):
-                raise
-            # Python has shut its thread pools down. Every delivery here would fail the same way.
-            self.failure = error
-            error.add_note("The relay has stopped. Keep the main thread alive while it runs.")
-            self._state.stop(SEAM.clock())
-            raise RetryLater(1) from error
-
-    def _finished(self, message: Message) -> None:
-        with self._lock:
-            now = SEAM.clock()
-            message.hand_back(now)  # Unless it has ended.
-            self._running[message.durable.name] -= 1
-            if message.started_at is not None:
-                self._state.finishes.append((now, message.durable.name))
-        self.start_more()
-        self._wake()
-
-
-# One `run()`, `run_async()` or `drain()`: a loop that decides on a step, and takes it.
-
-
 _PAGE_AHEAD = 1000
 _LONGEST_OUTAGE_OF_A_DRAIN = 30.0
 _SAVE_FLOOR_OF_A_DRAIN_AFTER = 1.0
 
 
 class RelayRun:
-    """`driver` is how it waits and runs hooks. The store has its own, which suits its database."""
+    """One run of a relay.
+
+    `driver` is how it waits and runs hooks. The store has its own, which suits its database.
+    """
 
     def __init__(
         self,
@@ -218,7 +78,7 @@ class RelayRun:
         self._wake_loop()
 
     def wake(self) -> None:
-        """A commit has stored a message."""
+        """Have it poll soon, since a commit has stored a message."""
         self.state.was_woken = True
         self._wake_loop()
 
@@ -239,6 +99,7 @@ class RelayRun:
         self.state.reached_at = SEAM.clock()
 
     async def work(self) -> None:
+        """Take steps until it is over. After any error, running hooks still get to finish."""
         try:
             _running[self] = None
             relay_wakers[self.wake] = self._telemetry.database
@@ -260,6 +121,7 @@ class RelayRun:
             self._close()
 
     async def _take_steps(self) -> None:
+        """The loop itself: bring the state up to date, decide, and act."""
         state = self.state
         while True:
             self._woken = Event()  # Before the state is read, so that no change to it is missed.
@@ -285,6 +147,7 @@ class RelayRun:
                     await self._without_blocking(functools.partial(self._request, step, now))
 
     async def _request(self, step: deciding.Request, began: float) -> None:
+        """Take a step that needs the database, and back off if it fails."""
         state = self.state
         self._holder.limit_requests(math.inf if state.stop_by is None else state.stop_by)
         try:
@@ -308,15 +171,24 @@ class RelayRun:
             state.succeeded(kind_of(step), SEAM.clock())
 
     async def _write(self, write: Write, began: float) -> None:
+        """Run one transaction, and hand what it has claimed to the workers."""
         state, holder, plan = self.state, self._holder, write.plan
         work = write.work()
-        also = functools.partial(
+        more_work = functools.partial(
             carry_out, plan, state.known, holder.name, state.in_doubt, self._links
         )
-        insist = plan.needs_a_transaction or bool(state.in_doubt)
+        needs_a_transaction = plan.needs_a_transaction or bool(state.in_doubt)
         finished = [each.id for each in write.held if each.is_ordered and each.is_delivered]
         ahead = self._links.worth_reading_ahead(finished)
-        done = await holder.write(also, insist=insist, only=write.held, read_ahead=ahead) or Done()
+        done = (
+            await holder.write(
+                more_work,
+                needs_a_transaction=needs_a_transaction,
+                only=write.held,
+                read_ahead=ahead,
+            )
+            or Done()
+        )
         recorded = [message for message in write.held if message.id not in state.held]
         state.wrote(plan, done, recorded, began)
         state.troubles.succeeded(work)
@@ -353,17 +225,21 @@ class RelayRun:
         state.refreshed(ids, entries)
 
     def _back_off(self, step: deciding.Request, error: Exception) -> None:
-        state, now, patience = self.state, SEAM.clock(), self._store.patience
+        """Blame a failure on the messages of its write, or else on the database.
+
+        It raises only at the start, for a lasting error, or in a drain that has waited too long.
+        """
+        state, now, request_timeout = self.state, SEAM.clock(), self._store.request_timeout
         is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
         work = step.work() if isinstance(step, Write) else {}
         kinds = set(work.values())
         if not work:
-            since = state.failed(kind_of(step), now, patience, SEAM.rng).since
+            since = state.failed(kind_of(step), now, request_timeout, SEAM.rng).since
         elif state.settings.drains and is_permanent and kinds == {Kind.ORDERED}:
             state.leave_for_later(work)
             since = now
         else:
-            state.troubles.failed(work, now, patience, SEAM.rng)
+            state.troubles.failed(work, now, request_timeout, SEAM.rng)
             since = min([now, *[pace.since for pace in state.troubles.paces.values()]])
         has_lasted = state.settings.drains and now - since > _LONGEST_OUTAGE_OF_A_DRAIN
         if state.stop_by is None and (has_lasted or (is_permanent and state.reached_at is None)):
@@ -432,7 +308,7 @@ class RelayRun:
             await self._save_floor()
 
     async def _save_floor(self) -> None:
-        """For the next relay that starts, and for the operators' commands. No delivery needs it."""
+        """Store the floor, for the next relay and for the commands. No delivery needs it."""
         try:
             if self.surveyor.floor > self.surveyor.saved_floor:
                 await self._store.save_floor(self.surveyor.floor)
@@ -465,3 +341,152 @@ def _stop_all() -> None:
         run.stop()
     for run in runs:
         run.wait_at_exit()
+
+
+# Running the messages that a relay holds, a limited number at a time, on threads or in tasks.
+
+
+class Workers:
+    """Runs the hooks of claimed messages.
+
+    A worker that is done starts the next message itself, whatever the relay's loop is doing.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        driver: Driver,
+        caller: HookCaller,
+        telemetry: OutboxTelemetry,
+        wake: Callable[[], None],
+    ) -> None:
+        self.failure: RuntimeError | None = None  # Why no more hooks can be run.
+        self._state = state
+        self._driver = driver
+        self._caller = caller
+        self._telemetry = telemetry
+        self._wake = wake
+        self._lock = threading.Lock()
+        self._waiting: dict[str, deque[Message]] = {}  # By name, the last served last.
+        self._running: Counter[str] = Counter()
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._for_threads: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._threads = 0
+        self._is_open = True
+
+    def add(self, messages: Iterable[Message]) -> None:
+        """Queue messages for the workers. They wait for `start_more`."""
+        with self._lock:
+            for message in messages:
+                self._waiting.setdefault(message.durable.name, deque()).append(message)
+
+    def hand_back(self, messages: Iterable[Message]) -> list[Message]:
+        """Give up those messages that have still not started, and return them."""
+        with self._lock:
+            unstarted = [each for each in messages if each.started_at is None]
+            for message in unstarted:
+                message.hand_back(SEAM.clock())
+        return unstarted
+
+    def start_more(self) -> None:
+        """Start waiting messages while a worker is free, the name with the fewest running first."""
+        state = self._state
+        with self._lock:
+            state.excess_threads = max(0, self._caller.overdue_threads() - MOST_OVERDUE_THREADS)
+            most = state.settings.concurrency - state.excess_threads
+            while self._waiting and self._running.total() < most and state.stop_by is None:
+                name = min(self._waiting, key=self._running.__getitem__)
+                if self._running.total() + self._kept_from(name) >= most:
+                    break
+                line = self._waiting.pop(name)
+                message = line.popleft()
+                if line:
+                    self._waiting[name] = line
+                if not message.has_ended:
+                    self._start(message)
+
+    def close(self) -> None:
+        """A hook that is still running is cancelled if it can be, and otherwise left alone."""
+        self._is_open = False
+        for task in self._tasks:
+            task.cancel()
+        for _ in range(self._threads):
+            self._for_threads.put(None)
+
+    def _kept_from(self, name: str) -> int:
+        """How many workers wait for the next message of a key, whose name has fewer than this.
+
+        That message cannot be claimed in advance, so it would otherwise never find a worker free.
+        """
+        names = [each.durable.name for each in self._state.lines_about_to_move()]
+        return len([each for each in names if self._running[each] < self._running[name]])
+
+    def _start(self, message: Message) -> None:
+        """Give one message a task, or a thread. A thread is kept for later messages."""
+        if not self._driver.asynchronous and self._threads <= self._running.total():
+            try:
+                on_a_thread(self._work, "spanner_retry.relay")
+                self._threads += 1
+            except RuntimeError as error:  # As at the interpreter's shutdown, in some versions.
+                self.failure = error
+                self._state.stop(SEAM.clock())
+                return
+        self._running[message.durable.name] += 1
+        if self._driver.asynchronous:
+            task = asyncio.Task(self._deliver(message), context=contextvars.Context())
+            self._tasks[task] = None
+            task.add_done_callback(self._tasks.pop)
+            task.add_done_callback(lambda _: self._finished(message))
+        else:
+            self._for_threads.put(message)
+
+    def _work(self) -> None:
+        while (message := self._for_threads.get()) is not None:
+            try:
+                contextvars.Context().run(run_to_end, self._deliver(message))
+            finally:
+                self._finished(message)
+
+    async def _deliver(self, message: Message) -> None:
+        """Deliver one message, unless the relay is stopping or its lease has run short."""
+        with self._lock:
+            if message.has_ended or self._state.stop_by is not None:
+                return
+            now = SEAM.clock()
+            may_start = message.may_start(now)
+            if may_start:
+                message.started_at = now
+        if may_start:
+            call = functools.partial(self._call, message)
+            try:
+                await deliver(message, call, self._telemetry, can_be_interrupted=False)
+            except Exception as error:  # The worker must go on. `_finished` ends the message.
+                self._telemetry.unhandled(message.durable.name, message.id, error)
+        else:
+            self._telemetry.lease_ran_short(message.durable.name, message.id)
+
+    async def _call(self, message: Message, hook: Callable[[], object], durable: Durable) -> object:
+        """Call a hook, and stop the relay if Python is shutting down and can run no more."""
+        try:
+            # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
+            return await self._caller.call(
+                self._driver, hook, durable, lambda: self._is_open, message.left_running
+            )
+        except RuntimeError as error:
+            if threading.main_thread().is_alive() or "shutdown" not in str(error):
+                raise
+            # Python has shut its thread pools down. Every delivery here would fail the same way.
+            self.failure = error
+            error.add_note("The relay has stopped. Keep the main thread alive while it runs.")
+            self._state.stop(SEAM.clock())
+            raise RetryLater(1) from error
+
+    def _finished(self, message: Message) -> None:
+        with self._lock:
+            now = SEAM.clock()
+            message.hand_back(now)  # Unless it has ended.
+            self._running[message.durable.name] -= 1
+            if message.started_at is not None:
+                self._state.finishes.append((now, message.durable.name))
+        self.start_more()
+        self._wake()

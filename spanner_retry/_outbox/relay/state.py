@@ -3,6 +3,8 @@
 Times are by the host's clock, and passed in. Only `server_time` says which messages are due.
 """
 
+from __future__ import annotations
+
 import enum
 import math
 from collections import Counter, deque
@@ -18,121 +20,6 @@ from ..rows import Entry
 from ..store import PAGE
 from .planning import Done, Plan, is_suspect
 
-# Finding the work that makes a relay's write fail, so that it holds up nothing else. No I/O.
-#
-# A relay normally does all of its work in one transaction. When that fails, the messages in it are
-# split into two *batches*, and each is tried in a transaction of its own. The first split parts the
-# work that needs the tables for order from the rest, since a role may lack only those. Later ones
-# halve. So what cannot be done ends up alone, and backs off by itself. New work never joins a
-# batch.
-#
-# The batches of one kind also share a *pace*, which slows down while none of them succeeds. So a
-# thousand messages that all fail are no more of a storm than one.
-
-
-_BACKOFF = EqualJitter(initial=0.2, max_delay=30.0)
-
-
-class Kind(enum.Enum):
-    PLAIN = enum.auto()  # It needs only the outbox.
-    ORDERED = enum.auto()  # It moves a line.
-
-
-@dataclass
-class Outage:
-    """Requests that have failed since one of their kind last succeeded."""
-
-    since: float
-    failures: int = 0
-    resume_at: float = -math.inf
-
-    def extend(self, now: float, rng: Random, longest_pause: float = math.inf) -> None:
-        """Count one more failure, and back off."""
-        self.failures += 1
-        pause = _BACKOFF.delay(attempt=self.failures, attempt_duration=0, previous_delay=0, rng=rng)
-        self.resume_at = now + min(pause, longest_pause)
-
-    def allow_a_last_try(self, now: float) -> None:
-        self.failures, self.resume_at = 1, now
-
-    @property
-    def is_hopeless(self) -> bool:
-        """For a relay that is stopping, and so cannot wait for it to end."""
-        return self.failures >= 2
-
-
-@dataclass(eq=False)
-class Batch:
-    kind: Kind
-    ids: frozenset[str]
-    outage: Outage  # It counts the failures of a message that is alone.
-
-
-@dataclass
-class Troubles:
-    batches: list[Batch] = field(default_factory=list)  # The one that was tried last comes last.
-    paces: dict[Kind, Outage] = field(default_factory=dict)
-
-    def ids(self) -> set[str]:
-        return {id_ for batch in self.batches for id_ in batch.ids}
-
-    def due_at(self, batch: Batch) -> float:
-        pace = self.paces.get(batch.kind)
-        return max(batch.outage.resume_at, -math.inf if pace is None else pace.resume_at)
-
-    def hopeless_ids(self) -> set[str]:
-        kinds = [kind for kind, pace in self.paces.items() if pace.is_hopeless]
-        return {id_ for batch in self.batches if batch.kind in kinds for id_ in batch.ids}
-
-    def failed(
-        self, work: Mapping[str, Kind], now: float, longest_pause: float, rng: Random
-    ) -> None:
-        """Split the work of a transaction that failed. `work` is by the id of each message."""
-        before = [batch for batch in self.batches if not batch.ids.isdisjoint(work)]
-        self.batches = [batch for batch in self.batches if batch not in before]
-        kinds = [kind for kind in Kind if kind in work.values()]
-        for kind in kinds:
-            ids = [id_ for id_ in work if work[id_] is kind]
-            if len(kinds) > 1:  # Which of them failed is not known yet.
-                self.batches.append(Batch(kind, frozenset(ids), Outage(now)))
-                continue
-            self.paces.setdefault(kind, Outage(now)).extend(now, rng, longest_pause)
-            if len(ids) == 1:
-                outage = before[0].outage if before else Outage(now)
-                outage.extend(now, rng)
-                self.batches.append(Batch(kind, frozenset(ids), outage))
-            else:
-                halves = ids[: len(ids) // 2], ids[len(ids) // 2 :]
-                self.batches += [Batch(kind, frozenset(half), Outage(now)) for half in halves]
-
-    def succeeded(self, work: Mapping[str, Kind]) -> None:
-        self.batches = [batch for batch in self.batches if batch.ids.isdisjoint(work)]
-        for kind in set(work.values()):
-            self.paces.pop(kind, None)
-
-    def keep_only(self, ids: Container[str]) -> None:
-        """Forget the other messages, which a rival has dealt with."""
-        for batch in self.batches:
-            batch.ids = frozenset([id_ for id_ in batch.ids if id_ in ids])
-        self.batches = [batch for batch in self.batches if batch.ids]
-        kinds = [batch.kind for batch in self.batches]
-        self.paces = {kind: pace for kind, pace in self.paces.items() if kind in kinds}
-
-    def merge(self, now: float) -> None:
-        """The database is out of reach, so no message was to blame."""
-        by_kind: dict[Kind, set[str]] = {}
-        for batch in self.batches:
-            by_kind.setdefault(batch.kind, set()).update(batch.ids)
-        self.batches = [Batch(kind, frozenset(ids), Outage(now)) for kind, ids in by_kind.items()]
-
-    def allow_a_last_try(self, now: float) -> None:
-        for outage in [*self.paces.values(), *[batch.outage for batch in self.batches]]:
-            outage.allow_a_last_try(now)
-
-
-# All that a running relay knows, and how each event changes that. There is no I/O here.
-
-
 MOST_AHEAD = 100  # Messages that are held while they wait for a worker.
 _MOST_FOUND_AHEAD = 300  # Of one name.
 _SHORTEST_POLL_PAUSE = 0.02  # However many commits wake the relay.
@@ -140,6 +27,8 @@ _SHORTEST_POLL_PAUSE = 0.02  # However many commits wake the relay.
 
 @dataclass(frozen=True)
 class Settings:
+    """What the `Relay` was given, and whether this run is a drain."""
+
     concurrency: int
     poll_interval: float
     shutdown_timeout: float = math.inf
@@ -169,7 +58,10 @@ class Backlog:
         return Counter([entry.name for entry in self.entries()])
 
     def is_full(self, known: Mapping[str, Durable]) -> bool:
-        """Suspects go through slowly, and must not keep other messages from being polled."""
+        """Tell whether the cursor should stop.
+
+        Suspects go through slowly, and must not keep other messages from being polled.
+        """
         abandoned = [e for e in self.polled.values() if e.deliveries and e.name in known]
         return len(self.polled) - sum(is_suspect(e, known[e.name]) for e in abandoned) >= PAGE
 
@@ -181,6 +73,8 @@ class Backlog:
 
 @dataclass
 class State:
+    """One running relay. `deciding.py` reads this, and the loop reports each step here."""
+
     settings: Settings
     known: Mapping[str, Durable]  # The hooks that this relay serves.
     held: dict[str, Message]  # Those that are leased to it. Workers start and end them.
@@ -207,7 +101,7 @@ class State:
     reached_at: float | None = None  # When the database last answered.
     outage: Outage | None = None  # Nothing is sent while it backs off.
     failed_step: object = None  # The kind of step whose success ends the outage.
-    troubles: Troubles = field(default_factory=Troubles)
+    troubles: Troubles = field(default_factory=lambda: Troubles())
     stop_by: float | None = None  # Set once it is stopping.
 
     def stop(self, now: float) -> None:
@@ -222,6 +116,7 @@ class State:
             self.backlog.to_read_again.update(message.id for message in messages)
 
     def wrote(self, plan: Plan, done: Done, recorded: list[Message], began: float) -> None:
+        """Take in what a write has claimed, and drop from the backlog what it has dealt with."""
         for message in done.claimed:
             message.claimed_at = message.leased_at = self.served_at[message.durable.name] = began
             self.held[message.id] = message
@@ -239,6 +134,7 @@ class State:
     def polled(
         self, entries: list[Entry], is_caught_up: bool, began: float, now: float, rng: Random
     ) -> None:
+        """Add a page of the cursor to the backlog, and set the time of the next poll."""
         self.backlog.remove(entry.id for entry in entries)
         self.backlog.polled |= {entry.id: entry for entry in entries}
         self.is_caught_up = is_caught_up
@@ -294,10 +190,11 @@ class State:
         return outage
 
     def leave_for_later(self, ids: Iterable[str]) -> None:
-        """A drain gives up on those messages. The lease of any that it holds runs out."""
+        """Have a drain give up on those messages. The lease of any that it holds runs out."""
         for id_ in ids:
             message = self.held.pop(id_, None)
-            self.delivered += message is not None and message.is_delivered
+            if message is not None and message.is_delivered:
+                self.delivered += 1
             self.backlog.remove([id_])
 
     def forget_vanished_troubles(self) -> None:
@@ -312,6 +209,120 @@ class State:
         return [each for each in messages if each.is_delivered and each.id not in troubled]
 
     def went_idle(self, now: float) -> None:
-        """Nothing is left to try again, as when a rival has taken what we failed to claim."""
+        """End an outage that has nothing left to retry, as when a rival has taken the work."""
         if self.outage is not None and now >= self.outage.resume_at:
             self.outage = None
+
+
+# Finding the work that makes a relay's write fail, so that it holds up nothing else. No I/O.
+#
+# A relay normally does all of its work in one transaction. When that fails, the messages in it are
+# split into two *batches*, and each is tried in a transaction of its own. The first split parts the
+# work that needs the tables for order from the rest, since a role may lack only those. Later ones
+# halve. So what cannot be done ends up alone, and backs off by itself. New work never joins a
+# batch.
+#
+# The batches of one kind also share a *pace*, which slows down while none of them succeeds. So a
+# thousand messages that all fail are no more of a storm than one.
+
+
+_BACKOFF = EqualJitter(initial=0.2, max_delay=30.0)
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()  # It needs only the outbox.
+    ORDERED = enum.auto()  # It moves a line.
+
+
+@dataclass
+class Outage:
+    """Requests that have failed since one of their kind last succeeded."""
+
+    since: float
+    failures: int = 0
+    resume_at: float = -math.inf
+
+    def extend(self, now: float, rng: Random, longest_pause: float = math.inf) -> None:
+        """Count one more failure, and back off."""
+        self.failures += 1
+        pause = _BACKOFF.delay(attempt=self.failures, attempt_duration=0, previous_delay=0, rng=rng)
+        self.resume_at = now + min(pause, longest_pause)
+
+    def allow_a_last_try(self, now: float) -> None:
+        self.failures, self.resume_at = 1, now
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether a relay that is stopping, and so cannot wait, should give up on it."""
+        return self.failures >= 2
+
+
+@dataclass(eq=False)
+class Batch:
+    kind: Kind
+    ids: frozenset[str]
+    outage: Outage  # It counts the failures of a message that is alone.
+
+
+@dataclass
+class Troubles:
+    """The batches of work that has failed, and the pace of each kind."""
+
+    batches: list[Batch] = field(default_factory=list)  # The one that was tried last comes last.
+    paces: dict[Kind, Outage] = field(default_factory=dict)
+
+    def ids(self) -> set[str]:
+        return {id_ for batch in self.batches for id_ in batch.ids}
+
+    def due_at(self, batch: Batch) -> float:
+        pace = self.paces.get(batch.kind)
+        return max(batch.outage.resume_at, -math.inf if pace is None else pace.resume_at)
+
+    def hopeless_ids(self) -> set[str]:
+        kinds = [kind for kind, pace in self.paces.items() if pace.is_hopeless]
+        return {id_ for batch in self.batches if batch.kind in kinds for id_ in batch.ids}
+
+    def failed(
+        self, work: Mapping[str, Kind], now: float, longest_pause: float, rng: Random
+    ) -> None:
+        """Split the work of a transaction that failed. `work` is by the id of each message."""
+        before = [batch for batch in self.batches if not batch.ids.isdisjoint(work)]
+        self.batches = [batch for batch in self.batches if batch not in before]
+        kinds = [kind for kind in Kind if kind in work.values()]
+        for kind in kinds:
+            ids = [id_ for id_ in work if work[id_] is kind]
+            if len(kinds) > 1:  # Which of them failed is not known yet.
+                self.batches.append(Batch(kind, frozenset(ids), Outage(now)))
+                continue
+            self.paces.setdefault(kind, Outage(now)).extend(now, rng, longest_pause)
+            if len(ids) == 1:
+                outage = before[0].outage if before else Outage(now)
+                outage.extend(now, rng)
+                self.batches.append(Batch(kind, frozenset(ids), outage))
+            else:
+                halves = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+                self.batches += [Batch(kind, frozenset(half), Outage(now)) for half in halves]
+
+    def succeeded(self, work: Mapping[str, Kind]) -> None:
+        self.batches = [batch for batch in self.batches if batch.ids.isdisjoint(work)]
+        for kind in set(work.values()):
+            self.paces.pop(kind, None)
+
+    def keep_only(self, ids: Container[str]) -> None:
+        """Forget the other messages, which a rival has dealt with."""
+        for batch in self.batches:
+            batch.ids = frozenset([id_ for id_ in batch.ids if id_ in ids])
+        self.batches = [batch for batch in self.batches if batch.ids]
+        kinds = [batch.kind for batch in self.batches]
+        self.paces = {kind: pace for kind, pace in self.paces.items() if kind in kinds}
+
+    def merge(self, now: float) -> None:
+        """Join the batches again: the database is out of reach, so no message was to blame."""
+        by_kind: dict[Kind, set[str]] = {}
+        for batch in self.batches:
+            by_kind.setdefault(batch.kind, set()).update(batch.ids)
+        self.batches = [Batch(kind, frozenset(ids), Outage(now)) for kind, ids in by_kind.items()]
+
+    def allow_a_last_try(self, now: float) -> None:
+        for outage in [*self.paces.values(), *[batch.outage for batch in self.batches]]:
+            outage.allow_a_last_try(now)

@@ -2,12 +2,21 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import itertools
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    TracebackType,
+)
 from typing import Any
 from uuid import UUID
 
@@ -30,7 +39,7 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Item:
-    """Of a container. With neither field, any of its items."""
+    """An item of a container. With no field set, it is any of them."""
 
     key: object = MISSING
     variable: object = None  # The one that holds the key.
@@ -60,6 +69,8 @@ Step = Attribute | Item
 
 @dataclass(frozen=True)
 class Path:
+    """A variable, and the attributes and items by which code gets from it to an object."""
+
     root: Any  # The name of a variable, or a `Result`. While scanning, other things too.
     steps: tuple[Step, ...] = ()
     wraps: int = 0  # How many new containers are around it, as after `list(...)`.
@@ -160,7 +171,10 @@ def attribute_of(value: object, name: str) -> Any:
 
 
 def items_of(container: Any, most: int | None = None) -> list[Any]:
-    """Of a dict, both its keys and its values. No other thread can run while they are copied."""
+    """List a container's items. Of a dict, those are both its keys and its values.
+
+    No other thread can run while they are copied.
+    """
     kind = type(container)
     base = container_base(kind)
     if issubclass(base, dict):
@@ -172,7 +186,7 @@ def items_of(container: Any, most: int | None = None) -> list[Any]:
 
 
 def _items_inside(value: object, most: int | None) -> list[Any]:
-    """A `UserList` keeps them in an attribute, and so does the client's JSON array."""
+    """List the items that it keeps in an attribute, as a `UserList` or a JSON array does."""
     fields = fields_of(value).values()
     return [item for each in fields if type(each) in _CONTAINERS for item in items_of(each, most)]
 
@@ -229,7 +243,38 @@ def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
 
 
 def _is_akin(kinds: set[type], kind: type) -> bool:
-    """A walk goes through records, and through objects like those that it began with."""
+    """Tell whether a walk goes through that class: a record, or one like those it began with."""
     if issubclass(kind, type | ModuleType | FunctionType):
         return False
     return is_record(kind) or kind.__module__ in [each.__module__ for each in kinds]
+
+
+# Whether an object can be reached from others, without the cost of a garbage collection.
+
+
+_MOST_OBJECTS = 20_000
+_DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the whole program.
+
+
+def within_reach(
+    roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
+) -> list[object]:
+    """Find those of `targets` that `roots` lead to.
+
+    It looks near to `roots`, and not at global variables.
+    """
+    wanted, seen, pending = set(map(id, targets)), set[int](), deque(roots)
+    found, dead_ends = [], _DEAD_ENDS + stop_at
+    while wanted and pending and len(seen) < _MOST_OBJECTS:
+        each = pending.popleft()
+        if id(each) in wanted:
+            wanted.remove(id(each))
+            found.append(each)
+        if id(each) in seen or not gc.is_tracked(each) or issubclass(type(each), dead_ends):
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType:
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
+        else:
+            pending += gc.get_referents(each)
+    return found

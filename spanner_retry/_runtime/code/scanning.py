@@ -48,8 +48,8 @@ _TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
 
 
 @dataclass
-class Call:
-    """`method` is empty unless it is written as `target.method(...)`."""
+class CallSite:
+    """One call in the code. `method` is empty unless it is written as `target.method(...)`."""
 
     target: Value
     method: str
@@ -71,9 +71,12 @@ class Call:
 
 @dataclass
 class Uses:
-    """The root of each path is a parameter, a variable of the closure, a global or a `Result`."""
+    """All that one function may do.
 
-    calls: dict[int, Call] = field(default_factory=dict)
+    The root of each path is a parameter, a variable of the closure, a global or a `Result`.
+    """
+
+    calls: dict[int, CallSite] = field(default_factory=dict)
     stores: set[tuple[Path, Step]] = field(default_factory=set)  # `a.b = `, `a[b] = `, `a += `
     deletions: set[tuple[Path, Step]] = field(default_factory=set)
     loads: set[Path] = field(default_factory=set)  # Of attributes.
@@ -127,6 +130,7 @@ class _Flow:
         self._values: dict[object, set[Path]] = {}
 
     def uses(self, outermost: CodeType) -> Uses:
+        """Join what the scanners have found, in terms of what the outermost function was given."""
         self._settle()
         hooks = self._connect_inner_functions()
         self._settle()
@@ -135,7 +139,7 @@ class _Flow:
             if not hooks.isdisjoint(self._lineage(code)):
                 continue
             for number, call in found.calls.items():
-                uses.calls[number] = Call(
+                uses.calls[number] = CallSite(
                     frozenset(self._given(call.target)),
                     call.method,
                     [frozenset(self._given(each)) for each in call.args],
@@ -168,6 +172,7 @@ class _Flow:
                 known |= paths
 
     def _expand(self, paths: Iterable[Path]) -> set[Path]:
+        """Replace the local variable at the root of each path by all that it may hold."""
         expanded = set[Path]()
         for path in paths:
             root = path.root
@@ -184,10 +189,14 @@ class _Flow:
         return expanded
 
     def _connect_inner_functions(self) -> set[CodeType]:
-        """Pass them their arguments, and take their results. Returns those that are only hooks."""
+        """Pass inner functions their arguments, and take their results.
+
+        Returns those that are only ever queued as hooks.
+        """
         hooks, others = set[CodeType](), set[CodeType]()
         for number, call in [pair for each in self.found.values() for pair in each.calls.items()]:
-            for code in () if call.method else self._functions_in(call.target):
+            called = [] if call.method else self._functions_in(call.target)
+            for code in called:
                 others.add(code)
                 for name, value in zip(code.co_varnames, call.args, strict=False):
                     self.sources[_Variable(name, code)] |= value
@@ -217,9 +226,13 @@ class _Flow:
         return given
 
     def _given_step(self, step: Step) -> Step:
-        """A variable tells an item's key only if it keeps the value that it was given."""
-        if type(step) is not Item or type(variable := step.variable) is not _Variable:
+        """Put a variable's plain name into a step.
+
+        A variable tells an item's key only if it keeps the value that it was given.
+        """
+        if type(step) is not Item or type(step.variable) is not _Variable:
             return step
+        variable = step.variable
         is_fixed = variable.scope is None and variable not in self.stored
         return Item(variable=variable.name) if is_fixed else ANY
 
@@ -233,7 +246,7 @@ class _Flow:
 
 
 class _Scanner:
-    """Of one code object. `outer` has the variables that it shares with the code around it."""
+    """Runs one code object. `outer` has the variables that it shares with the code around it."""
 
     def __init__(
         self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: CodeType | None
@@ -261,6 +274,7 @@ class _Scanner:
             is_reached = not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_BLOCK))
 
     def _jump(self, instruction: dis.Instruction) -> None:
+        """Follow a jump both ways, keeping the stack for its target until the scan is there."""
         before = self._stack
         if "_IF_" in instruction.opname:
             self._test(self._top())
@@ -278,6 +292,7 @@ class _Scanner:
             self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
 
     def _step(self, instruction: dis.Instruction) -> None:
+        """Do to the stack what one instruction would, and note what that loads or changes."""
         name, value = instruction.opname, instruction.argval
         effect = dis.stack_effect(instruction.opcode, instruction.arg)
         if name == "BINARY_OP" and instruction.argrepr == "[]":
@@ -306,7 +321,7 @@ class _Scanner:
             self._move(name, instruction.arg or 0, effect)
 
     def _move(self, name: str, number: int, effect: int) -> None:
-        """An instruction that builds, unpacks or reorders."""
+        """Run an instruction that builds, unpacks or reorders."""
         if name in ("COPY", "SWAP"):
             values = self._take(number)
             if name == "SWAP":
@@ -345,7 +360,7 @@ class _Scanner:
             self._grow(effect)
 
     def _use_variables(self, opname: str, names: Any) -> None:
-        """From Python 3.13 on, one instruction can name two."""
+        """Load, store or delete variables. From Python 3.13 on, one instruction can name two."""
         verbs = [word for word in opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
         if opname.startswith("LOAD_FROM"):
             self._take(1)
@@ -411,13 +426,14 @@ class _Scanner:
             self._stack.append(_then(owner, step))
 
     def _put_into(self, container: Value, items: Value) -> None:
-        """What goes into a local container may come out of it again."""
+        """Note what goes into a local container, since it may come out of it again."""
         for path in container:
             if type(path.root) is _Variable and path.root.scope is not None:
                 depth = len(path.steps) + 1
                 self._flow.sources[path.root] |= _wrapped(items, depth)
 
     def _call(self, name: str, count: int, effect: int) -> None:
+        """Take a call and its arguments off the stack, note it, and push its result."""
         is_spread = name == "CALL_FUNCTION_EX"
         if name == "CALL_KW":
             [[names]] = self._take(1)
@@ -425,13 +441,14 @@ class _Scanner:
         first, second, *args = self._take(1 - effect if is_spread else count + 2)
         if first and second:  # A decorator, or a comprehension, with its one argument.
             args.insert(0, second)
-        call = Call(first or second, "", args, {})
+        call = CallSite(first or second, "", args, {})
         if is_spread:
             call.args, call.spread = [], _then(_NOTHING.union(*args), ANY)
         for keyword in reversed(self._keyword_names):
             call.keywords[keyword] = args.pop()
         self._keyword_names = ()
-        for path in call.target if len(call.target) == 1 else ():
+        if len(call.target) == 1:
+            [path] = call.target
             if type(path.root) is _Method and not path.steps:
                 call.target, call.method = path.root.receiver, path.root.name
         call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
@@ -439,7 +456,7 @@ class _Scanner:
         self._found.calls[number] = call
         self._stack.append(self._known_result(call) | {Path(Result(number))})
 
-    def _known_result(self, call: Call) -> Value:
+    def _known_result(self, call: CallSite) -> Value:
         """What the built-in function or method of that name would return."""
         passed = call.passed
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
@@ -469,7 +486,10 @@ class _Scanner:
         return self._stack[-1] if self._stack else _NOTHING
 
     def _take(self, count: int) -> list[Value]:
-        """The deepest first. An exception's handler starts with a stack that we do not know."""
+        """Pop that many values, the deepest first.
+
+        An exception's handler starts with a stack that we do not know, so there may be too few.
+        """
         return [self._stack.pop() if self._stack else _NOTHING for _ in range(count)][::-1]
 
     def _grow(self, count: int) -> None:
@@ -478,10 +498,8 @@ class _Scanner:
 
 
 def parameters_of(code: CodeType) -> tuple[str, ...]:
-    """The positional ones, the keyword-only ones, and then any `*args` and `**kwargs`."""
-    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-        code.co_flags & inspect.CO_VARKEYWORDS
-    )
+    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
@@ -507,7 +525,7 @@ def _item(key: Value) -> Item:
 
 
 def _merged(one: list[Value], other: list[Value]) -> list[Value]:
-    """The stack where two ways meet. They are lined up at the top."""
+    """Join the stacks of two ways that meet. They are lined up at the top."""
     if not other:
         return one
     pairs = itertools.zip_longest(reversed(one), reversed(other), fillvalue=_NOTHING)

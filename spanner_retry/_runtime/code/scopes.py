@@ -32,7 +32,7 @@ from .paths import (
     is_record,
     namespace_of,
 )
-from .scanning import Call, parameters_of, uses_of
+from .scanning import CallSite, parameters_of, uses_of
 
 DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
 SCALARS = {type(None), bool, int, float, str, bytes}
@@ -78,6 +78,7 @@ class Origin:
         return self._follow(steps, "some")
 
     def _follow(self, steps: tuple[Step, ...], how_many: str) -> list[Any]:
+        """Follow the steps, and remember the answer, since many paths begin alike."""
         if not steps:
             return self.values
         found = self._reached.get((steps, how_many))
@@ -111,7 +112,7 @@ def _through_properties(owners: list[Any], name: str) -> list[Any]:
 
 
 def _one_of_each_class(path: Path) -> list[Any]:
-    """Of the objects on a bound path. Functions differ although they are of one class."""
+    """Pick an object of each class on a bound path, and each function that differs."""
     values: list[Any] = path.root.sample(path.steps)
     if len(values) < 2:
         return values
@@ -163,7 +164,7 @@ class Scope:
         self._callees: dict[int, list[Scope]] = {}
 
     def bound(self, paths: Iterable[Path]) -> list[Path]:
-        """Those paths of the code, each from an `Origin`."""
+        """Bind paths of the code, so that each starts from an `Origin`."""
         found = []
         for path in paths:
             for start in self._starts(path.root):
@@ -175,7 +176,7 @@ class Scope:
         return found
 
     def inert_parameters(self) -> set[object]:
-        """Those that hold only a transaction, a number or text, of which nothing can change."""
+        """List those that hold only a transaction, a number or text, which cannot change."""
         names = set[object]()
         for name, paths in self._variables.items():
             if len(paths) == 1 and not paths[0].steps:
@@ -189,19 +190,16 @@ class Scope:
         return type(root) is str and root not in self.cells and root not in self._parameters
 
     def bound_step(self, step: Step) -> Step:
+        """Fill in the key of an item, if the variable that holds it has just one value."""
         if type(step) is not Item or step.variable is None:
             return step
         keys = self._starts(step.variable)
-        if (
-            len(keys) != 1
-            or keys[0].steps
-            or keys[0].wraps
-            or len(values := keys[0].root.values) != 1
-        ):
+        if len(keys) != 1 or keys[0].steps or keys[0].wraps:
             return ANY
-        return Item.under(values[0])
+        values = keys[0].root.values
+        return Item.under(values[0]) if len(values) == 1 else ANY
 
-    def receivers(self, call: Call) -> list[tuple[Path, str]]:
+    def receivers(self, call: CallSite) -> list[tuple[Path, str]]:
         """What a call may be made on, each with the name of the method, or else with none."""
         found = []
         for path in self.bound(call.target):
@@ -214,7 +212,7 @@ class Scope:
                 found.append((path, call.method))
         return found
 
-    def targets(self, call: Call) -> list[tuple[Any, Path]]:
+    def targets(self, call: CallSite) -> list[tuple[Any, Path]]:
         """The callables that a call may be of, each with the path by which it was found."""
         found = []
         for path, method in self.receivers(call):
@@ -224,7 +222,7 @@ class Scope:
                 found += [(attribute_of(each, method), path) for each in _one_of_each_class(path)]
         return [(target, path) for target, path in found if target is not MISSING]
 
-    def arguments(self, call: Call) -> Arguments:
+    def arguments(self, call: CallSite) -> Arguments:
         return Arguments(
             [self.bound(each) for each in call.args],
             {name: self.bound(each) for name, each in call.keywords.items()},
@@ -234,15 +232,19 @@ class Scope:
     def callees(self, number: int) -> list["Scope"]:
         """The user's functions that the call with that number may run."""
         if number not in self._callees:
-            self._callees[number] = found = []  # Set first: its arguments may be its own result.
+            found: list[Scope] = []
+            self._callees[number] = found  # Set first: its arguments may be its own result.
             call = self.uses.calls.get(number)
-            for target, path in self.targets(call) if call else ():
-                if call and _layers(target, self._package):
+            if call is None:
+                return found
+            for target, path in self.targets(call):
+                if _layers(target, self._package):
                     self.followed.add(number)
                     found += enter(target, self.arguments(call), path, self, self._package)
         return self._callees[number]
 
     def _starts(self, root: Any) -> list[Path]:
+        """Find what the root of a path stands for: a variable, a global or a call's result."""
         if type(root) is Result:
             scopes = self.callees(root.call)
             return [path for each in scopes for path in each.bound(each.uses.returns)]
@@ -291,7 +293,8 @@ def enter(
             parameters = _bind(layer, passed, names, is_called_by_us=caller is None)
             closure_role = role if is_its_own else Role.SHARED
             scopes.append(Scope(layer, parameters, closure_role, caller, package))
-        if names is None and (signature := namespace_of(layer).get("__signature__")):
+        signature = namespace_of(layer).get("__signature__")
+        if names is None and signature:
             names = list(signature.parameters)
             if DROPPED_PARAMETER in names:
                 place = names.index(DROPPED_PARAMETER)
@@ -314,8 +317,8 @@ def layers_of(target: Any) -> list[Any]:
             target = target.func
         elif issubclass(kind, type | BuiltinFunctionType):
             break
-        elif "__wrapped__" in (namespace := namespace_of(target)):
-            target = namespace["__wrapped__"]
+        elif "__wrapped__" in namespace_of(target):
+            target = namespace_of(target)["__wrapped__"]
         else:
             target = attribute_of(target, "__call__")
     return layers
@@ -362,6 +365,7 @@ def _receiver(instance: object, found_at: Path | None) -> list[Path]:
 def _bind(
     function: FunctionType, passed: Arguments, names: list[str] | None, *, is_called_by_us: bool
 ) -> dict[str, list[Path]]:
+    """Match a call's arguments to the function's parameters, and add their defaults."""
     code = function.__code__
     named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     starred = parameters_of(code)[len(named) :]
@@ -379,7 +383,9 @@ def _bind(
         if name not in bound:
             default = given(name, defaults[name], role) if name in defaults else []
             bound[name] = default + passed.spread
-        for path in bound[name] if is_called_by_us else ():
+        if not is_called_by_us:
+            continue
+        for path in bound[name]:
             path.root.name = name
             if name in _RECEIVERS and path.root.role is Role.GIVEN:
                 path.root.role = Role.SHARED

@@ -10,13 +10,15 @@ from django.core.management.base import BaseCommand, CommandError
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.urls import get_resolver
 
-from .... import _orm
+from ...._api import databases
 from ...._cli import outbox, relay
 from ...._cli.common import Databases, OnlyOnce, Refusal, run_command
 from ...._runtime.drivers import THREADED
 
 
 class _Aliases(Databases):
+    """Names a database by its alias in the project's settings."""
+
     hooks_are_imported = True
 
     def add_arguments(self, command: argparse.ArgumentParser, *, required: bool) -> None:
@@ -34,7 +36,7 @@ class _Aliases(Databases):
 
     def open(self, name: str, role: str | None) -> Any:
         connection = connections[name]
-        database = _orm.resolve(connection, THREADED)[0]
+        database = databases.resolve(connection, THREADED)[0]
         if role:
             return connection.instance.database(database.database_id, database_role=role)
         return database

@@ -21,6 +21,7 @@ from ..harness import (
     said,
     set_balance,
 )
+from ..wire_faults import inject
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_cancellation_during_commit_waits_for_the_answer(bank, sessions, answer,
     if answer == "committed":
         bank.faults.hang("commit", seconds=0.3)
     elif answer == "not committed":
-        bank.faults._inject("commit", late_abort)
+        inject(bank.faults, "commit", late_abort)
     else:
         wire.swallow_reply(bank.faults, "commit")
     policy = RetryPolicy(grace=0.3 if answer == "unknown" else 5)
@@ -206,7 +207,7 @@ def test_the_loop_keeps_turning_while_the_server_is_silent(bank, at):
         await bank.until(lambda: turns.append(1) or bank.receipts)
 
     turns = []
-    bank.faults._inject(at, wait_for_the_loop)
+    inject(bank.faults, at, wait_for_the_loop)
     assert bank.together(lambda: bank.call(bank.transfer), turn) == ["moved", None]
 
 

@@ -1,4 +1,11 @@
-"""The kinds of object that belong to one request, and how each is noted. All else is left alone."""
+"""Putting back the frameworks' objects: requests, forms, model instances and uploads.
+
+Such an object belongs to one request, so it goes back whoever has changed it. `search` finds them,
+`note_for` knows each kind by the name of its class, and a `Memory` holds the copies. An object of
+any other kind is left alone.
+"""
+
+from __future__ import annotations
 
 import functools
 import gc
@@ -15,83 +22,14 @@ from .._runtime.code.paths import Attribute, Path, container_base, fields_of, is
 from .files import Body, FilePosition
 from .states import ITEMS, keeps_items_inside
 
-# Finding the values that a call was given, without running any code of theirs.
-
-
-# What the function's own code leads to is found in any case. This look is for what a library
-# may change, and it must be quick however large an argument is.
-DEEPEST = 5  # How many containers may be around a value.
-FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
-_OF_EACH_CONTAINER = 10  # At least so many, so that a long one does not hide those beside it.
-
-_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
-
-
-def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
-    """The roots, what the functions among them carry, and what is in the containers among those."""
-    found: list[object] = []
-    for value in with_what_functions_carry(roots):
-        if container_base(type(value)) is None:
-            found.append(value)
-            continue
-        values = _with_contents(value, FIRST_LOOK)
-        if any(map(is_wanted, set(map(type, values)))):
-            values = _with_contents(value, None)
-        found += values
-    return found
-
-
-def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
-    """The roots, and the closures, defaults and bound arguments of the callables among them."""
-    found: dict[int, object] = {}
-    pending: list[Any] = list(roots)
-    while pending:
-        value = pending.pop()
-        if id(value) in found:
-            continue
-        found[id(value)] = value
-        if type(value) is FunctionType:
-            cells = value.__closure__ or ()
-            pending += *cells, *gc.get_referents(*cells)  # A cell may be empty.
-            pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-            pending.append(vars(value).get("__wrapped__"))
-        elif type(value) is MethodType:
-            pending += value.__self__, value.__func__
-        elif type(value) is BuiltinMethodType:
-            pending.append(value.__self__)
-        elif issubclass(type(value), functools.partial):
-            pending += value.func, *value.args, *value.keywords.values()
-        elif issubclass(type(value), _DICT_VIEWS):
-            pending += gc.get_referents(value)  # Its dict.
-    return found.values()
-
-
-def _with_contents(root: object, most_at_a_depth: int | None) -> list[object]:
-    found, level, opened = [root], [root], set[int]()
-    for _ in range(DEEPEST):
-        kinds = set(filter(container_base, set(map(type, level))))
-        containers = {id(each): each for each in level if type(each) in kinds}
-        unopened = [each for key, each in containers.items() if key not in opened]
-        if not unopened:
-            break
-        opened.update(containers)
-        most = None
-        if most_at_a_depth is not None:
-            del unopened[most_at_a_depth // _OF_EACH_CONTAINER :]
-            most = most_at_a_depth // len(unopened)
-        level = [item for each in unopened for item in items_of(each, most)]
-        found += level
-    return found
-
-
-# Noting objects and the containers that they own, and putting them back in place.
-
-
 Note = Callable[["Memory", Any], None]  # Notes one object, of a kind that it knows.
 
 
 class Memory:
-    """`note_for` says how to note an instance of a class, or gives `None` to leave it alone."""
+    """Copies of objects, and of the containers that they own, to be put back in place.
+
+    `note_for` says how to note an instance of a class, or gives `None` to leave it alone.
+    """
 
     def __init__(self, note_for: Callable[[type], Note | None], users_own: set[int]) -> None:
         self.note_for = note_for
@@ -104,7 +42,7 @@ class Memory:
         self._pending: list[tuple[object, bool]] = []
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
-        """Those that are of a known kind, and all that they own."""
+        """Note those that are of a known kind, and all that they own."""
         self._pending += [(value, False) for value in values if self.note_for(type(value))]
         while self._pending:
             value, is_stored = self._pending.pop()
@@ -152,14 +90,14 @@ class Memory:
             step()
 
     def rewind_files(self, but_not: set[int]) -> set[int]:
-        """Returns the ids of those streams for which that could be done."""
+        """Rewind the files, and return the ids of those for which that could be done."""
         files = [file for key, file in self.files.items() if key not in but_not]
         # A text wrapper moves the file that it wraps, and has to have the last word.
         files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
         return {id(file.stream) for file in files if file.rewind()}
 
 
-# The kinds of object that belong to one request, and how each is noted. All else is left alone.
+# How each kind is noted.
 
 
 # Where an upload keeps its stream: in Django and Starlette, in a FieldFile, and in Werkzeug.
@@ -203,7 +141,7 @@ def stream_of(value: object) -> object:
 
 
 def current_requests() -> list[object]:
-    """Flask's, which no one passes as an argument."""
+    """List Flask's current request, which no one passes as an argument."""
     flask: Any = sys.modules.get("flask")
     if not hasattr(flask, "has_request_context") or not flask.has_request_context():
         return []
@@ -250,7 +188,7 @@ def _view(memory: Memory, view: object) -> None:
 
 
 def _lazy_object(memory: Memory, lazy: object) -> None:
-    """Such as `request.user`. One that stands for a service is not made to build that again."""
+    """Note one such as `request.user`. One that stands for a service is not made again."""
     attributes = vars(lazy)
     unloaded = sys.modules["django.utils.functional"].empty
     if attributes["_wrapped"] is not unloaded:
@@ -343,3 +281,73 @@ _KINDS: dict[str, Note] = {
     "werkzeug.FileStorage": _upload,
     "starlette.UploadFile": _upload,
 }
+
+
+# Finding the values that a call was given, without running any code of theirs.
+
+
+# What the function's own code leads to is found in any case. This look is for what a library
+# may change, and it must be quick however large an argument is.
+DEEPEST = 5  # How many containers may be around a value.
+FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
+_OF_EACH_CONTAINER = 10  # At least so many, so that a long one does not hide those beside it.
+
+_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
+
+
+def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
+    """The roots, what the functions among them carry, and what is in the containers among those."""
+    found: list[object] = []
+    for value in with_what_functions_carry(roots):
+        if container_base(type(value)) is None:
+            found.append(value)
+            continue
+        values = _with_contents(value, FIRST_LOOK)
+        if any(map(is_wanted, set(map(type, values)))):
+            values = _with_contents(value, None)
+        found += values
+    return found
+
+
+def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
+    """The roots, and the closures, defaults and bound arguments of the callables among them."""
+    found: dict[int, object] = {}
+    pending: list[Any] = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) in found:
+            continue
+        found[id(value)] = value
+        if type(value) is FunctionType:
+            cells = value.__closure__ or ()
+            pending += *cells, *gc.get_referents(*cells)  # A cell may be empty.
+            pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+            pending.append(vars(value).get("__wrapped__"))
+        elif type(value) is MethodType:
+            pending += value.__self__, value.__func__
+        elif type(value) is BuiltinMethodType:
+            pending.append(value.__self__)
+        elif issubclass(type(value), functools.partial):
+            pending += value.func, *value.args, *value.keywords.values()
+        elif issubclass(type(value), _DICT_VIEWS):
+            pending += gc.get_referents(value)  # Its dict.
+    return found.values()
+
+
+def _with_contents(root: object, most_at_a_depth: int | None) -> list[object]:
+    """List a container and its contents, level by level, with a limit on each level."""
+    found, level, opened = [root], [root], set[int]()
+    for _ in range(DEEPEST):
+        kinds = set(filter(container_base, set(map(type, level))))
+        containers = {id(each): each for each in level if type(each) in kinds}
+        unopened = [each for key, each in containers.items() if key not in opened]
+        if not unopened:
+            break
+        opened.update(containers)
+        most = None
+        if most_at_a_depth is not None:
+            del unopened[most_at_a_depth // _OF_EACH_CONTAINER :]
+            most = most_at_a_depth // len(unopened)
+        level = [item for each in unopened for item in items_of(each, most)]
+        found += level
+    return found

@@ -1,36 +1,85 @@
-"""What was passed as a database: a real one, a stand-in for tests, or a proxy for either."""
+"""What was passed as a database.
 
+It may be one of the client's, an object of an ORM, a stand-in for tests, a proxy for any of those,
+or a function that returns one. An ORM's objects are known by the names of their classes, so that no
+ORM is imported for a program that uses none.
+"""
+
+import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from .. import _client
+from .. import _client, _guard
+from .._call.options import READ_OPTIONS
+from .._call.seam import Fake
+from .._call.stand_ins import Mocked
+from .._orm.binding import Binding
 from .._runtime import callables
+from .._runtime.callables import cached_by_class, class_names
 from .._runtime.drivers import Driver
 from ..errors import TransactionUsageError
-from .options import READ_OPTIONS
-from .seam import Fake
+
+_SQLALCHEMY = {"sqlalchemy.Engine", "sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
+_DJANGO = {"django.BaseDatabaseWrapper", "django.ConnectionProxy"}
+_NO_ASYNC = (
+    "Spanner's ORM drivers are synchronous. Pass a sessionmaker, an Engine or a Django connection "
+    "to run_with_retry, or decorate a plain def, and call that through asyncio.to_thread()."
+)
+_REFUSED = {
+    "sqlalchemy.Session": "Each attempt needs a new Session. Pass the sessionmaker, not a Session.",
+    "sqlalchemy.Connection": "Each attempt needs a new Connection. Pass its Engine instead.",
+    "flask_sqlalchemy.SQLAlchemy": "Pass db.session, not db itself.",
+    "django.BaseConnectionHandler": "Pass one Django connection, as in connections['default'].",
+    **{
+        f"sqlalchemy.{name}": _NO_ASYNC
+        for name in ("AsyncEngine", "AsyncSession", "AsyncConnection", "async_sessionmaker")
+    },
+}
 
 
-@dataclass(frozen=True)
-class Mocked:
-    """A database with a mock for `run_in_transaction`, or for `snapshot` in a read-only call."""
+def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, Binding | None]:
+    """Return the database behind `value`, and the binding if `value` belongs to an ORM."""
+    if "google.cloud.sqlalchemy_spanner" in sys.modules:
+        _watch_other_sessions()
+    kind = _kind_of(type(value))
+    if kind is None:
+        return _without_an_orm(value, driver, to_read=to_read), None
+    if driver.asynchronous or kind in _REFUSED:
+        raise TransactionUsageError(_NO_ASYNC if driver.asynchronous else _REFUSED[kind])
+    with _guard.Unwatched():  # A function that joins may be the first to need a client.
+        if kind in _SQLALCHEMY:
+            from .._orm.sqlalchemy import bind
+        else:
+            from .._orm.django import bind
+        binding = bind(value)
+    return binding.database, binding
 
-    name: str
-    run_in_transaction: Any
-    observability_options = None
+
+@functools.cache
+def _watch_other_sessions() -> None:
+    """Start listening to SQLAlchemy, since any callback may use `Model.query`."""
+    importlib.import_module(".._orm.sqlalchemy", __package__)
 
 
-def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Any:
-    """A database of the client that suits `driver`, a `Fake`, or a `Mocked`."""
+@cached_by_class
+def _kind_of(kind: type) -> str | None:
+    known = _SQLALCHEMY | _DJANGO | _REFUSED.keys()
+    return next((name for name in class_names(kind) if name in known), None)
+
+
+def _without_an_orm(value: Any, driver: Driver, *, to_read: bool) -> Any:
+    """Return a database of the client that suits `driver`, a `Fake`, or a `Mocked`."""
     run = getattr(value, "run_in_transaction", None)
     method = getattr(value, "snapshot", None) if to_read else run
     if callables.is_mock(method):
         name = getattr(value, "name", None)
         name = name if isinstance(name, str) else f"mock-{id(method if run is None else run):x}"
         return Mocked(name, _in_a_snapshot(method, driver) if to_read else run)
-    if run is None and isinstance(fake := getattr(value, "_fake_database", None), Fake):
+    fake = getattr(value, "_fake_database", None) if run is None else None
+    if isinstance(fake, Fake):
         return fake
     database = _client.database_behind(value, asynchronous=driver.asynchronous)
     if database is not None:
@@ -60,7 +109,7 @@ def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Any:
 
 
 def _in_a_snapshot(snapshot: Any, driver: Driver) -> Callable[..., Any]:
-    """Like `run_in_transaction`, over the `with` block that a user would have written."""
+    """Make a mock of `snapshot` callable like one of `run_in_transaction`."""
 
     def enter(options: dict[str, Any]) -> Any:
         return snapshot(multi_use=True, **{k: v for k, v in options.items() if k in READ_OPTIONS})
@@ -80,7 +129,7 @@ def _in_a_snapshot(snapshot: Any, driver: Driver) -> Callable[..., Any]:
 
 def is_factory(value: Any) -> bool:
     """Whether `value` is to be called for a database. Mocks and proxies are callable too."""
-    if not callable(value):
+    if not callable(value) or _kind_of(type(value)) is not None:
         return False
     if callables.is_mock_object(value):
         return value.side_effect is not None or not callables.is_mock_object(value.return_value)

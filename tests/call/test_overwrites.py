@@ -7,7 +7,7 @@ import pytest
 from google.cloud.spanner_v1 import KeyRange, KeySet
 
 from spanner_retry import TransactionUsageError
-from spanner_retry._call.joining import Overwrites
+from spanner_retry._call.overwrites import Overwrites
 
 from ..harness import SELECT, UNTOUCHED, decorated, done, rows, set_balance
 

@@ -9,6 +9,8 @@ from spanner_retry import schema
 from spanner_retry.__main__ import main
 from spanner_retry._cli import check as findings
 
+from ..wire_faults import inject
+
 pytestmark = pytest.mark.with_tables
 BOTH = pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])
 COMMITS, KEYS, OUTBOX = (f"spanner_retry_{name}" for name in ("commits", "keys", "outbox"))
@@ -153,7 +155,7 @@ def test_each_exercise_fails_on_a_server_that_breaks_its_rule(bank, check, sessi
         rpc.roll_back()
         return action(rpc)
 
-    bank.faults._inject(at, without_its_locks, when=when, times=None)
+    inject(bank.faults, at, without_its_locks, when=when, times=None)
     assert "report this" in check("--exercise")[name]
 
 

@@ -27,6 +27,7 @@ from ..harness import (
     eventually,
     rows,
 )
+from ..wire_faults import inject
 
 
 @pytest.fixture
@@ -195,7 +196,7 @@ def test_ctrl_c_during_commit_stays_what_it_is_and_says_what_happened(threads_ba
         rpc.wait(5)
         return ()
 
-    bank.faults._inject("commit", interrupt)
+    inject(bank.faults, "commit", interrupt)
     if answer == "not committed":
         bank.faults.abort()
     elif answer == "unknown":

@@ -30,6 +30,7 @@ from ..harness import (
     rows,
     set_balance,
 )
+from ..wire_faults import forget_rpcs, inject
 
 
 def test_the_callback_gets_the_clients_own_transaction_and_the_arguments(bank):
@@ -114,7 +115,7 @@ def test_commit_stats_are_logged(bank, caplog):
         reply.commit_stats = {"mutation_count": 4}
         yield spanner_v1.CommitResponse.serialize(reply)
 
-    bank.faults._inject("commit", with_stats)
+    inject(bank.faults, "commit", with_stats)
     bank.database.log_commit_stats = True
 
     bank.run(bank.transfer)
@@ -240,7 +241,7 @@ def test_the_second_commit_that_a_precommit_token_asks_for_is_the_real_one(bank,
 
     def callback(txn):
         if current_attempt().number == 2:
-            bank.faults._inject("commit", lambda rpc: rpc.forward(bank.wire("commit")[-2].request))
+            inject(bank.faults, "commit", lambda rpc: rpc.forward(bank.wire("commit")[-2].request))
         bank.note()
         set_balance(txn, "alice", 90)
         set_balance(txn, "bob", 10)
@@ -329,7 +330,7 @@ def test_a_call_that_kept_losing_shows_the_hint_for_its_column(bank):
 @pytest.mark.parametrize("sessions", ["pooled"], indirect=True)
 def test_a_session_that_has_been_idle_for_hours_is_checked_first(sessions, threads_bank):
     bank = threads_bank
-    bank.run(bank.transfer), bank.faults._log.clear(), bank.run(bank.transfer)
+    bank.run(bank.transfer), forget_rpcs(bank.faults), bank.run(bank.transfer)
     assert bank.wire("session") == []
     [session] = bank.database._pool._sessions.queue
     session._last_use_time -= timedelta(hours=3)

@@ -1,4 +1,8 @@
-"""A web framework gives each request a clean `scoped_session`. A relay has no requests."""
+"""Doing for each delivery of a relay what a web framework does for each request.
+
+An ORM counts on its framework to renew its connections and its sessions between requests. A relay
+has no requests, so a hook would find a broken connection, or the session of the hook before it.
+"""
 
 import functools
 import inspect
@@ -8,14 +12,68 @@ from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .._runtime.callables import class_names
 from .._runtime.interruptions import ignoring
-from .sqlalchemy import scoped_session_of
 
 Hook = Callable[[], Any]
 
+_MAKE_SESSIONS = {"sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
 
-def around_deliveries_for(source: Any) -> Callable[[Hook], Any] | None:
-    """What a relay that was given `source` must do around each hook, if anything."""
+
+def around_deliveries(source: object) -> Callable[[Hook], Any]:
+    """Return the function through which a relay that was given `source` calls each hook."""
+    with_a_session = _session_keeper_for(source)
+    if with_a_session is None:
+        return _with_fresh_connections
+    return lambda hook: _with_fresh_connections(functools.partial(with_a_session, hook))
+
+
+# Django closes broken and old connections before and after each request.
+
+
+def _with_fresh_connections(hook: Hook) -> Any:
+    """Call a hook, and close Django's old connections before and after it."""
+    if "django.db" not in sys.modules:
+        return hook()
+    from django.conf import settings
+
+    if not settings.configured:
+        return hook()
+    _close_old_connections()
+    try:
+        result = hook()
+    finally:
+        _close_old_connections()
+    return _await_with_fresh_connections(result) if inspect.isawaitable(result) else result
+
+
+async def _await_with_fresh_connections(result: Awaitable[object]) -> object:
+    """Await an async hook, whose queries run on a thread of `sync_to_async`."""
+    from asgiref.sync import sync_to_async
+
+    await sync_to_async(_close_old_connections)()
+    try:
+        return await result
+    finally:
+        await sync_to_async(_close_old_connections)()
+
+
+def _close_old_connections() -> None:
+    from django.db import close_old_connections
+
+    with ignoring(Exception):  # A delivery that has succeeded must not be repeated for this.
+        close_old_connections()
+
+
+# A web framework gives each request a clean `scoped_session` of SQLAlchemy.
+
+
+def _session_keeper_for(source: object) -> Callable[[Hook], Any] | None:
+    """Return what gives a hook a session of its own, if `source` has a `scoped_session`."""
+    if _MAKE_SESSIONS.isdisjoint(class_names(type(source))):
+        return None
+    from .sqlalchemy import scoped_session_of
+
     scoped = scoped_session_of(source)
     if scoped is None:
         return None
@@ -75,7 +133,10 @@ class _OwnSession:
 
     @types.coroutine
     def around_each_step(self, result: Awaitable[object]) -> Generator[Any, Any, object]:
-        """Async hooks share a thread, and so a scope. Each has it only between two awaits."""
+        """Await a hook with its session in scope.
+
+        Async hooks share a thread, and so a scope. Each has it only between two awaits.
+        """
         steps = result.__await__()
         resume = functools.partial(steps.send, None)
         while True:

@@ -159,7 +159,7 @@ def test_forked_workers_do_not_share_a_random_sequence():
     script = """
 import os, random
 from spanner_retry import RetryPolicy
-from tests.rules.test_schedule import schedule_of
+from tests.state.test_schedule import schedule_of
 if os.fork():
     os.wait()
 random.seed(0)

@@ -13,8 +13,8 @@ from spanner_retry._outbox.rows import OUTBOX
 from spanner_retry.idempotency import run_once
 from spanner_retry.outbox import Relay
 
-from .harness import UNTOUCHED
-from .outbox.kit import Mail, edit, stored
+from ..harness import UNTOUCHED
+from ..outbox.kit import Mail, edit, stored
 
 both_dialects = pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])
 

@@ -42,6 +42,7 @@ from ..harness import (
     said,
     time_limit,
 )
+from ..wire_faults import inject
 
 
 class TimeLimit(Exception):
@@ -170,7 +171,7 @@ def test_a_time_limit_in_dml_ends_the_call_even_if_the_callback_swallows_it(thre
     def callback(txn):
         bank.note()
         txn.execute_update(DEBIT)
-        bank.faults._inject("dml", expiring(expire))
+        inject(bank.faults, "dml", expiring(expire))
         with contextlib.suppress(Exception):
             txn.execute_update(CREDIT)
 
@@ -185,7 +186,7 @@ def test_a_time_limit_is_not_taken_for_the_error_that_it_looks_like(threads_bank
     bank, limit = threads_bank, kind("Out of time")
 
     with time_limit(limit) as expire, pytest.raises(kind) as caught:
-        bank.faults._inject(at, expiring(expire))
+        inject(bank.faults, at, expiring(expire))
         bank.run(bank.transfer)
 
     assert caught.value is limit
@@ -203,7 +204,7 @@ def test_a_time_limit_during_rollback(threads_bank):
             raise ValueError
 
     with time_limit(TimeLimit()) as expire, pytest.raises(TimeLimit) as caught:
-        bank.faults._inject("rollback", expiring(expire))
+        inject(bank.faults, "rollback", expiring(expire))
         bank.run(callback)
 
     assert said(caught.value) == ["not committed"]
@@ -216,7 +217,7 @@ def test_a_time_limit_during_a_commit_that_follows_an_abort(threads_bank, applie
 
     with time_limit(TimeLimit()) as expire, pytest.raises(TimeLimit) as caught:
         bank.faults.abort()
-        bank.faults._inject("commit", expiring(expire, forward=applied))
+        inject(bank.faults, "commit", expiring(expire, forward=applied))
         if not applied:
             bank.faults.abort()
         bank.run(bank.transfer)
@@ -229,7 +230,7 @@ def test_a_time_limit_during_a_commit_that_follows_an_abort(threads_bank, applie
 def test_a_second_ctrl_c_does_not_wait_for_the_commit(threads_bank):
     bank = threads_bank
     with time_limit(KeyboardInterrupt) as expire, pytest.raises(KeyboardInterrupt) as caught:
-        bank.faults._inject("commit", expiring(expire), times=2)
+        inject(bank.faults, "commit", expiring(expire), times=2)
         bank.run(bank.transfer, policy=RetryPolicy(grace=20))
 
     assert said(caught.value) == ["unknown"]
@@ -448,7 +449,7 @@ def test_a_timeout_around_an_inner_call_does_not_carry_its_note_out(asyncio_bank
 def test_a_time_limit_around_asyncio_run_gets_the_note(threads_bank, spanner_async_database):
     bank = threads_bank
     with time_limit(TimeLimit) as expire, pytest.raises(TimeLimit) as caught:
-        bank.faults._inject("commit", expiring(expire))
+        inject(bank.faults, "commit", expiring(expire))
         asyncio.run(run_with_retry_async(spanner_async_database, bank.transfer))
     assert (said(caught.value), bank.receipts) == (["committed"], [1])
 
