@@ -40,9 +40,7 @@ class Store:
     """Sends the outbox's requests, and runs its transactions."""
 
     def __init__(self, database: Any, driver: Driver) -> None:
-        self.request_timeout = (
-            LONGEST_REQUEST  # The seconds that a request may take, with its resends.
-        )
+        self.request_timeout = LONGEST_REQUEST  # In seconds, for a request and its resends.
         self.database = database
         self.driver = driver
         self._dialect = ""

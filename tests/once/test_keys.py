@@ -26,7 +26,7 @@ from spanner_retry.testing import FakeDatabase
 
 from .. import chaos, rivals
 from .. import wire_faults as wire
-from ..harness import MOVED_ONCE, UNTOUCHED, decorated, done
+from ..harness import DEBIT, MOVED_ONCE, UNTOUCHED, decorated, done
 from ..wire_faults import forget_rpcs, inject
 
 pytestmark = pytest.mark.with_tables
@@ -89,7 +89,7 @@ def test_another_request_under_the_same_key_is_refused(bank, pay):
         pytest.fail("it ran")
 
     bank.once("k", pay, 1)
-    for callback, order in (pay, 2), (refund, 1):
+    for callback, order in *[(pay, other) for other in range(2, 8)], (refund, 1):
         with pytest.raises(KeyReused, match=r"earlier call .* did commit") as caught:
             bank.once("k", callback, order, policy=RetryPolicy(retry_on=Exception))
     assert bank.balances() == MOVED_ONCE
@@ -138,6 +138,22 @@ def test_a_key_that_collides_at_commit_reruns_the_attempt(bank, users_row):
         [1],
         1,
     )
+
+
+@pytest.mark.parametrize("refusal", ["ALREADY_EXISTS", "FAILED_PRECONDITION"])
+def test_if_a_refused_commits_key_cannot_be_read_only_a_collision_is_rerun(bank, pay, refusal):
+    def refuse(rpc):
+        rpc.roll_back()
+        bank.faults.fail("PERMISSION_DENIED", "read")
+        rpc.fail(refusal)
+
+    inject(bank.faults, "commit", refuse)
+    if refusal == "ALREADY_EXISTS":
+        assert (bank.once("k", pay, 1), bank.receipts) == ("paid", [2])
+    else:
+        with pytest.raises(api.FailedPrecondition) as raised:
+            bank.once("k", pay, 1)
+        assert "Call again with the same key" in raised.value.__notes__[0]
 
 
 def test_a_collision_of_the_users_own_comes_out(bank):
@@ -203,12 +219,23 @@ def test_the_largest_result(threads_bank):
         assert threads_bank.once("k", lambda txn, text: text, largest) == largest
 
 
-@pytest.mark.parametrize("retention", [None, 3600, timedelta(days=400)])
+@pytest.mark.parametrize("retention", [None, 3600, timedelta(days=36_500)])
 def test_retention(threads_bank, retention):
     threads_bank.once("k", lambda txn, n: n, 1, idempotency_retention=retention)
     [[expires, written]] = stored(threads_bank, "expires_at, written_at")
     expected = {None: timedelta(days=7), 3600: timedelta(hours=1)}.get(retention, retention)
     assert abs(expires - written - expected) < timedelta(seconds=5)
+
+
+def test_a_key_is_written_in_the_oldest_format_that_can_hold_it(threads_bank):
+    def echo(txn, value):
+        return value
+
+    threads_bank.once("a", echo, "plain", idempotency_fingerprint=1)
+    threads_bank.once("b", echo, {1}, idempotency_fingerprint=1)
+    threads_bank.once("c", echo, "named")
+    formats = dict(stored(threads_bank, "result, format_version"))
+    assert formats == {'"plain"': 1, '{"$set":[1]}': 3, '"named"': 3}
 
 
 def test_a_key_counts_for_as_long_as_its_row_is_there(threads_bank):
@@ -261,6 +288,7 @@ class TestTheDecorator:
             {"idempotency_key": str, "idempotency_fingerprint": 1},
             {"idempotency_key": str, "idempotency_retention": 0},
             {"idempotency_key": str, "idempotency_retention": 1e30},
+            {"idempotency_key": str, "idempotency_retention": timedelta(days=36_501)},
         ],
     )
     def test_mistakes_show_at_decoration(self, options):
@@ -303,6 +331,27 @@ class TestJoined:
 
         assert asyncio_bank.run(lambda txn: asyncio.gather(inner(1), inner(1))) == ["moved"] * 2
         assert asyncio_bank.balances() == MOVED_ONCE
+
+    @pytest.mark.parametrize("failure", ["its read", "its function"])
+    def test_one_that_waits_hears_at_once_that_the_first_has_failed(self, asyncio_bank, failure):
+        bank = asyncio_bank
+
+        @decorated(bank, bank.database, join=True, idempotency_key=str)
+        async def inner(txn, order):
+            await bank.transfer(txn)
+            raise LookupError
+
+        async def outer(txn):
+            await txn.execute_update(DEBIT)
+            if failure == "its read":
+                bank.faults.fail("PERMISSION_DENIED", "read")
+            async with asyncio.timeout(5):
+                await asyncio.gather(inner(1), inner(1), return_exceptions=True)
+            bank.seen.append("both ended")
+
+        with pytest.raises(TransactionUsageError, match="earlier function with this"):
+            bank.run(outer)
+        assert (bank.seen, bank.balances()) == (["both ended"], UNTOUCHED)
 
     def test_twice_for_different_requests(self, bank, inner):
         async def outer(txn):

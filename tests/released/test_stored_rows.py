@@ -121,6 +121,13 @@ def released(request, spanner_emulator):
     return load(spanner_emulator, FIXTURE, request.param), json.loads(FIXTURE.read_text())
 
 
+@pytest.mark.parametrize("dialect", ["googlesql", "postgresql"])
+def test_a_new_database_gets_the_tables_that_were_released(dialect):
+    fixtures = [json.loads(path.read_text()) for path in FIXTURE.parent.glob("stored-*.json")]
+    released = {each for fixture in fixtures for each in fixture["ddl"].get(dialect, [])}
+    assert set(schema.ddl(dialect)) == released
+
+
 def test_stored_keys_give_their_results(released):
     def pay(txn, order, *more, **fields):
         pytest.fail("it ran again")
