@@ -9,6 +9,8 @@ ever undoing another thread's change. There are three kinds of data, and `clean_
   finds and notes them, with the help of `files` and, for SQLAlchemy, of `mapped`.
 - Iterators, which `iterators` records, so that each attempt gets the same items.
 
+If a file or an iterator has been read and cannot go back, `spent` refuses the rerun.
+
 docs/reference/reruns.md has the rule as a user needs it. No framework is imported for any of this.
 """
 

@@ -29,8 +29,9 @@ from .frameworks import (
     stream_of,
     with_what_functions_carry,
 )
-from .iterators import Recording, Recordings, check_nothing_is_spent
+from .iterators import Recording, Recordings
 from .own_data import CannotRerun, Holdings, OwnData, live
+from .spent import check_nothing_is_spent, files_it_may_read, files_it_positions
 from .survey import Survey
 
 _FEW = 3
@@ -48,7 +49,8 @@ class CleanSlate(Participant):
         self._memory: Memory | None = None  # It stays so if no framework's object is found.
         self._containers: list[object] = []  # The user's own, which a request does not own.
         self._iterator_used_the_transaction = False
-        self._read_by_an_iterator: set[int] = set()  # The ids of files.
+        self._globals: set[int] = set()  # Their ids. One that a request refers to stays shared.
+        self._not_to_rewind: set[int] = set()  # The ids of files that others read too.
 
         # Of the latest attempt.
         self._attempt: Attempt | None = None
@@ -91,6 +93,7 @@ class CleanSlate(Participant):
             return
         if is_first:
             self._note_the_frameworks_objects(survey)
+            self._note_files(survey)
             self._recordings.start(survey)
         self._holdings.hold(given, to_change=False)
         own = self._own_data = OwnData(self.is_put_back)
@@ -133,13 +136,26 @@ class CleanSlate(Participant):
             if is_stream(type(each)) and id(each) not in memory.files:
                 memory.files[id(each)] = FilePosition(each, is_upload=False)
 
+    def _note_files(self, survey: Survey) -> None:
+        """Note each file that the function's code reads, also if `self` or a service holds it.
+
+        Others may be using such a file. So it is not rewound if it is in a global, if an
+        overlapping call reads it too, or if the function goes to a position by itself.
+        """
+        for path, file in files_it_may_read(survey):
+            stream, noted = stream_of(file), self._started_memory().files
+            if id(stream) not in noted:
+                noted[id(stream)] = FilePosition(stream, is_upload=stream is not file)
+                if path.root.is_global or id(stream) in files_it_positions(survey):
+                    self._not_to_rewind.add(id(stream))
+            self._holdings.hold([stream], to_change=True)
+
     def _started_memory(self) -> Memory:
         if self._memory is None:
             shared = getattr(callables.innermost(self._callback.given), "__globals__", {})
             held = *self._containers, *list(shared.values())
-            # A global that a request only refers to stays shared.
             given = set(map(id, self._callback.arguments()))
-            self._holdings.shared |= set(map(id, list(shared.values()))) - given
+            self._globals = set(map(id, list(shared.values()))) - given
             self._memory = Memory(note_for, {id(v) for v in held if container_base(type(v))})
         return self._memory
 
@@ -156,7 +172,7 @@ class CleanSlate(Participant):
                 work_listeners.reset(token)
             for file, position in zip(files, positions, strict=True):
                 if file.position_now() != position:
-                    self._read_by_an_iterator.add(id(file.stream))
+                    self._not_to_rewind.add(id(file.stream))
         item = recording.items[-1:]
         if type(item[0]) in SCALARS:
             return
@@ -210,11 +226,12 @@ class CleanSlate(Participant):
             if not (asked_for_it or is_lifted):
                 left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))
                 with live.lock:
-                    self._own_data.put_back(self._holdings.shared, left_to_a_hook)
+                    self._own_data.put_back(self._holdings.shared | self._globals, left_to_a_hook)
             rewound = set[int]()
             if self._memory is not None:
                 self._memory.restore()
-                rewound = self._memory.rewind_files(but_not=self._read_by_an_iterator)
+                with live.lock:
+                    rewound = self._memory.rewind_files(self._not_to_rewind | self._holdings.shared)
             if asked_for_it:
                 self._recordings.go_on_in_the_closure()
             else:

@@ -37,10 +37,16 @@ class FilePosition:
     def is_where_it_was(self) -> bool:
         return self._start is not None and self.position_now() == self._start
 
+    def can_rewind(self) -> bool:
+        """Whether it has a position to go back to, and is known to hold what it held."""
+        with ignoring(*_CANNOT):
+            return self._position is not None and _content_mark(self.stream) == self._content
+        return False
+
     def rewind(self) -> bool:
         """Go back to that position, and say whether that could be done."""
         with ignoring(*_CANNOT):
-            if self._position is not None and _content_mark(self.stream) == self._content:
+            if self.can_rewind():
                 self.stream.seek(self._position)
                 return True
         return False

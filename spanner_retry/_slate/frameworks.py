@@ -116,6 +116,11 @@ def is_stream(kind: type) -> bool:
     return issubclass(kind, io.IOBase) or "tempfile._TemporaryFileWrapper" in class_names(kind)
 
 
+def is_a_file(kind: type) -> bool:
+    """Whether it is a stream or an upload."""
+    return is_stream(kind) or note_for(kind) is _upload
+
+
 def services_on(path: Path) -> list[object]:
     """The objects that a bound path leads through, and that are of no kind known to be data."""
     services = []

@@ -29,10 +29,7 @@ from .._runtime.code.paths import (
 from .._runtime.code.scopes import Origin, Role
 from .._runtime.fork import reset_now_and_after_fork
 from . import states
-from .frameworks import (
-    note_for,
-    services_on,
-)
+from .frameworks import note_for, services_on
 from .states import Keeper, Parts
 from .survey import EVERY_ATTRIBUTE, AssignedVariable, Change
 

@@ -2,6 +2,8 @@
 
 # ruff: noqa: SIM115
 
+import csv
+import dataclasses
 import functools
 import gzip
 import io
@@ -16,8 +18,11 @@ import pytest
 from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
-from spanner_retry import TransactionUsageError, current_attempt
+from spanner_retry import TransactionUsageError, current_attempt, run_with_retry
 from spanner_retry._slate.frameworks import DEEPEST, FIRST_LOOK
+from spanner_retry.testing import FakeDatabase
+
+from ..harness import apart
 
 TEXT = b"one\ntwo\nthree\n"
 READ = None
@@ -168,3 +173,98 @@ def test_noting_a_file_reads_none_of_it(twice_aborted, path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 5 << 20
+
+
+class Importer:
+    """An ordinary object that holds a file."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def reads(self, txn):
+        return self.file.read().split()
+
+    def loops(self, txn):
+        return [line.strip() for line in self.file]
+
+    def hands_it_on(self, txn):
+        return [word for [word] in csv.reader(self.file)]
+
+    def starts_anew(self, txn):
+        self.file.seek(0)
+        return self.file.read().split()
+
+    def logs(self, txn):
+        print("attempt", file=self.file)
+
+
+@dataclasses.dataclass
+class Job:
+    file: object
+
+
+WORDS = TEXT.decode().split()
+WAYS = ["reads", "loops", "hands_it_on"]
+SHARED = Importer(None)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("held_by", ["self", "an argument", "a dataclass", "the closure"])
+@pytest.mark.parametrize("kind", ["StringIO", "text"])
+def test_one_that_an_object_holds_goes_back_too(twice_aborted, kind, held_by, way, path):
+    method = getattr(Importer, way)
+    with FILES[kind](path) as file:
+        holder = Job(file) if held_by == "a dataclass" else Importer(file)
+        call = {
+            "self": [types.MethodType(method, holder)],
+            "the closure": [lambda txn: method(holder, txn)],
+        }.get(held_by, [lambda txn, given: method(given, txn), holder])
+        assert twice_aborted.run(*call) == WORDS
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("why", ["a global", "a pipe", "another call has it"])
+def test_reading_one_that_may_not_go_back_refuses_the_rerun(why, way, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(writer)
+    importer, database = Importer(io.StringIO(TEXT.decode())), FakeDatabase(aborts=1)
+    method = getattr(Importer, way)
+
+    def with_a_global(txn):
+        return method(SHARED, txn)
+
+    def beside_another_call(txn):
+        if current_attempt().number == 1:
+            apart(run_with_retry, FakeDatabase(), importer.starts_anew)
+        return method(importer, txn)
+
+    monkeypatch.setattr(SHARED, "file", importer.file)
+    with open(reader) as pipe, pytest.raises(TransactionUsageError, match="may have used up"):
+        callbacks = {"a global": with_a_global, "a pipe": getattr(Importer(pipe), way)}
+        run_with_retry(database, callbacks.get(why, beside_another_call))
+
+
+def test_an_upload_in_self_goes_back(twice_aborted):
+    with filled(tempfile.TemporaryFile()) as file:
+        assert twice_aborted.run(Importer(FileStorage(file, "name")).reads) == TEXT.split()
+
+
+def test_a_shared_one_that_the_function_positions_is_not_touched(twice_aborted):
+    class Watched(io.StringIO):
+        seeks = 0
+
+        def seek(self, position):
+            self.seeks += 1
+            return super().seek(position)
+
+    importer = Importer(Watched(TEXT.decode()))
+    assert (twice_aborted.run(importer.starts_anew), importer.file.seeks) == (WORDS, 3)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("kind", ["StringIO", "w", "w+", "a+"])
+def test_a_shared_log_refuses_nothing(twice_aborted, kind, is_global, tmp_path, monkeypatch):
+    with io.StringIO() if kind == "StringIO" else (tmp_path / "log").open(kind) as log:
+        monkeypatch.setattr(SHARED, "file", log)
+        twice_aborted.run((lambda txn: SHARED.logs(txn)) if is_global else Importer(log).logs)
+        assert log.tell() == 3 * len("attempt\n")
