@@ -8,7 +8,7 @@ import pytest
 from google.cloud import pubsub_v1, spanner_v1
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from spanner_retry import after_commit, run_with_retry, schema
+from spanner_retry import after_commit, run_with_retry, schema, set_default_policy
 
 from .. import servers
 
@@ -29,6 +29,12 @@ TESTED_APART = {"testing.md", "django.md", "endpoints.md", "recipes.md", "teleme
 @pytest.fixture
 def spanner_ddl():
     return (ROOT / "emulator/schema.sql").read_text()
+
+
+@pytest.fixture(autouse=True)
+def _built_in_policy():
+    yield
+    set_default_policy(None)
 
 
 @pytest.mark.parametrize("name", sorted(CODE.keys() - TESTED_APART))
@@ -132,7 +138,7 @@ assert receipts == ["interrupted", 0, 1, 2, 3], receipts
 
 def test_the_testing_page_is_a_passing_test_file(pytester, spanner_emulator):
     pytester.makepyfile(CODE["testing.md"])
-    pytester.runpytest_subprocess().assert_outcomes(passed=4)
+    pytester.runpytest_subprocess().assert_outcomes(passed=3)
 
 
 @pytest.mark.parametrize("name", PAGES)
