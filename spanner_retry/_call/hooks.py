@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 
 from .._runtime import callables
 from .._runtime.callables import innermost, name_of, package_of
-from .._runtime.code.scopes import Arguments, enter, layers_of
+from .._runtime.code.scopes import Arguments, add_new, enter, layers_of
 from .._runtime.drivers import Driver, Job, discard
 from .._runtime.interruptions import is_interruption, raise_if_interruption, related
 from .._state.attempt import Attempt, Stage, cannot_write
@@ -345,7 +345,7 @@ def stored_function_behind(hook: Any) -> str | None:
         for number, call in scope.uses.calls.items():
             called += [target for target, _ in scope.targets(call)]
             if scope.depth < _DEEPEST:
-                scopes += scope.callees(number)
+                add_new(scopes, scope.callees(number))
     for layer in [layer for target in called for layer in layers_of(target)]:
         if type(layer) is FunctionType and layer in _stored_functions:
             return name_of(layer)

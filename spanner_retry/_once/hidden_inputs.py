@@ -33,7 +33,7 @@ from .._runtime.code.paths import (
     namespace_of,
 )
 from .._runtime.code.scanning import CHANGING_METHODS, TAKING_METHODS, CallSite, Uses, uses_of
-from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given
+from .._runtime.code.scopes import Arguments, Origin, Role, Scope, add_new, enter, given
 from .._slate.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
@@ -56,8 +56,8 @@ def scopes_of(fn: Callable[..., Any], before: tuple[Any, ...]) -> list[Scope]:
     for scope in scopes:
         if scope.depth < _DEEPEST and not _is_anothers_method(scope):
             for number in scope.uses.calls:
-                scopes += scope.callees(number)
-            scopes += _overridden_by(scope) + _properties_read_by(scope)
+                add_new(scopes, scope.callees(number))
+            add_new(scopes, _properties_read_by(scope))
     return scopes
 
 
@@ -129,17 +129,6 @@ def _is_anothers_method(scope: Scope) -> bool:
         return False
     receivers = scope.bound([Path("self")])
     return not [path for path in receivers if path.root.name == "self" and not path.steps]
-
-
-def _overridden_by(scope: Scope) -> list[Scope]:
-    """The methods of the same name in the bases, if it calls `super()`."""
-    code, receivers = scope.function.__code__, scope.bound([Path("self")])
-    if "super" not in code.co_names or not receivers:
-        return []
-    methods = [vars(base).get(code.co_name) for base in type(receivers[0].root.top).__mro__]
-    later = methods[methods.index(scope.function) + 1 :] if scope.function in methods else []
-    first = [method for method in later if method is not None][:1]
-    return [each for method in first for each in enter(method, Arguments([receivers]), None, scope)]
 
 
 def _properties_read_by(scope: Scope) -> list[Scope]:

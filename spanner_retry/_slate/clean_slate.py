@@ -31,7 +31,7 @@ from .frameworks import (
 )
 from .iterators import Recording, Recordings
 from .own_data import CannotRerun, Holdings, OwnData, live
-from .spent import check_nothing_is_spent, files_it_may_read, files_it_positions
+from .spent import check_nothing_is_spent, files_behind_a_memo, files_it_uses
 from .survey import Survey
 
 _FEW = 3
@@ -51,6 +51,7 @@ class CleanSlate(Participant):
         self._iterator_used_the_transaction = False
         self._globals: set[int] = set()  # Their ids. One that a request refers to stays shared.
         self._not_to_rewind: set[int] = set()  # The ids of files that others read too.
+        self._held_files: list[FilePosition] = []  # Those that others can reach, as in `self`.
 
         # Of the latest attempt.
         self._attempt: Attempt | None = None
@@ -73,6 +74,8 @@ class CleanSlate(Participant):
 
     def callback_ended(self, attempt: Attempt) -> None:
         self._own_data.callback_ended()
+        for file in self._held_files:
+            file.callback_ended()
         self._rollback_hooks = list(attempt.rollback_hooks)
 
     async def call_ended(self) -> None:
@@ -134,21 +137,25 @@ class CleanSlate(Participant):
         memory.note(*found)
         for each in found:
             if is_stream(type(each)) and id(each) not in memory.files:
-                memory.files[id(each)] = FilePosition(each, is_upload=False)
+                memory.files[id(each)] = FilePosition(each)
 
     def _note_files(self, survey: Survey) -> None:
-        """Note each file that the function's code reads, also if `self` or a service holds it.
-
-        Others may be using such a file. So it is not rewound if it is in a global, if an
-        overlapping call reads it too, or if the function goes to a position by itself.
-        """
-        for path, file in files_it_may_read(survey):
+        """Note each file that the function's code uses, also if `self` or a global holds it."""
+        for path, file in files_it_uses(survey):
             stream, noted = stream_of(file), self._started_memory().files
             if id(stream) not in noted:
-                noted[id(stream)] = FilePosition(stream, is_upload=stream is not file)
-                if path.root.is_global or id(stream) in files_it_positions(survey):
+                noted[id(stream)] = FilePosition(stream)
+                self._held_files.append(noted[id(stream)])
+                if path.root.is_global:
                     self._not_to_rewind.add(id(stream))
             self._holdings.hold([stream], to_change=True)
+
+    def _rewind_files(self, memory: Memory, survey: Survey) -> set[int]:
+        """Rewind those on whose position nothing else depends, and return their ids."""
+        in_use = {id(file.stream) for file in self._held_files if file.has_moved_since()}
+        but_not = self._not_to_rewind | in_use | files_behind_a_memo(survey)
+        with live.lock:
+            return memory.rewind_files(but_not | self._holdings.shared)
 
     def _started_memory(self) -> Memory:
         if self._memory is None:
@@ -230,8 +237,7 @@ class CleanSlate(Participant):
             rewound = set[int]()
             if self._memory is not None:
                 self._memory.restore()
-                with live.lock:
-                    rewound = self._memory.rewind_files(self._not_to_rewind | self._holdings.shared)
+                rewound = self._rewind_files(self._memory, self._survey)
             if asked_for_it:
                 self._recordings.go_on_in_the_closure()
             else:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -11,45 +12,59 @@ from .._call.context import current
 from .._runtime.interruptions import ignoring
 from .._state.attempt import Stage
 
-_CANNOT = OSError, ValueError  # What a pipe, a closed file and the like raise.
+_CANNOT = OSError, ValueError, AttributeError  # What a pipe, a closed file and the like raise.
 
 
 class FilePosition:
     """Where a file stood before the first attempt, and a mark of what it held."""
 
-    def __init__(self, stream: Any, *, is_upload: bool) -> None:
+    def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self._position: int | None = None  # Unless it may not be rewound.
-        self._start = self.position_now()
-        with ignoring(*_CANNOT, AttributeError):
-            is_in_memory = isinstance(_innermost(stream), io.BytesIO | io.StringIO)
-            is_temporary = type(stream).__module__ == tempfile.__name__
-            if is_upload or is_in_memory or is_temporary or not stream.writable():
-                self._content = _content_mark(stream)
-                self._position = stream.tell() if stream.seekable() else None
+        self.was_readable = is_readable(stream)
+        self._start = self._end = self.position_now()
+        self._content = self._content_now()
 
     def position_now(self) -> int | None:
         """Ask for the position. A pipe gives `None`, and so does a text file in a loop."""
-        with ignoring(*_CANNOT, AttributeError):
+        with ignoring(*_CANNOT):
             return int(self.stream.tell())
         return None
 
     def is_where_it_was(self) -> bool:
         return self._start is not None and self.position_now() == self._start
 
-    def can_rewind(self) -> bool:
-        """Whether it has a position to go back to, and is known to hold what it held."""
-        with ignoring(*_CANNOT):
-            return self._position is not None and _content_mark(self.stream) == self._content
-        return False
+    def was_written(self) -> bool:
+        return is_readable(self.stream) and self._content_now() != self._content
+
+    def callback_ended(self) -> None:
+        self._end = self.position_now()
+
+    def has_moved_since(self) -> bool:
+        """Whether it has since the callback ended, which shows that someone else is using it."""
+        return self.position_now() != self._end
 
     def rewind(self) -> bool:
         """Go back to that position, and say whether that could be done."""
         with ignoring(*_CANNOT):
-            if self.can_rewind():
-                self.stream.seek(self._position)
+            can_seek = self._start is not None and self.stream.seekable()
+            if can_seek and self.was_readable and not self.was_written():
+                self.stream.seek(self._start)
                 return True
         return False
+
+    def _content_now(self) -> object:
+        with ignoring(*_CANNOT):
+            if self.was_readable and self.stream.seekable():
+                return _content_mark(self.stream)
+        return None
+
+
+def is_readable(stream: Any) -> bool:
+    """Whether it is open for reading. A test tool's standard output is, but no program reads it."""
+    if stream not in (None, sys.stdout, sys.stderr):
+        with ignoring(*_CANNOT):
+            return bool(stream.readable())
+    return False
 
 
 def _innermost(stream: Any) -> Any:

@@ -244,7 +244,7 @@ def _upload(memory: Memory, upload: Any) -> None:
     _plain(memory, upload)
     stream = stream_of(upload)
     if stream is not None:
-        memory.files[id(stream)] = FilePosition(stream, is_upload=True)
+        memory.files[id(stream)] = FilePosition(stream)
         if hasattr(type(upload), "temporary_file_path"):
             memory.after_restoring.append(functools.partial(_bring_back_if_moved, stream))
 

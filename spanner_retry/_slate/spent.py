@@ -5,23 +5,45 @@ rerun, each iterator among those must have been replayed, and each file must be 
 """
 
 import itertools
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from .._runtime.callables import printable
-from .._runtime.code.paths import Path, everything_in
+from .._runtime.code.paths import EACH, Path, everything_in
 from .._runtime.code.scopes import Role
-from .._runtime.interruptions import ignoring
-from .files import FilePosition
-from .frameworks import is_a_file, note_for, services_on, stream_of
+from .files import FilePosition, is_readable
+from .frameworks import is_a_file, services_on, stream_of
 from .iterators import Recordings, is_one_shot
 from .own_data import CannotRerun
-from .survey import Survey
+from .survey import Survey, way_of
 
 _ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_STARTS_ANEW = "seek", "truncate"
+_DRAWS_ONE = {"next", "anext"}
+
+
+def files_it_uses(survey: Survey) -> list[tuple[Path, Any]]:
+    """The readable files and uploads that the function's code leads to, whoever holds them."""
+    found = []
+    for path in _paths_used(survey):
+        if any(map(is_a_file, set(map(type, path.root.some_at(path.steps))))):
+            found += [(path, each) for each in _objects(path) if is_readable(stream_of(each))]
+    return found
+
+
+def files_behind_a_memo(survey: Survey) -> set[int]:
+    """The ids of the streams whose shared holder may remember a part of what was read.
+
+    After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
+    """
+    _, memos = survey.assigned_attributes()
+    holders = {id(each) for path in memos for each in _holders(path)}
+    return {
+        id(stream_of(each))
+        for path in _paths_used(survey)
+        if not _is_its_own(path) and not holders.isdisjoint(map(id, _holders(path)))
+        for each in _objects(path)
+    }
 
 
 def check_nothing_is_spent(
@@ -31,18 +53,17 @@ def check_nothing_is_spent(
 
     `files` are those that were noted, by id, and `rewound` has ids too.
     """
-    is_fine = rewound | files_it_positions(survey)
-    consumed = _consumed(survey) + _files_on(_read_from(survey))
-    for path, file in _files_on(survey.handed_on):
-        stream = stream_of(file)
-        if not _may_be_a_log(stream, files.get(id(stream))):
-            consumed.append((path, file))
-    for path, value in consumed:
+    is_fine = rewound | _started_anew(survey)
+    behind_a_memo = files_behind_a_memo(survey)
+    for path, value in _consumed(survey, files):
         stream = stream_of(value)
-        if stream is not None:
-            is_spent = id(stream) not in is_fine and _was_read(stream, files.get(id(stream)))
-        else:
+        noted = files.get(id(stream))
+        if stream is None:
             is_spent = is_one_shot(value) and not recordings.can_replay(path, value)
+        elif is_readable(stream):
+            is_spent = id(stream) not in is_fine and (noted is None or not noted.is_where_it_was())
+        else:  # If the attempt has closed it, only a memo can do without it.
+            is_spent = noted is not None and noted.was_readable and id(stream) not in behind_a_memo
         if is_spent:
             raise CannotRerun(
                 f"An aborted attempt may have used up a {printable(type(value).__name__)} in "
@@ -51,75 +72,69 @@ def check_nothing_is_spent(
             )
 
 
-def files_it_may_read(survey: Survey) -> list[tuple[Path, Any]]:
-    """The files and uploads that the function reads or hands on, whoever holds them."""
-    return _files_on([*_read_from(survey), *survey.handed_on])
-
-
-def files_it_positions(survey: Survey) -> set[int]:
-    """The ids of the streams that each attempt starts anew by itself."""
-    paths = [path for path, method in survey.receivers if method in _STARTS_ANEW]
-    return {id(stream_of(each)) for path in paths for each in _objects(path)}
-
-
-def _files_on(paths: list[Path]) -> list[tuple[Path, Any]]:
-    """The files and uploads at the ends of those paths that can be read, each with its path."""
-    found = []
-    for path in paths:
-        kinds = set(map(type, path.root.some_at(path.steps)))
-        if any(map(is_a_file, kinds)):
-            found += [(path, each) for each in _objects(path) if _is_readable(stream_of(each))]
-    return found
-
-
-def _read_from(survey: Survey) -> list[Path]:
-    """What the function's own code loops over, or calls a reading method of."""
-    read = [path for path, method in survey.receivers if method.startswith(_READS)]
-    return survey.loops() + read
-
-
-def _consumed(survey: Survey) -> list[tuple[Path, Any]]:
-    """What the function may have read from. Of what it shares, only what it has looped over."""
-    found = []
-    for path in survey.loops():
-        for each in _objects(path):
-            if _is_its_own(path) or type(each) not in _ENDLESS:
-                found.append((path, each))
-    for path, method in survey.receivers:
-        if method.startswith(_READS) and _is_its_own(path):
-            found += [(path, each) for each in _objects(path)]
-    for path in filter(_is_its_own, survey.handed_on):
-        found += [(path, each) for each in everything_in(_objects(path))]
+def _consumed(survey: Survey, files: Mapping[int, FilePosition]) -> list[tuple[Path, Any]]:
+    """The files and the iterators that the function may have read from, and does not make anew."""
+    found = [(path, each) for path in survey.loops() for each in _objects(path)]
+    for path, names, method_call, _ in survey.touches:
+        if method_call is not None:
+            [method] = names
+            if method.startswith(_READS if _is_its_own(path) else "read"):
+                found += [(path, each) for each in _objects(path)]
+        elif _is_its_own(path):
+            found += [(path, each) for each in everything_in(_objects(path))]
+        else:
+            found += [(path, each) for each in _objects(path) if _is_drained(each, names, files)]
     kinds = {type(each): each for _, each in found}
-    one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or note_for(kind)}
-    return [(path, each) for path, each in found if type(each) in one_shots or stream_of(each)]
+    one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
+    made_anew = set(map(way_of, survey.assigned_attributes()[0]))
+    return [
+        (path, each)
+        for path, each in found
+        if type(each) in one_shots
+        if _is_its_own(path) or not (type(each) in _ENDLESS or way_of(path) in made_anew)
+    ]
+
+
+def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
+    """Whether to assume so, if a function of one of those names is handed it.
+
+    `next` only draws from an iterator, as from a source of ids. A file that has grown is a log.
+    """
+    stream = stream_of(shared)
+    if stream is None:
+        return _DRAWS_ONE.isdisjoint(by)
+    return id(stream) not in files or not files[id(stream)].was_written()
+
+
+def _started_anew(survey: Survey) -> set[int]:
+    """The ids of the streams that the function puts at a fixed position before it reads them."""
+    is_first_moved: dict[int, bool] = {}
+    for path, names, method_call, _ in sorted(survey.touches, key=lambda touch: touch.order):
+        moves = method_call is not None and (
+            names == {"truncate"} or (names == {"seek"} and len(method_call.args) == 1)
+        )
+        if moves or method_call is None or any(name.startswith(_READS) for name in names):
+            for each in _objects(path):
+                is_first_moved.setdefault(id(stream_of(each)), moves)
+    return {key for key, moves in is_first_moved.items() if moves}
+
+
+def _paths_used(survey: Survey) -> list[Path]:
+    """All that it loops over, calls a method of or hands on, and the items of a shared one."""
+    shared = [path for path in survey.handed_on if path.root.role is Role.SHARED]
+    items = filter(None, [path.then(EACH) for path in shared])
+    return [*survey.loops(), *[touch.path for touch in survey.touches], *items]
 
 
 def _objects(path: Path) -> list[Any]:
-    return [] if path.wraps else path.root.at(path.steps)
+    is_real = not path.wraps and (path.steps or not path.root.is_built)
+    return path.root.at(path.steps) if is_real else []
+
+
+def _holders(path: Path) -> list[Any]:
+    return path.root.at(path.steps[:-1]) if path.steps else []
 
 
 def _is_its_own(path: Path) -> bool:
     """Whether it was given, and is not kept by a service."""
     return path.root.role is not Role.SHARED and not services_on(path)
-
-
-def _is_readable(stream: Any) -> bool:
-    if stream in (None, sys.stdout, sys.stderr):
-        return False
-    with ignoring(OSError, ValueError):  # It is closed, and may have been read before that.
-        return bool(stream.readable())
-    return True
-
-
-def _was_read(stream: Any, noted: FilePosition | None) -> bool:
-    return _is_readable(stream) and (noted is None or not noted.is_where_it_was())
-
-
-def _may_be_a_log(stream: Any, noted: FilePosition | None) -> bool:
-    """Whether a library that was handed it may have moved it by writing, and not by reading."""
-    if noted is not None and noted.can_rewind():
-        return False
-    with ignoring(OSError, ValueError):
-        return bool(stream.writable())
-    return False

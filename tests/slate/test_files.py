@@ -18,7 +18,7 @@ import pytest
 from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
-from spanner_retry import TransactionUsageError, current_attempt, run_with_retry
+from spanner_retry import TransactionUsageError, after_rollback, current_attempt, run_with_retry
 from spanner_retry._slate.frameworks import DEEPEST, FIRST_LOOK
 from spanner_retry.testing import FakeDatabase
 
@@ -51,6 +51,8 @@ FILES = {
     "StringIO": lambda path: io.StringIO(TEXT.decode()),
     "binary": lambda path: path.open("rb"),
     "text": lambda path: path.open(),
+    "open for update": lambda path: path.open("r+b"),
+    "temporary": lambda path: filled(tempfile.TemporaryFile()),
     "wrapped": lambda path: io.TextIOWrapper(io.BytesIO(TEXT)),
     "gzip": lambda path: gzip.open(io.BytesIO(gzip.compress(TEXT))),
     "spooled": lambda path: filled(tempfile.SpooledTemporaryFile()),
@@ -115,19 +117,21 @@ def test_one_that_the_functions_code_leads_to_is_found_however_far_in(twice_abor
     assert twice_aborted.run(callback, data) == [TEXT]
 
 
-@pytest.mark.parametrize("why", ["writable", "iterated", "pipe", "closed", "changed on disk"])
+@pytest.mark.parametrize("why", ["written", "iterated", "pipe", "closed", "changed on disk"])
 def test_one_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path):
     reader, writer = os.pipe()
     os.close(writer)
 
     def callback(txn, file):
         file.read(1)
-        if why == "closed":
+        if why == "written":
+            file.write(TEXT.decode())
+        elif why == "closed":
             file.close()
         elif why == "changed on disk":
             os.utime(path, (0, 0))
 
-    with open(reader) as pipe, path.open("r+" if why == "writable" else "r") as file:
+    with open(reader) as pipe, path.open("r+" if why == "written" else "r") as file:
         if why == "iterated":
             next(file)  # tell() fails from here on.
         with pytest.raises(TransactionUsageError, match="TextIOWrapper in `file`"):
@@ -179,7 +183,7 @@ class Importer:
     """An ordinary object that holds a file."""
 
     def __init__(self, file):
-        self.file = file
+        self.file, self.header = file, None
 
     def reads(self, txn):
         return self.file.read().split()
@@ -194,6 +198,40 @@ class Importer:
         self.file.seek(0)
         return self.file.read().split()
 
+    def peeks(self, txn):
+        first = self.file.readline()
+        self.file.seek(0)
+        return [first.strip(), *self.file.read().split()[1:]]
+
+    def passes_its_method_on(self, txn):
+        return [line.strip() for line in iter(self.file.readline, "")]
+
+    def __iter__(self):
+        yield from self.file
+
+    def loops_over_itself(self, txn):
+        return [line.strip() for line in self]
+
+    def remembers_the_header(self, txn):
+        if self.header is None:
+            self.header = self.file.readline()
+        return list(self.file)
+
+    def opens_it_anew(self, txn, path):
+        self.file = path.open()
+        with self.file:
+            return self.file.read().split()
+
+    def closes_it(self, txn):
+        with self.file:
+            return self.file.read()
+
+    def loads_it_once(self, txn):
+        if self.header is None:
+            with self.file:
+                self.header = self.file.read()
+        return self.header.split()
+
     def logs(self, txn):
         print("attempt", file=self.file)
 
@@ -204,7 +242,7 @@ class Job:
 
 
 WORDS = TEXT.decode().split()
-WAYS = ["reads", "loops", "hands_it_on"]
+WAYS = ["reads", "loops", "hands_it_on", "peeks", "passes_its_method_on"]
 SHARED = Importer(None)
 
 
@@ -222,7 +260,7 @@ def test_one_that_an_object_holds_goes_back_too(twice_aborted, kind, held_by, wa
         assert twice_aborted.run(*call) == WORDS
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "peeks"])
 @pytest.mark.parametrize("why", ["a global", "a pipe", "another call has it"])
 def test_reading_one_that_may_not_go_back_refuses_the_rerun(why, way, monkeypatch):
     reader, writer = os.pipe()
@@ -235,7 +273,7 @@ def test_reading_one_that_may_not_go_back_refuses_the_rerun(why, way, monkeypatc
 
     def beside_another_call(txn):
         if current_attempt().number == 1:
-            apart(run_with_retry, FakeDatabase(), importer.starts_anew)
+            apart(run_with_retry, FakeDatabase(), importer.reads)
         return method(importer, txn)
 
     monkeypatch.setattr(SHARED, "file", importer.file)
@@ -249,16 +287,43 @@ def test_an_upload_in_self_goes_back(twice_aborted):
         assert twice_aborted.run(Importer(FileStorage(file, "name")).reads) == TEXT.split()
 
 
-def test_a_shared_one_that_the_function_positions_is_not_touched(twice_aborted):
-    class Watched(io.StringIO):
-        seeks = 0
+def test_so_does_one_that_an_object_yields_from(twice_aborted):
+    assert twice_aborted.run(Importer(io.StringIO(TEXT.decode())).loops_over_itself) == WORDS
 
-        def seek(self, position):
-            self.seeks += 1
-            return super().seek(position)
 
-    importer = Importer(Watched(TEXT.decode()))
-    assert (twice_aborted.run(importer.starts_anew), importer.file.seeks) == (WORDS, 3)
+def test_a_global_one_may_be_read_if_each_attempt_starts_it_anew(twice_aborted, monkeypatch):
+    monkeypatch.setattr(SHARED, "file", io.StringIO(TEXT.decode()))
+    assert twice_aborted.run(lambda txn: SHARED.starts_anew(txn)) == WORDS
+
+
+def test_but_not_if_it_reads_before_it_does_so(twice_aborted, monkeypatch):
+    monkeypatch.setattr(SHARED, "file", io.StringIO(TEXT.decode()))
+    with pytest.raises(TransactionUsageError, match="StringIO in `SHARED`"):
+        twice_aborted.run(lambda txn: SHARED.peeks(txn))
+
+
+def test_an_object_may_open_its_file_in_each_attempt_or_load_it_once(twice_aborted, path):
+    assert twice_aborted.run(Importer(None).opens_it_anew, path) == WORDS
+    importer = Importer(path.open())
+    assert [twice_aborted.run(importer.loads_it_once) for _ in range(2)] == [WORDS] * 2
+
+
+@pytest.mark.parametrize("way", ["remembers_the_header", "closes_it"])
+def test_but_not_close_it_or_remember_a_part_of_it(twice_aborted, way):
+    with pytest.raises(TransactionUsageError, match="StringIO in `self`"):
+        twice_aborted.run(getattr(Importer(io.StringIO(TEXT.decode())), way))
+
+
+def test_one_that_someone_else_moves_while_the_call_waits_is_left_to_them():
+    importer = Importer(io.StringIO(TEXT.decode()))
+
+    def callback(txn):
+        after_rollback(importer.file.seek, 4)
+        return importer.reads(txn)
+
+    with pytest.raises(TransactionUsageError, match="StringIO in `importer`"):
+        run_with_retry(FakeDatabase(aborts=1), callback)
+    assert importer.file.tell() == 4
 
 
 @pytest.mark.parametrize("is_global", [False, True])

@@ -288,7 +288,6 @@ class TestWhenWeCannotTell:
             lambda txn, order: order.add_line(),
             lambda txn, order: [each.add_fee() for each in [order]],
             lambda txn, order: getattr(order, "add_" + "fee")(),
-            lambda txn, order: functools.partial(Order.add_fee, order)(),
         ],
     )
     def test_a_records_own_method(self, change):

@@ -143,15 +143,20 @@ def fields_of(value: object) -> dict[str, Any]:
     return fields
 
 
-def attribute_of(value: object, name: str) -> Any:
-    """`getattr`, but `MISSING` where that would have to run a property or a `__getattr__`."""
+def attribute_of(value: object, name: str, after: object = None) -> Any:
+    """`getattr`, but `MISSING` where that would have to run a property or a `__getattr__`.
+
+    With `after`, it looks only in the bases that follow that class, as `super()` does.
+    """
     namespace = namespace_of(value)
-    if name in namespace:
+    if name in namespace and after is None:
         return namespace[name]
     is_a_class = issubclass(type(value), type)
     kind: Any = value if is_a_class else type(value)
-    found = MISSING
-    for base in kind.__mro__:
+    found, bases = MISSING, kind.__mro__
+    if after is not None and after in bases:
+        bases = bases[bases.index(after) + 1 :]
+    for base in bases:
         if name in base.__dict__:
             found = base.__dict__[name]
             break

@@ -23,13 +23,16 @@ Value = frozenset[Path]  # All that an expression may be.
 
 _NOTHING: Value = frozenset()
 _MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything below their roots.
+IMPORT = "import "  # How the root of a path starts if the function imports that module itself.
 TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
 # How many new containers these put around the items of their receiver, or of their arguments.
 _METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
 _METHODS |= {"copy": 1, "keys": 1, "values": 1, "items": 2}
-_FUNCTIONS = {"next": 0, "anext": 0, "min": 0, "max": 0, "enumerate": 2, "zip": 2}
+_FUNCTIONS = {"next": 0, "anext": 0, "min": 0, "max": 0, "groupby": 3}
 _FUNCTIONS |= dict.fromkeys(["list", "tuple", "set", "dict", "deque", "sorted", "reversed"], 1)
 _FUNCTIONS |= dict.fromkeys(["iter", "filter", "chain", "islice", "copy"], 1)
+_FUNCTIONS |= dict.fromkeys(["frozenset", "filterfalse", "takewhile", "dropwhile"], 1)
+_FUNCTIONS |= dict.fromkeys(["enumerate", "zip", "zip_longest", "pairwise", "batched"], 2)
 _ADDS_AN_ITEM = {"append", "appendleft", "add", "insert", "setdefault"}
 _ADDS_ITEMS = {"extend", "update"}
 TAKING_METHODS = {"pop", "popleft", "remove", "clear"}
@@ -58,10 +61,16 @@ class CallSite:
     spread: Value = _NOTHING  # The items of `*args` and `**kwargs`.
 
     names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
+    is_on_super: bool = False  # Then `target` is `self`, and the method is that of a base class.
 
     @functools.cached_property
     def passed(self) -> Value:
         return self.spread.union(*self.args, *self.keywords.values())
+
+    def callback(self, function: Path) -> "CallSite":
+        """The call that `map` or `submit` would make of a function that is among its arguments."""
+        others = self.passed - {function}
+        return CallSite(frozenset([function]), "", [], {}, others | _then(others, EACH))
 
     @functools.cached_property
     def roots(self) -> tuple[set[object], set[object]]:
@@ -80,6 +89,8 @@ class Uses:
     stores: set[tuple[Path, Step]] = field(default_factory=set)  # `a.b = `, `a[b] = `, `a += `
     deletions: set[tuple[Path, Step]] = field(default_factory=set)
     loads: set[Path] = field(default_factory=set)  # Of attributes.
+    kept: set[tuple[Path, Step, Path]] = field(default_factory=set)  # `a.b = c`
+    tests: set[Path] = field(default_factory=set)  # What it compares, or branches on.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
@@ -108,6 +119,9 @@ class _Constant:
 class _Method:
     receiver: Value
     name: str
+
+
+_SUPER = Path(_Constant(super))  # Stands beside `self`, in the value of `super()`.
 
 
 @functools.lru_cache(maxsize=2048)
@@ -146,10 +160,16 @@ class _Flow:
                     {name: frozenset(self._given(each)) for name, each in call.keywords.items()},
                     frozenset(self._given(call.spread)),
                     call.names,
+                    call.is_on_super,
+                )
+            for owner, step, value in found.kept:
+                uses.kept.update(
+                    itertools.product(self._given([owner]), [step], self._given([value]))
                 )
             uses.stores |= self._changes(found.stores)
             uses.deletions |= self._changes(found.deletions)
             uses.loads |= self._given(found.loads)
+            uses.tests |= self._given(found.tests)
             uses.loops |= self._given(found.loops)
             uses.assigned |= found.assigned
             uses.tested_first |= found.tested_first
@@ -308,6 +328,10 @@ class _Scanner:
             self._use_a_part(name, value, effect)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._stack.append(self._constant(value))
+        elif name == "IMPORT_NAME":
+            self._import(value)
+        elif name == "IMPORT_FROM":
+            self._stack.append(_then(self._top(), Attribute(value)))
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
@@ -353,11 +377,19 @@ class _Scanner:
                 self._test(operands)
             self._stack.append(_NOTHING)
         else:
-            if name in ("GET_ITER", "GET_AITER"):
+            if name in ("GET_ITER", "GET_AITER", "GET_YIELD_FROM_ITER"):
                 self._found.loops |= self._top()
             elif name in ("RETURN_VALUE", "YIELD_VALUE"):
                 self._found.returns |= _wrapped(self._top(), int(name == "YIELD_VALUE"))
             self._grow(effect)
+
+    def _import(self, module: str) -> None:
+        """Push the module that an import statement gives, as if it were a global."""
+        levels, names = [[path.root.value for path in each] for each in self._take(2)]
+        if not any(names):  # `import a.b` gives `a`.
+            module = module.partition(".")[0]
+        name = IMPORT + "." * sum(levels) + module
+        self._stack.append(frozenset([Path(_Variable(name, None))]))
 
     def _use_variables(self, opname: str, names: Any) -> None:
         """Load, store or delete variables. From Python 3.13 on, one instruction can name two."""
@@ -387,6 +419,7 @@ class _Scanner:
         return name in next(iter(self._flow.found)).co_freevars
 
     def _test(self, value: Value) -> None:
+        self._found.tests |= value
         for path in value:
             root = path.root
             if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
@@ -395,7 +428,7 @@ class _Scanner:
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
         """Load, store or delete an attribute, an item or a slice."""
         if name == "LOAD_SUPER_ATTR":
-            owner, step = self._take(3)[-1], Attribute(attribute)
+            owner, step = self._take(3)[-1] | {_SUPER}, Attribute(attribute)
             effect += 2
         elif name.endswith(("_ATTR", "_METHOD")):
             [owner], step = self._take(1), Attribute(attribute)
@@ -422,6 +455,8 @@ class _Scanner:
             [value] = self._take(1)
             if type(step) is Item:
                 self._put_into(owner, value)
+            else:
+                self._found.kept.update(itertools.product(owner, [step], value))
         else:
             self._stack.append(_then(owner, step))
 
@@ -451,6 +486,7 @@ class _Scanner:
             [path] = call.target
             if type(path.root) is _Method and not path.steps:
                 call.target, call.method = path.root.receiver, path.root.name
+                call.is_on_super = _SUPER in call.target
         call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
         number = next(self._flow.numbers)
         self._found.calls[number] = call
@@ -459,6 +495,8 @@ class _Scanner:
     def _known_result(self, call: CallSite) -> Value:
         """What the built-in function or method of that name would return."""
         passed = call.passed
+        if call.names == {"super"} and self._code.co_argcount:
+            return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
             self._put_into(
                 call.target, _then(passed, ANY) if call.method in _ADDS_ITEMS else passed

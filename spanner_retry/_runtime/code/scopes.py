@@ -7,6 +7,7 @@ argument costs nothing until someone asks for a part of it.
 import enum
 import functools
 import gc
+import importlib.util
 import itertools
 import sys
 from collections.abc import Iterable
@@ -14,7 +15,8 @@ from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
-from ..callables import is_library_file
+from ..callables import cached_by_class, is_defined_by_a_library, is_library_file, package_of
+from ..interruptions import ignoring
 from .paths import (
     ANY,
     DEEP,
@@ -32,7 +34,7 @@ from .paths import (
     is_record,
     namespace_of,
 )
-from .scanning import CallSite, parameters_of, uses_of
+from .scanning import IMPORT, CallSite, parameters_of, uses_of
 
 DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
 SCALARS = {type(None), bool, int, float, str, bytes}
@@ -58,6 +60,8 @@ class Origin:
     role: Role = Role.GIVEN
     is_enclosed: bool = False  # Whether it is a variable of a closure.
     is_global: bool = False
+    is_built: bool = False  # Whether it only stands for an object that the function will build.
+    kept: dict[Step, list[Path]] = field(default_factory=dict)  # By that object's `__init__`.
     _reached: dict[tuple[object, ...], list[Any]] = field(default_factory=dict)
 
     @property
@@ -157,23 +161,34 @@ class Scope:
         self.closure_role = closure_role
         self.caller = caller
         self.depth: int = 0 if caller is None else caller.depth + 1
-        self.followed: set[int] = set()  # The calls that `callees` has found to be of user's code.
+        self.followed: set[int | None] = set()  # The calls that were found to be of user's code.
+        # Shared by all the scopes below one function. Without it, helpers that call each other
+        # would be entered once for each way that leads to them.
+        self.entered: dict[object, Scope] = {} if caller is None else caller.entered
+        self._stand_ins: dict[object, Origin] = {} if caller is None else caller._stand_ins
+        self._returned: list[Path] | None = None
         self._package = package
         self._parameters = set(parameters)
         self._variables = parameters
         self._callees: dict[int, list[Scope]] = {}
+        self._built: dict[int | None, list[Path]] = {}  # The objects that calls of classes make.
 
     def bound(self, paths: Iterable[Path]) -> list[Path]:
         """Bind paths of the code, so that each starts from an `Origin`."""
         found = []
         for path in paths:
-            for start in self._starts(path.root):
-                end: Path | None = start
-                for step in path.steps:
-                    end = end and end.then(self.bound_step(step))
-                if end is not None:
-                    found.append(end.wrapped(path.wraps) if path.wraps else end)
+            ends = self._starts(path.root)
+            for step in map(self.bound_step, path.steps):
+                ends = [further for end in ends for further in _one_step_on(end, step)]
+            found += [end.wrapped(path.wraps) for end in ends] if path.wraps else ends
         return found
+
+    def returned(self) -> list[Path]:
+        """What the function may return."""
+        if self._returned is None:
+            self._returned = []  # Set first: it may return its own result.
+            self._returned = _distinct(self.bound(self.uses.returns))
+        return self._returned
 
     def inert_parameters(self) -> set[object]:
         """List those that hold only a transaction, a number or text, which cannot change."""
@@ -214,40 +229,93 @@ class Scope:
 
     def targets(self, call: CallSite) -> list[tuple[Any, Path]]:
         """The callables that a call may be of, each with the path by which it was found."""
-        found = []
+        after = self._defining_class() if call.is_on_super else None
+        found = self._chosen_by_name(call)
         for path, method in self.receivers(call):
             if not method:
                 found += [(each, path) for each in _one_of_each_class(path)]
             elif method not in _BUILT_IN_METHODS or EACH not in path.steps:
-                found += [(attribute_of(each, method), path) for each in _one_of_each_class(path)]
+                owners = _one_of_each_class(path)
+                found += [(attribute_of(each, method, after), path) for each in owners]
         return [(target, path) for target, path in found if target is not MISSING]
 
     def arguments(self, call: CallSite) -> Arguments:
         return Arguments(
             [self.bound(each) for each in call.args],
             {name: self.bound(each) for name, each in call.keywords.items()},
-            self.bound(call.spread),
+            _distinct(self.bound(call.spread)),
         )
 
     def callees(self, number: int) -> list["Scope"]:
         """The user's functions that the call with that number may run."""
         if number not in self._callees:
-            found: list[Scope] = []
-            self._callees[number] = found  # Set first: its arguments may be its own result.
+            self._callees[number] = []  # Set first: its arguments may be its own result.
             call = self.uses.calls.get(number)
-            if call is None:
-                return found
-            for target, path in self.targets(call):
-                if _layers(target, self._package):
-                    self.followed.add(number)
-                    found += enter(target, self.arguments(call), path, self, self._package)
+            if call is not None:
+                self._callees[number] = self._enter(call, number)
         return self._callees[number]
+
+    def callees_of(self, call: CallSite) -> list["Scope"]:
+        """The same for a call that a library or Python makes for the function."""
+        return self._enter(call, None)
+
+    def _enter(self, call: CallSite, number: int | None) -> list["Scope"]:
+        found = []
+        for target, path in self.targets(call):
+            if issubclass(type(target), type):
+                found += self._build(target, call, number)
+            elif _layers(target, self._package):
+                self.followed.add(number)
+                found += enter(target, self.arguments(call), path, self, self._package)
+        return found
+
+    def _build(self, kind: type, call: CallSite, number: int | None) -> list["Scope"]:
+        """Enter the `__init__` of a user's class, and let a bare instance stand for the result."""
+        if not _can_be_built_bare(kind, self._package):
+            return []
+        arguments = self.arguments(call)
+        key = kind, *map(_keys, [*arguments.positional, arguments.paths()]), *arguments.keywords
+        is_new = key not in self._stand_ins
+        if is_new:
+            values: list[object] = [object.__new__(kind)]
+            self._stand_ins[key] = Origin(f"{kind.__name__}()", values, Role.SHARED, is_built=True)
+        origin = self._stand_ins[key]
+        self._built.setdefault(number, []).append(Path(origin))
+        init = attribute_of(origin.top, "__init__")
+        scopes = enter(init, arguments, Path(origin), self, self._package)
+        if is_new:
+            _note_what_is_kept(origin, scopes)
+        return scopes
+
+    def _defining_class(self) -> object:
+        """The class in whose body the function stands. Python gives it a cell for `super()`."""
+        return next(iter(gc.get_referents(self.cells.get("__class__"))), None)
+
+    def _chosen_by_name(self, call: CallSite) -> list[tuple[Any, Path]]:
+        """The methods that `getattr(owner, "on_" + kind)(...)` may call.
+
+        Those are the ones whose name starts with a string of the function's, or else all.
+        """
+        found = []
+        for target in [] if call.method else call.target:
+            lookup = self.uses.calls.get(target.root.call) if type(target.root) is Result else None
+            if lookup is None or lookup.names != {"getattr"} or not lookup.args or target.steps:
+                continue
+            constants = self.function.__code__.co_consts
+            starts = tuple(each for each in constants if each and type(each) is str)
+            for path in self.bound(lookup.args[0]):
+                for owner in _one_of_each_class(path):
+                    names = _method_names(type(owner))
+                    likely = [name for name in names if name.startswith(starts)] or names
+                    found += [(attribute_of(owner, name), path) for name in likely]
+        return found
 
     def _starts(self, root: Any) -> list[Path]:
         """Find what the root of a path stands for: a variable, a global or a call's result."""
         if type(root) is Result:
             scopes = self.callees(root.call)
-            return [path for each in scopes for path in each.bound(each.uses.returns)]
+            returned = [path for each in scopes for path in each.returned()]
+            return returned + self._built.get(root.call, [])
         if root not in self._variables:
             origin = Origin(root, [], Role.SHARED, is_enclosed=root in self.cells)
             if origin.is_enclosed:
@@ -255,8 +323,76 @@ class Scope:
                 origin.values = gc.get_referents(self.cells[root])  # It may be empty.
             elif root in self.function.__globals__:
                 origin.values, origin.is_global = [self.function.__globals__[root]], True
+            elif root.startswith(IMPORT):
+                origin.name = root.removeprefix(IMPORT)
+                origin.values, origin.is_global = self._imported(origin.name), True
             self._variables[root] = [Path(origin)] if origin.values else []
         return self._variables[root]
+
+    def _imported(self, name: str) -> list[Any]:
+        """The module of that name, unless the function has yet to import it for the first time."""
+        with ignoring(ImportError, KeyError):
+            package = self.function.__globals__.get("__package__")
+            return [sys.modules[importlib.util.resolve_name(name, package)]]
+        return []
+
+
+def add_new(scopes: list[Scope], more: list[Scope]) -> None:
+    """Add to a list of scopes those that it lacks."""
+    scopes += [scope for scope in dict.fromkeys(more) if scope not in scopes]
+
+
+def _note_what_is_kept(origin: Origin, inits: list[Scope]) -> None:
+    """Fill in `origin.kept` from its `__init__`, and from those of the bases that it calls."""
+    scopes = list(inits)
+    for scope in scopes:
+        for number, call in scope.uses.calls.items():
+            if call.method == "__init__":
+                add_new(scopes, scope.callees(number))
+        for owner, step, value in scope.uses.kept:
+            if any(path.root.top is origin.top for path in scope.bound([owner])):
+                origin.kept[step] = _distinct([*origin.kept.get(step, []), *scope.bound([value])])
+
+
+def _key(path: Path) -> object:
+    """What is equal for two bound paths that mean the same."""
+    origin = path.root
+    return id(origin.top), origin.name, origin.role, path.steps, path.wraps
+
+
+def _keys(paths: list[Path]) -> frozenset[object]:
+    return frozenset(map(_key, paths))
+
+
+def _distinct(paths: list[Path]) -> list[Path]:
+    return list({_key(path): path for path in paths}.values()) if len(paths) > 1 else paths
+
+
+def _one_step_on(path: Path, step: Step) -> list[Path]:
+    """Extend a bound path. An attribute of an object that the function builds is what it kept."""
+    if path.root.kept and not (path.steps or path.wraps) and step in path.root.kept:
+        kept: list[Path] = path.root.kept[step]
+        return kept
+    further = path.then(step)
+    return [] if further is None else [further]
+
+
+@functools.lru_cache(maxsize=512)
+def _can_be_built_bare(kind: type, package: str) -> bool:
+    """Whether it is a class of the user's, and an empty instance would run none of its code."""
+    is_users = package_of(kind) == package or not is_defined_by_a_library(kind)
+    if is_users and attribute_of(kind, "__del__") is MISSING:
+        with ignoring(TypeError):  # It is abstract, or extends a built-in type.
+            return object.__new__(kind) is not None
+    return False
+
+
+@cached_by_class
+def _method_names(kind: type) -> list[str]:
+    members = [pair for base in kind.__mro__ for pair in vars(base).items()]
+    return sorted(
+        {name for name, each in members if type(each) is FunctionType and name[:2] != "__"}
+    )
 
 
 def enter(
@@ -292,7 +428,7 @@ def enter(
             passed = Arguments(positional, keywords, arguments.spread)
             parameters = _bind(layer, passed, names, is_called_by_us=caller is None)
             closure_role = role if is_its_own else Role.SHARED
-            scopes.append(Scope(layer, parameters, closure_role, caller, package))
+            scopes.append(_scope_for(layer, parameters, closure_role, caller, package))
         signature = namespace_of(layer).get("__signature__")
         if names is None and signature:
             names = list(signature.parameters)
@@ -301,6 +437,23 @@ def enter(
                 del positional[place : place + 1]
                 names = None
     return scopes
+
+
+def _scope_for(
+    function: FunctionType,
+    parameters: dict[str, list[Path]],
+    closure_role: Role,
+    caller: Scope | None,
+    package: str,
+) -> Scope:
+    """Make a scope, unless that function has been entered with those arguments already."""
+    if caller is None:
+        return Scope(function, parameters, closure_role, None, package)
+    key = function, closure_role, *map(_keys, parameters.values())
+    if key not in caller.entered:
+        distinct = {name: _distinct(paths) for name, paths in parameters.items()}
+        caller.entered[key] = Scope(function, distinct, closure_role, caller, package)
+    return caller.entered[key]
 
 
 def layers_of(target: Any) -> list[Any]:
