@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 
 from .._runtime import callables
 from .._runtime.callables import innermost, name_of, package_of
-from .._runtime.code.scopes import Arguments, add_new, enter, layers_of
+from .._runtime.code.scopes import Arguments, Walk, add_new, enter, layers_of
 from .._runtime.drivers import Driver, Job, discard
 from .._runtime.interruptions import is_interruption, raise_if_interruption, related
 from .._state.attempt import Attempt, Stage, cannot_write
@@ -337,7 +337,7 @@ def stored_function_behind(hook: Any) -> str | None:
     """Name a stored function that `hook` would call, as far as its code tells."""
     if not may_store_hooks():
         return None
-    scopes = enter(hook, Arguments(), package=package_of(innermost(hook)))
+    scopes = enter(hook, Arguments(), Walk(package_of(innermost(hook))))
     called = [hook]
     if not scopes and isinstance(hook, partial):  # As in `after_commit(pool.submit, fn)`.
         called += hook.args[:1]

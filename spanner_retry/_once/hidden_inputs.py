@@ -33,7 +33,7 @@ from .._runtime.code.paths import (
     namespace_of,
 )
 from .._runtime.code.scanning import CHANGING_METHODS, TAKING_METHODS, CallSite, Uses, uses_of
-from .._runtime.code.scopes import Arguments, Origin, Role, Scope, add_new, enter, given
+from .._runtime.code.scopes import Arguments, Origin, Role, Scope, Walk, add_new, enter, given
 from .._slate.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
@@ -52,7 +52,7 @@ def scopes_of(fn: Callable[..., Any], before: tuple[Any, ...]) -> list[Scope]:
     """The function, its decorators, and the helpers that act for it. It gets `before`, then txn."""
     arguments = [given("", each) for each in before]  # `enter` names them.
     arguments.append(given("txn", None, Role.NOTHING))
-    scopes = enter(fn, Arguments(arguments), package=package_of(innermost(fn)))
+    scopes = enter(fn, Arguments(arguments), Walk(package_of(innermost(fn))))
     for scope in scopes:
         if scope.depth < _DEEPEST and not _is_anothers_method(scope):
             for number in scope.uses.calls:
@@ -138,7 +138,7 @@ def _properties_read_by(scope: Scope) -> list[Scope]:
             member = attribute_of(type(path.root.top), getattr(path.steps[0], "name", ""))
             if isinstance(member, property | functools.cached_property):
                 getter = member.fget if isinstance(member, property) else member.func
-                found += enter(getter, Arguments([[Path(path.root)]]), None, scope)
+                found += enter(getter, Arguments([[Path(path.root)]]), scope.walk, None, scope)
     return found
 
 

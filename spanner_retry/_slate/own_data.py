@@ -19,6 +19,7 @@ from .._runtime.code.paths import (
     Attribute,
     Item,
     Path,
+    Step,
     container_base,
     contents,
     fields_of,
@@ -175,7 +176,7 @@ class OwnData:
     def _note_attribute(self, change: Change, name: str) -> None:
         """Copy one attribute of each object on a path, or all of them if a setter may run."""
         origin = change.path.root
-        treatment = _TREATMENTS[origin.role]
+        treatment = _treatment_of(origin, (*change.path.steps, change.part))
         for kind, values in _by_class(origin.at(change.path.steps)).items():
             if treatment is Treatment.LEAVE:
                 self._note_a_shared_attribute(origin, values, name)
@@ -211,7 +212,7 @@ class OwnData:
     def _note_items(self, change: Change, values: list[Any]) -> None:
         """Copy the containers on a path, or only the key that the function stores under."""
         origin, part = change.path.root, change.part
-        treatment = _TREATMENTS[origin.role]
+        treatment = _treatment_of(origin, change.path.steps)
         if origin.is_enclosed and set(map(id, services_on(change.path))) - self._assigned:
             treatment = Treatment.LEAVE
         owners = origin.at(change.path.steps[:-1])
@@ -252,6 +253,14 @@ _TREATMENTS = {
     Role.SHARED: Treatment.LEAVE,
     Role.NOTHING: Treatment.LEAVE,
 }
+
+
+def _treatment_of(origin: Origin, steps: tuple[Step, ...]) -> Treatment:
+    """Decide by whose data it is. What a record keeps private, such as a memo, is its own."""
+    is_private = any(type(step) is Attribute and step.name.startswith("_") for step in steps)
+    if origin.role is Role.RECEIVER and is_private:
+        return Treatment.PUT_BACK
+    return _TREATMENTS[origin.role]
 
 
 def _may_take(change: Change) -> bool:

@@ -9,25 +9,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._runtime.callables import printable
-from .._runtime.code.paths import EACH, Path, everything_in
-from .._runtime.code.scopes import Role
+from .._runtime.code.paths import EACH, Attribute, Item, Path, everything_in
+from .._runtime.code.scopes import Origin, Role
 from .files import FilePosition, is_readable
 from .frameworks import is_a_file, services_on, stream_of
 from .iterators import Recordings, is_one_shot
 from .own_data import CannotRerun
-from .survey import Survey, way_of
+from .survey import Survey, Touch, is_a_stand_in, way_of
 
 _ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_DRAWS_ONE = {"next", "anext"}
+_DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
 
 
 def files_it_uses(survey: Survey) -> list[tuple[Path, Any]]:
     """The readable files and uploads that the function's code leads to, whoever holds them."""
     found = []
     for path in _paths_used(survey):
-        if any(map(is_a_file, set(map(type, path.root.some_at(path.steps))))):
-            found += [(path, each) for each in _objects(path) if is_readable(stream_of(each))]
+        found += [(path, each) for each in _files_on(path) if is_readable(stream_of(each))]
     return found
 
 
@@ -98,25 +97,38 @@ def _consumed(survey: Survey, files: Mapping[int, FilePosition]) -> list[tuple[P
 def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
     """Whether to assume so, if a function of one of those names is handed it.
 
-    `next` only draws from an iterator, as from a source of ids. A file that has grown is a log.
+    `next` only draws from an iterator, as from a source of ids, and a constructor only keeps it.
+    A file that has grown is a log.
     """
     stream = stream_of(shared)
     if stream is None:
-        return _DRAWS_ONE.isdisjoint(by)
+        return _DRAINS_NOTHING.isdisjoint(by)
     return id(stream) not in files or not files[id(stream)].was_written()
 
 
 def _started_anew(survey: Survey) -> set[int]:
     """The ids of the streams that the function puts at a fixed position before it reads them."""
     is_first_moved: dict[int, bool] = {}
-    for path, names, method_call, _ in sorted(survey.touches, key=lambda touch: touch.order):
-        moves = method_call is not None and (
-            names == {"truncate"} or (names == {"seek"} and len(method_call.args) == 1)
-        )
-        if moves or method_call is None or any(name.startswith(_READS) for name in names):
-            for each in _objects(path):
+    for touch in sorted(survey.touches, key=lambda touch: touch.order):
+        moves = _goes_to_a_fixed_position(touch)
+        reads = any(name.startswith(_READS) for name in touch.names - {"readable"})
+        if moves or reads or touch.method_call is None:
+            for each in _files_on(touch.path):
                 is_first_moved.setdefault(id(stream_of(each)), moves)
     return {key for key, moves in is_first_moved.items() if moves}
+
+
+def _goes_to_a_fixed_position(touch: Touch) -> bool:
+    if touch.method_call is None or touch.names.isdisjoint(["seek", "truncate"]):
+        return False
+    arguments = [path.steps[-1] if path.steps else path.root for path in touch.method_call.passed]
+    return {"SEEK_CUR", Attribute("SEEK_CUR")}.isdisjoint(arguments)
+
+
+def _files_on(path: Path) -> list[Any]:
+    """The files and uploads on a path, if its first few objects include one."""
+    kinds = set(map(type, path.root.some_at(path.steps)))
+    return _objects(path) if any(map(is_a_file, kinds)) else []
 
 
 def _paths_used(survey: Survey) -> list[Path]:
@@ -127,12 +139,17 @@ def _paths_used(survey: Survey) -> list[Path]:
 
 
 def _objects(path: Path) -> list[Any]:
-    is_real = not path.wraps and (path.steps or not path.root.is_built)
-    return path.root.at(path.steps) if is_real else []
+    """List what is on a path. Of a shared container, which may be large, only a few items."""
+    if path.wraps or is_a_stand_in(path):
+        return []
+    origin: Origin = path.root
+    if origin.role is Role.SHARED and Item in map(type, path.steps):
+        return origin.some_at(path.steps)
+    return origin.at(path.steps)
 
 
 def _holders(path: Path) -> list[Any]:
-    return path.root.at(path.steps[:-1]) if path.steps else []
+    return _objects(Path(path.root, path.steps[:-1])) if path.steps else []
 
 
 def _is_its_own(path: Path) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .._call.options import Callback
 from .._runtime.code.paths import ANY, Attribute, Path, Result, Step
 from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallSite
-from .._runtime.code.scopes import Arguments, Origin, Role, Scope, enter, given
+from .._runtime.code.scopes import Arguments, Origin, Role, Scope, Walk, enter, given
 
 EVERY_ATTRIBUTE = Attribute("*")
 
@@ -22,6 +22,7 @@ _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_r
 _TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 _FUNCTIONS = {FunctionType, MethodType, partial}
+_CONSTRUCTOR = frozenset(["__init__"])
 _DEEPEST_IN_GLOBALS = 2
 
 
@@ -67,11 +68,14 @@ class Survey:
         self.scopes: list[Scope] = []
         self._order: Order = ()  # Of the call that is being read.
         self._called_at: dict[Scope, Order] = {}
-        self._add(enter(callback.given, _arguments_of(callback), package=callback.package))
+        walk = Walk(callback.package, is_thorough=True)
+        self._add(enter(callback.given, _arguments_of(callback), walk))
         for scope in self.scopes:  # It grows meanwhile.
             self._read(scope)
         if not self.scopes:  # The callback itself is a library's.
             self._hand_on(_arguments_of(callback).paths(), frozenset())
+        # An object that the function builds is new in each attempt.
+        self.changes = [each for each in self.changes if not is_a_stand_in(each.path)]
         # What was given, and goes to code that we do not read, as an argument or as its `self`.
         paths = dict.fromkeys([*self.handed_on, *self._unread_receivers])
         self.within_others_reach = [path for path in paths if path.root.role is not Role.SHARED]
@@ -81,10 +85,12 @@ class Survey:
 
     def assigned_attributes(self) -> tuple[list[Path], list[Path]]:
         """Those that it sets anew each time, and those that it tests too, as it would a memo."""
-        assigned, tested = [], set[object]()
+        assigned: list[Path] = []
+        tested = set[object]()
         for scope in self.scopes:
-            stores = [pair for pair in scope.uses.stores if type(pair[1]) is Attribute]
-            assigned += scope.bound(filter(None, [owner.then(step) for owner, step in stores]))
+            for owner, step in scope.uses.stores:
+                if type(step) is Attribute:
+                    assigned += filter(None, [path.then(step) for path in scope.bound([owner])])
             tested.update(map(way_of, scope.bound(scope.uses.tests)))
         anew = [path for path in assigned if way_of(path) not in tested]
         return anew, [path for path in assigned if way_of(path) in tested]
@@ -143,7 +149,7 @@ class Survey:
             self._add(scope.callees(number))
         if number not in scope.followed:
             self._unread_receivers += [path for path, method in receivers if method]
-            self._hand_on(passed, names)
+            self._hand_on(passed, _CONSTRUCTOR if number in scope.constructions else names)
             self._read_functions_passed(scope, number, call)
 
     def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
@@ -169,6 +175,10 @@ class Survey:
             paths = [Path(path.root, path.steps) for path in passed]
             self.handed_on += paths
             self.touches += [Touch(path, names, None, self._order) for path in paths]
+
+
+def is_a_stand_in(path: Path) -> bool:
+    return path.root.is_built and not path.steps
 
 
 def way_of(path: Path) -> tuple[int, tuple[Step, ...]]:

@@ -245,6 +245,7 @@ HIDDEN = {
     "helper": (lambda user: Payments(user).through_a_helper, "self.user"),
     "property": (lambda user: Payments(user).through_a_property, "self.payer"),
     "hook": (lambda user: Payments(user).in_a_hook, "self.user"),
+    "kept by a new object": (lambda user: lambda txn, amount: bool(Payments(user)), "user"),
     "captured self": (lambda user: Payments(user).in_a_closure(), "self.user"),
 }
 

@@ -209,7 +209,7 @@ def leave_unknown(bank, *, applied):
 class TestResolve:
     @pytest.mark.parametrize("applied", [True, False])
     @pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])
-    def test_it_gives_the_same_answer_each_time(self, bank, spanner_emulator, applied):
+    def test_it_gives_the_same_answer_each_time(self, bank, spanner_emulator, applied, caplog):
         commit_id = leave_unknown(bank, applied=applied)
         with deadline(0.2), pytest.raises(CommitOutcomeUnknown) as still:
             bank.resolve(commit_id)
@@ -224,6 +224,7 @@ class TestResolve:
             ("marker", [written_at] * 2) if applied else ("fence", [None] * 2)
         )
         assert (bank.receipts, bank.balances()) == ([], MOVED_ONCE if applied else UNTOUCHED)
+        assert caplog.messages[-1].endswith("as committed" if applied else "as fenced")
 
     def test_it_refuses_an_id_that_it_cannot_answer_for(self, bank):
         now = datetime.now(UTC)
@@ -231,7 +232,7 @@ class TestResolve:
         for text, problem in [
             *[(bad, "well-formed") for bad in (None, "", 7, "nonsense", str(good)[:-1])],
             (str(good).replace("a" * 32, "a" * 31 + "b"), "well-formed"),
-            (str(good._replace(database="projects/p/instances/i/databases/d")), "another database"),
+            *[(str(good._replace(database=f"d{n}")), "another database") for n in range(20)],
             (str(good._replace(expires=now)), "expired"),
         ]:
             with pytest.raises(TransactionUsageError, match=problem):

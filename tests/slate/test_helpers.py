@@ -46,6 +46,9 @@ class Handler(Base):
 
     action = "on_card"
 
+    def helper(self):
+        return Handler()
+
     def on_card(self, payment):
         return take_fee(payment)
 
@@ -107,6 +110,7 @@ WAYS = {
     "a new service": lambda txn, payment: Handler().on_card(payment),
     "a new object that keeps it": lambda txn, payment: Command(payment).run(txn),
     "whose base keeps it": lambda txn, payment: Derived(payment).run(txn),
+    "what a new object returns": lambda txn, payment: Handler().helper().on_card(payment),
     "a new dataclass": lambda txn, payment: Job(payment).run(txn),
     "from import": imports_a_name,
     "import": imports_a_module,
@@ -226,3 +230,67 @@ def test_helpers_that_all_call_each_other_are_each_read_once():
     exec(source, steps := {"__name__": "steps"})
     run(lambda txn, payment: steps["step_0"](payment), payment := {"amount": 100})
     assert payment == {"amount": 97}
+
+
+def test_a_builder_is_not_followed_once_for_each_way_through_the_function():
+    @dataclasses.dataclass
+    class Query:
+        conditions: tuple = ()
+
+        def where(self, value):
+            return Query((*self.conditions, value))
+
+    lines = "".join(f"    if {n} in given: query = query.where(given[{n}])\n" for n in range(30))
+    source = f"def search(txn, given):\n    query = Query()\n{lines}    return query.conditions"
+    exec(source, module := {"__name__": "search", "Query": Query})
+    assert run(module["search"], {3: "a"}) == ("a",)
+
+
+def test_an_object_that_keeps_a_shared_iterator_may_draw_from_it_but_not_drain_it():
+    class Batch:
+        def __init__(self, source):
+            self.source = source
+
+    service = types.SimpleNamespace(ids=iter(range(9)))
+    assert run(lambda txn: next(Batch(service.ids).source)) == 2
+    refused("service", lambda txn: list(Batch(service.ids).source))
+
+
+def test_a_records_private_memo_is_put_back():
+    @dataclasses.dataclass
+    class Cart:
+        prices: list
+        _total: int | None = None
+
+        def total(self):
+            if self._total is None:
+                self._total = sum(self.prices)
+            return self._total
+
+    def callback(txn, cart):
+        before = cart.total()
+        cart.prices.append(before)
+        return before
+
+    assert run(callback, cart := Cart([1, 2])) == 3 and cart.prices == [1, 2, 3]
+
+
+def test_unusual_classes_can_be_built():
+    class Work(queue.Queue):
+        pass
+
+    class Comparable(type):
+        def __eq__(cls, other):
+            return cls is other
+
+        __hash__ = None
+
+    class Unhashable(metaclass=Comparable):
+        pass
+
+    def callback(txn):
+        work = Work()
+        work.put(Unhashable() is not None)
+        return work.get()
+
+    assert run(callback)

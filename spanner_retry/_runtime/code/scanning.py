@@ -90,7 +90,7 @@ class Uses:
     deletions: set[tuple[Path, Step]] = field(default_factory=set)
     loads: set[Path] = field(default_factory=set)  # Of attributes.
     kept: set[tuple[Path, Step, Path]] = field(default_factory=set)  # `a.b = c`
-    tests: set[Path] = field(default_factory=set)  # What it compares, or branches on.
+    tests: set[Path] = field(default_factory=set)  # Attributes, before it assigns them.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
@@ -419,9 +419,13 @@ class _Scanner:
         return name in next(iter(self._flow.found)).co_freevars
 
     def _test(self, value: Value) -> None:
-        self._found.tests |= value
+        """Note the variables and the attributes that are tested before they are assigned."""
         for path in value:
             root = path.root
+            if type(root) is _Method:
+                stores = {(owner, Attribute(root.name)) for owner in root.receiver}
+                if stores.isdisjoint(self._found.stores):
+                    self._found.tests.add(path)
             if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
                 self._found.tested_first.add(root.name)
 

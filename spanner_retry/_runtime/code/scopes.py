@@ -42,6 +42,7 @@ _RECEIVERS = "self", "cls"
 _MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
 _BUILT_IN_METHODS = {name for kind in (str, dict) for name in dir(kind)} - {"update", "clear"}
+_BUILT_IN_METHODS.add("__aiter__")
 
 
 class Role(enum.Enum):
@@ -142,6 +143,19 @@ def given(name: str, value: object, role: Role = Role.GIVEN) -> list[Path]:
     return [Path(Origin(name, [value], role))]
 
 
+@dataclass
+class Walk:
+    """What the scopes below one function share."""
+
+    package: str = ""  # The user's, which may be installed like any library.
+    # Whether to follow constructors, `getattr` and imports too. That finds more that may change,
+    # but the answer is too loose to refuse a first attempt on.
+    is_thorough: bool = False
+    # Without this, helpers that call each other would be entered once for each way to them.
+    entered: dict[object, "Scope"] = field(default_factory=dict)
+    stand_ins: dict[object, Origin] = field(default_factory=dict)  # For objects yet to be built.
+
+
 class Scope:
     """One function of the user's, with what it may be passed."""
 
@@ -151,7 +165,7 @@ class Scope:
         parameters: dict[str, list[Path]],
         closure_role: Role,
         caller: "Scope | None",
-        package: str,
+        walk: Walk,
     ) -> None:
         self.function = function
         self.uses = uses_of(function.__code__)
@@ -162,12 +176,9 @@ class Scope:
         self.caller = caller
         self.depth: int = 0 if caller is None else caller.depth + 1
         self.followed: set[int | None] = set()  # The calls that were found to be of user's code.
-        # Shared by all the scopes below one function. Without it, helpers that call each other
-        # would be entered once for each way that leads to them.
-        self.entered: dict[object, Scope] = {} if caller is None else caller.entered
-        self._stand_ins: dict[object, Origin] = {} if caller is None else caller._stand_ins
+        self.constructions: set[int | None] = set()  # Those that are of a class of the user's.
+        self.walk = walk
         self._returned: list[Path] | None = None
-        self._package = package
         self._parameters = set(parameters)
         self._variables = parameters
         self._callees: dict[int, list[Scope]] = {}
@@ -181,13 +192,13 @@ class Scope:
             for step in map(self.bound_step, path.steps):
                 ends = [further for end in ends for further in _one_step_on(end, step)]
             found += [end.wrapped(path.wraps) for end in ends] if path.wraps else ends
-        return found
+        return _distinct(found)
 
     def returned(self) -> list[Path]:
         """What the function may return."""
         if self._returned is None:
             self._returned = []  # Set first: it may return its own result.
-            self._returned = _distinct(self.bound(self.uses.returns))
+            self._returned = self.bound(self.uses.returns)
         return self._returned
 
     def inert_parameters(self) -> set[object]:
@@ -230,7 +241,7 @@ class Scope:
     def targets(self, call: CallSite) -> list[tuple[Any, Path]]:
         """The callables that a call may be of, each with the path by which it was found."""
         after = self._defining_class() if call.is_on_super else None
-        found = self._chosen_by_name(call)
+        found = self._chosen_by_name(call) if self.walk.is_thorough else []
         for path, method in self.receivers(call):
             if not method:
                 found += [(each, path) for each in _one_of_each_class(path)]
@@ -243,7 +254,7 @@ class Scope:
         return Arguments(
             [self.bound(each) for each in call.args],
             {name: self.bound(each) for name, each in call.keywords.items()},
-            _distinct(self.bound(call.spread)),
+            self.bound(call.spread),
         )
 
     def callees(self, number: int) -> list["Scope"]:
@@ -262,29 +273,34 @@ class Scope:
     def _enter(self, call: CallSite, number: int | None) -> list["Scope"]:
         found = []
         for target, path in self.targets(call):
-            if issubclass(type(target), type):
-                found += self._build(target, call, number)
-            elif _layers(target, self._package):
+            if _layers(target, self.walk.package):
                 self.followed.add(number)
-                found += enter(target, self.arguments(call), path, self, self._package)
+                found += enter(target, self.arguments(call), self.walk, path, self)
+            elif self.walk.is_thorough and _is_a_users_class(target, self.walk.package):
+                self.constructions.add(number)
+                found += self._build(target, call, number)
         return found
 
     def _build(self, kind: type, call: CallSite, number: int | None) -> list["Scope"]:
-        """Enter the `__init__` of a user's class, and let a bare instance stand for the result."""
-        if not _can_be_built_bare(kind, self._package):
+        """Enter the `__init__` of a class, and let a bare instance stand for the result.
+
+        One instance stands for all that this call builds from the same objects. With one for each
+        set of paths, a query builder would double their number at every `if`.
+        """
+        if not _can_be_built_bare(kind):
             return []
         arguments = self.arguments(call)
-        key = kind, *map(_keys, [*arguments.positional, arguments.paths()]), *arguments.keywords
-        is_new = key not in self._stand_ins
-        if is_new:
-            values: list[object] = [object.__new__(kind)]
-            self._stand_ins[key] = Origin(f"{kind.__name__}()", values, Role.SHARED, is_built=True)
-        origin = self._stand_ins[key]
+        sources = {id(path.root.top) for path in arguments.paths() if not path.root.is_built}
+        key = kind, self.function, number, frozenset(sources)
+        if key not in self.walk.stand_ins:
+            bare: list[object] = [object.__new__(kind)]
+            self.walk.stand_ins[key] = Origin(kind.__name__, bare, Role.SHARED, is_built=True)
+        origin = self.walk.stand_ins[key]
         self._built.setdefault(number, []).append(Path(origin))
-        init = attribute_of(origin.top, "__init__")
-        scopes = enter(init, arguments, Path(origin), self, self._package)
-        if is_new:
-            _note_what_is_kept(origin, scopes)
+        scopes = enter(
+            attribute_of(origin.top, "__init__"), arguments, self.walk, Path(origin), self
+        )
+        _note_what_is_kept(origin, scopes)
         return scopes
 
     def _defining_class(self) -> object:
@@ -315,7 +331,7 @@ class Scope:
         if type(root) is Result:
             scopes = self.callees(root.call)
             returned = [path for each in scopes for path in each.returned()]
-            return returned + self._built.get(root.call, [])
+            return _distinct(returned + self._built.get(root.call, []))
         if root not in self._variables:
             origin = Origin(root, [], Role.SHARED, is_enclosed=root in self.cells)
             if origin.is_enclosed:
@@ -323,7 +339,7 @@ class Scope:
                 origin.values = gc.get_referents(self.cells[root])  # It may be empty.
             elif root in self.function.__globals__:
                 origin.values, origin.is_global = [self.function.__globals__[root]], True
-            elif root.startswith(IMPORT):
+            elif root.startswith(IMPORT) and self.walk.is_thorough:
                 origin.name = root.removeprefix(IMPORT)
                 origin.values, origin.is_global = self._imported(origin.name), True
             self._variables[root] = [Path(origin)] if origin.values else []
@@ -377,11 +393,19 @@ def _one_step_on(path: Path, step: Step) -> list[Path]:
     return [] if further is None else [further]
 
 
-@functools.lru_cache(maxsize=512)
-def _can_be_built_bare(kind: type, package: str) -> bool:
-    """Whether it is a class of the user's, and an empty instance would run none of its code."""
-    is_users = package_of(kind) == package or not is_defined_by_a_library(kind)
-    if is_users and attribute_of(kind, "__del__") is MISSING:
+def _is_a_users_class(target: Any, package: str) -> bool:
+    if not issubclass(type(target), type) or type(target).__hash__ is None:
+        return False
+    return package_of(target) == package or not _is_a_librarys(target)
+
+
+_is_a_librarys = cached_by_class(is_defined_by_a_library)
+
+
+@cached_by_class
+def _can_be_built_bare(kind: type) -> bool:
+    """Whether there can be an empty instance, for which none of the class's code runs."""
+    if attribute_of(kind, "__del__") is MISSING:
         with ignoring(TypeError):  # It is abstract, or extends a built-in type.
             return object.__new__(kind) is not None
     return False
@@ -398,14 +422,13 @@ def _method_names(kind: type) -> list[str]:
 def enter(
     target: Any,
     arguments: Arguments,
+    walk: Walk,
     found_at: Path | None = None,
     caller: Scope | None = None,
-    package: str = "",
 ) -> list[Scope]:
     """A scope for each function of the user's that calling `target` runs, decorators included.
 
-    `found_at` is the path by which a caller reached it. `package` is the user's, which may be
-    installed like any library.
+    `found_at` is the path by which a caller reached it.
     """
     scopes = []
     positional, keywords = list(arguments.positional), dict(arguments.keywords)
@@ -414,13 +437,13 @@ def enter(
     role = Role.GIVEN if is_given else Role.SHARED
     # A helper that gets the transaction is a part of the function. Any other keeps its own state.
     has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
-    for layer in _layers(target, package):
+    for layer in _layers(target, walk.package):
         if issubclass(type(layer), functools.partial):
             positional[:0] = [given("", each, role) for each in layer.args]
             keywords = {n: given(n, each, role) for n, each in layer.keywords.items()} | keywords
         elif type(layer) is MethodType:
             positional.insert(0, _receiver(layer.__self__, found_at))
-        elif type(layer) is FunctionType and _is_users(layer, package):
+        elif type(layer) is FunctionType and _is_users(layer, walk.package):
             if caller is not None and _repeats(layer, caller):
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
@@ -428,7 +451,7 @@ def enter(
             passed = Arguments(positional, keywords, arguments.spread)
             parameters = _bind(layer, passed, names, is_called_by_us=caller is None)
             closure_role = role if is_its_own else Role.SHARED
-            scopes.append(_scope_for(layer, parameters, closure_role, caller, package))
+            scopes.append(_scope_for(layer, parameters, closure_role, caller, walk))
         signature = namespace_of(layer).get("__signature__")
         if names is None and signature:
             names = list(signature.parameters)
@@ -444,16 +467,16 @@ def _scope_for(
     parameters: dict[str, list[Path]],
     closure_role: Role,
     caller: Scope | None,
-    package: str,
+    walk: Walk,
 ) -> Scope:
     """Make a scope, unless that function has been entered with those arguments already."""
     if caller is None:
-        return Scope(function, parameters, closure_role, None, package)
+        return Scope(function, parameters, closure_role, None, walk)
     key = function, closure_role, *map(_keys, parameters.values())
-    if key not in caller.entered:
+    if key not in walk.entered:
         distinct = {name: _distinct(paths) for name, paths in parameters.items()}
-        caller.entered[key] = Scope(function, distinct, closure_role, caller, package)
-    return caller.entered[key]
+        walk.entered[key] = Scope(function, distinct, closure_role, caller, walk)
+    return walk.entered[key]
 
 
 def layers_of(target: Any) -> list[Any]:
