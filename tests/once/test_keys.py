@@ -156,6 +156,18 @@ def test_if_a_refused_commits_key_cannot_be_read_only_a_collision_is_rerun(bank,
         assert "Call again with the same key" in raised.value.__notes__[0]
 
 
+def test_a_collision_on_the_last_attempt_has_spanners_error_as_its_cause(bank, pay):
+    def refuse(rpc):
+        rpc.roll_back()
+        bank.faults.fail("PERMISSION_DENIED", "read")
+        rpc.fail("ALREADY_EXISTS", "Spanner's own words")
+
+    inject(bank.faults, "commit", refuse)
+    with pytest.raises(RetriesExhausted) as raised:
+        bank.once("k", pay, 1, policy=RetryPolicy(max_attempts=1))
+    assert raised.value.__cause__.message.startswith("Spanner's own words")
+
+
 def test_a_collision_of_the_users_own_comes_out(bank):
     with pytest.raises(api.AlreadyExists):
         bank.once(

@@ -102,11 +102,12 @@ def test_with_little_time_left_the_rollback_takes_a_quarter_of_it(script):
 @pytest.mark.parametrize(
     ("read", "ending", "seconds"), [("slow", "committed", 1), ("hangs", "unknown", 0.5 + 4)]
 )
-def test_a_cancellation_leaves_settling_the_grace(script, read, ending, seconds):
+def test_cancellations_leave_settling_the_grace(script, read, ending, seconds):
     script.fates = {"commit": ["applied"], "read": [read]}
 
     async def scenario():
-        asyncio.get_running_loop().call_later(0.5, asyncio.current_task().cancel)
+        for when in 0.5, 0.6, 0.7, 0.8, 0.9:
+            asyncio.get_running_loop().call_later(when, asyncio.current_task().cancel)
         with pytest.raises(asyncio.CancelledError) as raised:
             await script.call()
         assert (said(raised.value), script.elapsed) == ([ending], about(seconds))
@@ -114,13 +115,14 @@ def test_a_cancellation_leaves_settling_the_grace(script, read, ending, seconds)
     script.run(scenario)
 
 
-def test_a_marker_that_cannot_be_read_leaves_the_outcome_unknown_at_once(script):
+def test_a_marker_that_cannot_be_read_leaves_the_outcome_unknown_at_once(script, caplog):
     script.fates = {"commit": ["applied"], "read": ["denied"] * 9}
 
     async def scenario():
         with pytest.raises(CommitOutcomeUnknown) as raised:
             await script.call()
         assert (script.elapsed, script.receipts) == (about(0), [])
+        assert "could not be settled: google.api_core.exceptions.PermissionDenied" in caplog.text
         with pytest.raises(api.PermissionDenied):
             await idempotency.resolve_async(script.database, raised.value.commit_id)
 

@@ -231,7 +231,7 @@ class TestResolve:
         good = CommitId(bank.database.name, "a" * 32, now + timedelta(hours=1))
         for text, problem in [
             *[(bad, "well-formed") for bad in (None, "", 7, "nonsense", str(good)[:-1])],
-            (str(good).replace("a" * 32, "a" * 31 + "b"), "well-formed"),
+            *[(str(good).replace("a" * 32, f"{n:032x}"), "well-formed") for n in range(20)],
             *[(str(good._replace(database=f"d{n}")), "another database") for n in range(20)],
             (str(good._replace(expires=now)), "expired"),
         ]:

@@ -41,7 +41,9 @@ def test_a_line_can_expire_only_while_it_is_empty(direct, outbox, count):
 
 
 def test_the_messages_of_a_key_are_listed_in_order_across_pages(direct, outbox):
-    ordered().queue(direct, *series("a", 201), "b0")
+    mail, names = ordered(), series("a", 201)
+    for commit in names[:199], names[199:], ["b0"]:  # The first page ends in the second commit.
+        mail.queue(direct, *commit)
     listed = outbox("list", "--order-key", "a", "--arguments", "--json")
     assert [each["arguments"].split('"')[3] for each in listed] == series("a", 201)
     assert [each["blocked_by"] for each in listed] == [None, *[listed[0]["id"]] * 200]
