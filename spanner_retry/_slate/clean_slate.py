@@ -152,8 +152,9 @@ class CleanSlate(Participant):
 
     def _rewind_files(self, memory: Memory, survey: Survey) -> set[int]:
         """Rewind those on whose position nothing else depends, and return their ids."""
+        held = {id(file.stream) for file in self._held_files}
         in_use = {id(file.stream) for file in self._held_files if file.has_moved_since()}
-        but_not = self._not_to_rewind | in_use | files_behind_a_memo(survey)
+        but_not = self._not_to_rewind | in_use | (held & files_behind_a_memo(survey))
         with live.lock:
             return memory.rewind_files(but_not | self._holdings.shared)
 

@@ -257,8 +257,8 @@ _TREATMENTS = {
 
 def _treatment_of(origin: Origin, steps: tuple[Step, ...]) -> Treatment:
     """Decide by whose data it is. What a record keeps private, such as a memo, is its own."""
-    is_private = any(type(step) is Attribute and step.name.startswith("_") for step in steps)
-    if origin.role is Role.RECEIVER and is_private:
+    private = [step for step in steps if type(step) is Attribute and step.name.startswith("_")]
+    if origin.role is Role.RECEIVER and private:
         return Treatment.PUT_BACK
     return _TREATMENTS[origin.role]
 

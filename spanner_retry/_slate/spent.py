@@ -111,7 +111,7 @@ def _started_anew(survey: Survey) -> set[int]:
     is_first_moved: dict[int, bool] = {}
     for touch in sorted(survey.touches, key=lambda touch: touch.order):
         moves = _goes_to_a_fixed_position(touch)
-        reads = any(name.startswith(_READS) for name in touch.names - {"readable"})
+        reads = [name for name in touch.names - {"readable"} if name.startswith(_READS)]
         if moves or reads or touch.method_call is None:
             for each in _files_on(touch.path):
                 is_first_moved.setdefault(id(stream_of(each)), moves)

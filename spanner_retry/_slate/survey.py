@@ -112,7 +112,7 @@ class Survey:
             else:
                 self._order = *self._called_at[scope], number
                 self._read_call(scope, number, call)
-        for path in scope.uses.loops:
+        for path in scope.uses.loops if scope.is_thorough else ():
             if path.root not in inert:
                 for method in "__iter__", "__aiter__":
                     self._add(scope.callees_of(CallSite(frozenset([path]), method, [], {})))
@@ -144,8 +144,10 @@ class Survey:
             for path in scope.bound(call.args[0]):
                 self.changes.append(Change(path, part, bool(names & _TAKES)))
         # A global that is passed nothing can lead only to what is shared. That is seldom far.
-        is_worth_following = bool(call.passed) or scope.depth < _DEEPEST_IN_GLOBALS
-        if is_worth_following or not all(path.root.is_global for path, _ in receivers):
+        is_worth_following = bool(call.passed) or (
+            scope.is_thorough and scope.depth < _DEEPEST_IN_GLOBALS
+        )
+        if is_worth_following or [path for path, _ in receivers if not path.root.is_global]:
             self._add(scope.callees(number))
         if number not in scope.followed:
             self._unread_receivers += [path for path, method in receivers if method]
@@ -154,7 +156,7 @@ class Survey:
 
     def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
         """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
-        for path in call.passed:
+        for path in call.passed if scope.is_thorough else ():
             if any(map(_is_a_function, scope.bound([path]))) and not _queues_a_hook(scope, number):
                 callback = call.callback(path)
                 self._note_methods(scope.receivers(callback), callback)

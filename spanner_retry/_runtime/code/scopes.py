@@ -39,6 +39,7 @@ from .scanning import IMPORT, CallSite, parameters_of, uses_of
 DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
 SCALARS = {type(None), bool, int, float, str, bytes}
 _RECEIVERS = "self", "cls"
+_MOST_THOROUGH_SCOPES = 200
 _MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
 _BUILT_IN_METHODS = {name for kind in (str, dict) for name in dir(kind)} - {"update", "clear"}
@@ -178,6 +179,10 @@ class Scope:
         self.followed: set[int | None] = set()  # The calls that were found to be of user's code.
         self.constructions: set[int | None] = set()  # Those that are of a class of the user's.
         self.walk = walk
+        # A library's own view, such as Django's admin, would lead through all of that library.
+        is_near = len(walk.entered) < _MOST_THOROUGH_SCOPES
+        is_installed = is_library_file(function.__code__.co_filename)
+        self.is_thorough = walk.is_thorough and is_near and not (is_installed and self.depth)
         self._returned: list[Path] | None = None
         self._parameters = set(parameters)
         self._variables = parameters
@@ -241,7 +246,7 @@ class Scope:
     def targets(self, call: CallSite) -> list[tuple[Any, Path]]:
         """The callables that a call may be of, each with the path by which it was found."""
         after = self._defining_class() if call.is_on_super else None
-        found = self._chosen_by_name(call) if self.walk.is_thorough else []
+        found = self._chosen_by_name(call) if self.is_thorough else []
         for path, method in self.receivers(call):
             if not method:
                 found += [(each, path) for each in _one_of_each_class(path)]
@@ -276,7 +281,7 @@ class Scope:
             if _layers(target, self.walk.package):
                 self.followed.add(number)
                 found += enter(target, self.arguments(call), self.walk, path, self)
-            elif self.walk.is_thorough and _is_a_users_class(target, self.walk.package):
+            elif self.is_thorough and _is_a_users_class(target, self.walk.package):
                 self.constructions.add(number)
                 found += self._build(target, call, number)
         return found
@@ -339,7 +344,7 @@ class Scope:
                 origin.values = gc.get_referents(self.cells[root])  # It may be empty.
             elif root in self.function.__globals__:
                 origin.values, origin.is_global = [self.function.__globals__[root]], True
-            elif root.startswith(IMPORT) and self.walk.is_thorough:
+            elif root.startswith(IMPORT) and self.is_thorough:
                 origin.name = root.removeprefix(IMPORT)
                 origin.values, origin.is_global = self._imported(origin.name), True
             self._variables[root] = [Path(origin)] if origin.values else []
@@ -366,7 +371,7 @@ def _note_what_is_kept(origin: Origin, inits: list[Scope]) -> None:
             if call.method == "__init__":
                 add_new(scopes, scope.callees(number))
         for owner, step, value in scope.uses.kept:
-            if any(path.root.top is origin.top for path in scope.bound([owner])):
+            if id(origin.top) in [id(path.root.top) for path in scope.bound([owner])]:
                 origin.kept[step] = _distinct([*origin.kept.get(step, []), *scope.bound([value])])
 
 
