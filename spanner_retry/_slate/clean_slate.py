@@ -125,7 +125,7 @@ class CleanSlate(Participant):
         kinds = set(filter(container_base, set(map(type, found))))
         self._containers = [each for each in found if type(each) in kinds]
         samples = {path: path.root.some_at for path in survey.handed_on}
-        samples |= {path: path.root.sample for path, _ in survey.receivers}
+        samples |= {path: path.root.sample for path in survey.receivers}
         for origin, steps in [(each.path.root, each.path.steps) for each in survey.changes]:
             samples |= {Path(origin, steps[: end + 1]): origin.at for end in range(len(steps))}
         for path, sample in samples.items():
@@ -152,9 +152,11 @@ class CleanSlate(Participant):
 
     def _rewind_files(self, memory: Memory, survey: Survey) -> set[int]:
         """Rewind those on whose position nothing else depends, and return their ids."""
-        held = {id(file.stream) for file in self._held_files}
-        in_use = {id(file.stream) for file in self._held_files if file.has_moved_since()}
-        but_not = self._not_to_rewind | in_use | (held & files_behind_a_memo(survey))
+        behind_a_memo = files_behind_a_memo(survey) if self._held_files else set()
+        but_not = set(self._not_to_rewind)
+        for file in self._held_files:
+            if file.has_moved_since() or id(file.stream) in behind_a_memo:
+                but_not.add(id(file.stream))
         with live.lock:
             return memory.rewind_files(but_not | self._holdings.shared)
 
@@ -210,7 +212,7 @@ class CleanSlate(Participant):
         own.note_changes(
             [each._replace(path=moved(each.path)) for each in changes if each.path.steps]
         )
-        for path in [*survey.within_others_reach, *[path for path, _ in survey.receivers]]:
+        for path in [*survey.within_others_reach, *survey.receivers]:
             if path.steps and path.root.top is recording.source:
                 for item in items:
                     values = [[item]]

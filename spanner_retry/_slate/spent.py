@@ -53,7 +53,7 @@ def check_nothing_is_spent(
     `files` are those that were noted, by id, and `rewound` has ids too.
     """
     is_fine = rewound | _started_anew(survey)
-    behind_a_memo = files_behind_a_memo(survey)
+    behind_a_memo = files_behind_a_memo(survey) if files else set()
     for path, value in _consumed(survey, files):
         stream = stream_of(value)
         noted = files.get(id(stream))

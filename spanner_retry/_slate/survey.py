@@ -61,7 +61,7 @@ class Survey:
         self.changes: list[Change] = []
         self.variables: list[AssignedVariable] = []
         self.handed_on: list[Path] = []  # To code that we do not read.
-        self.receivers: list[tuple[Path, str]] = []  # Each with the name of the method called.
+        self.receivers: list[Path] = []  # What it calls a method of.
         self.touches: list[Touch] = []  # Both of those.
         self._unread_receivers: list[Path] = []
         self.cells: list[Any] = []  # Of the closures that are the function's own.
@@ -169,7 +169,7 @@ class Survey:
             elif method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args):
                 self.changes.append(Change(path, ANY, takes=True))
             if method:
-                self.receivers.append((path, method))
+                self.receivers.append(path)
                 self.touches.append(Touch(path, frozenset([method]), call, self._order))
 
     def _hand_on(self, passed: list[Path], names: frozenset[str]) -> None:
