@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import exactly_once, hot_row, load, locks, model, orm, outbox, overhead, report
+from . import exactly_once, hot_row, load, locks, model, orm, outbox, overhead, reading, report
 
 PARTS = [
     "model",
@@ -17,6 +17,7 @@ PARTS = [
     "orm",
     "variants",
     "overhead",
+    "reading",
     "exactly-once",
     "outbox",
     "order",
@@ -54,6 +55,8 @@ def main():
     )
     if "model" in parts:
         model.run()
+    if "reading" in parts:
+        reading.run()
     if "locks" in parts:
         locks.run()
     with Emulator() as emulator:

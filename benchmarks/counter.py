@@ -1,5 +1,6 @@
 """The transaction that every emulator benchmark runs: read one row, and add one to it."""
 
+import threading
 from contextlib import contextmanager
 
 from google.cloud.spanner import KeySet
@@ -9,10 +10,10 @@ ROW = KeySet([[1]])
 
 
 class Tally:
-    """Counts attempts. A list that the callback appended to would be put back for each rerun."""
+    """Counts attempts. Its lock makes it a service, which is not put back for a rerun."""
 
     def __init__(self):
-        self._marks = []
+        self._marks, self._lock = [], threading.Lock()
 
     def add_one(self):
         self._marks.append(None)

@@ -165,7 +165,7 @@ def new_call(
     if not settings.is_read_only:
         _guard.check(_guard.OTHER_TRANSACTION)
     participants: list[Participant] = [each for each in (claim, binding) if each is not None]
-    participants.append(CleanSlate(callback))
+    participants.append(CleanSlate(callback, is_through_an_orm=binding is not None))
     if settings.policy.settle_commits and not settings.is_read_only:
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:

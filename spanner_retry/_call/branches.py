@@ -128,6 +128,9 @@ class Branch:
         self._has_ended = has_ended
         self._siblings.append(self)
 
+    def has_ended(self) -> bool:
+        return self._has_ended()
+
     def is_left_behind(self) -> bool:
         return self.must_end and not self._has_ended()
 

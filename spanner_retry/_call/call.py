@@ -63,7 +63,7 @@ class Call:
             self._run_callback = participant.around(self._run_callback, driver)
         if SEAM.rewrite_call is not None:
             self._run_callback, options = SEAM.rewrite_call(
-                self._run_callback, options, driver.asynchronous
+                self._run_callback, callback.name, options, driver.asynchronous
             )
         self._driver = driver
         self._options = options

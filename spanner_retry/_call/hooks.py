@@ -24,9 +24,11 @@ from weakref import WeakKeyDictionary
 
 from .._runtime import callables
 from .._runtime.callables import innermost, name_of, package_of
-from .._runtime.code.scopes import Arguments, Walk, add_new, enter, layers_of
+from .._runtime.code.binding import Objects
+from .._runtime.code.scopes import Arguments, Walk, add_new, read
 from .._runtime.drivers import Driver, Job, discard
-from .._runtime.interruptions import is_interruption, raise_if_interruption, related
+from .._runtime.interruptions import ignoring, is_interruption, raise_if_interruption, related
+from .._runtime.objects import layers_of
 from .._state.attempt import Attempt, Stage, cannot_write
 from .._state.outcome import cause_of_rollback
 from ..errors import TransactionUsageError
@@ -51,6 +53,7 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     if stored is not None:
         queue, direct_call = stored
         queue(context, hook, direct_call)
+        context.attempt.hook_was_stored(direct_call)
         return
     name = stored_function_behind(hook)
     if name is not None:
@@ -337,16 +340,25 @@ def stored_function_behind(hook: Any) -> str | None:
     """Name a stored function that `hook` would call, as far as its code tells."""
     if not may_store_hooks():
         return None
-    scopes = enter(hook, Arguments(), Walk(package_of(innermost(hook))))
-    called = [hook]
-    if not scopes and isinstance(hook, partial):  # As in `after_commit(pool.submit, fn)`.
-        called += hook.args[:1]
-    for scope in scopes:
-        for number, call in scope.uses.calls.items():
-            called += [target for target, _ in scope.targets(call)]
-            if scope.depth < _DEEPEST:
-                add_new(scopes, scope.callees(number))
-    for layer in [layer for target in called for layer in layers_of(target)]:
+    objects = Objects(hook, package_of(innermost(hook)))
+    layers = layers_of(hook)
+    if not read(_look_up_what_it_calls, objects) and isinstance(hook, partial) and hook.args:
+        layers += layers_of(hook.args[0])  # As in `after_commit(pool.submit, fn)`.
+    for found in objects.found.values():
+        layers += [layer for target in found.users + found.others for layer in target.layers]
+    for layer in layers:
         if type(layer) is FunctionType and layer in _stored_functions:
             return name_of(layer)
     return None
+
+
+def _look_up_what_it_calls(walk: Walk) -> bool:
+    """Look up each call in a hook and in its helpers, and say whether it is the user's code."""
+    scopes = walk.outermost(Arguments())
+    with ignoring(Exception):  # What cannot be read is taken for a plain hook.
+        for scope in scopes:
+            for number, call in scope.uses.calls.items():
+                scope.lookups(call)
+                if scope.depth < _DEEPEST:
+                    add_new(scopes, scope.callees(number))
+    return bool(scopes)

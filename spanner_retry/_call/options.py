@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _client
 from .._runtime import callables, checks
+from .._runtime.code.binding import Objects
 from .._telemetry import logs
 from ..errors import TransactionUsageError
 from ..policy import RetryPolicy
@@ -181,6 +182,9 @@ class Callback:
             advice = right_place_for(name)
             if advice and f"unexpected keyword argument '{name}'" in str(error):
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
+
+    def objects(self) -> Objects:
+        return Objects(self.given, self.package, self.before, self.after, self.kwargs)
 
     def arguments(self) -> list[Any]:
         keywords = self._keywords | self.kwargs

@@ -25,8 +25,9 @@ class Seam:
     skip_backoff: bool = False
     # Given the hooks of a committed attempt, which then do not run.
     collect_hooks: Callable[[list[partial[Any]]], None] | None = None
-    # Given each call's callback and options, and whether it is async. Returns those to use.
-    rewrite_call: Callable[[Run, Options, bool], tuple[Run, Options]] | None = None
+    # Given each call's callback, its name, its options and whether it is async.
+    # Returns the callback and the options to use.
+    rewrite_call: Callable[[Run, str, Options, bool], tuple[Run, Options]] | None = None
 
     def new_id(self) -> str:
         return f"{self.rng.getrandbits(128):032x}"

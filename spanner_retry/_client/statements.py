@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,15 @@ class Listener:
 
     async def sending(self, method: str, request: Any) -> None:
         """See the fields of a request before it is first sent. This may hold it back."""
+
+    def wait_began(self) -> None:
+        """Hear that a statement is about to wait for Spanner."""
+
+    def wait_ended(self) -> None:
+        """Hear that the wait is over, however it ended."""
+
+    def answered(self, request: Any, answer: Any, *, writes: bool) -> None:
+        """See the fields of a request with a result, a part of one, or Spanner's refusal."""
 
     def committing(self, request: Any) -> None:
         """See the fields of the Commit before it is first sent."""
@@ -148,12 +157,22 @@ class StatementRpc:
                 self.fruitless_sends += 1
                 self.waiting_since = self._sender.schedule.now()
                 try:
-                    return await self._rpc.send(self._until)
+                    return await self.wait_for(self._rpc.send(self._until))
                 except api.GoogleAPICallError as error:
                     await self.recover(error)
         except BaseException as error:
             self.abandon(error)
             raise
+
+    async def wait_for(self, reply: Awaitable[Any]) -> Any:
+        """Wait for a reply or for a part of one, and tell the listeners of that wait."""
+        try:
+            for listener in self._listeners:
+                listener.wait_began()
+            return await reply
+        finally:
+            for listener in self._listeners:
+                listener.wait_ended()
 
     def began(self, transaction: Any) -> None:
         """Note a reply, whose `transaction` may name a newly begun transaction."""
@@ -167,6 +186,7 @@ class StatementRpc:
         """Note a result set, or a part of one."""
         self.began(result.metadata.transaction)
         self._token.offer(result, was_due=True)
+        self._show_answer(result)
 
     async def recover(self, error: api.GoogleAPICallError) -> None:
         """Return when it is time to send again. Otherwise, raise what the callback gets."""
@@ -185,6 +205,7 @@ class StatementRpc:
         if not self._is_worth_resending(error):
             sender.availability.saw_refusal(error)
             attempt.refused(self.phase, error)
+            self._show_answer(error)
             raise error
         sender.availability.saw_outage(error)
         try:
@@ -233,6 +254,10 @@ class StatementRpc:
         finally:
             self.waiting_since = schedule.now()
         self._until = min(schedule.deadline, self._until + (self.waiting_since - since))
+
+    def _show_answer(self, answer: Any) -> None:
+        for listener in self._listeners:
+            listener.answered(type(self.message).pb(self.message), answer, writes=self.writes)
 
     def _is_worth_resending(self, error: BaseException) -> bool:
         is_query = "streaming" in self._rpc.method and not self.writes
@@ -336,7 +361,7 @@ class Stream:
         self.reading = True
         try:
             try:
-                return self._note(await self._driver.next(self._chunks))
+                return self._note(await statement.wait_for(self._driver.next(self._chunks)))
             except api.GoogleAPICallError as error:
                 await statement.recover(error)
                 self._attempt.stream_broke(statement.key, statement.phase, error)

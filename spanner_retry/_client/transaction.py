@@ -15,9 +15,9 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from .._runtime.code.paths import within_reach
 from .._runtime.drivers import Driver, Job
 from .._runtime.interruptions import ignoring, is_interruption, raise_if_interruption
+from .._runtime.objects import within_reach
 from .._state import failures, sql
 from .._state.attempt import Attempt, cannot_write
 from .._state.commit_state import CommitState
@@ -111,8 +111,7 @@ class Transaction(BaseTransaction):
         return txn
 
     def add_listener(self, listener: Listener) -> None:
-        if not self._attempt.is_read_only:
-            self._tracker.add_listener(listener)
+        self._tracker.add_listener(listener)
 
     def callback_ended(self) -> None:
         self._tracker.detach()
@@ -202,6 +201,7 @@ class Snapshot(Transaction):
         self._attempt.commit_needless()
 
     async def close(self) -> None:
+        self._stub.listeners = []
         for stream in list(self._stub.streams.values()):
             stream.close()
 
@@ -330,7 +330,7 @@ class StatementTracker:
         """Tell `listener` of the reads and the mutations so far, and of all that is to come."""
         for text, columns in self._reads:
             listener.read(text, columns)
-        for mutation in self._txn._mutations:
+        for mutation in () if self._attempt.is_read_only else self._txn._mutations:
             listener.buffered(mutation)
         self._stub.listeners.append(listener)
 

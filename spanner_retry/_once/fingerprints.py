@@ -19,12 +19,14 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from .._runtime.callables import name_of
-from .._runtime.code.paths import Path, attribute_of, namespace_of
-from .._runtime.code.scopes import Role, Scope
+from .._runtime.callables import innermost, name_of, package_of
+from .._runtime.code.binding import Objects
+from .._runtime.code.paths import Path
+from .._runtime.code.scopes import read
 from .._runtime.interruptions import ignoring
+from .._runtime.objects import attribute_of, namespace_of
 from .._storage.encoding import Location, Unfit
-from .hidden_inputs import hidden_input, scopes_of
+from .hidden_inputs import Inputs
 
 _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
 _TRANSACTION = object()
@@ -79,10 +81,33 @@ def of_call(
     passed = _by_name(fn, (*before, _TRANSACTION, *after), kwargs)
     has_self = bool(before) and next(iter(passed), None) in ("self", "cls")
     receiver = passed.pop(next(iter(passed))) if has_self else None
-    scopes = []
+    names = [_full_name(fn, receiver)]
     if has_self or _has_hidden_inputs(fn) or _is_decorated(fn):
-        scopes = scopes_of(fn, before)
-    variable = hidden_input(scopes, passed.keys())
+        objects = Objects(fn, package_of(innermost(fn)), before)
+        inputs = read(Inputs, objects)
+        _refuse_hidden_inputs(fn, inputs, objects, passed)
+        # A wrapper stands for the functions that it holds and passes all of its arguments on to.
+        held = [_held_function(path, method, objects) for path, method in inputs.passes_all_to]
+        names += sorted(set(filter(None, held)))
+    if not passed and (has_self or _has_hidden_inputs(fn)):
+        raise Unfit(
+            f"{name_of(fn)} is a closure or a method and was given no arguments, so nothing tells "
+            "one request from another",
+            "Pass its inputs as arguments, or pass idempotency_fingerprint=",
+        )
+    return Request(passed, getattr(fn, "__name__", type(fn).__name__), " ".join(names))
+
+
+def _refuse_hidden_inputs(
+    fn: Callable[..., Any], inputs: Inputs, objects: Objects, passed: dict[str, object]
+) -> None:
+    if not inputs.is_readable:
+        raise Unfit(
+            f"This release cannot read the code of {name_of(fn)} on this version of Python, to "
+            "see whether it has inputs besides its arguments",
+            _FIX,
+        )
+    variable = inputs.hidden_one(objects, passed.keys())
     if variable:
         raise Unfit(
             f"{name_of(fn)} reads `{variable}`, which is not one of its arguments, so a request "
@@ -90,14 +115,6 @@ def of_call(
             "Pass it as an argument, or pass idempotency_fingerprint= with all that defines the "
             "request",
         )
-    if not passed and (has_self or _has_hidden_inputs(fn)):
-        raise Unfit(
-            f"{name_of(fn)} is a closure or a method and was given no arguments, so nothing tells "
-            "one request from another",
-            "Pass its inputs as arguments, or pass idempotency_fingerprint=",
-        )
-    names = [_full_name(fn, receiver), *_passed_on_to(scopes)]
-    return Request(passed, getattr(fn, "__name__", type(fn).__name__), " ".join(names))
 
 
 def _full_name(fn: Any, receiver: object = None) -> str:
@@ -125,39 +142,22 @@ def _module_name(definition: object) -> str:
     return PurePath(getattr(module, "__file__", "__main__")).stem
 
 
-def _passed_on_to(scopes: list[Scope]) -> list[str]:
-    """The functions that a wrapper holds and passes all of its arguments on to.
+def _held_function(path: Path, attribute: str, objects: Objects) -> str | None:
+    """Name what is called, if the closure has it or its owner, or if `self` holds it.
 
-    It stands for those. A method of an object in `self`, such as a repository, is not one of them.
+    A method of an object in `self`, such as a repository, is not one of those.
     """
-    names = set()
-    for scope in scopes:
-        if "__wrapped__" in vars(scope.function):  # It has taken their name already.
-            continue
-        code = scope.function.__code__
-        count = code.co_argcount - (code.co_varnames[:1] == ("self",))
-        for call in scope.uses.calls.values():
-            roles = [path.root.role for path in scope.arguments(call).paths()]
-            has_all = call.spread or len(call.args) + len(call.keywords) >= count
-            if has_all and Role.NOTHING in roles:
-                for path, attribute in scope.receivers(call):
-                    names.update(_held_functions(path, attribute))
-    return sorted(names)
-
-
-def _held_functions(path: Path, attribute: str) -> list[str]:
-    """The name of what is called, if the closure has it or its owner, or if `self` holds it."""
     origin = path.root
     if path.steps or origin.is_global:
-        return []
+        return None
     if origin.name == "self":
-        held = namespace_of(origin.top).get(attribute)
+        held = namespace_of(objects.top(path)).get(attribute)
     else:
-        held = origin.top if origin.is_enclosed else None
+        held = objects.top(path) if origin.is_enclosed else None
         held = attribute_of(held, attribute) if attribute else held
     while isinstance(held, functools.partial):
         held = held.func
-    return [_full_name(held)] if type(held) in (FunctionType, MethodType) else []
+    return _full_name(held) if type(held) in (FunctionType, MethodType) else None
 
 
 def _is_decorated(fn: object) -> bool:

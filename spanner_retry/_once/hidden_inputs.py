@@ -7,33 +7,35 @@ may be a request's id, which differs for an honest repeat. So the function is re
 
 import enum
 import functools
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from datetime import date, time, timedelta
 from numbers import Number
 from pathlib import PurePath
 from types import CodeType, ModuleType, SimpleNamespace
-from typing import Any
 from uuid import UUID
 
-from .._runtime.callables import class_names, innermost, is_defined_by_a_library, package_of
-from .._runtime.code.paths import (
-    DEEP,
+from .._runtime.callables import class_names, is_defined_by_a_library
+from .._runtime.code.binding import Lookup, Objects, Origin, Role, defaults_of
+from .._runtime.code.paths import DEEP, SAMPLE, Attribute, Item, Path, Step
+from .._runtime.code.scanning import (
+    CHANGING_METHODS,
+    TAKING_METHODS,
+    CallSite,
+    How,
+    OverBudget,
+    Unreadable,
+    Uses,
+)
+from .._runtime.code.scopes import Arguments, Scope, Walk, add_new
+from .._runtime.objects import (
     MISSING,
-    SAMPLE,
-    Attribute,
-    Item,
-    Path,
-    Step,
     attribute_of,
     container_base,
     contents,
     is_record,
     namespace_of,
 )
-from .._runtime.code.scanning import CHANGING_METHODS, TAKING_METHODS, CallSite, Uses, uses_of
-from .._runtime.code.scopes import Arguments, Origin, Role, Scope, Walk, add_new, enter, given
 from .._slate.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
@@ -48,70 +50,96 @@ _Place = tuple[str, tuple[Step, ...]]  # The name of a variable, and the way fro
 _DEEPEST = 4  # How far calls are followed, and how far a container is looked into.
 
 
-def scopes_of(fn: Callable[..., Any], before: tuple[Any, ...]) -> list[Scope]:
-    """The function, its decorators, and the helpers that act for it. It gets `before`, then txn."""
-    arguments = [given("", each) for each in before]  # `enter` names them.
-    arguments.append(given("txn", None, Role.NOTHING))
-    scopes = enter(fn, Arguments(arguments), Walk(package_of(innermost(fn))))
-    for scope in scopes:
-        if scope.depth < _DEEPEST and not _is_anothers_method(scope):
-            for number in scope.uses.calls:
-                add_new(scopes, scope.callees(number))
-            add_new(scopes, _properties_read_by(scope))
-    return scopes
+class Inputs:
+    """What the code of a keyed function and of its helpers does with values that it holds.
 
+    It is read from a `Walk` of the function with only those arguments that come before `txn`.
+    """
 
-def hidden_input(scopes: list[Scope], arguments: Set[str]) -> str | None:
-    """The name of a variable from which the function reads a plain value, if there is one."""
-    reads: list[Path] = []
-    changes = _Changes()
-    names = {"self"}
-    for scope in scopes:
-        captured = _captured_names(scope, arguments)
-        names.update(captured)
-        reads += scope.bound(map(Path, captured))
-        for uses, shared in _all_uses(scope.function.__code__):
-            own = [path for path in _reads(uses) if shared is None or path.root in shared]
+    def __init__(self, walk: Walk) -> None:
+        self.is_readable = True
+        self.passes_all_to: list[tuple[Path, str]] = []  # Each a receiver, and maybe its method.
+        self._reads: list[Path] = []
+        self._names = {"self"}
+        self._defaults: set[str] = set()  # Of lambdas. They count unless an argument is passed.
+        # What the function writes to. A counter, a memo or a list of results is no input.
+        self._assigned: list[Path] = []
+        self._filled: list[Path] = []  # Containers.
+        self._keys: list[tuple[Path, object]] = []  # Constant ones that it stores.
+        scopes = walk.outermost()
+        try:
+            for scope in scopes:
+                self._read(scope)
+                if scope.depth < _DEEPEST and not _is_anothers_method(scope):
+                    for number in scope.uses.calls:
+                        add_new(scopes, scope.callees(number))
+                    add_new(scopes, _properties_read_by(scope))
+        except Unreadable as error:  # Like the depth, the budget leaves out only distant helpers.
+            self.is_readable = isinstance(error, OverBudget)
+
+    def hidden_one(self, objects: Objects, arguments: Set[str]) -> str | None:
+        """Name a variable from which the function reads a plain value, if there is one."""
+        names = self._names | (self._defaults - arguments)
+        reads = [path for path in self._reads if path.root.name in names]
+        changes = _Changes(objects, self._assigned, self._filled, self._keys)
+        return next(filter(None, [_plain_value_on(p, objects, changes) for p in reads]), None)
+
+    def _read(self, scope: Scope) -> None:
+        """Add what one function reads, what it writes, and whom it passes its arguments to."""
+        captured, defaults = _captured_names(scope)
+        self._names.update(captured)
+        self._defaults.update(defaults)
+        reads = scope.bound(map(Path, captured + defaults))
+        # Its hooks count too, in the names that mean the same there as in the function.
+        inner = [each for each in scope.function.__code__.co_consts if type(each) is CodeType]
+        for code in scope.function.__code__, *inner:
+            uses, is_inner = scope.walk.scan(code), code is not scope.function.__code__
+            own = [path for path in _reads(uses) if not is_inner or path.root in code.co_freevars]
             if _is_anothers_method(scope):
                 own = [path for path in own if path.root != "self"]
             reads += scope.bound(own)
-            changes.note(scope, uses)
-    for path in reads:
-        is_counted = path.root.name in names and not path.root.is_global
-        name = _plain_value_on(path, changes) if is_counted else None
-        if name:
-            return name
-    return None
+            self._note_changes(scope, uses)
+        self._reads += [path for path in dict.fromkeys(reads) if not path.root.is_global]
+        if "__wrapped__" not in vars(scope.function):  # Otherwise it has taken their name already.
+            calls = [call for call in scope.uses.calls.values() if _passes_all_on(scope, call)]
+            self.passes_all_to += [each for call in calls for each in scope.receivers(call)]
 
-
-class _Changes:
-    """What the function writes to. A counter, a memo or a list of results is no input."""
-
-    def __init__(self) -> None:
-        self._assigned: set[_Place] = set()
-        self._filled: set[_Place] = set()  # Containers.
-        self._keys: dict[_Place, set[object]] = defaultdict(set)  # Constant ones that it stores.
-
-    def note(self, scope: Scope, uses: Uses) -> None:
+    def _note_changes(self, scope: Scope, uses: Uses) -> None:
         """Add the places that one function assigns or fills."""
         assigned = list(map(Path, uses.assigned))
         filled = [p for call in uses.calls.values() if call.method in _FILLS for p in call.target]
         for path in uses.loads:  # As in `after_commit(results.append, x)`.
             if getattr(path.steps[-1], "name", None) in _FILLS:
-                filled.append(Path(path.root, path.steps[:-1]))
-        for owner, step in uses.stores:
+                filled.append(path.first(-1))
+        for owner, step, *_ in [store for store in uses.stores if store.how is not How.DELETES]:
             if type(step) is Attribute:
                 assigned.append(Path(owner.root, (*owner.steps, step)))
             elif getattr(step, "key", MISSING) is MISSING:
                 filled.append(owner)
             else:
-                for place in _places(scope, [owner]):
-                    self._keys[place].add(getattr(step, "key", MISSING))
-        self._assigned |= _places(scope, assigned)
-        self._filled |= _places(scope, filled)
+                self._keys += [(path, getattr(step, "key", None)) for path in scope.bound([owner])]
+        self._assigned += scope.bound(assigned)
+        self._filled += scope.bound(filled)
+
+
+class _Changes:
+    """The places that the function writes to in one call."""
+
+    def __init__(
+        self,
+        objects: Objects,
+        assigned: list[Path],
+        filled: list[Path],
+        keys: list[tuple[Path, object]],
+    ) -> None:
+        self._assigned = {_place_of(path, objects) for path in assigned}
+        self._filled = {_place_of(path, objects) for path in filled}
+        self._keys: dict[_Place, set[object]] = defaultdict(set)
+        for path, key in keys:
+            self._keys[_place_of(path, objects)].add(key)
 
     def explain(self, place: _Place, value: object) -> bool:
-        """Whether the function itself may have put that value there."""
+        """Tell whether the function itself may have put that value there."""
         if place in self._assigned:
             return True
         if type(value) is dict and place in self._keys and value.keys() <= self._keys[place]:
@@ -119,8 +147,16 @@ class _Changes:
         return place in self._filled and container_base(type(value)) is not None
 
 
-def _places(scope: Scope, paths: list[Path]) -> set[_Place]:
-    return {(path.root.name, path.steps) for path in scope.bound(paths)}
+def _place_of(path: Path, objects: Objects) -> _Place:
+    return path.root.name, tuple(map(objects.with_its_key, path.steps))
+
+
+def _passes_all_on(scope: Scope, call: CallSite) -> bool:
+    """Tell whether a call gets the transaction, and as many arguments as the function has."""
+    code = scope.function.__code__
+    count = code.co_argcount - (code.co_varnames[:1] == ("self",))
+    has_all = call.spread or len(call.args) + len(call.keywords) >= count
+    return bool(has_all) and Role.NOTHING in [p.root.role for p in scope.arguments(call).paths()]
 
 
 def _is_anothers_method(scope: Scope) -> bool:
@@ -135,46 +171,37 @@ def _properties_read_by(scope: Scope) -> list[Scope]:
     found = []
     for path in scope.bound(scope.uses.loads):
         if path.root.name == "self" and len(path.steps) == 1:
-            member = attribute_of(type(path.root.top), getattr(path.steps[0], "name", ""))
-            if isinstance(member, property | functools.cached_property):
-                getter = member.fget if isinstance(member, property) else member.func
-                found += enter(getter, Arguments([[Path(path.root)]]), scope.walk, None, scope)
+            getter = Lookup(path.first(0), getattr(path.steps[0], "name", ""), None, "fget")
+            found += scope.enter_method(getter, Arguments())
     return found
 
 
-def _captured_names(scope: Scope, arguments: Set[str]) -> list[str]:
-    """The variables that may hold one request's values: those of a closure, and its defaults."""
+def _captured_names(scope: Scope) -> tuple[list[str], list[str]]:
+    """List the variables that may hold one request's values: of a closure, and with a default."""
     function, code = scope.function, scope.function.__code__
     if scope.caller and not _is_captured(scope):
-        return []
+        return [], []
     names = [name for name in code.co_freevars if name != "__class__"]
     if "__wrapped__" in vars(function):  # A decorator has settings, which it does not pass on.
         calls = [call for call in scope.uses.calls.values() if _calls_the_wrapped(scope, call)]
         passed = [path.root for call in calls for path in call.passed]
-        return [name for name in names if name in passed]
+        return [name for name in names if name in passed], []
     if function.__name__ == "<lambda>":  # As in `lambda txn, user=user: ...`.
-        count = len(function.__defaults__ or ())
-        defaults = code.co_varnames[code.co_argcount - count : code.co_argcount]
-        names += [n for n in (*defaults, *(function.__kwdefaults__ or ())) if n not in arguments]
-    return names
+        return names, list(defaults_of(function))
+    return names, []
 
 
 def _calls_the_wrapped(scope: Scope, call: CallSite) -> bool:
-    return id(vars(scope.function)["__wrapped__"]) in [id(each) for each, _ in scope.targets(call)]
+    answers = map(scope.walk.objects.look_up, scope.lookups(call))
+    called = [target.layers[:1] for each in answers for target in each.users + each.others]
+    return id(vars(scope.function)["__wrapped__"]) in [id(*each) for each in called if each]
 
 
 def _is_captured(helper: Scope) -> bool:
-    """Whether its caller has it in a closure, so that it may have been made for this request."""
+    """Tell whether its caller has it in a closure, so that it may be made for this request."""
     assert helper.caller is not None
-    held = helper.caller.bound(map(Path, helper.caller.cells))
-    return helper.function in [path.root.top for path in held if inspect.isfunction(path.root.top)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _all_uses(code: CodeType) -> list[tuple[Uses, tuple[str, ...] | None]]:
-    """Also those of its hooks, each with the names that mean the same there as in the function."""
-    inner = [each for each in code.co_consts if type(each) is CodeType]
-    return [(uses_of(code), None), *[(uses_of(each), each.co_freevars) for each in inner]]
+    held = map(helper.walk.objects.top, helper.caller.bound(map(Path, helper.caller.cells)))
+    return id(helper.function) in map(id, held)
 
 
 def _reads(uses: Uses) -> list[Path]:
@@ -185,12 +212,12 @@ def _reads(uses: Uses) -> list[Path]:
     return [path for path in reads if type(path.root) is str]
 
 
-def _plain_value_on(path: Path, changes: _Changes) -> str | None:
+def _plain_value_on(path: Path, objects: Objects, changes: _Changes) -> str | None:
     """Follow a path until it comes to a plain value, and return the name of that."""
     origin: Origin = path.root
     name, owner, is_in_a_service = origin.name, None, False
-    for length, value in _values_on(path):
-        if changes.explain((origin.name, path.steps[:length]), value):
+    for length, value in _values_on(path, objects):
+        if changes.explain(_place_of(path.first(length), objects), value):
             return None
         step = path.steps[length - 1] if length else None
         if type(step) is Attribute:
@@ -209,16 +236,16 @@ def _plain_value_on(path: Path, changes: _Changes) -> str | None:
     return None
 
 
-def _values_on(path: Path) -> Iterator[tuple[int, object]]:
+def _values_on(path: Path, objects: Objects) -> Iterator[tuple[int, object]]:
     """Yield the values along a path, each with the number of steps that lead to it.
 
     It ends where a step could lead anywhere.
     """
     for length in range(len(path.steps) + 1):
-        step = path.steps[length - 1] if length else None
+        step = objects.with_its_key(path.steps[length - 1]) if length else None
         if step == DEEP or (type(step) is Item and step.key is MISSING):
             return
-        for value in path.root.some_at(path.steps[:length])[:1]:
+        for value in objects.some_at(path.first(length))[:1]:
             yield length, value
 
 

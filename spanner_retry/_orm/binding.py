@@ -13,8 +13,8 @@ from .._call.options import Options
 from .._call.participant import AttemptParticipant, Participant, Run
 from .._guard import LetThrough
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.paths import everything_in, is_record, namespace_of
 from .._runtime.drivers import Driver
+from .._runtime.objects import everything_in, is_record, namespace_of
 from .._state.attempt import Attempt
 
 if TYPE_CHECKING:

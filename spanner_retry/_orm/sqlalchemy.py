@@ -27,9 +27,9 @@ from sqlalchemy.orm.attributes import get_history
 from .._call.context import AttemptContext, running_callbacks, this_attempt
 from .._call.participant import Participant, Run
 from .._client.dbapi import AttemptConnection, batch_failed, has_written
-from .._runtime.code.paths import within_reach
 from .._runtime.fork import clear_after_fork
 from .._runtime.interruptions import ignoring, raise_if_interruption
+from .._runtime.objects import within_reach
 from .._slate import puts_back
 from .._slate.mapped import MappedState
 from .._state.attempt import Attempt, Stage, cannot_write

@@ -16,7 +16,7 @@ from .._call.context import AttemptContext
 from .._call.hooks import store_with_the_commit, stored_function_behind
 from .._guard import side_effect
 from .._runtime import callables, checks
-from .._runtime.code.scopes import layers_of
+from .._runtime.objects import layers_of
 from .._runtime.patches import wrap_once
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError

@@ -1,10 +1,9 @@
-"""One call's clean slate: noted before an attempt, and put back before its rerun."""
+"""One call's clean slate: noted before an attempt, put back before its rerun, and then checked."""
 
-import gc
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 from .. import _guard
@@ -12,247 +11,236 @@ from .._call.context import AttemptContext, current, this_attempt
 from .._call.options import Callback
 from .._call.participant import Participant, Run
 from .._call.seam import PluginAbort
-from .._runtime import callables
-from .._runtime.code.paths import SAMPLE, Path, container_base, follow
-from .._runtime.code.scopes import SCALARS, Origin, Role
+from .._runtime.code.binding import Objects
+from .._runtime.code.scopes import read
 from .._runtime.drivers import Driver
-from .._state.attempt import Attempt, work_listeners
-from .files import FilePosition
-from .frameworks import (
-    Memory,
-    current_requests,
-    is_an_instance,
-    is_stream,
-    note_for,
-    search,
-    services_on,
-    stream_of,
-    with_what_functions_carry,
-)
+from .._runtime.interruptions import ignoring
+from .._runtime.objects import SCALARS
+from .._state.attempt import Attempt, AttemptAborted, work_listeners
+from .belongings import Belongings
+from .checks import Checks, NotDoneAgain
+from .copies import Copies
+from .frameworks import with_what_functions_carry
+from .holdings import Holdings
 from .iterators import Recording, Recordings
-from .own_data import CannotRerun, Holdings, OwnData, live
-from .spent import check_nothing_is_spent, files_behind_a_memo, files_it_uses
-from .survey import Survey
-
-_FEW = 3
+from .notes import Notes
+from .running import ContextVariables, awaited_in_steps
+from .spent import check_nothing_is_spent
+from .survey import Survey, survey_code, survey_without_code
+from .verdict import CannotRerun, Verdict
+from .work import Work
 
 
 class CleanSlate(Participant):
-    """Notes the function's data before each attempt, and puts it back before the next."""
+    """Notes the function's data before each attempt, and puts it back before the next.
+
+    `is_through_an_orm` says that no rerun may go on after a refusal, since the ORM's own driver
+    never reruns a function.
+    """
 
     serves_mocks = True
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, callback: Callback, *, is_through_an_orm: bool) -> None:
         self._callback = callback
+        self._is_through_an_orm = is_through_an_orm
         self._holdings = Holdings(_holdings_of(current.get()))
+        self._belongings = Belongings(callback, self._holdings)
         self._recordings = Recordings(callback, self._noting_the_next)
-        self._memory: Memory | None = None  # It stays so if no framework's object is found.
-        self._containers: list[object] = []  # The user's own, which a request does not own.
-        self._iterator_used_the_transaction = False
-        self._globals: set[int] = set()  # Their ids. One that a request refers to stays shared.
-        self._not_to_rewind: set[int] = set()  # The ids of files that others read too.
-        self._held_files: list[FilePosition] = []  # Those that others can reach, as in `self`.
+        self._variables = ContextVariables()
+        self._checks = Checks()
+        self._iterator_did_work = False
+        self._has_stopped_undoing = False  # After a refusal that was only logged.
 
         # Of the latest attempt.
-        self._attempt: Attempt | None = None
-        self._let_through = _guard.LetThrough()
-        self._survey: Survey | None = None
-        self._own_data = OwnData(self.is_put_back)
+        self._context: AttemptContext | None = None
+        self._notes: Notes | None = None  # It stays so if they could not be taken.
+        self._work = Work()
         self._rollback_hooks: list[partial[Any]] = []
 
     def around(self, run: Run, driver: Driver) -> Run:
+        """Wrap the callback, so that it runs on a clean slate and its work is recorded."""
+
         def run_on_a_clean_slate(txn: Any) -> Any:
-            context = this_attempt()
+            context, previous = this_attempt(), self._context
             with _guard.Unwatched():
-                if self._attempt is not None:
-                    self._put_back(self._attempt, context)
-                self._note(is_first=self._attempt is None)
-            self._attempt, self._let_through = context.attempt, context.let_through
-            return run(txn)
+                if previous is not None:
+                    self._put_back(previous, context)
+                self._context, self._work = context, Work()
+                copies = self._note(context, is_first=previous is None)
+            self._variables.callback_starting()
+            try:
+                result = self._variables.run(run, txn)
+            finally:
+                self._variables.pass_on()
+            if driver.asynchronous and inspect.isawaitable(result):
+                return finish(result, copies)
+            self._work.returned(result)
+            return result
+
+        async def finish(awaitable: Any, copies: Copies) -> Any:
+            try:
+                result = await awaited_in_steps(awaitable, self._variables, copies)
+            finally:
+                self._variables.pass_on()
+            self._work.returned(result)
+            return result
 
         return run_on_a_clean_slate
 
     def callback_ended(self, attempt: Attempt) -> None:
-        self._own_data.callback_ended()
-        for file in self._held_files:
-            file.callback_ended()
+        """Copy the data again, and check a rerun that is about to commit."""
+        context, notes = self._context, self._notes
+        if context is None or context.attempt is not attempt or notes is None:
+            return
+        notes.copies.callback_ended()
+        self._belongings.callback_ended()
+        self._work.hooks = attempt.hooks + attempt.stored_hooks
         self._rollback_hooks = list(attempt.rollback_hooks)
+        is_to_commit = self._work.has_returned and attempt.error is None and attempt.may_commit
+        if self._checks and is_to_commit and not self._has_stopped_undoing:
+            try:
+                self._checks.check(notes.copies, self._work, self._holdings.shared)
+            except CannotRerun as refusal:
+                self._refuse(refusal, context, None)
+
+    async def attempts_ended(self, attempt: Attempt) -> None:
+        if self._notes is not None:
+            self._checks.give_back(self._notes.copies)
 
     async def call_ended(self) -> None:
         self._holdings.let_go()
-        self._survey, self._own_data = None, OwnData(bool)
+        self._context, self._notes, self._work, self._checks = None, None, Work(), Checks()
         await self._recordings.close()
 
     def is_put_back(self, value: object) -> bool:
-        """Whether it belongs to a framework's object that each rerun finds as it was."""
-        return self._memory is not None and self._memory.holds(value)
+        """Tell whether it belongs to a framework's object that each rerun finds as it was."""
+        return self._belongings.holds(value)
 
-    def _note(self, *, is_first: bool) -> None:
+    def _note(self, context: AttemptContext, *, is_first: bool) -> Copies:
         """Copy all that the coming attempt may change, and hand it its replayed iterators."""
-        survey = self._survey = Survey(self._callback)
-        given = [*self._callback.arguments(), *survey.cells, *_contents(survey.cells)]
-        given = [each for each in given if type(each) not in SCALARS]
-        if not (given or survey.changes or survey.handed_on or self._may_hold_more()):
-            return
-        if is_first:
-            self._note_the_frameworks_objects(survey)
-            self._note_files(survey)
-            self._recordings.start(survey)
-        self._holdings.hold(given, to_change=False)
-        own = self._own_data = OwnData(self.is_put_back)
-        for variable in survey.variables:
-            own.note_variable(variable)
-        own.note_changes(survey.changes)
-        for path in survey.within_others_reach:
-            own.watch(path.root, path.root.some_at(path.steps))
-        for recording in self._recordings:
-            self._note_items(recording, recording.items)
-        changed = own.to_put_back()
-        if changed:
-            self._holdings.hold(changed, to_change=True)
+        callback, self._notes = self._callback, None
+        is_off = context.options.policy.side_effects == "off"
+        for reader in [None] if is_off else [survey_code, survey_without_code]:
+            copies = Copies(context.branches)
+            with ignoring(Exception):  # No fault of ours may stop an attempt. It only bars a rerun.
+                if is_first:
+                    self._belongings.note_what_was_given()
+                objects = callback.objects()
+                survey = Survey() if reader is None else read(reader, objects)
+                self._take_notes(Notes(survey, objects, copies, self.is_put_back), is_first)
+                break
+        if copies.before:
+            context.transaction.add_listener(copies)
+        if copies.before or self._checks:
+            context.transaction.add_listener(self._work)
         self._recordings.replay()
+        return copies
 
-    def _may_hold_more(self) -> bool:
-        """Whether anything but its arguments can lead the function to something of its own."""
-        fn = self._callback.given
-        is_plain = type(fn) is FunctionType and not (fn.__closure__ or vars(fn))
-        return not is_plain or bool(fn.__defaults__ or fn.__kwdefaults__ or current_requests())
-
-    def _note_the_frameworks_objects(self, survey: Survey) -> None:
-        """Note those that a quick look finds, and all that the function's code leads to."""
-        roots = [self._callback.given, *self._callback.arguments(), *current_requests()]
-        found = search(roots, _is_wanted)
-        kinds = set(filter(container_base, set(map(type, found))))
-        self._containers = [each for each in found if type(each) in kinds]
-        samples = {path: path.root.some_at for path in survey.handed_on}
-        samples |= {path: path.root.sample for path in survey.receivers}
-        for origin, steps in [(each.path.root, each.path.steps) for each in survey.changes]:
-            samples |= {Path(origin, steps[: end + 1]): origin.at for end in range(len(steps))}
-        for path, sample in samples.items():
-            if path.steps and path.root.role is not Role.SHARED:
-                found += _wanted_at(path, sample(path.steps))
-        if not any(map(_is_wanted, set(map(type, found)))):
-            return
-        memory = self._started_memory()
-        memory.note(*found)
-        for each in found:
-            if is_stream(type(each)) and id(each) not in memory.files:
-                memory.files[id(each)] = FilePosition(each)
-
-    def _note_files(self, survey: Survey) -> None:
-        """Note each file that the function's code uses, also if `self` or a global holds it."""
-        for path, file in files_it_uses(survey):
-            stream, noted = stream_of(file), self._started_memory().files
-            if id(stream) not in noted:
-                noted[id(stream)] = FilePosition(stream)
-                self._held_files.append(noted[id(stream)])
-                if path.root.is_global:
-                    self._not_to_rewind.add(id(stream))
-            self._holdings.hold([stream], to_change=True)
-
-    def _rewind_files(self, memory: Memory, survey: Survey) -> set[int]:
-        """Rewind those on whose position nothing else depends, and return their ids."""
-        behind_a_memo = files_behind_a_memo(survey) if self._held_files else set()
-        but_not = set(self._not_to_rewind)
-        for file in self._held_files:
-            if file.has_moved_since() or id(file.stream) in behind_a_memo:
-                but_not.add(id(file.stream))
-        with live.lock:
-            return memory.rewind_files(but_not | self._holdings.shared)
-
-    def _started_memory(self) -> Memory:
-        if self._memory is None:
-            shared = getattr(callables.innermost(self._callback.given), "__globals__", {})
-            held = *self._containers, *list(shared.values())
-            given = set(map(id, self._callback.arguments()))
-            self._globals = set(map(id, list(shared.values()))) - given
-            self._memory = Memory(note_for, {id(v) for v in held if container_base(type(v))})
-        return self._memory
+    def _take_notes(self, notes: Notes, is_first: bool) -> None:
+        survey, objects = notes.survey, notes.objects
+        if is_first:
+            self._belongings.note_what_the_code_uses(survey, objects)
+            self._recordings.start(survey, objects)
+        self._variables.note(_values_at(survey.context_variables, objects))
+        given = _values_at(survey.cells + survey.given, objects)
+        given = [each for each in given if type(each) not in SCALARS]
+        if given or survey.changes:
+            self._holdings.hold(given, to_change=False)
+            notes.note_everything()
+            for recording in self._recordings:
+                notes.note_items(recording.source, recording.items)
+            changed = [value for rule in notes.rules for value in rule.values]
+            self._holdings.hold(changed, to_change=bool(changed))
+        self._notes = notes
 
     @contextmanager
     def _noting_the_next(self, recording: Recording) -> Iterator[None]:
         """Watch an iterator as it produces an item, and then note that item."""
-        files = list(self._memory.files.values()) if self._memory is not None else []
-        positions = [file.position_now() for file in files]
         token = work_listeners.set((*work_listeners.get(), self._note_an_iterators_work))
         try:
-            yield
+            with self._belongings.leaving_files_to_an_iterator():
+                yield
         finally:
             with suppress(ValueError):  # An abandoned task is closed in someone else's context.
                 work_listeners.reset(token)
-            for file, position in zip(files, positions, strict=True):
-                if file.position_now() != position:
-                    self._not_to_rewind.add(id(file.stream))
         item = recording.items[-1:]
-        if type(item[0]) in SCALARS:
-            return
-        own = {id(each): each for each in search(item, note_for) if note_for(type(each))}
-        if own:
-            # The iterator may go on to change a related instance, and would not do that again.
-            self._started_memory().note(
-                *own.values(), skip=lambda each: is_an_instance(each) and id(each) not in own
-            )
-        self._note_items(recording, item)
+        if type(item[0]) not in SCALARS:
+            self._belongings.note_an_item(item)
+            if self._notes is not None:
+                self._notes.note_items(recording.source, item)
 
     def _note_an_iterators_work(self, attempt: Attempt) -> None:
         """Rule out a rerun, whose replay would leave out what was done to produce the items."""
-        if attempt is self._attempt:
-            self._iterator_used_the_transaction = True
+        if self._context is not None and attempt is self._context.attempt:
+            self._iterator_did_work = True
 
-    def _note_items(self, recording: Recording, items: list[Any]) -> None:
-        """Survey an iterator's items, as if the function had been given a list of them."""
-        survey, own = self._survey, self._own_data
-        if survey is None or not items:
-            return
-
-        def moved(path: Path) -> Path:
-            return Path(Origin(path.root.name, [items], path.root.role), path.steps, path.wraps)
-
-        changes = [each for each in survey.changes if each.path.root.top is recording.source]
-        own.note_changes(
-            [each._replace(path=moved(each.path)) for each in changes if each.path.steps]
-        )
-        for path in [*survey.within_others_reach, *survey.receivers]:
-            if path.steps and path.root.top is recording.source:
-                for item in items:
-                    values = [[item]]
-                    for step in path.steps:
-                        values = follow(values, step, SAMPLE)
-                    own.watch(path.root, values)
-
-    def _put_back(self, previous: Attempt, context: AttemptContext) -> None:
+    def _put_back(self, previous: AttemptContext, context: AttemptContext) -> None:
         """Undo what the previous attempt did in memory, or refuse the rerun."""
-        assert self._survey is not None
-        asked_for_it = _asked_for_its_retry(previous)
-        is_lifted = self._let_through.was_lifted or context.options.policy.side_effects == "off"
+        notes, reason = self._notes, previous.attempt.retry_reason
+        cause = None if reason is None else reason.error
+        asked_for_it = reason is not None and reason.cause in ("forced", "retry_on")
+        asked_for_it &= not isinstance(cause, PluginAbort)
+        may_undo = not (
+            asked_for_it or previous.let_through.was_lifted or self._has_stopped_undoing
+        )
         try:
-            if self._iterator_used_the_transaction:
-                raise CannotRerun(
-                    "An iterator that was passed in used the database, or queued a hook, in an "
-                    "attempt that was aborted, and cannot be run again",
-                    "Create the iterator inside the function. Pass the QuerySet, the query or the "
-                    "list itself",
-                )
-            if not (asked_for_it or is_lifted):
-                left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))
-                with live.lock:
-                    self._own_data.put_back(self._holdings.shared | self._globals, left_to_a_hook)
-            rewound = set[int]()
-            if self._memory is not None:
-                self._memory.restore()
-                rewound = self._rewind_files(self._memory, self._survey)
-            if asked_for_it:
-                self._recordings.go_on_in_the_closure()
-            else:
-                files = self._memory.files if self._memory is not None else {}
-                check_nothing_is_spent(self._survey, self._recordings, files, rewound)
+            self._check_can_rerun()
+            assert notes is not None
+            shared = self._holdings.shared | self._belongings.globals
+            left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))
+            verdict = Verdict(notes, shared, left_to_a_hook, may_undo=may_undo)
+            if may_undo:
+                verdict.check()
+            if not asked_for_it:
+                self._checks.put_back(verdict, self._work)
         except CannotRerun as refusal:
-            error = context.attempt.misuse(*refusal.args)
-            raise error from (previous.retry_reason.error if previous.retry_reason else None)
+            self._refuse(refusal, context, cause)
+            context.attempt.raise_if_cannot_commit()
+            may_undo = False
+        (self._variables.put_back if may_undo else self._variables.keep)()
+        if notes is None:
+            return
+        rewound = self._belongings.put_back(notes.survey, notes.objects)
+        if asked_for_it:
+            self._recordings.go_on_in_the_closure()
+            return
+        try:
+            check_nothing_is_spent(notes, self._recordings, self._belongings.files, rewound)
+        except CannotRerun as refusal:
+            self._refuse(refusal, context, cause)
+            context.attempt.raise_if_cannot_commit()
+
+    def _check_can_rerun(self) -> None:
+        if self._iterator_did_work:
+            raise CannotRerun(
+                "An iterator that was passed in used the database, or queued a hook, in an "
+                "attempt that was aborted, and cannot be run again",
+                "Create the iterator inside the function. Pass the QuerySet, the query or the "
+                "list itself",
+            )
+        if self._notes is None:
+            raise CannotRerun(
+                "We could not copy the function's data, so it cannot be run again after an abort",
+                "Pass it plain values",
+            )
+
+    def _refuse(
+        self, refusal: CannotRerun, context: AttemptContext, cause: BaseException | None
+    ) -> None:
+        """Fail the attempt. Under `side_effects="warn"`, go on as the plain client would."""
+        if context.options.policy.side_effects != "warn" or self._is_through_an_orm:
+            context.attempt.misuse(*refusal.args).__cause__ = cause
+            return
+        context.telemetry.log_unsafe_rerun(*refusal.args)
+        self._has_stopped_undoing = True
+        if self._notes is not None:
+            self._checks.give_back(self._notes.copies)
+        if isinstance(refusal, NotDoneAgain):  # Its work may be wrong by our doing.
+            context.attempt.retry_because("given_back", "callback", AttemptAborted(refusal.args[0]))
 
 
 def puts_back(context: AttemptContext, value: object) -> bool:
-    """Whether each rerun of this call finds a framework's object as the first attempt did."""
+    """Tell whether each rerun of this call finds a framework's object as the first attempt did."""
     slate = _slate_of(context)
     return slate is not None and slate.is_put_back(value)
 
@@ -267,27 +255,5 @@ def _holdings_of(context: AttemptContext | None) -> Holdings | None:
     return None if slate is None else slate._holdings
 
 
-def _wanted_at(path: Path, sample: list[object]) -> list[object]:
-    """The frameworks' objects and the files on a path. Of a service's, only the files."""
-    kinds = set(map(type, sample))
-    if any(map(container_base, kinds)):
-        kinds.update(map(type, search(sample[:_FEW], _is_wanted)))
-    if not any(map(_is_wanted, kinds)):
-        return []
-    found = search(path.root.at(path.steps), _is_wanted)
-    return [each for each in found if stream_of(each)] if services_on(path) else found
-
-
-def _contents(cells: list[Any]) -> list[object]:
-    return gc.get_referents(*cells)  # A cell may be empty.
-
-
-def _asked_for_its_retry(attempt: Attempt) -> bool:
-    reason = attempt.retry_reason
-    if reason is None or isinstance(reason.error, PluginAbort):
-        return False
-    return reason.cause in ("forced", "retry_on")
-
-
-def _is_wanted(kind: type) -> bool:
-    return note_for(kind) is not None or is_stream(kind)
+def _values_at(paths: list[Any], objects: Objects) -> list[Any]:
+    return [value for path in paths for value in objects.at(path)]

@@ -21,6 +21,7 @@ class FilePosition:
     def __init__(self, stream: Any) -> None:
         self.stream = stream
         self.was_readable = is_readable(stream)
+        self.is_a_text_wrapper = isinstance(stream, io.TextIOWrapper)
         self._start = self._end = self.position_now()
         self._content = self._content_now()
 

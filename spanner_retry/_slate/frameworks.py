@@ -18,23 +18,19 @@ from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.paths import Attribute, Path, container_base, fields_of, is_record, items_of
+from .._runtime.objects import container_base, fields_of, items_of
 from .files import Body, FilePosition
-from .states import ITEMS, keeps_items_inside
+from .states import ITEMS, changed_parts, keeps_items_inside
 
 Note = Callable[["Memory", Any], None]  # Notes one object, of a kind that it knows.
 
 
 class Memory:
-    """Copies of objects, and of the containers that they own, to be put back in place.
+    """Copies of objects, and of the containers that they own, to be put back in place."""
 
-    `note_for` says how to note an instance of a class, or gives `None` to leave it alone.
-    """
-
-    def __init__(self, note_for: Callable[[type], Note | None], users_own: set[int]) -> None:
-        self.note_for = note_for
+    def __init__(self, files: dict[int, FilePosition], users_own: set[int]) -> None:
         self.objects: dict[int, object] = {}  # All that are noted, by id.
-        self.files: dict[int, FilePosition] = {}  # By the id of the stream.
+        self.files = files  # By the id of the stream. An upload's is added.
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self._users_own = users_own  # The ids of containers that others hold too.
@@ -43,10 +39,10 @@ class Memory:
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
         """Note those that are of a known kind, and all that they own."""
-        self._pending += [(value, False) for value in values if self.note_for(type(value))]
+        self._pending += [(value, False) for value in values if note_for(type(value))]
         while self._pending:
             value, is_stored = self._pending.pop()
-            note = self.note_for(type(value))
+            note = note_for(type(value))
             if note is not None:
                 if id(value) not in self.objects and not skip(value):
                     self.objects[id(value)] = value
@@ -76,7 +72,7 @@ class Memory:
         self._pending += [
             (value, is_stored)
             for value in values
-            if container_base(type(value)) or self.note_for(type(value))
+            if container_base(type(value)) or note_for(type(value))
         ]
 
     def restore(self) -> None:
@@ -84,17 +80,11 @@ class Memory:
             step()
         for container, state in self._containers.values():
             # One that has not changed is not touched, in case another thread is reading it.
-            if ITEMS.restore and not ITEMS.is_same(state, ITEMS.copy(container), None):
-                ITEMS.restore(container, state, None)
+            parts = changed_parts(state, ITEMS.copy(container))
+            if parts and ITEMS.restore:
+                ITEMS.restore(container, state, parts)
         for step in self.after_restoring:
             step()
-
-    def rewind_files(self, but_not: set[int]) -> set[int]:
-        """Rewind the files, and return the ids of those for which that could be done."""
-        files = [file for key, file in self.files.items() if key not in but_not]
-        # A text wrapper moves the file that it wraps, and has to have the last word.
-        files.sort(key=lambda file: isinstance(file.stream, io.TextIOWrapper))
-        return {id(file.stream) for file in files if file.rewind()}
 
 
 # How each kind is noted.
@@ -119,18 +109,6 @@ def is_stream(kind: type) -> bool:
 def is_a_file(kind: type) -> bool:
     """Whether it is a stream or an upload."""
     return is_stream(kind) or note_for(kind) is _upload
-
-
-def services_on(path: Path) -> list[object]:
-    """The objects that a bound path leads through, and that are of no kind known to be data."""
-    services = []
-    for length, step in enumerate(path.steps):
-        if type(step) is Attribute:
-            owners = path.root.sample(path.steps[:length])
-            for kind, owner in dict(zip(map(type, owners), owners, strict=True)).items():
-                if not (is_record(kind) or container_base(kind) or note_for(kind)):
-                    services.append(owner)
-    return services
 
 
 def is_an_instance(value: object) -> bool:
@@ -233,6 +211,31 @@ def _werkzeug_request(memory: Memory, request: Any) -> None:
     _plain(memory, request)
 
 
+def _starlette_request(memory: Memory, request: Any) -> None:
+    """Note a request of Starlette's. Its body can be received only once, so that is kept."""
+    attributes = vars(request)
+    request.state  # noqa: B018  It is made on first use, and the function's code may lead to it.
+    state = dict(request.scope["state"])  # What is in it may be the application's.
+    memory.own(request.scope.get("session"), attributes.get("_json"), is_stored=True)
+    was_parsed = "_json" in attributes
+    memory.own(*_uploads_of(request))
+    had_a_form = attributes.get("_form") is not None
+
+    def go_back() -> None:
+        request.scope["state"].update(state)  # A library may have added a flag, which stays.
+        if not was_parsed:
+            attributes.pop("_json", None)
+        for upload in [] if had_a_form else _uploads_of(request):
+            upload.file.seek(0)
+
+    memory.after_restoring.append(go_back)
+
+
+def _uploads_of(request: Any) -> list[Any]:
+    form = vars(request).get("_form")
+    return [] if form is None else [v for _, v in form.multi_items() if not isinstance(v, str)]
+
+
 def _body(memory: Memory, holder: dict[str, Any], name: str) -> None:
     stream = holder.get(name)
     if stream is not None and not getattr(stream, "closed", False):
@@ -284,6 +287,9 @@ _KINDS: dict[str, Note] = {
     "flask.SessionMixin": _stored,
     "werkzeug.Request": _werkzeug_request,
     "werkzeug.FileStorage": _upload,
+    "starlette.Request": _starlette_request,
+    "starlette.Response": _plain,
+    "starlette.BackgroundTasks": _plain,
     "starlette.UploadFile": _upload,
 }
 

@@ -19,7 +19,7 @@ from google.api_core.exceptions import Aborted
 from .. import _client
 from .._call.options import Callback
 from .._runtime.callables import cached_by_class, is_mock_object
-from .._runtime.code.paths import Path
+from .._runtime.code.binding import Objects
 from .._runtime.interruptions import is_interruption
 from ..errors import TransactionUsageError
 from .survey import Survey
@@ -59,10 +59,11 @@ class Recordings:
     def __iter__(self) -> Iterator["Recording"]:
         return iter(list(self._by_source.values()))
 
-    def start(self, survey: Survey) -> None:
-        assigned = {id(variable.cell) for variable in survey.variables}
+    def start(self, survey: Survey, objects: Objects) -> None:
+        """Begin to record the iterators among the arguments and in the closure."""
+        assigned = {id(objects.top(change.path)) for change in survey.changes}
         sources = [each for each in self._callback.arguments() if _can_record(type(each))]
-        for cell in survey.cells:
+        for cell in map(objects.top, survey.cells):
             for value in gc.get_referents(cell):
                 if _can_record(type(value)) and id(cell) not in assigned:
                     self._cells.add(id(cell))
@@ -83,9 +84,9 @@ class Recordings:
         self._callback.stand_ins.clear()
         self._callback.stand_ins.update(stand_ins)
 
-    def can_replay(self, path: Path, value: object) -> bool:
-        """Whether the function gets the same items again from the iterator on that path."""
-        is_replaced = id(value) in self._replaced and path.root.top is value
+    def can_replay(self, value: object, top: object) -> bool:
+        """Tell whether an iterator gives the same items again. `top` is its variable's value."""
+        is_replaced = id(value) in self._replaced and top is value
         return is_replaced and not self._by_source[id(value)].may_differ()
 
     def go_on_in_the_closure(self) -> None:

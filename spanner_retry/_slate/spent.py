@@ -9,56 +9,61 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._runtime.callables import printable
-from .._runtime.code.paths import EACH, Attribute, Item, Path, everything_in
-from .._runtime.code.scopes import Origin, Role
+from .._runtime.code.binding import Objects, Role
+from .._runtime.code.paths import Attribute, Item, Path
+from .._runtime.code.scanning import How
+from .._runtime.objects import everything_in
 from .files import FilePosition, is_readable
-from .frameworks import is_a_file, services_on, stream_of
+from .frameworks import is_a_file, stream_of
 from .iterators import Recordings, is_one_shot
-from .own_data import CannotRerun
-from .survey import Survey, Touch, is_a_stand_in, way_of
+from .notes import Notes
+from .services import ordinary_owners
+from .survey import Change, Survey, Touch, way_of
+from .verdict import CannotRerun
 
 _ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
 _DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
 
 
-def files_it_uses(survey: Survey) -> list[tuple[Path, Any]]:
+def files_it_uses(survey: Survey, objects: Objects) -> list[tuple[Path, Any]]:
     """The readable files and uploads that the function's code leads to, whoever holds them."""
     found = []
-    for path in _paths_used(survey):
-        found += [(path, each) for each in _files_on(path) if is_readable(stream_of(each))]
+    for path in survey.used:
+        found += [(path, each) for each in _files_on(path, objects) if is_readable(stream_of(each))]
     return found
 
 
-def files_behind_a_memo(survey: Survey) -> set[int]:
+def files_behind_a_memo(survey: Survey, objects: Objects) -> set[int]:
     """The ids of the streams whose shared holder may remember a part of what was read.
 
     After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
     """
-    _, memos = survey.assigned_attributes()
-    holders = {id(each) for path in memos for each in _holders(path)}
-    return {
-        id(stream_of(each))
-        for path in _paths_used(survey)
-        if not _is_its_own(path) and not holders.isdisjoint(map(id, _holders(path)))
-        for each in _objects(path)
-    }
+    memos = [change.path for change in _assignments(survey) if change.is_read_first]
+    holders = {id(each) for path in memos for each in _objects(path, objects)}
+    found = set[int]()
+    for path in survey.used:
+        is_held = path.steps and not holders.isdisjoint(map(id, _objects(path.first(-1), objects)))
+        if is_held and not _is_its_own(path, objects):
+            found.update(id(stream_of(each)) for each in _objects(path, objects))
+    return found
 
 
 def check_nothing_is_spent(
-    survey: Survey, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
+    notes: Notes, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
 ) -> None:
     """Raise `CannotRerun` if the attempt has read something that cannot be read again.
 
     `files` are those that were noted, by id, and `rewound` has ids too.
     """
-    is_fine = rewound | _started_anew(survey)
-    behind_a_memo = files_behind_a_memo(survey) if files else set()
-    for path, value in _consumed(survey, files):
+    survey, objects = notes.survey, notes.objects
+    is_fine = rewound | _started_anew(survey, objects)
+    behind_a_memo = files_behind_a_memo(survey, objects) if files else set()
+    for path, value in _consumed(survey, objects, files):
         stream = stream_of(value)
         noted = files.get(id(stream))
         if stream is None:
-            is_spent = is_one_shot(value) and not recordings.can_replay(path, value)
+            is_spent = is_one_shot(value) and not recordings.can_replay(value, objects.top(path))
         elif is_readable(stream):
             is_spent = id(stream) not in is_fine and (noted is None or not noted.is_where_it_was())
         else:  # If the attempt has closed it, only a memo can do without it.
@@ -71,26 +76,31 @@ def check_nothing_is_spent(
             )
 
 
-def _consumed(survey: Survey, files: Mapping[int, FilePosition]) -> list[tuple[Path, Any]]:
+def _consumed(
+    survey: Survey, objects: Objects, files: Mapping[int, FilePosition]
+) -> list[tuple[Path, Any]]:
     """The files and the iterators that the function may have read from, and does not make anew."""
-    found = [(path, each) for path in survey.loops() for each in _objects(path)]
+    found = [(path, each) for path in survey.loops for each in _objects(path, objects)]
     for path, names, method_call, _ in survey.touches:
         if method_call is not None:
             [method] = names
-            if method.startswith(_READS if _is_its_own(path) else "read"):
-                found += [(path, each) for each in _objects(path)]
-        elif _is_its_own(path):
-            found += [(path, each) for each in everything_in(_objects(path))]
+            if method.startswith(_READS if _is_its_own(path, objects) else "read"):
+                found += [(path, each) for each in _objects(path, objects)]
+        elif _is_its_own(path, objects):
+            found += [(path, each) for each in everything_in(_objects(path, objects))]
         else:
-            found += [(path, each) for each in _objects(path) if _is_drained(each, names, files)]
+            found += [
+                (path, each) for each in _objects(path, objects) if _is_drained(each, names, files)
+            ]
     kinds = {type(each): each for _, each in found}
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
-    made_anew = set(map(way_of, survey.assigned_attributes()[0]))
+    anew = [change for change in _assignments(survey) if not change.is_read_first]
+    made_anew = {way_of(change.path.then(change.part) or change.path) for change in anew}
     return [
         (path, each)
         for path, each in found
         if type(each) in one_shots
-        if _is_its_own(path) or not (type(each) in _ENDLESS or way_of(path) in made_anew)
+        if _is_its_own(path, objects) or not (type(each) in _ENDLESS or way_of(path) in made_anew)
     ]
 
 
@@ -106,14 +116,14 @@ def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosi
     return id(stream) not in files or not files[id(stream)].was_written()
 
 
-def _started_anew(survey: Survey) -> set[int]:
+def _started_anew(survey: Survey, objects: Objects) -> set[int]:
     """The ids of the streams that the function puts at a fixed position before it reads them."""
     is_first_moved: dict[int, bool] = {}
     for touch in sorted(survey.touches, key=lambda touch: touch.order):
         moves = _goes_to_a_fixed_position(touch)
         reads = [name for name in touch.names - {"readable"} if name.startswith(_READS)]
         if moves or reads or touch.method_call is None:
-            for each in _files_on(touch.path):
+            for each in _files_on(touch.path, objects):
                 is_first_moved.setdefault(id(stream_of(each)), moves)
     return {key for key, moves in is_first_moved.items() if moves}
 
@@ -125,33 +135,23 @@ def _goes_to_a_fixed_position(touch: Touch) -> bool:
     return {"SEEK_CUR", Attribute("SEEK_CUR")}.isdisjoint(arguments)
 
 
-def _files_on(path: Path) -> list[Any]:
-    """The files and uploads on a path, if its first few objects include one."""
-    kinds = set(map(type, path.root.some_at(path.steps)))
-    return _objects(path) if any(map(is_a_file, kinds)) else []
+def _assignments(survey: Survey) -> list[Change]:
+    return [c for c in survey.changes if type(c.part) is Attribute and c.how is How.ASSIGNS]
 
 
-def _paths_used(survey: Survey) -> list[Path]:
-    """All that it loops over, calls a method of or hands on, and the items of a shared one."""
-    shared = [path for path in survey.handed_on if path.root.role is Role.SHARED]
-    items = filter(None, [path.then(EACH) for path in shared])
-    return [*survey.loops(), *[touch.path for touch in survey.touches], *items]
+def _files_on(path: Path, objects: Objects) -> list[Any]:
+    """List the files and uploads on a path, if its first few objects include one."""
+    kinds = set(map(type, objects.some_at(path)))
+    return _objects(path, objects) if any(map(is_a_file, kinds)) else []
 
 
-def _objects(path: Path) -> list[Any]:
+def _objects(path: Path, objects: Objects) -> list[Any]:
     """List what is on a path. Of a shared container, which may be large, only a few items."""
-    if path.wraps or is_a_stand_in(path):
-        return []
-    origin: Origin = path.root
-    if origin.role is Role.SHARED and Item in map(type, path.steps):
-        return origin.some_at(path.steps)
-    return origin.at(path.steps)
+    if path.root.role is Role.SHARED and Item in map(type, path.steps):
+        return objects.some_at(path)
+    return objects.at(path)
 
 
-def _holders(path: Path) -> list[Any]:
-    return _objects(Path(path.root, path.steps[:-1])) if path.steps else []
-
-
-def _is_its_own(path: Path) -> bool:
-    """Whether it was given, and is not kept by a service."""
-    return path.root.role is not Role.SHARED and not services_on(path)
+def _is_its_own(path: Path, objects: Objects) -> bool:
+    """Tell whether it was given, and is not kept by an ordinary object."""
+    return path.root.role is not Role.SHARED and not ordinary_owners(path, objects)

@@ -1,81 +1,133 @@
 """Copying what one object holds, comparing two such copies, and putting one back in place.
 
-A state is a dict or a list of references. Two are the same if they hold the very same objects, so
-none of the user's code runs to compare them.
+A state is a dict or a list of references, or a `range` where we keep only a length. We compare the
+references, and write only to cells, built-in containers, `__dict__` and slots. So none of the
+user's code runs here.
 """
 
 import asyncio
 import io
-import operator
 import queue
-from collections import UserDict, UserList
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Collection
-from types import CellType
+from decimal import Decimal
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.paths import MISSING, container_base, fields_of, namespace_of, slots_of
 from .._runtime.interruptions import ignoring
+from .._runtime.objects import (
+    MISSING,
+    SCALARS,
+    container_base,
+    fields_of,
+    has_a_namespace,
+    inner_namespaces,
+    namespace_of,
+    slots_of,
+)
 
-Parts = Collection[Any] | None  # Keys, or names of attributes. `None` stands for all.
+Parts = Collection[Any]  # Keys, or names of attributes.
+EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
 
 _MUTATORS = "__setitem__", "__delitem__", "append", "add", "pop"
+_FIELDS_SET = "__pydantic_fields_set__"
 
 
 class Keeper(NamedTuple):
-    """How the state of one kind of object is handled. Some cannot be put back."""
+    """How the state of one kind of object is copied, and put back if it can be."""
 
     copy: Callable[[Any], Any]
     restore: Callable[[Any, Any, Parts], None] | None
-    is_same: Callable[[Any, Any, Parts], bool]
 
 
-def _holds_the_same(one: Any, other: Any, parts: Parts) -> bool:
-    if type(one) is dict and parts is not None:
-        return not [key for key in parts if one.get(key, MISSING) is not other.get(key, MISSING)]
-    if type(one) is dict:
-        one, other = [*one, *one.values()], [*other, *other.values()]
-    return len(one) == len(other) and all(map(operator.is_, one, other))
+def is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
 
 
-def _is_equal(one: Any, other: Any, _parts: Parts) -> bool:
-    return bool(one == other)
+def is_a_number(value: object) -> bool:
+    return type(value) in (int, float, Decimal)
+
+
+def changed_parts(one: Any, other: Any) -> set[Any]:
+    """Find the keys under which two states differ. For sequences, that is `EVERYTHING` or none."""
+    if not (isinstance(one, dict) and isinstance(other, dict)):
+        is_equal = len(one) == len(other) and (type(one) is range or all(map(is_same, one, other)))
+        return set() if is_equal else {EVERYTHING}
+    keys = one.keys() | other.keys()
+    changed = {key for key in keys if not is_same(one.get(key, MISSING), other.get(key, MISSING))}
+    return changed if changed or all(map(is_same, one, other)) else keys  # Their order differs.
+
+
+def size_of(value: Any) -> int:
+    """Count a container's items. Any other object counts as empty."""
+    base = container_base(type(value))
+    return 0 if base is None else int(base.__len__(value))
 
 
 def _copy_items(container: Any) -> Any:
-    base = container_base(type(container))
-    return dict(base.items(container)) if issubclass(base, dict) else list(base.__iter__(container))
+    base: Any = container_base(type(container)) or bytearray
+    if base in (dict, OrderedDict):
+        return dict(base.items(container))
+    items = list(base.__iter__(container))
+    return sorted(items, key=id) if base is set else items
 
 
-def _restore_items(container: Any, state: Any, keys: Parts) -> None:
-    """Put back a container's items, or only those under `keys`.
+def replace_items(container: Any, old: list[Any], new: list[Any]) -> None:
+    """Replace a sequence's or a set's items, and keep any that another thread has just added.
 
     It uses the built-in type's own methods, which a subclass does not take for a change.
     """
-    base = container_base(type(container))
-    if not issubclass(base, dict):
-        base.clear(container)
-        (base.update if base is set else base.extend)(container, state)
+    base = container_base(type(container)) or bytearray
+    if base is set:
+        set.difference_update(container, old)
+        set.update(container, new)
+    elif base is deque:
+        for _ in range(min(len(old), size_of(container))):
+            deque.popleft(container)
+        deque.extendleft(container, reversed(new))
+    else:
+        base.__setitem__(container, slice(len(old)), new)
+
+
+def _restore_items(container: Any, state: Any, keys: Parts) -> None:
+    """Put back a sequence's items, or those of a dict that are under `keys`."""
+    base, now = container_base(type(container)), _copy_items(container)
+    if type(now) is list:
+        replace_items(container, now, state)
         return
-    now = _copy_items(container)
-    wanted = state
-    if keys is not None:  # Any other key stays as it is now, in the place that it had.
-        wanted = {k: v if k in keys else now[k] for k, v in state.items() if k in keys or k in now}
-        wanted |= {k: v for k, v in now.items() if k not in keys and k not in state}
-    for key in now.keys() - wanted.keys():
-        base.__delitem__(container, key)
-    if list(base.keys(container)) != list(wanted):  # A key that was removed has lost its place.
-        base.clear(container)
-    for key, value in wanted.items():
-        base.__setitem__(container, key, value)
+    for key in keys:
+        if key in state:
+            base.__setitem__(container, key, state[key])
+        else:
+            base.pop(container, key, None)
+    if [key for key in base.keys(container) if key in state] != [
+        key for key in state if base.__contains__(container, key)
+    ]:
+        for key in state:  # A key that was removed has lost its place.
+            with ignoring(KeyError):
+                base.__setitem__(container, key, base.pop(container, key))
+
+
+class _Fields(dict[str, Any]):
+    """The attributes of an object that keeps some in inner dicts, as a pydantic model does."""
+
+    were_set: set[str]
+
+
+def _copy_inner_fields_too(value: object) -> _Fields:
+    fields = _Fields(namespace_of(value))
+    for namespace in inner_namespaces(value):
+        fields.update(namespace)
+    fields.were_set = set(fields_of(value).get(_FIELDS_SET, ()))
+    return fields
 
 
 def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
-    """Put back those attributes, or else all of them, past any setter."""
-    namespace, slots = namespace_of(value), slots_of(type(value))
-    if names is None:
-        names = state | fields_of(value)
+    """Put back those attributes, past any setter."""
+    slots, are_set = slots_of(type(value)), fields_of(value).get(_FIELDS_SET, set())
     for name in names:
+        namespace = [*[n for n in inner_namespaces(value) if name in n], namespace_of(value)][0]
         if name in slots and name in state:
             slots[name].__set__(value, state[name])
         elif name in slots:
@@ -85,88 +137,72 @@ def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
             namespace[name] = state[name]
         else:
             namespace.pop(name, None)
+        (are_set.add if name in getattr(state, "were_set", ()) else are_set.discard)(name)
 
 
-def _copy_cell(cell: CellType) -> list[Any]:
+def _copy_cell(cell: CellType) -> dict[str, Any]:
     with ignoring(ValueError):  # It is empty.
-        return [cell.cell_contents]
-    return []
+        return {"": cell.cell_contents}
+    return {}
 
 
-def _restore_cell(cell: CellType, state: list[Any], _parts: Parts) -> None:
+def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
     if state:
-        cell.cell_contents = state[0]
+        cell.cell_contents = state[""]
     else:
         del cell.cell_contents
 
 
-def _copy_buffer(stream: Any) -> object:
-    return None if stream.closed else stream.getvalue()
+def _copy_buffer(stream: Any) -> dict[str, Any]:
+    return {} if stream.closed else {"": stream.getvalue()}
 
 
-def _restore_buffer(stream: Any, state: Any, _parts: Parts) -> None:
+def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
     """Put back a buffer's contents. Its position goes back with those of all other files."""
-    if state is not None and not stream.closed:
+    if state and not stream.closed:
         stream.seek(0)
         stream.truncate()
-        stream.write(state)
+        stream.write(state[""])
 
 
-def through_its_accessors(name: str) -> Keeper:
-    """Make a keeper for an attribute that only its object can reach, as on a protobuf message."""
-
-    def copy(value: object) -> list[Any]:
-        with ignoring(Exception):
-            return [getattr(value, name)]
-        return []
-
-    def restore(value: object, state: list[Any], _parts: Parts) -> None:
-        if state:
-            setattr(value, name, state[0])
-        else:
-            delattr(value, name)
-
-    def is_same(one: list[Any], other: list[Any], _parts: Parts) -> bool:
-        with ignoring(Exception):  # It may make a new object for each read.
-            return one == other
-        return False
-
-    return Keeper(copy, restore, is_same)
-
-
-ITEMS = Keeper(_copy_items, _restore_items, _holds_the_same)
-FIELDS = Keeper(fields_of, _restore_fields, _holds_the_same)
-NAMESPACE = FIELDS._replace(copy=lambda each: each.__dict__.copy())  # Quicker, if it has no slots.
-CELL = Keeper(_copy_cell, _restore_cell, _holds_the_same)
-BUFFER = Keeper(_copy_buffer, _restore_buffer, _is_equal)
-QUEUE = Keeper(lambda each: [None] * each.qsize(), None, _holds_the_same)
-_BYTES = Keeper(bytes, lambda each, state, _: each.__setitem__(slice(None), state), _is_equal)
-_QUICK: dict[type, Keeper] = {
+ITEMS = Keeper(_copy_items, _restore_items)
+LENGTH = Keeper(lambda each: range(size_of(each)), None)
+CELL = Keeper(_copy_cell, _restore_cell)
+BUFFER = Keeper(_copy_buffer, _restore_buffer)
+QUEUE = Keeper(lambda each: range(each.qsize()), None)
+_BY_CLASS: dict[type, Keeper] = {
     dict: ITEMS._replace(copy=dict.copy),
     list: ITEMS._replace(copy=list.copy),
-    bytearray: _BYTES,
+    bytearray: ITEMS,
+    CellType: CELL,
+    io.BytesIO: BUFFER,
+    io.StringIO: BUFFER,
 }
 
 
 @cached_by_class
-def keeper_of_items(kind: type) -> Keeper | None:
-    """Choose how to remember a container's items, or `None` if they cannot change."""
+def keeper_of(kind: type) -> Keeper | None:
+    """Choose how to copy an instance of a class, or return `None` if we can see nothing change."""
+    if kind in _BY_CLASS or issubclass(kind, type | ModuleType | tuple | frozenset):
+        return _BY_CLASS.get(kind)
     if issubclass(kind, queue.Queue | queue.SimpleQueue | asyncio.Queue):
         return QUEUE
-    base = container_base(kind)
-    if kind in _QUICK or base in (None, tuple, frozenset):
-        return _QUICK.get(kind)
-    # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
-    owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
-    is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
-    return ITEMS if is_plain else ITEMS._replace(restore=None)
+    if container_base(kind):
+        # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
+        owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
+        is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
+        return ITEMS if is_plain else ITEMS._replace(restore=None)
+    if not {"pydantic.BaseModel", "starlette.State"}.isdisjoint(class_names(kind)):
+        return Keeper(_copy_inner_fields_too, _restore_fields)
+    return Keeper(fields_of, _restore_fields) if has_a_namespace(kind) or slots_of(kind) else None
+
+
+def holds_items(kind: type) -> bool:
+    """Tell whether we copy the items of its instances, as opposed to their attributes."""
+    return bool(container_base(kind)) or kind in _BY_CLASS or keeper_of(kind) is QUEUE
 
 
 @cached_by_class
 def keeps_items_inside(kind: type) -> bool:
-    """Whether its items may be in a container that is one of its attributes."""
+    """Tell whether its items may be in a container that is one of its attributes."""
     return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)
-
-
-def is_a_buffer(kind: type) -> bool:
-    return kind in (io.BytesIO, io.StringIO)

@@ -4,16 +4,31 @@ Its own code includes the user's helpers that it hands those objects to. The res
 paths, and no object is looked at that none of them leads to.
 """
 
-from functools import partial
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+import builtins
+from typing import NamedTuple
 
-from .._call.options import Callback
-from .._runtime.code.paths import ANY, Attribute, Path, Result, Step
-from .._runtime.code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallSite
-from .._runtime.code.scopes import Arguments, Origin, Role, Scope, Walk, enter, given
-
-EVERY_ATTRIBUTE = Attribute("*")
+from .._runtime.code.binding import Lookup, Role
+from .._runtime.code.paths import (
+    ANY,
+    EACH,
+    EVERY_ATTRIBUTE,
+    WHOLE,
+    Attribute,
+    Item,
+    Path,
+    Result,
+    Step,
+)
+from .._runtime.code.scanning import (
+    CHANGING_METHODS,
+    TAKES_A_HOOK,
+    TAKING_METHODS,
+    CallSite,
+    How,
+    Store,
+)
+from .._runtime.code.scopes import Arguments, Scope, Walk
+from .._runtime.interruptions import ignoring
 
 # Functions of the standard library that change their first argument.
 _ASSIGNS = {"setattr", "delattr", "__setattr__"}
@@ -21,12 +36,13 @@ _TAKES = {"heappop", "heapreplace", "heappushpop"}
 _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right", *_TAKES}
 _TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
-_FUNCTIONS = {FunctionType, MethodType, partial}
-_CONSTRUCTOR = frozenset(["__init__"])
+_LEADS_ANYWHERE = {"getattr", "vars"}  # Of the builtins.
+_BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2
+_NEAREST_CALLS = 50
 
-
-Order = tuple[int, ...]  # The numbers of the calls that lead to a call. It sorts as they would run.
+Order = tuple[int, ...]  # The numbers of the calls that lead to a step. It sorts as they would run.
+Way = tuple[object, tuple[Step, ...]]
 
 
 class Change(NamedTuple):
@@ -34,7 +50,11 @@ class Change(NamedTuple):
 
     path: Path
     part: Step
-    takes: bool = False  # Whether it takes items out, or replaces a value that it has read.
+    how: How
+    order: Order = ()
+    takes: bool = False  # Whether it may take items out.
+    clears: bool = False  # Whether it is sure to take them all out.
+    is_read_first: bool = False  # Whether the code looks at that part before it changes it.
 
 
 class Touch(NamedTuple):
@@ -46,89 +66,156 @@ class Touch(NamedTuple):
     order: Order
 
 
-class AssignedVariable(NamedTuple):
-    """One of the closure that the function assigns."""
-
-    name: str
-    cell: Any
-    is_tested_first: bool
-
-
 class Survey:
-    """The paths that one callback may change, call or hand on, with real objects behind them."""
+    """The paths that one callback may change, call or hand on. It serves many calls."""
 
-    def __init__(self, callback: Callback) -> None:
-        self.changes: list[Change] = []
-        self.variables: list[AssignedVariable] = []
-        self.handed_on: list[Path] = []  # To code that we do not read.
-        self.receivers: list[Path] = []  # What it calls a method of.
-        self.touches: list[Touch] = []  # Both of those.
-        self._unread_receivers: list[Path] = []
-        self.cells: list[Any] = []  # Of the closures that are the function's own.
-        self.scopes: list[Scope] = []
-        self._order: Order = ()  # Of the call that is being read.
+    def __init__(self) -> None:
+        self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
+        self.cells: list[Path] = []  # Of the closures that are the function's own.
+        self.changes: list[Change] = []  # Those of cells too.
+        self.context_variables: list[Path] = []  # What it calls `set` on.
+        self.loops: list[Path] = []
+        self.touches: list[Touch] = []
+        self.inspected_first: set[Way] = set()  # What it looks into before it changes that.
+        # What goes to code that we do not read. True if that may be the user's own code.
+        self.exposed: dict[Path, bool] = {}
+        self.used: list[Path] = []  # Where a file that it reads may be.
+        # Where a framework's object of its own may be. True if any of the items there may be one.
+        self.reached: dict[Path, bool] = {}
+
+
+def way_of(path: Path) -> Way:
+    """Return what is equal for two bound paths that go the same way, in whichever functions."""
+    return path.root.source, path.steps
+
+
+def survey_code(walk: Walk) -> Survey:
+    """Survey a function. If its code cannot be read, or not within the budget, assume the worst."""
+    walk.follows_constructors = True
+    with ignoring(Exception):
+        return _Surveyor(walk).read()
+    # Only the nearest calls are looked up again, to tell when another reading may fare better.
+    walk.shapes = dict(list(walk.shapes.items())[:_NEAREST_CALLS])
+    return survey_without_code(walk)
+
+
+def survey_without_code(walk: Walk) -> Survey:
+    """Take all that a function was given to be in the hands of code that we have not read."""
+    surveyor = _Surveyor(Walk(walk.objects))
+    surveyor.hand_on(surveyor.survey.given, frozenset(), is_unknown=True)
+    surveyor.survey.exposed |= dict.fromkeys(surveyor.survey.cells, True)
+    return surveyor.finish()
+
+
+class _Surveyor:
+    """Fills in a `Survey`, one function after another."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.survey = Survey()
+        self._walk = walk
+        self._scopes: list[Scope] = []
         self._called_at: dict[Scope, Order] = {}
-        walk = Walk(callback.package, is_thorough=True)
-        self._add(enter(callback.given, _arguments_of(callback), walk))
-        for scope in self.scopes:  # It grows meanwhile.
+        self._order: Order = ()  # Of the step that is being read.
+        self._read_first: set[Way] = set()
+        self._add(walk.outermost())
+        given = walk.arguments.paths()
+        for scope in self._scopes:
+            given += [path for paths in scope.parameters.values() for path in paths]
+        self.survey.given += [path.first(0) for path in given if path.root.role is not Role.NOTHING]
+
+    def read(self) -> Survey:
+        for scope in self._scopes:  # It grows meanwhile.
             self._read(scope)
-        if not self.scopes:  # The callback itself is a library's.
-            self._hand_on(_arguments_of(callback).paths(), frozenset())
-        # An object that the function builds is new in each attempt.
-        self.changes = [each for each in self.changes if not is_a_stand_in(each.path)]
-        # What was given, and goes to code that we do not read, as an argument or as its `self`.
-        paths = dict.fromkeys([*self.handed_on, *self._unread_receivers])
-        self.within_others_reach = [path for path in paths if path.root.role is not Role.SHARED]
+        if not self._scopes:  # The callback itself is a library's.
+            self.hand_on(self.survey.given, frozenset(), is_unknown=False)
+        return self.finish()
 
-    def loops(self) -> list[Path]:
-        return [path for scope in self.scopes for path in scope.bound(scope.uses.loops)]
+    def finish(self) -> Survey:
+        """Work out what can be told only once every function has been read."""
+        survey = self.survey
+        changes = [each for each in survey.changes if each.path.root.built_from is None]
+        survey.changes = sorted(map(self._with_its_reads, changes), key=lambda each: each.order)
+        survey.touches = [each for each in survey.touches if each.path.root.built_from is None]
+        used = [*survey.loops, *[each.path for each in survey.touches]]
+        for path, is_unknown in survey.exposed.items():
+            if path.root.role is Role.SHARED:
+                steps: list[Step] = (
+                    [EACH, EVERY_ATTRIBUTE] if is_unknown and not path.root.is_global else [EACH]
+                )
+                used += filter(None, map(path.then, steps))
+        survey.used = list(dict.fromkeys(used))
+        reached = {each.path: each.method_call is not None for each in survey.touches}
+        for path in [change.path for change in survey.changes]:
+            reached |= {path.first(end + 1): True for end in range(len(path.steps))}
+        own = [path for path in reached if path.steps and path.root.role is Role.GIVEN]
+        survey.reached = {path: reached[path] for path in own}
+        survey.given = list(dict.fromkeys(survey.given))
+        return survey
 
-    def assigned_attributes(self) -> tuple[list[Path], list[Path]]:
-        """Those that it sets anew each time, and those that it tests too, as it would a memo."""
-        assigned: list[Path] = []
-        tested = set[object]()
-        for scope in self.scopes:
-            for owner, step in scope.uses.stores:
-                if type(step) is Attribute:
-                    assigned += filter(None, [path.then(step) for path in scope.bound([owner])])
-            tested.update(map(way_of, scope.bound(scope.uses.tests)))
-        anew = [path for path in assigned if way_of(path) not in tested]
-        return anew, [path for path in assigned if way_of(path) in tested]
+    def hand_on(self, passed: list[Path], names: frozenset[str], *, is_unknown: bool) -> None:
+        """Note that code which we do not read is handed the objects on those paths."""
+        if names.isdisjoint(_ONLY_LOOKS):
+            for path in [path._replace(wraps=0) for path in passed]:
+                self._expose(path, is_unknown)
+                self.survey.touches.append(Touch(path, names, None, self._order))
+
+    def _expose(self, path: Path, is_unknown: bool) -> None:
+        if path.root.built_from is None:
+            self.survey.exposed[path] = is_unknown or self.survey.exposed.get(path, False)
+
+    def _with_its_reads(self, change: Change) -> Change:
+        if type(change.part) is Item:
+            is_read = way_of(change.path) in self.survey.inspected_first
+        else:
+            is_read = way_of(change.path.then(change.part) or change.path) in self._read_first
+        return change._replace(is_read_first=change.is_read_first or is_read)
 
     def _add(self, scopes: list[Scope]) -> None:
-        """Queue those functions, which are called by the call that is being read."""
+        """Queue those functions, which are called by the step that is being read."""
         for scope in scopes:
-            if scope not in self._called_at:
-                self._called_at[scope] = self._order
-                self.scopes.append(scope)
+            if scope in self._called_at:
+                continue
+            self._called_at[scope] = self._order
+            self._scopes.append(scope)
+            if scope.closure_role is Role.GIVEN:
+                self.survey.given += scope.bound(map(Path, scope.cells))
+                self.survey.cells += [cell for name, cell in scope.cells.items() if name != "self"]
 
     def _read(self, scope: Scope) -> None:
         """Add what one function does, and queue the user's functions that it calls."""
-        self._read_assignments(scope)
-        inert = scope.inert_parameters()
-        for number, call in scope.uses.calls.items():
-            if _can_change_nothing(call, scope, inert):
-                inert.add(Result(number))
-            else:
-                self._order = *self._called_at[scope], number
-                self._read_call(scope, number, call)
-        for path in scope.uses.loops if scope.is_thorough else ():
-            if path.root not in inert:
-                for method in "__iter__", "__aiter__":
-                    self._add(scope.callees_of(CallSite(frozenset([path]), method, [], {})))
+        survey, uses = self.survey, scope.uses
+        self._read_first.update(map(way_of, scope.bound(uses.read_first)))
+        survey.inspected_first.update(map(way_of, scope.bound(uses.inspected_first | uses.loops)))
+        for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
+            is_tested = name in uses.tested_first
+            change = Change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
+            survey.changes.append(change)
+        for store in uses.stores:
+            self._order = *self._called_at[scope], store.number
+            self._read_store(scope, store)
+        for number, call in uses.calls.items():
+            self._order = *self._called_at[scope], number
+            self._read_call(scope, number, call)
+        loops = [path for path in scope.bound(uses.loops) if not path.wraps]
+        for path in [path for path in loops if path.root.role is not Role.NOTHING]:
+            survey.loops += [path] if path.root.built_from is None else []
+            for method in "__iter__", "__aiter__":
+                self._add(scope.enter_method(Lookup(path, method), Arguments()))
 
-    def _read_assignments(self, scope: Scope) -> None:
-        uses = scope.uses
-        if scope.closure_role is Role.GIVEN:
-            self.cells += [cell for name, cell in scope.cells.items() if name != "self"]
-            for name in sorted(uses.assigned):
-                self.variables.append(
-                    AssignedVariable(name, scope.cells[name], name in uses.tested_first)
+    def _read_store(self, scope: Scope, store: Store) -> None:
+        """Add one change, or else follow it into the setter of a property."""
+        part = scope.bound_step(store.part)
+        takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
+        clears = part == WHOLE and not store.is_conditional
+        for path in scope.bound([store.path]):
+            setters = []
+            if type(part) is Attribute:
+                setters = scope.enter_method(Lookup(path, part.name, None, "fset"), Arguments())
+            self._add(setters)
+            if not (setters or path.wraps):
+                self.survey.changes.append(
+                    Change(path, part, store.how, self._order, takes, clears)
                 )
-        for target, step in uses.stores | uses.deletions:
-            takes = (target, step) in uses.deletions or target.then(step) in uses.loads
-            for path in scope.bound([target]):
-                self.changes.append(Change(path, scope.bound_step(step), takes))
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change, and follow it or else note what it is handed."""
@@ -136,94 +223,69 @@ class Survey:
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         receivers = scope.receivers(call)
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
-            self._hand_on(passed, names)
+            used = [path for path in passed if not path.root.is_global]
+            self.survey.touches += [
+                Touch(p._replace(wraps=0), names, None, self._order) for p in used
+            ]
             return
         self._note_methods(receivers, call)
         if call.args and not names.isdisjoint(_ASSIGNS | _CHANGES):
             part = EVERY_ATTRIBUTE if names & _ASSIGNS else ANY
-            for path in scope.bound(call.args[0]):
-                self.changes.append(Change(path, part, bool(names & _TAKES)))
+            for path in [path for path in scope.bound(call.args[0]) if not path.wraps]:
+                change = Change(path, part, How.CALLS, self._order, bool(names & _TAKES))
+                self.survey.changes.append(change)
         # A global that is passed nothing can lead only to what is shared. That is seldom far.
-        is_worth_following = bool(call.passed) or (
-            scope.is_thorough and scope.depth < _DEEPEST_IN_GLOBALS
-        )
-        if is_worth_following or [path for path, _ in receivers if not path.root.is_global]:
-            self._add(scope.callees(number))
-        if number not in scope.followed:
-            self._unread_receivers += [path for path, method in receivers if method]
-            self._hand_on(passed, _CONSTRUCTOR if number in scope.constructions else names)
-            self._read_functions_passed(scope, number, call)
+        is_worth_following = call.passed or scope.depth < _DEEPEST_IN_GLOBALS
+        if not is_worth_following and all([path.root.is_global for path, _ in receivers]):
+            return
+        callees = scope.callees(number)
+        self._add(callees)
+        if number in scope.followed:
+            return
+        is_unknown = bool(callees) or self._is_unknown(scope, call)  # A constructor may keep it.
+        for path in [path for path, method in receivers if method]:
+            self._expose(path, is_unknown)
+        self.hand_on(passed, frozenset(["__init__"]) if callees else names, is_unknown=is_unknown)
+        self._read_functions_passed(scope, number, call)
+
+    def _is_unknown(self, scope: Scope, call: CallSite) -> bool:
+        """Tell whether a call that was not followed may be of the user's code all the same."""
+        if call.method in _BUILT_IN_METHODS:
+            return False
+        answers = map(self._walk.objects.look_up, scope.lookups(call))
+        if any([answer.others or answer.users for answer in answers]):
+            return False
+        is_a_builtin = not call.method and call.names <= vars(builtins).keys()
+        return not (is_a_builtin and call.names) or not call.names.isdisjoint(_LEADS_ANYWHERE)
 
     def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
         """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
-        for path in call.passed if scope.is_thorough else ():
-            if any(map(_is_a_function, scope.bound([path]))) and not _queues_a_hook(scope, number):
-                callback = call.callback(path)
-                self._note_methods(scope.receivers(callback), callback)
-                self._add(scope.callees_of(callback))
+        if call.names & _ONLY_LOOKS or _builds_a_hook(scope, number):
+            return
+        for path in call.passed:
+            callback = call.callback(path)
+            receivers = scope.receivers(callback)
+            methods = [
+                (p, m) for p, m in receivers if m in CHANGING_METHODS or m.startswith("read")
+            ]
+            self._note_methods(methods, callback)
+            self._add(scope.callees_of(callback))
 
     def _note_methods(self, receivers: list[tuple[Path, str]], call: CallSite) -> None:
+        survey = self.survey
         for path, method in receivers:
-            if method in CHANGING_METHODS:
-                self.changes.append(Change(path, ANY, method in TAKING_METHODS))
-            elif method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args):
-                self.changes.append(Change(path, ANY, takes=True))
+            is_of_a_queue = method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args)
+            if method in CHANGING_METHODS or is_of_a_queue:
+                takes = is_of_a_queue or method in TAKING_METHODS
+                clears = method == "clear" and not call.is_conditional
+                survey.changes.append(Change(path, ANY, How.CALLS, self._order, takes, clears))
+            if method == "set":
+                survey.context_variables.append(path)
             if method:
-                self.receivers.append(path)
-                self.touches.append(Touch(path, frozenset([method]), call, self._order))
-
-    def _hand_on(self, passed: list[Path], names: frozenset[str]) -> None:
-        if names.isdisjoint(_ONLY_LOOKS):
-            paths = [Path(path.root, path.steps) for path in passed]
-            self.handed_on += paths
-            self.touches += [Touch(path, names, None, self._order) for path in paths]
+                survey.touches.append(Touch(path, frozenset([method]), call, self._order))
 
 
-def is_a_stand_in(path: Path) -> bool:
-    return path.root.is_built and not path.steps
-
-
-def way_of(path: Path) -> tuple[int, tuple[Step, ...]]:
-    """What is equal for two bound paths that go the same way, in whichever functions."""
-    return id(path.root.top), path.steps
-
-
-def _is_a_function(path: Path) -> bool:
-    """Whether a bound path leads to a function, or to a method of a built-in type or a file."""
-    if path.wraps:
-        return False
-    name = getattr(path.steps[-1], "name", "") if path.steps else ""
-    if name in CHANGING_METHODS or name.startswith("read"):
-        return True
-    return not _FUNCTIONS.isdisjoint(map(type, path.root.some_at(path.steps)))
-
-
-def _queues_a_hook(scope: Scope, number: int) -> bool:
-    """Whether that call does, or builds the `partial` for one that does."""
-    for each, call in scope.uses.calls.items():
-        is_concerned = each == number or Result(number) in call.roots[1]
-        if is_concerned and not TAKES_A_HOOK.isdisjoint(call.names):
-            return True
-    return False
-
-
-def _can_change_nothing(call: CallSite, scope: Scope, inert: set[object]) -> bool:
-    """Pass over most calls quickly: those of the transaction or a builtin, with plain values."""
-    targets, passed = call.roots
-    for root in targets - inert:
-        if not scope.is_global(root) or root in scope.function.__globals__:
-            return False
-    others = passed - inert
-    # A builtin such as `setattr` may change a global that it is given. The transaction does not.
-    return not others or (targets <= inert and all(map(scope.is_global, others)))
-
-
-def _arguments_of(callback: Callback) -> Arguments:
-    return Arguments(
-        [
-            *[given("", each) for each in callback.before],
-            [Path(Origin("txn", [], Role.NOTHING))],
-            *[given("", each) for each in callback.after],
-        ],
-        {name: given(name, each) for name, each in callback.kwargs.items()},
-    )
+def _builds_a_hook(scope: Scope, number: int) -> bool:
+    """Tell whether the result of that call, such as a `partial`, is queued as a hook."""
+    hooks = [call for call in scope.uses.calls.values() if not TAKES_A_HOOK.isdisjoint(call.names)]
+    return any([path.root == Result(number) for call in hooks for path in call.passed])

@@ -39,6 +39,7 @@ Cause = Literal[
     "aborted",
     "fenced",
     "forced",
+    "given_back",
     "key_collision",
     "last_statement",
     "retry_on",
@@ -96,6 +97,7 @@ class Attempt:
         self.stage = Stage.SETUP
         self.transaction_id: bytes | None = None
         self.hooks: list[partial[Any]] = []
+        self.stored_hooks: list[partial[Any]] = []  # Those that a feature stores with the commit.
         self.rollback_hooks: list[partial[Any]] = []  # Each is removed as it starts.
         self.result: Any = None
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
@@ -178,7 +180,7 @@ class Attempt:
         ):
             for each in related(error, stop_at=keep):
                 each.__traceback__ = None
-        self.result, self.hooks = None, []
+        self.result, self.hooks, self.stored_hooks = None, [], []
 
     # The callback
 
@@ -193,6 +195,9 @@ class Attempt:
     def queue_hook(self, hook: partial[Any]) -> None:
         self.note_work()
         self.hooks.append(hook)
+
+    def hook_was_stored(self, hook: partial[Any]) -> None:
+        self.stored_hooks.append(hook)
 
     def drop_hooks(self, ids: Container[int]) -> None:
         self.hooks[:] = [hook for hook in self.hooks if id(hook) not in ids]

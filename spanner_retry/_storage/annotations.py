@@ -15,8 +15,8 @@ from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
 from .._runtime.callables import cached_by_class, innermost
-from .._runtime.code.paths import MISSING, is_record
 from .._runtime.interruptions import ignoring, raise_if_interruption
+from .._runtime.objects import MISSING, is_record
 from . import scalars
 
 RETURN = "return"  # In place of a parameter's name.

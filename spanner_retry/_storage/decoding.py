@@ -12,8 +12,8 @@ from decimal import Decimal
 from typing import Any
 
 from .._runtime.callables import name_of
-from .._runtime.code.paths import MISSING, is_record
 from .._runtime.interruptions import raise_if_interruption
+from .._runtime.objects import MISSING, is_record
 from . import objects, scalars
 from .annotations import AnnotationMismatch, Expected, Member
 from .objects import is_model

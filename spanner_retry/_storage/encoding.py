@@ -11,8 +11,8 @@ from typing import Any
 from uuid import UUID
 
 from .._runtime.callables import is_defined_by_a_library, name_of, short_name
-from .._runtime.code.paths import MISSING, attribute_of, is_record
 from .._runtime.interruptions import ignoring, raise_if_interruption
+from .._runtime.objects import MISSING, attribute_of, is_record
 from . import objects, scalars
 from .annotations import AnnotationMismatch, Expected, Member
 from .decoding import FACTORIES, Decoder, classes_in

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.paths import MISSING, fields_of, slots_of
+from .._runtime.objects import MISSING, fields_of, slots_of
 
 # How to get the plain value out of an instance of a subclass. `str(value)` may return `value`.
 BUILT_IN_BASES: dict[type, Callable[[Any], object]] = {

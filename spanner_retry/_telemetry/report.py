@@ -218,6 +218,10 @@ class Telemetry:
         message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
         self._log(logging.WARNING, message, None, what=what, site=site)
 
+    def log_unsafe_rerun(self, problem: str, fix: str) -> None:
+        message = "%(problem)s; going on as the plain client would. %(fix)s"
+        self._log(logging.WARNING, message, None, problem=problem, fix=fix)
+
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
         self._log_failure(message, error)

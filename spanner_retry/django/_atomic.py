@@ -14,8 +14,8 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from .._api.decorator import Transactional, transactional_of
 from .._api.run import check_callback
 from .._runtime import callables, checks
-from .._runtime.code.scopes import DROPPED_PARAMETER
 from .._runtime.drivers import THREADED
+from .._runtime.objects import DROPPED_PARAMETER
 from ..errors import TransactionUsageError
 
 P = ParamSpec("P")

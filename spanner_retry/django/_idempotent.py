@@ -15,8 +15,8 @@ from .._api.decorator import Transactional
 from .._once import http
 from .._once.keys import Claim
 from .._runtime.callables import class_names
-from .._runtime.code.scopes import layers_of
 from .._runtime.drivers import run_to_end
+from .._runtime.objects import layers_of
 from ..errors import TransactionUsageError
 from ._atomic import Atomic
 

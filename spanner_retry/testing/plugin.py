@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Generator, Iterator, Sequence
-from importlib import import_module
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
-from google.api_core.exceptions import Aborted
 
-from .._call.options import Options
-from .._call.participant import Run
-from .._call.seam import SEAM, PluginAbort
+from .._call.seam import SEAM
 from ._emulator import HOST_VARIABLE, Emulator
 from ._faults import FaultProxy
+from ._replay import replay_transactions
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
@@ -37,16 +32,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    """Run a test, with replay if that is on, and fail it if a fault has never fired."""
+    """Run a test, and fail it if a replay differed or a fault never fired."""
     __tracebackhide__ = True
     marker = item.get_closest_marker("spanner_replay")
     replay = item.config.getoption("--spanner-replay")
     if marker is not None:
         replay = marker.args[0] if marker.args else marker.kwargs.get("enabled", True)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if replay:
-            replay_transactions(monkeypatch)
-        yield
+        differences = replay_transactions(monkeypatch) if replay else []
+        try:
+            yield
+        finally:
+            if differences:
+                pytest.fail(differences[0], pytrace=False)
     if _PROXY in item.stash:
         item.stash[_PROXY].assert_all_fired()
 
@@ -123,67 +121,3 @@ def spanner_hooks(monkeypatch: pytest.MonkeyPatch) -> list[functools.partial[Any
     captured: list[functools.partial[Any]] = []
     monkeypatch.setattr(SEAM, "collect_hooks", captured.extend)
     return captured
-
-
-# Aborting every transaction once, just before its commit, on any database.
-
-
-def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(SEAM, "rewrite_call", _replayed)
-    for module, asynchronous in ("session", False), ("_async.session", True):
-        session = import_module(f"google.cloud.spanner_v1.{module}").Session
-        replayed = _replaying(session.run_in_transaction, asynchronous)
-        monkeypatch.setattr(session, "run_in_transaction", replayed)
-
-
-def _replayed(callback: Run, options: Options, asynchronous: bool) -> tuple[Run, Options]:
-    policy = options.policy
-    if policy.max_attempts == 1:  # Such a callback is never run twice.
-        return callback, options
-    # The replay is ours, so it must use up none of the test's own limits.
-    attempts = policy.max_attempts and policy.max_attempts + 1
-    policy = dataclasses.replace(policy, max_attempts=attempts, budget=None)
-    callback = _aborted_once(callback, asynchronous, roll_back=False)
-    return callback, dataclasses.replace(options, policy=policy)
-
-
-def _replaying(run_in_transaction: Callable[..., Any], asynchronous: bool) -> Callable[..., Any]:
-    """Wrap the client's own `run_in_transaction`, for code that still calls it."""
-
-    def run(session: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("timeout_secs") != 0:  # That means one attempt.
-            func = _aborted_once(func, asynchronous, roll_back=True)
-            kwargs.setdefault("default_retry_delay", 0)
-        return run_in_transaction(session, func, *args, **kwargs)
-
-    return run
-
-
-def _aborted_once(
-    callback: Callable[..., Any], asynchronous: bool, *, roll_back: bool
-) -> Callable[..., Any]:
-    """Wrap a callback, so that its first run ends with an abort."""
-    kind: Any = (
-        Aborted if roll_back else PluginAbort
-    )  # The client's own loops match the exact class.
-    aborts = [kind("Aborted once, by spanner-replay", errors=[None])]
-
-    def run(txn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = callback(txn, *args, **kwargs)
-        if aborts:
-            if roll_back:
-                txn.rollback()
-            raise aborts.pop()
-        return result
-
-    async def run_async(txn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = callback(txn, *args, **kwargs)
-        if inspect.isawaitable(result):
-            result = await result
-        if aborts:
-            if roll_back:
-                await txn.rollback()
-            raise aborts.pop()
-        return result
-
-    return run_async if asynchronous else run

@@ -49,7 +49,7 @@ def test_relays_share_the_work(direct, spanner_emulator):
 def test_async_hooks_share_one_loop_and_know_their_delivery(direct):
     seen = []
 
-    @durable("async", inline=False)
+    @durable("async", inline=False, backoff=Fixed(60))
     async def send(to):
         await asyncio.sleep(0)
         seen.append((asyncio.get_running_loop(), current_delivery().number))

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import io
 import itertools
 import queue
 import types
@@ -104,16 +105,12 @@ def in_groups(txn, payment):
 WAYS = {
     "super": Handler().save,
     "super in a class method": lambda txn, payment: Handler.of(payment),
-    "getattr with a prefix": Handler().by_kind,
-    "getattr": Handler().by_name,
     "a constructor": lambda txn, payment: Row(payment).amount,
     "a new service": lambda txn, payment: Handler().on_card(payment),
     "a new object that keeps it": lambda txn, payment: Command(payment).run(txn),
     "whose base keeps it": lambda txn, payment: Derived(payment).run(txn),
     "what a new object returns": lambda txn, payment: Handler().helper().on_card(payment),
     "a new dataclass": lambda txn, payment: Job(payment).run(txn),
-    "from import": imports_a_name,
-    "import": imports_a_module,
     "map": lambda txn, payment: sum(map(take_fee, [payment])),
     "partial": lambda txn, payment: functools.partial(take_fee, payment)(),
     "an executor": in_a_pool,
@@ -125,6 +122,46 @@ WAYS = {
 def test_what_a_helper_changes_is_put_back(way):
     payment = {"kind": "card", "amount": 100}
     assert (run(WAYS[way], payment), payment["amount"]) == (97, 97)
+
+
+def keeps_it_under_another_name(txn, payment):
+    class Task:
+        def __init__(self, given):
+            self.payment = given
+
+    return take_fee(Task(payment).payment)
+
+
+UNREAD_WAYS = {
+    "getattr with a prefix": Handler().by_kind,
+    "getattr": Handler().by_name,
+    "from import": imports_a_name,
+    "import": imports_a_module,
+    "a new object that renames it": keeps_it_under_another_name,
+}
+
+
+@pytest.mark.parametrize("way", UNREAD_WAYS)
+def test_what_a_helper_changes_that_is_not_read_refuses_the_rerun(way):
+    refused("payment", UNREAD_WAYS[way], {"kind": "card", "amount": 100})
+
+
+def test_a_helper_that_is_not_read_may_not_drain_a_list_in_self_and_finds_its_file_rewound():
+    class Importer:
+        def __init__(self, action):
+            self.action, self.pending, self.file = action, [1, 2], io.StringIO("a")
+
+        def run(self, txn):
+            return getattr(self, self.action)()
+
+        def drain(self):
+            return self.pending.pop()
+
+        def load(self):
+            return self.file.read()
+
+    refused("self", Importer("drain").run)
+    assert run(Importer("load").run) == "a"
 
 
 def test_also_on_a_thread_of_asyncio():

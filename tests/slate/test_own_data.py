@@ -218,8 +218,6 @@ CONTAINERS = [
     (lambda txn, seen: 1 in seen or seen.add(1), set),
     (lambda txn, heap: heapq.heappop(heap), lambda: [1, 2, 3]),
     (lambda txn, data: (data.pop("a"), list(data)), lambda: {"a": 1, "b": 2}),
-    (in_a_message, Duration),
-    (in_a_wrapped_message, RequestOptions),
 ]
 
 
@@ -271,7 +269,7 @@ def test_an_out_parameter_and_a_buffer():
 
 
 def test_a_mock_that_runs_it_twice_and_the_replay_of_tests_put_back_too(monkeypatch):
-    from spanner_retry.testing.plugin import replay_transactions
+    from spanner_retry.testing._replay import replay_transactions
 
     database = mock.MagicMock()
     database.run_in_transaction.side_effect = lambda fn, *a: [fn(None, *a), fn(None, *a)]
@@ -280,26 +278,39 @@ def test_a_mock_that_runs_it_twice_and_the_replay_of_tests_put_back_too(monkeypa
     assert run_with_retry(FakeDatabase(), drain, [1]) == [1]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda txn, order: order.add_fee(),
+        lambda txn, order: order.add_line(),
+        lambda txn, order: [each.add_fee() for each in [order]],
+    ],
+)
+def test_what_a_records_own_method_changes_is_put_back(change):
+    change(None, once := Order())
+    run(change, thrice := Order())
+    assert thrice == once
+
+
+def test_a_method_is_followed_far_into_a_large_argument():
+    def callback(txn, orders):
+        for order in orders:
+            if order.total < 10:
+                order.add_fee()
+
+    run(callback, orders := [*(Order() for _ in range(5000)), Order(0)])
+    assert orders[-1].total == 3
+
+
 class TestWhenWeCannotTell:
+    def test_a_method_that_is_found_by_its_name_refuses_the_rerun(self):
+        refused("order", lambda txn, order: getattr(order, "add_" + "fee")(), Order())
+
     @pytest.mark.parametrize(
-        "change",
-        [
-            lambda txn, order: order.add_fee(),
-            lambda txn, order: order.add_line(),
-            lambda txn, order: [each.add_fee() for each in [order]],
-            lambda txn, order: getattr(order, "add_" + "fee")(),
-        ],
+        ("change", "make"), [(in_a_message, Duration), (in_a_wrapped_message, RequestOptions)]
     )
-    def test_a_records_own_method(self, change):
-        refused("order", change, Order())
-
-    def test_far_into_a_large_argument(self):
-        def callback(txn, orders):
-            for order in orders:
-                if not order.total:
-                    order.add_fee()
-
-        refused("orders", callback, [*(Order() for _ in range(5000)), Order(0)])
+    def test_adding_to_a_field_of_a_protobuf_refuses_the_rerun(self, change, make):
+        refused("(message|options)", change, make())
 
     def test_a_variable_that_is_tested_first(self):
         created = None

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from google.cloud import spanner
 
-from spanner_retry import RetriesExhausted, RetryBudget, RetryPolicy
+from spanner_retry import RetriesExhausted, RetryBudget, RetryPolicy, after_commit, current_attempt
 
-from ..harness import DEBIT, MOVED_ONCE, SELECT, Fixed
+from ..harness import CREDIT, DEBIT, MOVED_ONCE, SELECT, Fixed
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,8 +81,14 @@ def test_a_users_suite(pytester, spanner_emulator):
 @pytest.mark.spanner_replay
 def test_replay_runs_a_callback_twice_and_uses_none_of_its_limits(bank):
     bank.faults.abort()
-    bank.run(bank.transfer, policy=RetryPolicy(max_attempts=2, budget=RetryBudget(0, 1)))
-    assert (bank.attempts, bank.receipts, bank.balances()) == ([1, 2, 3], [3], MOVED_ONCE)
+
+    def transfer(txn):
+        bank.attempts.append(current_attempt().number)
+        after_commit(bank.receipts.append, "sent")
+        return txn.batch_update([DEBIT, CREDIT])
+
+    bank.run(transfer, policy=RetryPolicy(max_attempts=2, budget=RetryBudget(0, 1)))
+    assert (bank.attempts, bank.receipts, bank.balances()) == ([1, 2, 3], ["sent"], MOVED_ONCE)
 
 
 @pytest.mark.spanner_replay

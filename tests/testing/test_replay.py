@@ -131,7 +131,7 @@ def test_passes_with_two_calls_that_differ_from_each_other(spanner_database):
 @pytest.mark.spanner_replay(False)
 def test_passes_with_an_ordinary_abort_and_no_replay(spanner_database, spanner_faults):
     spanner_faults.abort()
-    run_with_retry(spanner_database, lambda txn: put(txn, "a", debit()))
+    run_with_retry(spanner_database, lambda txn: put(txn, "a", random.randrange(10_000)))
 """
 SHOWN = {  # What the report of each test that fails must show, besides "other work".
     "test_differs_": ["6889", "6778"],

@@ -2,11 +2,12 @@
 
 Only the instructions that move a reference are known by name. Any other just changes the depth of
 the stack, by as much as `dis` says. A new version of Python can move a reference in a new way, and
-a change would then go unseen, so pyproject.toml admits only the versions that are known.
+a change would then go unseen, so the bytecode of a version that we do not know is `Unreadable`.
 A function that is defined inside, a comprehension too, counts as a part of the one around it.
 """
 
 import dis
+import enum
 import functools
 import inspect
 import itertools
@@ -17,13 +18,16 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .paths import ANY, DEEP, EACH, MISSING, SLICE, Attribute, Item, Path, Result, Step
+from ..objects import MISSING
+from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step
 
 Value = frozenset[Path]  # All that an expression may be.
 
 _NOTHING: Value = frozenset()
 _MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything below their roots.
-IMPORT = "import "  # How the root of a path starts if the function imports that module itself.
+BUDGET = 24_000  # Steps for all that is read on behalf of one function. Each takes about 4 µs.
+_STEPS_OF_AN_INSTRUCTION = 2
+_NEWEST_PYTHON = 3, 15
 TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
 # How many new containers these put around the items of their receiver, or of their arguments.
 _METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
@@ -50,6 +54,34 @@ _COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
 _TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
 
 
+class Unreadable(Exception):
+    """The code is of a version of Python that we do not know."""
+
+
+class OverBudget(Unreadable):
+    """The code would take more than `BUDGET` steps to read."""
+
+
+class How(enum.Enum):
+    """The kinds of statement that change an attribute or an item."""
+
+    ASSIGNS = enum.auto()  # `a.b = c`
+    AUGMENTS = enum.auto()  # `a.b += c`
+    IN_PLACE = enum.auto()  # `a += c`, which changes the items of `a` if it is a container.
+    DELETES = enum.auto()
+    CALLS = enum.auto()  # `a.append(c)`. The scanner reports it as a `CallSite`.
+
+
+class Store(NamedTuple):
+    """A statement that changes one part of the object on a path."""
+
+    path: Path
+    part: Step
+    how: How
+    number: int  # Stores and calls are numbered together, in the order of the code.
+    is_conditional: bool
+
+
 @dataclass
 class CallSite:
     """One call in the code. `method` is empty unless it is written as `target.method(...)`."""
@@ -62,6 +94,7 @@ class CallSite:
 
     names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
     is_on_super: bool = False  # Then `target` is `self`, and the method is that of a base class.
+    is_conditional: bool = False
 
     @functools.cached_property
     def passed(self) -> Value:
@@ -72,11 +105,6 @@ class CallSite:
         others = self.passed - {function}
         return CallSite(frozenset([function]), "", [], {}, others | _then(others, EACH))
 
-    @functools.cached_property
-    def roots(self) -> tuple[set[object], set[object]]:
-        """The variables and the results that its target comes from, and those of its arguments."""
-        return {path.root for path in self.target}, {path.root for path in self.passed}
-
 
 @dataclass
 class Uses:
@@ -86,28 +114,29 @@ class Uses:
     """
 
     calls: dict[int, CallSite] = field(default_factory=dict)
-    stores: set[tuple[Path, Step]] = field(default_factory=set)  # `a.b = `, `a[b] = `, `a += `
-    deletions: set[tuple[Path, Step]] = field(default_factory=set)
+    stores: set[Store] = field(default_factory=set)
     loads: set[Path] = field(default_factory=set)  # Of attributes.
-    kept: set[tuple[Path, Step, Path]] = field(default_factory=set)  # `a.b = c`
-    tests: set[Path] = field(default_factory=set)  # Attributes, before it assigns them.
+    # The attributes that it loads, and the objects that it looks into, before it stores to them.
+    read_first: set[Path] = field(default_factory=set)
+    inspected_first: set[Path] = field(default_factory=set)
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
     tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
+    steps: int = 0  # What scanning it took of the budget.
 
     @functools.cached_property
     def may_change(self) -> bool:
         """Whether it may change anything by itself, and not only through what it calls."""
         calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
         changed = [path for call in calls for path in call.target if not path.wraps]
-        changed += [path for path, _ in self.stores | self.deletions]
+        changed += [store.path for store in self.stores]
         return bool(self.assigned) or str in [type(path.root) for path in changed]
 
 
 class _Variable(NamedTuple):
     name: str
-    scope: object  # The code that it is local to. `None` for the scanned function, or a global.
+    scope: int | None  # The id of its code. `None` for the scanned function, or a global.
 
 
 @dataclass(frozen=True)
@@ -122,11 +151,14 @@ class _Method:
 
 
 _SUPER = Path(_Constant(super))  # Stands beside `self`, in the value of `super()`.
+_AUGMENTED = Path(_Constant(How.AUGMENTS))  # Stands beside the result of `+=` and the like.
 
 
 @functools.lru_cache(maxsize=2048)
 def uses_of(code: CodeType) -> Uses:
     """Scan a function. One inside it that is only passed to `after_commit` is left out."""
+    if sys.version_info[:2] > _NEWEST_PYTHON:
+        raise Unreadable
     flow = _Flow()
     _Scanner(code, flow, {name: _Variable(name, None) for name in code.co_freevars}, None).run()
     return flow.uses(code)
@@ -142,6 +174,12 @@ class _Flow:
         self.stored: set[object] = set()  # The variables that have been assigned so far.
         self.numbers = itertools.count()
         self._values: dict[object, set[Path]] = {}
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > BUDGET:
+            raise OverBudget
 
     def uses(self, outermost: CodeType) -> Uses:
         """Join what the scanners have found, in terms of what the outermost function was given."""
@@ -161,18 +199,19 @@ class _Flow:
                     frozenset(self._given(call.spread)),
                     call.names,
                     call.is_on_super,
+                    call.is_conditional,
                 )
-            for owner, step, value in found.kept:
-                uses.kept.update(
-                    itertools.product(self._given([owner]), [step], self._given([value]))
-                )
-            uses.stores |= self._changes(found.stores)
-            uses.deletions |= self._changes(found.deletions)
+            for store in found.stores:
+                part = self._given_step(store.part)
+                paths = [path for path in self._given([store.path]) if not path.wraps]
+                uses.stores.update(store._replace(path=path, part=part) for path in paths)
             uses.loads |= self._given(found.loads)
-            uses.tests |= self._given(found.tests)
+            uses.read_first |= self._given(found.read_first)
+            uses.inspected_first |= self._given(found.inspected_first)
             uses.loops |= self._given(found.loops)
             uses.assigned |= found.assigned
             uses.tested_first |= found.tested_first
+        uses.steps = self._steps
         return uses
 
     def _lineage(self, code: CodeType) -> list[CodeType]:
@@ -206,6 +245,7 @@ class _Flow:
             for step in path.steps:
                 value = _then(value, step)
             expanded |= _wrapped(value, path.wraps)
+            self.spend(1 + len(starts) * (1 + len(path.steps)) // 4)
         return expanded
 
     def _connect_inner_functions(self) -> set[CodeType]:
@@ -219,9 +259,9 @@ class _Flow:
             for code in called:
                 others.add(code)
                 for name, value in zip(code.co_varnames, call.args, strict=False):
-                    self.sources[_Variable(name, code)] |= value
+                    self.sources[_Variable(name, id(code))] |= value
                 for name, value in call.keywords.items():
-                    self.sources[_Variable(name, code)] |= value
+                    self.sources[_Variable(name, id(code))] |= value
                 self.sources[Result(number)] |= self.found[code].returns
             for code in self._functions_in(call.passed):
                 if not TAKES_A_HOOK.isdisjoint(call.names):
@@ -230,7 +270,9 @@ class _Flow:
                 if "partial" in call.names:
                     self.sources[Result(number)].add(Path(code))
                 for name in code.co_varnames[: code.co_argcount]:  # As by `map`, or by `submit`.
-                    self.sources[_Variable(name, code)] |= call.passed | _then(call.passed, EACH)
+                    self.sources[_Variable(name, id(code))] |= call.passed | _then(
+                        call.passed, EACH
+                    )
         return hooks - others
 
     def _functions_in(self, value: Value) -> list[CodeType]:
@@ -256,37 +298,34 @@ class _Flow:
         is_fixed = variable.scope is None and variable not in self.stored
         return Item(variable=variable.name) if is_fixed else ANY
 
-    def _changes(self, changes: set[tuple[Path, Step]]) -> set[tuple[Path, Step]]:
-        return {
-            (path, self._given_step(step))
-            for target, step in changes
-            for path in self._given([target])
-            if not path.wraps
-        }
-
 
 class _Scanner:
     """Runs one code object. `outer` has the variables that it shares with the code around it."""
 
     def __init__(
-        self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: CodeType | None
+        self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: int | None
     ) -> None:
         self._code = code
         self._flow = flow
         self._found = flow.found[code] = Uses()
-        self._variables = {n: _Variable(n, code) for n in (*code.co_varnames, *code.co_cellvars)}
+        names = *code.co_varnames, *code.co_cellvars
+        self._variables = {name: _Variable(name, id(code)) for name in names}
         self._variables |= {n: _Variable(n, scope) for n in parameters_of(code)} | outer
         self._given = {*parameters_of(code), *code.co_cellvars} if scope is None else set[str]()
         self._stack: list[Value] = []
         self._ahead: dict[int, list[Value]] = {}  # The stack at each place that a jump leads to.
         self._keyword_names: tuple[str, ...] = ()
+        self._stored_to: set[object] = set()  # So far. Owners, and owners with their parts.
 
     def run(self) -> None:
         is_reached = True
         for instruction in dis.get_instructions(self._code):
+            self._flow.spend(_STEPS_OF_AN_INSTRUCTION)
             after_a_jump = self._ahead.pop(instruction.offset, [])
             self._stack = _merged(self._stack if is_reached else [], after_a_jump)
             name = instruction.opname
+            if name not in dis.opmap:
+                raise Unreadable
             if instruction.opcode in dis.hasjrel:
                 self._jump(instruction)
             else:
@@ -329,16 +368,15 @@ class _Scanner:
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._stack.append(self._constant(value))
         elif name == "IMPORT_NAME":
-            self._import(value)
-        elif name == "IMPORT_FROM":
-            self._stack.append(_then(self._top(), Attribute(value)))
+            self._take(2)
+            self._grow(1)
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
             left, right = self._take(2)
             if instruction.argrepr.endswith("="):  # In place, if it is a container.
-                self._found.stores |= {(path, ANY) for path in left}
-                self._stack.append(left | _wrapped(_then(right, ANY)))
+                self._store(left, ANY, How.IN_PLACE)
+                self._stack.append(left | _wrapped(_then(right, ANY)) | {_AUGMENTED})
             else:
                 self._stack.append(_wrapped(_then(left | right, ANY)))
         elif name != "PRECALL":  # CALL takes the arguments off the stack in its place.
@@ -354,8 +392,7 @@ class _Scanner:
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             self._stack.append(self._take(1 - effect)[-1])
         elif name == "BUILD_SLICE":
-            self._take(1 - effect)
-            self._stack.append(self._constant(slice))
+            self._stack.append(self._slice(self._take(1 - effect)))
         elif name.startswith("BUILD_") and name != "BUILD_STRING":
             self._stack.append(_wrapped(_NOTHING.union(*self._take(1 - effect))))
         elif name.startswith(("LIST_", "SET_", "DICT_", "MAP_")) and effect < 0:
@@ -372,9 +409,11 @@ class _Scanner:
         elif name == "GET_ANEXT":
             self._stack.append(_then(self._top(), EACH))
         elif name.startswith(_TESTS + _COMPUTES):
-            operands = _NOTHING.union(*self._take(1 - effect))
+            operands = self._take(1 - effect)
             if name.startswith(_TESTS):
-                self._test(operands)
+                self._test(_NOTHING.union(*operands))
+            if name == "CONTAINS_OP":
+                self._inspect(operands[-1])
             self._stack.append(_NOTHING)
         else:
             if name in ("GET_ITER", "GET_AITER", "GET_YIELD_FROM_ITER"):
@@ -382,14 +421,6 @@ class _Scanner:
             elif name in ("RETURN_VALUE", "YIELD_VALUE"):
                 self._found.returns |= _wrapped(self._top(), int(name == "YIELD_VALUE"))
             self._grow(effect)
-
-    def _import(self, module: str) -> None:
-        """Push the module that an import statement gives, as if it were a global."""
-        levels, names = [[path.root.value for path in each] for each in self._take(2)]
-        if not any(names):  # `import a.b` gives `a`.
-            module = module.partition(".")[0]
-        name = IMPORT + "." * sum(levels) + module
-        self._stack.append(frozenset([Path(_Variable(name, None))]))
 
     def _use_variables(self, opname: str, names: Any) -> None:
         """Load, store or delete variables. From Python 3.13 on, one instruction can name two."""
@@ -408,7 +439,7 @@ class _Scanner:
         name, code = variable.name, self._code
         if variable.scope is None and name in self._given - set(code.co_cellvars):
             if not self._ahead:  # As in `rows = list(rows)`, it is no longer what was given.
-                variable = self._variables[name] = _Variable(name, code)
+                variable = self._variables[name] = _Variable(name, id(code))
         elif variable.scope is None and name in code.co_freevars and self._is_from_outside(name):
             self._found.assigned.add(name)
         self._flow.stored.add(variable)
@@ -419,18 +450,17 @@ class _Scanner:
         return name in next(iter(self._flow.found)).co_freevars
 
     def _test(self, value: Value) -> None:
-        """Note the variables and the attributes that are tested before they are assigned."""
-        for path in value:
-            root = path.root
-            if type(root) is _Method:
-                stores = {(owner, Attribute(root.name)) for owner in root.receiver}
-                if stores.isdisjoint(self._found.stores):
-                    self._found.tests.add(path)
+        """Note the variables that are tested before they are assigned."""
+        for root in [path.root for path in value]:
             if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
                 self._found.tested_first.add(root.name)
 
+    def _inspect(self, value: Value) -> None:
+        self._found.inspected_first |= value - self._stored_to
+
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
         """Load, store or delete an attribute, an item or a slice."""
+        step: Step
         if name == "LOAD_SUPER_ATTR":
             owner, step = self._take(3)[-1] | {_SUPER}, Attribute(attribute)
             effect += 2
@@ -438,31 +468,33 @@ class _Scanner:
             [owner], step = self._take(1), Attribute(attribute)
         else:
             owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
-            is_a_slice = len(key) == 2 or key == [self._constant(slice)]
-            if name.startswith("BINARY") and is_a_slice:
-                self._stack.append(_wrapped(_then(owner, ANY)))
-                return
-            self._change_or_load(name, owner, SLICE if is_a_slice else _item(key[0]))
-            return
-        if name.startswith("LOAD"):
-            self._found.loads |= _then(owner, step)
-            self._stack.append(frozenset([Path(_Method(owner, attribute))]))
-            self._grow(effect)
-        else:
-            self._change_or_load(name, owner, step)
-
-    def _change_or_load(self, name: str, owner: Value, step: Step) -> None:
+            step = _item(self._slice(key) if len(key) == 2 else key[0])
         if name.startswith("DELETE"):
-            self._found.deletions |= {(path, step) for path in owner}
+            self._store(owner, step, How.DELETES)
         elif name.startswith("STORE"):
-            self._found.stores |= {(path, step) for path in owner}
             [value] = self._take(1)
+            self._store(owner, step, How.AUGMENTS if _AUGMENTED in value else How.ASSIGNS)
             if type(step) is Item:
                 self._put_into(owner, value)
-            else:
-                self._found.kept.update(itertools.product(owner, [step], value))
+        elif type(step) is Item:
+            self._inspect(owner)
+            items = _wrapped(_then(owner, ANY)) if step.is_a_slice else _then(owner, step)
+            self._stack.append(items)
         else:
-            self._stack.append(_then(owner, step))
+            self._found.loads |= _then(owner, step)
+            if (owner, step) not in self._stored_to:
+                self._found.read_first |= _then(owner, step)
+            self._stack.append(frozenset([Path(_Method(owner, attribute))]))
+            self._grow(effect)
+
+    def _store(self, owner: Value, part: Step, how: How) -> None:
+        number = next(self._flow.numbers)
+        self._found.stores |= {Store(path, part, how, number, bool(self._ahead)) for path in owner}
+        self._stored_to |= {*owner, (owner, part)}
+
+    def _slice(self, bounds: list[Value]) -> Value:
+        is_whole = set(bounds) == {self._constant(None)}
+        return self._constant(WHOLE if is_whole else SLICE)
 
     def _put_into(self, container: Value, items: Value) -> None:
         """Note what goes into a local container, since it may come out of it again."""
@@ -480,7 +512,7 @@ class _Scanner:
         first, second, *args = self._take(1 - effect if is_spread else count + 2)
         if first and second:  # A decorator, or a comprehension, with its one argument.
             args.insert(0, second)
-        call = CallSite(first or second, "", args, {})
+        call = CallSite(first or second, "", args, {}, is_conditional=bool(self._ahead))
         if is_spread:
             call.args, call.spread = [], _then(_NOTHING.union(*args), ANY)
         for keyword in reversed(self._keyword_names):
@@ -491,6 +523,7 @@ class _Scanner:
             if type(path.root) is _Method and not path.steps:
                 call.target, call.method = path.root.receiver, path.root.name
                 call.is_on_super = _SUPER in call.target
+                self._inspect(call.target)
         call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
         number = next(self._flow.numbers)
         self._found.calls[number] = call
@@ -516,12 +549,14 @@ class _Scanner:
         return _NOTHING
 
     def _constant(self, value: Any) -> Value:
+        if type(value) is slice:
+            value = WHOLE if value == slice(None) else SLICE
         if type(value) is not CodeType:
-            return frozenset([Path(_Constant(slice if type(value) is slice else value))])
+            return frozenset([Path(_Constant(value))])
         if value not in self._flow.found:
             self._flow.parents[value] = self._code
-            shared = {n: self._variables.get(n, _Variable(n, value)) for n in value.co_freevars}
-            _Scanner(value, self._flow, shared, value).run()
+            shared = {n: self._variables.get(n, _Variable(n, id(value))) for n in value.co_freevars}
+            _Scanner(value, self._flow, shared, id(value)).run()
         return frozenset([Path(value)])
 
     def _top(self) -> Value:
@@ -562,7 +597,7 @@ def _item(key: Value) -> Item:
     if path.steps or path.wraps:
         return ANY
     if type(path.root) is _Constant:
-        return Item.under(path.root.value)
+        return path.root.value if type(path.root.value) is Item else Item.under(path.root.value)
     return Item(variable=path.root) if type(path.root) is _Variable else ANY
 
 

@@ -1,0 +1,238 @@
+"""Looking into the user's objects without running any of their code, not even a property."""
+
+import dataclasses
+import functools
+import gc
+import inspect
+import itertools
+from collections import OrderedDict, deque, namedtuple
+from collections.abc import Callable, Iterable
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    TracebackType,
+)
+from typing import Any
+
+from .callables import cached_by_class, class_names
+from .interruptions import ignoring
+
+MISSING: Any = object()
+SCALARS = {type(None), bool, int, float, str, bytes}
+DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
+_CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
+_FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
+_BUILT_IN_DESCRIPTORS = GetSetDescriptorType, MemberDescriptorType
+_INNER_NAMESPACES = {
+    "pydantic.BaseModel": ("__pydantic_private__", "__pydantic_extra__"),
+    "starlette.State": ("_state",),
+}
+_MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
+
+
+@cached_by_class
+def container_base(kind: type) -> Any:
+    """The built-in container that `kind` is, or `None`. Its methods bypass those of a subclass."""
+    for base in _CONTAINERS:
+        if issubclass(kind, base):
+            return base
+    return None
+
+
+@cached_by_class
+def is_record(kind: type) -> bool:
+    """Whether it is a dataclass, a pydantic model or an attrs class."""
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
+        return True
+    return "pydantic.BaseModel" in class_names(kind)
+
+
+@cached_by_class
+def slots_of(kind: type) -> dict[str, Any]:
+    """The descriptors of the attributes that its instances keep outside a `__dict__`."""
+    return {
+        name: slot
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is MemberDescriptorType
+    }
+
+
+@cached_by_class
+def has_a_namespace(kind: type) -> bool:
+    """Whether `vars` gives an instance's own `__dict__`, and runs none of a proxy's code."""
+    descriptors = [vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)]
+    is_built_in = bool(descriptors) and type(descriptors[0]) in _BUILT_IN_DESCRIPTORS
+    return is_built_in and not issubclass(kind, type)
+
+
+def namespace_of(value: object) -> dict[str, Any]:
+    """Return an object's `__dict__`, or an empty one."""
+    if has_a_namespace(type(value)):
+        with ignoring(AttributeError):  # A proxy that is written in C passes the question on.
+            return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    return {}
+
+
+@cached_by_class
+def _names_of_inner_namespaces(kind: type) -> list[str]:
+    return [name for base in class_names(kind) for name in _INNER_NAMESPACES.get(base, ())]
+
+
+def inner_namespaces(value: object) -> list[dict[str, Any]]:
+    """List the dicts in which an object keeps attributes that its `__getattr__` hands out."""
+    names = _names_of_inner_namespaces(type(value))
+    fields = fields_of(value) if names else {}
+    return [fields[name] for name in names if type(fields.get(name)) is dict]
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """A copy of all of an instance's own attributes."""
+    fields = namespace_of(value).copy()
+    for name, slot in slots_of(type(value)).items():
+        with ignoring(AttributeError):
+            fields[name] = slot.__get__(value)
+    return fields
+
+
+def attribute_of(value: object, name: str, after: object = None) -> Any:
+    """Do as `getattr` does, but return `MISSING` where that would run a property or other code.
+
+    With `after`, it looks only in the bases that follow that class, as `super()` does.
+    """
+    namespace = namespace_of(value)
+    if name in namespace and after is None:
+        return namespace[name]
+    is_a_class = issubclass(type(value), type)
+    kind: Any = value if is_a_class else type(value)
+    found = member_of(kind, name, after)
+    if found is MISSING:
+        return [*[each[name] for each in inner_namespaces(value) if name in each], MISSING][0]
+    if type(found) is staticmethod:
+        return found.__func__
+    if type(found) is classmethod:
+        return MethodType(found.__func__, kind)
+    if is_a_class:
+        return found
+    if type(found) in (MemberDescriptorType, _FIELD_OF_A_NAMED_TUPLE):
+        with ignoring(AttributeError):
+            return found.__get__(value)
+        return MISSING
+    if hasattr(type(found), "__get__"):
+        return MethodType(found, value) if inspect.isfunction(found) else MISSING
+    return found
+
+
+def member_of(kind: type, name: str, after: Any = None) -> Any:
+    """Return what the body of a class or of one of its bases gave that name, or `MISSING`."""
+    bases = kind.__mro__
+    if after is not None and after in bases:
+        bases = bases[bases.index(after) + 1 :]
+    for base in bases:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def items_of(container: Any, most: int | None = None) -> list[Any]:
+    """List a container's items. Of a dict, those are both its keys and its values.
+
+    No other thread can run while they are copied.
+    """
+    kind = type(container)
+    base = container_base(kind)
+    if issubclass(base, dict):
+        items = [*itertools.islice(base.keys(container), most)]
+        items += itertools.islice(base.values(container), most)
+    else:
+        items = list(itertools.islice(base.__iter__(container), most))
+    return items if kind is base else items + items_inside(container, most)
+
+
+def items_inside(value: object, most: int | None) -> list[Any]:
+    """List the items that it keeps in an attribute, as a `UserList` or a JSON array does."""
+    fields = fields_of(value).values()
+    return [item for each in fields if type(each) in _CONTAINERS for item in items_of(each, most)]
+
+
+def contents(value: object, most: int | None = None) -> list[Any]:
+    """The items of a container, or else the values of an object's attributes."""
+    return items_of(value, most) if container_base(type(value)) else [*fields_of(value).values()]
+
+
+def everything_in(
+    roots: Iterable[object],
+    is_opened: Callable[[type], object] = is_record,
+    most: int | None = None,
+) -> list[Any]:
+    """The roots and their contents at any depth, the nearest first, until there are `most`."""
+    found, opened = list(roots), set[int]()
+    level = found.copy()
+    while level and (most is None or len(found) < most):
+        kinds = {kind for kind in set(map(type, level)) if container_base(kind) or is_opened(kind)}
+        inner: list[Any] = []
+        for each in itertools.compress(level, map(kinds.__contains__, map(type, level))):
+            if id(each) not in opened and (most is None or len(inner) < most):
+                opened.add(id(each))
+                inner += contents(each, most)
+        found += inner
+        level = inner
+    return found
+
+
+def layers_of(target: Any) -> list[Any]:
+    """A callable, and what it passes a call on to: through partials, methods and decorators."""
+    layers: list[Any] = []
+    while target is not MISSING and len(layers) < _MOST_LAYERS:
+        layers.append(target)
+        kind = type(target)
+        if kind is FunctionType:
+            target = target.__dict__.get("__wrapped__", MISSING)
+        elif kind is MethodType:
+            target = target.__func__
+        elif issubclass(kind, functools.partial):
+            target = target.func
+        elif issubclass(kind, type | BuiltinFunctionType):
+            break
+        elif "__wrapped__" in namespace_of(target):
+            target = namespace_of(target)["__wrapped__"]
+        else:
+            target = attribute_of(target, "__call__")
+    return layers
+
+
+# Whether an object can be reached from others, without the cost of a garbage collection.
+
+
+_MOST_OBJECTS = 20_000
+_DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the whole program.
+
+
+def within_reach(
+    roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
+) -> list[object]:
+    """Find those of `targets` that `roots` lead to.
+
+    It looks near to `roots`, and not at global variables.
+    """
+    wanted, seen, pending = set(map(id, targets)), set[int](), deque(roots)
+    found, dead_ends = [], _DEAD_ENDS + stop_at
+    while wanted and pending and len(seen) < _MOST_OBJECTS:
+        each = pending.popleft()
+        if id(each) in wanted:
+            wanted.remove(id(each))
+            found.append(each)
+        if id(each) in seen or not gc.is_tracked(each) or issubclass(type(each), dead_ends):
+            continue
+        seen.add(id(each))
+        if type(each) is FunctionType:
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
+        else:
+            pending += gc.get_referents(each)
+    return found

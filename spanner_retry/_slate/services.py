@@ -1,0 +1,57 @@
+"""Telling a service, which threads may share, from data that belongs to one call.
+
+A record, a container or a framework's object is always data. Any other object is *ordinary*. It is
+a service if the function has it in its closure, or if it holds a lock.
+"""
+
+from collections.abc import Set
+
+from .._runtime.callables import cached_by_class, class_names
+from .._runtime.code.binding import Objects, is_data
+from .._runtime.code.paths import Attribute, Path
+from .._runtime.objects import fields_of
+from .frameworks import note_for
+
+_LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
+
+
+def ordinary_owners(path: Path, objects: Objects) -> list[object]:
+    """List the ordinary objects whose attributes a path goes through, one of each class."""
+    found: list[object] = []
+    for length, step in enumerate(path.steps):
+        if type(step) is Attribute:
+            owners = objects.sample(path.first(length))
+            samples = dict(zip(map(type, owners), owners, strict=True))
+            found += [owner for kind, owner in samples.items() if _is_ordinary(kind)]
+    return found
+
+
+def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozenset()) -> bool:
+    """Tell whether a path goes through a service, other than those whose ids are given."""
+    owners = ordinary_owners(path, objects)
+    return any([is_a_service(each, path) for each in owners if id(each) not in but_not])
+
+
+def is_a_service(value: object, found_on: Path) -> bool:
+    return _is_ordinary(type(value)) and (found_on.root.is_enclosed or is_built_to_share(value))
+
+
+def is_built_to_share(value: object) -> bool:
+    """Tell whether an object holds a lock, or is the application behind a request."""
+    held = [*fields_of(value).values(), *vars(type(value)).values()]
+    return any(map(_is_a_lock, set(map(type, held)))) or _is_an_application(type(value))
+
+
+@cached_by_class
+def _is_ordinary(kind: type) -> bool:
+    return not (is_data(kind) or note_for(kind) or "starlette.State" in class_names(kind))
+
+
+@cached_by_class
+def _is_a_lock(kind: type) -> bool:
+    return any([name.endswith(_LOCKS) for name in class_names(kind)])
+
+
+@cached_by_class
+def _is_an_application(kind: type) -> bool:
+    return "starlette.Starlette" in class_names(kind)
