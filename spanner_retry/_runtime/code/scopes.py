@@ -57,7 +57,10 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
     key = reader, objects.package, objects.look_up(OUTERMOST).shape, arguments
     earlier = _readings.get(key, [])
     for result, shapes in earlier:
-        if all([objects.look_up(lookup).shape == shape for lookup, shape in shapes]):
+        for lookup, shape in shapes:
+            if objects.look_up(lookup).shape != shape:  # The later ones may then lead nowhere.
+                break
+        else:
             return cast(T, result)
     walk = Walk(objects)
     result = reader(walk)
