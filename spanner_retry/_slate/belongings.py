@@ -19,6 +19,7 @@ from .frameworks import (
     stream_of,
 )
 from .holdings import Holdings
+from .notes import Notes
 from .services import ordinary_owners
 from .spent import files_behind_a_memo, files_it_uses
 from .survey import Survey
@@ -90,14 +91,15 @@ class Belongings:
         for file in self._held_files:
             file.callback_ended()
 
-    def put_back(self, survey: Survey, objects: Objects) -> set[int]:
+    def put_back(self, notes: Notes) -> set[int]:
         """Put back the objects, rewind the files that nothing depends on, and return their ids."""
         if self._memory is not None:
             self._memory.restore()
         but_not = self._not_to_rewind | self._holdings.shared
-        behind_a_memo = files_behind_a_memo(survey, objects) if self._held_files else set()
+        behind_a_memo = files_behind_a_memo(notes) if self._held_files else set()
         for file in self._held_files:
-            if file.has_moved_since() or id(file.stream) in behind_a_memo:
+            file.is_behind_a_memo |= id(file.stream) in behind_a_memo
+            if file.has_moved_since() or file.is_behind_a_memo:
                 but_not.add(id(file.stream))
         files = [file for key, file in self.files.items() if key not in but_not]
         # A text wrapper moves the file that it wraps, and has to have the last word.

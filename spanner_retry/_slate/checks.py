@@ -8,12 +8,13 @@ Putting data back is a guess, and so is leaving it changed. The rerun shows whet
 3. Where nothing could be put back, the rerun must not repeat a `+=` on an argument.
 """
 
+import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
 from .._runtime.objects import MISSING
 from .copies import Copies, Difference
-from .states import changed_parts, is_a_number, is_same, replace_items
+from .states import is_a_number, is_same, replace_items
 from .verdict import RETURN_IT, CannotRerun, Undo, Verdict
 from .work import Work
 
@@ -117,20 +118,21 @@ def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bo
 
 def _redo(undone: Difference) -> None:
     """Make a change again, on top of whatever has happened to its object since."""
-    value, keeper, before, after, parts = undone
+    value, keeper, before, after, _ = undone
     now = keeper.copy(value)
     if not undone.is_keyed:
         replace_items(value, now, _with_the_change(now, before, after))
         return
-    state = dict(now)
+    state, due = copy.copy(after), set()
     for part, (old, new) in undone.moves().items():
-        if is_same(now.get(part, MISSING), old):
-            state[part] = new
-        elif type(old) is type(new) is type(now.get(part)) is int:  # A counter.
-            state[part] += new - old
-    state = {part: each for part, each in state.items() if each is not MISSING}
-    assert keeper.restore is not None
-    keeper.restore(value, state, parts & changed_parts(now, state))
+        current = now.get(part, MISSING)
+        if type(old) is type(new) is type(current) is int:  # A counter.
+            state[part] = current + new - old
+        elif not is_same(current, old):
+            continue
+        due.add(part)
+    if due and keeper.restore:
+        keeper.restore(value, state, due)
 
 
 def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> list[Any]:
@@ -192,4 +194,4 @@ def _has_moved_again(stayed: Difference, again: dict[int, Difference]) -> bool:
     moves = again[id(stayed.value)].moves() if id(stayed.value) in again else {}
     pairs = [moves[part] for part in stayed.moves().keys() & moves.keys()]
     numbers = [(old, new) for old, new in pairs if is_a_number(old) and is_a_number(new)]
-    return any([abs(float(new) - float(old)) > 1 for old, new in numbers])
+    return any([new > old + 1 or new < old - 1 for old, new in numbers])

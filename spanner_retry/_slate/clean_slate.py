@@ -200,7 +200,7 @@ class CleanSlate(Participant):
         (self._variables.put_back if may_undo else self._variables.keep)()
         if notes is None:
             return
-        rewound = self._belongings.put_back(notes.survey, notes.objects)
+        rewound = self._belongings.put_back(notes)
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
             return

@@ -46,7 +46,7 @@ class Difference(NamedTuple):
 
     @property
     def is_keyed(self) -> bool:
-        return isinstance(self.before, dict)
+        return isinstance(self.before, dict) and isinstance(self.after, dict)
 
     @property
     def growth(self) -> int:

@@ -22,6 +22,7 @@ class FilePosition:
         self.stream = stream
         self.was_readable = is_readable(stream)
         self.is_a_text_wrapper = isinstance(stream, io.TextIOWrapper)
+        self.is_behind_a_memo = False  # True once its holder has remembered a part of it.
         self._start = self._end = self.position_now()
         self._content = self._content_now()
 

@@ -24,6 +24,7 @@ from .._runtime.interruptions import is_interruption
 from ..errors import TransactionUsageError
 from .survey import Survey
 
+ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
 _SELF_CONTAINED = {
     type(iter(each)) for each in ([0], (0,), {0: 0}, {0}, range(1), itertools.count())

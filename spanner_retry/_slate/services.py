@@ -1,16 +1,18 @@
 """Telling a service, which threads may share, from data that belongs to one call.
 
 A record, a container or a framework's object is always data. Any other object is *ordinary*. It is
-a service if the function has it in its closure, or if it holds a lock.
+a service if the function has it in its closure, or if it holds a lock. What its own methods change
+is also left alone if it holds an iterator: that cannot go back, and half an object must not.
 """
 
 from collections.abc import Set
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.binding import Objects, is_data
+from .._runtime.code.binding import Objects, Role, is_data
 from .._runtime.code.paths import Attribute, Path
 from .._runtime.objects import fields_of
-from .frameworks import note_for
+from .frameworks import is_a_file, note_for
+from .iterators import ENDLESS, is_one_shot
 
 _LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 
@@ -33,13 +35,23 @@ def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozen
 
 
 def is_a_service(value: object, found_on: Path) -> bool:
-    return _is_ordinary(type(value)) and (found_on.root.is_enclosed or is_built_to_share(value))
+    """Tell whether to leave an object's state alone, given the path that led to the object."""
+    if not _is_ordinary(type(value)):
+        return False
+    is_in_a_method = found_on.root.role is Role.RECEIVER
+    if is_in_a_method and any(map(_may_run_out, fields_of(value).values())):
+        return True
+    return found_on.root.is_enclosed or is_built_to_share(value)
 
 
 def is_built_to_share(value: object) -> bool:
     """Tell whether an object holds a lock, or is the application behind a request."""
     held = [*fields_of(value).values(), *vars(type(value)).values()]
     return any(map(_is_a_lock, set(map(type, held)))) or _is_an_application(type(value))
+
+
+def _may_run_out(value: object) -> bool:
+    return is_one_shot(value) and type(value) not in ENDLESS and not is_a_file(type(value))
 
 
 @cached_by_class

@@ -4,7 +4,6 @@ The survey says what the function's code loops over, reads from, or hands to a l
 rerun, each iterator among those must have been replayed, and each file must be back where it was.
 """
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,16 +11,16 @@ from .._runtime.callables import printable
 from .._runtime.code.binding import Objects, Role
 from .._runtime.code.paths import Attribute, Item, Path
 from .._runtime.code.scanning import How
-from .._runtime.objects import everything_in
+from .._runtime.objects import everything_in, fields_of
 from .files import FilePosition, is_readable
 from .frameworks import is_a_file, stream_of
-from .iterators import Recordings, is_one_shot
+from .iterators import ENDLESS, Recordings, is_one_shot
 from .notes import Notes
 from .services import ordinary_owners
+from .states import EVERYTHING, changed_parts
 from .survey import Change, Survey, Touch, way_of
 from .verdict import CannotRerun
 
-_ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
 _DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
 
@@ -34,13 +33,20 @@ def files_it_uses(survey: Survey, objects: Objects) -> list[tuple[Path, Any]]:
     return found
 
 
-def files_behind_a_memo(survey: Survey, objects: Objects) -> set[int]:
-    """The ids of the streams whose shared holder may remember a part of what was read.
+def files_behind_a_memo(notes: Notes) -> set[int]:
+    """Find the ids of the streams whose holder has kept a memo of what the attempt read.
 
     After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
+    Call this once the function's data has gone back, since a memo that was undone does no harm.
     """
-    memos = [change.path for change in _assignments(survey) if change.is_read_first]
-    holders = {id(each) for path in memos for each in _objects(path, objects)}
+    survey, objects, holders = notes.survey, notes.objects, set()
+    for memo in [change for change in _assignments(survey) if change.is_read_first]:
+        for holder in _objects(memo.path, objects):
+            before = notes.copies.before.get(id(holder), {})
+            if {getattr(memo.part, "name", ""), EVERYTHING} & changed_parts(
+                before, fields_of(holder)
+            ):
+                holders.add(id(holder))
     found = set[int]()
     for path in survey.used:
         is_held = path.steps and not holders.isdisjoint(map(id, _objects(path.first(-1), objects)))
@@ -58,7 +64,6 @@ def check_nothing_is_spent(
     """
     survey, objects = notes.survey, notes.objects
     is_fine = rewound | _started_anew(survey, objects)
-    behind_a_memo = files_behind_a_memo(survey, objects) if files else set()
     for path, value in _consumed(survey, objects, files):
         stream = stream_of(value)
         noted = files.get(id(stream))
@@ -67,7 +72,7 @@ def check_nothing_is_spent(
         elif is_readable(stream):
             is_spent = id(stream) not in is_fine and (noted is None or not noted.is_where_it_was())
         else:  # If the attempt has closed it, only a memo can do without it.
-            is_spent = noted is not None and noted.was_readable and id(stream) not in behind_a_memo
+            is_spent = noted is not None and noted.was_readable and not noted.is_behind_a_memo
         if is_spent:
             raise CannotRerun(
                 f"An aborted attempt may have used up a {printable(type(value).__name__)} in "
@@ -100,7 +105,7 @@ def _consumed(
         (path, each)
         for path, each in found
         if type(each) in one_shots
-        if _is_its_own(path, objects) or not (type(each) in _ENDLESS or way_of(path) in made_anew)
+        if _is_its_own(path, objects) or not (type(each) in ENDLESS or way_of(path) in made_anew)
     ]
 
 

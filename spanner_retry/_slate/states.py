@@ -51,12 +51,18 @@ def is_a_number(value: object) -> bool:
 
 def changed_parts(one: Any, other: Any) -> set[Any]:
     """Find the keys under which two states differ. For sequences, that is `EVERYTHING` or none."""
+    is_alike = len(one) == len(other) and (type(one) is range or all(map(is_same, one, other)))
     if not (isinstance(one, dict) and isinstance(other, dict)):
-        is_equal = len(one) == len(other) and (type(one) is range or all(map(is_same, one, other)))
-        return set() if is_equal else {EVERYTHING}
+        return set() if is_alike else {EVERYTHING}
+    if is_alike:  # The keys are the same, so the user's `__hash__` runs only for one that changed.
+        return {
+            key
+            for (key, old), new in zip(one.items(), other.values(), strict=True)
+            if not is_same(old, new)
+        }
     keys = one.keys() | other.keys()
     changed = {key for key in keys if not is_same(one.get(key, MISSING), other.get(key, MISSING))}
-    return changed if changed or all(map(is_same, one, other)) else keys  # Their order differs.
+    return changed or keys  # If no value has changed, their order has.
 
 
 def size_of(value: Any) -> int:

@@ -24,10 +24,10 @@ from .._runtime.objects import SCALARS, container_base, everything_in, is_record
 
 _MOST_VALUES = 100_000  # Of one hook's arguments, or of the result.
 _TOKEN = re.compile(
-    r"(?P<noise>[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # A UUID.
-    r"|(\d{4}-?\d\d-?\d\d[T ]\d\d:?\d\d:?\d\d|\d\d:\d\d:\d\d)(\.\d+)?"  # A time.
+    r"(?P<noise>(\d{4}-?\d\d-?\d\d[T ]\d\d:?\d\d:?\d\d|\d\d:\d\d:\d\d)(\.\d+)?"  # A time.
     r"|\b[0-9a-f]{12,}\b(?!\.\d)"  # A long id in hex or in decimal.
-    r"|(?=[\w+/-]{20})(?=[\w+/-]*?(\d|([A-Z][a-z_+/-]*){5}))[\w+/-]+)"  # A long random token.
+    # A UUID or a long random token. Trying it at every letter would take quadratic time.
+    r"|(?<![\w+/-])(?=[\w+/-]{20})(?=[\w+/-]*?(\d|([A-Z][a-z_+/-]*){5}))[\w+/-]+)"
     r"|(?<![\w.])(?P<number>-?\d+(\.\d+)?(e-\d+)?)(?!\w)"
 )
 _YEAR = 365 * 86_400
