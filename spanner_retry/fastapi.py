@@ -1,195 +1,236 @@
-"""`@idempotent`, for a FastAPI endpoint that commits exactly once."""
+"""`@idempotent`, for a FastAPI endpoint that commits exactly once.
+
+An error of the endpoint's passes through the dependencies to the application's own handler, as it
+would without us. To store that handler's response, and to carry a stored one past the dependencies,
+we wrap the handlers that Starlette lists in the request's scope. FastAPI has no public way to.
+"""
 
 import functools
 import inspect
-import weakref
+import io
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
-import pydantic
-from fastapi import BackgroundTasks, Depends, Header, Request, Response, params
+from fastapi import BackgroundTasks, Depends, Header, HTTPException, Request, Response, params
 from fastapi.concurrency import run_in_threadpool
 from fastapi.datastructures import DefaultPlaceholder
-from fastapi.encoders import jsonable_encoder
-from fastapi.exceptions import RequestValidationError, ResponseValidationError
-from starlette.exceptions import HTTPException
+from fastapi.routing import serialize_response
+from fastapi.utils import is_body_allowed_for_status_code
 
 from ._api.decorator import Transactional, transactional_of
-from ._once import http
+from ._once import http, http_requests
+from ._once.http_requests import Description
 from ._once.keys import Claim
-from ._runtime.callables import class_names, is_coroutine_function
+from ._runtime import checks
+from ._runtime.callables import class_names, is_coroutine_function, signature_of
+from ._runtime.drivers import run_to_end
+from ._runtime.interruptions import ignoring
 from .errors import TransactionUsageError
 
 __all__ = ["idempotent"]
 
-_DUMP_OPTIONS = (
-    "include",
-    "exclude",
-    "by_alias",
-    "exclude_unset",
-    "exclude_defaults",
-    "exclude_none",
-)
-_adapters: dict[int, pydantic.TypeAdapter[Any]] = {}  # By the id of a route, which has no hash.
-_ABOUT_THE_HEADER = "Required. A repeat with the same key gets the first request's response."
+_DUMP_OPTIONS = "include exclude by_alias exclude_unset exclude_defaults exclude_none"
+_CAN_DUMP_JSON = "dump_json" in inspect.signature(serialize_response).parameters
+_ABOUT_THE_HEADER = "A repeat with the same key gets the first request's response."
+_PENDING = "spanner_retry.exchange"  # In the scope of a request whose error is on its way out.
+_LARGEST_ON_THE_LOOP = 16 << 10
 
 
 def idempotent(
-    database: Any, *, scope: Callable[..., Any], **options: Any
+    database: Any, *, scope: Callable[..., Any], required: bool = True, **options: Any
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Run `endpoint(txn, ...)` as one transaction, and only once for each `Idempotency-Key`.
 
     Put it below `@app.post(...)`. The response is stored in the same commit, and a repeat gets it.
 
     Args:
-        database: What `@transactional` takes.
+        database: What `@transactional` takes, or a `Depends` that gives that.
         scope: A dependency that gives the caller's id, as a `str`, an `int` or a `UUID`. Each
             scope has keys of its own.
+        required: If false, a request with no key runs as a plain transaction, and gets no 400.
         options: Those of `@transactional`.
+
+    Raises:
+        TransactionUsageError: The response cannot be stored, or the request cannot be compared.
+
+    Example:
+        @app.post("/payments")
+        @idempotent(Depends(get_database), scope=current_user_id)
+        def pay(txn, payment: Payment) -> Receipt: ...
     """
     dependency = scope if isinstance(scope, params.Depends) else Depends(scope)
     if not callable(dependency.dependency):
         raise TransactionUsageError("scope must be a dependency that gives the caller's id.")
+    checks.instance("required", required, bool)
     retention = http.retention_in(options)
     make_transactional = transactional_of(database, **options)
+    header = Header(... if required else None, alias=http.HEADER, description=_ABOUT_THE_HEADER)
+
+    async def new_exchange(
+        request: Request, response: Response, jobs: BackgroundTasks
+    ) -> _Exchange:
+        exchange = _Exchange(request, response, jobs)
+        if required and not request.headers.get(http.HEADER):
+            exchange.deliver(http.BAD_KEY)  # Before FastAPI answers with a 422 of its own.
+        return exchange
+
+    ours = {"_scope": dependency, "_exchange": Depends(new_exchange), "_key": header}
+    if issubclass(type(database), params.Depends):
+        ours["_database"] = database
 
     def decorate(endpoint: Callable[..., Any]) -> Callable[..., Any]:
-        transaction = make_transactional(endpoint)
+        transaction = make_transactional(_taking_keywords(endpoint))
 
         @functools.wraps(endpoint)
-        async def respond(
-            *args: Any, _exchange: _FastApiExchange, _scope: object, **kwargs: Any
-        ) -> Any:
-            _exchange.prepare(transaction, args, kwargs)
-            return await _exchange.respond(
-                _exchange.header, _scope, await _describe(_exchange.request), retention
-            )
+        async def respond(*args: Any, _exchange: _Exchange, _scope: object, **kwargs: Any) -> Any:
+            key, database = kwargs.pop("_key"), kwargs.pop("_database", None)
+            _exchange.prepare(transaction, database, args, kwargs)
+            if http.HEADER not in _exchange.request.headers:
+                return await _exchange.call(None)
+            return await _exchange.respond(key, _scope, retention)
 
         keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-        parameters = [
-            *transaction.signature.parameters.values(),
-            keyword("_scope", default=dependency),
-            keyword("_exchange", default=Depends(_new_exchange)),
-        ]
+        parameters = [*transaction.signature.parameters.values()]
+        for name, default in ours.items():
+            annotation = str if name == "_key" else inspect.Parameter.empty
+            parameters.append(keyword(name, default=default, annotation=annotation))
         vars(respond)["__signature__"] = transaction.signature.replace(parameters=parameters)
         return respond
 
     return decorate
 
 
-async def _new_exchange(
-    request: Request,
-    response: Response,
-    jobs: BackgroundTasks,
-    header: Annotated[str | None, Header(alias=http.HEADER, description=_ABOUT_THE_HEADER)] = None,
-) -> "_FastApiExchange":
-    """Make the exchange for one request, as a dependency.
+def _taking_keywords(endpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an endpoint, so that it gets `txn` by keyword as it does all else from FastAPI.
 
-    The header is optional to FastAPI, so that a missing one gets our 400 and not its 422.
+    A decorator below ours may count on that. `_objects` are there only to be put back for a rerun.
     """
-    return _FastApiExchange(request, response, jobs, header)
+    first = [*signature_of(endpoint).parameters.values()][:1]
+    names = [each.name for each in first if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    def call(*args: Any, _objects: object, **kwargs: Any) -> Any:
+        if len(args) == len(names):
+            return endpoint(**{names[0]: args[0]}, **kwargs)
+        return endpoint(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return functools.wraps(endpoint)(call_async if is_coroutine_function(endpoint) else call)
 
 
-async def _describe(request: Request) -> object:
-    """Build what must be equal in a repeat of this request."""
-    content_type = request.headers.get("content-type", "")
-    body = None
-    with suppress(RuntimeError):  # FastAPI has read it as a form.
-        body = await request.body()
-    if body is None or http.media_type(content_type) == http.MULTIPART:
-        fields: list[tuple[str, object]] = []
-        for name, value in (await request.form()).multi_items():
-            if isinstance(value, str):
-                fields.append((name, value))
-            else:
-                file = await run_in_threadpool(http.of_file, value.filename, value.file)
-                fields.append((name, file))
-        content = http.of_form(fields)
-    else:
-        content = http.of_body(content_type, body)
-    query = request.scope["query_string"].decode(errors="surrogateescape")
-    return http.describe(request.method, request.scope["path"], query, content)
-
-
-class _FastApiExchange(http.Exchange):
+class _Exchange(http.Exchange):
     """One request to an endpoint of FastAPI's.
 
     `settings` is FastAPI's `Response` parameter, on which a status and headers may be set.
     """
 
-    def __init__(
-        self, request: Request, settings: Response, jobs: BackgroundTasks, header: str | None
-    ) -> None:
-        self.request, self.header = request, header
+    def __init__(self, request: Request, settings: Response, jobs: BackgroundTasks) -> None:
+        self.request = request
+        self.carried: http.Answer | None = None  # What to send in place of a handler's response.
         self._settings, self._jobs = settings, jobs
+        self._dependencies_headers = settings.headers.items()
 
-    def prepare(self, transaction: Transactional, args: Any, kwargs: dict[str, Any]) -> None:
-        """Note what the dependencies have set, which every attempt is to start from."""
-        self._transaction, self._args, self._kwargs = transaction, args, kwargs
-        self._status_before = self._settings.status_code
-        self._headers_before = list(self._settings.raw_headers)
-        self._jobs_before = list(self._jobs.tasks)
+    def prepare(self, transaction: Transactional, database: Any, args: Any, kwargs: Any) -> None:
+        """Take the endpoint's arguments, and note what the dependencies have set by now."""
+        self._transaction, self._database = transaction, database
+        self._args, self._kwargs = args, kwargs
+        self._dependencies_headers = self._settings.headers.items()
+        self._dependencies_jobs = list(self._jobs.tasks)
 
-    async def call(self, claim: Claim) -> object:
-        endpoint = self._transaction.with_claim(claim)
-        return await _call(endpoint, *self._args, **self._kwargs)
+    async def describe(self) -> Description:
+        request = self.request
+        query = request.scope["query_string"].decode(errors="surrogateescape")
+        content = await _content_of(request)
+        return http_requests.describe(request.method, request.scope["path"], query, content)
 
-    def undo_attempt(self) -> None:
-        self._settings.status_code = self._status_before
-        self._settings.raw_headers[:] = self._headers_before
-        self._jobs.tasks[:] = self._jobs_before
+    async def call(self, claim: Claim | None) -> object:
+        endpoint = self._transaction.for_one_call(claim, self._database)
+        objects = self.request, self._settings, self._jobs
+        return await _call(endpoint, *self._args, _objects=objects, **self._kwargs)
 
     def render(self, result: object, txn: Any) -> Response:
-        """Turn an endpoint's result into a response.
-
-        As FastAPI would after the endpoint, by which time the transaction would be over.
-        """
+        """Make a response as FastAPI would after the endpoint, when the transaction is over."""
         if isinstance(result, Response):
             return result
         if "sqlalchemy.Session" in class_names(type(txn)):
             txn.flush()  # So that a new object has its id.
-        route = self.request.scope["route"]
-        kind = route.response_class
-        if isinstance(kind, DefaultPlaceholder):
-            kind = self.request.app.router.default_response_class
+        scope = self.request.scope  # Newer versions keep apart what the outer routers add.
+        route = scope.get("fastapi", {}).get("effective_route_context") or scope["route"]
+        kind, field = route.response_class, route.response_field
+        options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_OPTIONS.split()}
+        if isinstance(kind, DefaultPlaceholder) and field is not None and _CAN_DUMP_JSON:
+            kind = functools.partial(Response, media_type="application/json")
+            options["dump_json"] = True
         kind = kind.value if isinstance(kind, DefaultPlaceholder) else kind
+        content = run_to_end(serialize_response(field=field, response_content=result, **options))
         status = self._settings.status_code or route.status_code
-        given = {} if status is None else {"status_code": status}
-        response: Response = kind(_serialized(result, route), **given)
-        if response.status_code in (204, 205, 304):
-            response = Response(status_code=response.status_code)
+        response: Response = kind(content, **{} if status is None else {"status_code": status})
         response.raw_headers += self._settings.raw_headers
+        if not is_body_allowed_for_status_code(response.status_code):
+            response.body = b""
+            if "content-length" in response.headers:
+                response.headers["content-length"] = "0"
         return response
 
-    async def render_decline(self, error: Exception) -> Any:
-        is_http = isinstance(error, HTTPException) and 400 <= error.status_code < 500
-        if not (is_http or isinstance(error, RequestValidationError)):
-            return None
-        handlers = self.request.app.exception_handlers
-        kinds = getattr(error, "status_code", None), *type(error).__mro__
-        [handler, *_] = [handlers[kind] for kind in kinds if kind in handlers]
-        return await _call(handler, self.request, error)
+    def is_a_decline(self, error: BaseException) -> bool:
+        by_class, _ = self.request.scope["starlette.exception_handlers"]
+        is_handled = not by_class.keys().isdisjoint(type(error).__mro__)
+        return is_handled and getattr(error, "status_code", 400) in range(400, 500)
 
-    def rolled_back(self, response: Response) -> Response:
-        self.undo_attempt()
-        response.background = None  # FastAPI then gives it the jobs of the dependencies.
-        return response
+    async def pass_on(self, error: Exception) -> Any:
+        self._await_a_handler()
+        raise error
+
+    def deliver(self, answer: http.Answer) -> Response:
+        """Return an answer, or raise if the first request did, so that the dependencies see it."""
+        if answer.was_raised:
+            self.carried = answer
+            self._await_a_handler()
+            raise HTTPException(answer.status)
+        self._jobs.tasks[:] = self._dependencies_jobs  # An attempt may have lost to a twin.
+        return self.to_response(answer)
+
+    def rolled_back(self, response: Response) -> None:
+        self._jobs.tasks[:] = self._dependencies_jobs
+        response.background = None  # FastAPI then gives it those.
 
     def to_answer(self, response: Response) -> http.Answer | None:
         if not hasattr(response, "body"):
             return None
-        return http.Answer(response.status_code, response.headers.items(), bytes(response.body))
+        sent, theirs = Counter(response.headers.items()), Counter(self._dependencies_headers)
+        added, hidden = list((sent - theirs).elements()), [name for name, _ in theirs - sent]
+        return http.Answer(response.status_code, added, bytes(response.body), False, hidden)
 
     def to_response(self, answer: http.Answer) -> Response:
-        self.undo_attempt()
+        """Build a stored response, with the headers that the dependencies have set just now."""
+        theirs = [
+            pair for pair in self._dependencies_headers if pair[0] not in (answer.hides or ())
+        ]
+        replaced = {"content-length", *(dict(theirs) if answer.hides is None else ())}
         response = Response(answer.body, answer.status)
-        for name, value in answer.headers:
-            if name.lower() != "content-length":
-                response.headers.append(name, value)
-        for cookie in self._settings.headers.getlist("set-cookie"):  # A dependency's, of just now.
-            response.headers.append("set-cookie", cookie)
+        for name, value in [p for p in answer.headers if p[0].lower() not in replaced] + theirs:
+            response.headers.append(name, value)
         return response
+
+    def _await_a_handler(self) -> None:
+        """Have the handler of the error that is about to be raised come back to this exchange."""
+        self.request.scope[_PENDING] = self
+        for handlers in self.request.scope["starlette.exception_handlers"]:
+            for kind, handler in handlers.items():
+                if getattr(handler, "func", None) is not _handle:
+                    handlers[kind] = functools.partial(_handle, handler)
+
+
+async def _handle(handler: Callable[..., Any], request: Request, error: Exception) -> Any:
+    """Stand in for one of the application's exception handlers."""
+    exchange: _Exchange | None = request.scope.pop(_PENDING, None)
+    if exchange is not None and exchange.carried is not None:
+        return exchange.to_response(exchange.carried)
+    response = await _call(handler, request, error)
+    return response if exchange is None or response is None else await exchange.declined(response)
 
 
 async def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -197,17 +238,33 @@ async def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return await (bound() if is_coroutine_function(fn) else run_in_threadpool(bound))
 
 
-def _serialized(result: object, route: Any) -> object:
-    """Pass a result through the route's `response_model`, as FastAPI does."""
-    if route.response_model is None:
-        return jsonable_encoder(result)
-    if id(route) not in _adapters:
-        _adapters[id(route)] = pydantic.TypeAdapter(route.response_model)
-        weakref.finalize(route, _adapters.pop, id(route), None)
-    adapter = _adapters[id(route)]
+async def _content_of(request: Request) -> Description:
+    """Describe a request's body, and leave it as the endpoint would have found it."""
+    content_type = request.headers.get("content-type", "")
+    kind = http_requests.media_type(content_type)
     try:
-        value = adapter.validate_python(result, from_attributes=True)
-    except pydantic.ValidationError as error:
-        raise ResponseValidationError(error.errors(), body=result) from None
-    options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_OPTIONS}
-    return adapter.dump_python(value, mode="json", **options)
+        body = await request.body()
+    except RuntimeError:  # It has been read, which is fine if that was as a form.
+        with suppress(RuntimeError):
+            if kind in (http_requests.MULTIPART, http_requests.URL_ENCODED):
+                return await _of_form(await request.form())
+        raise http_requests.already_read() from None
+
+    async def receive() -> dict[str, Any]:
+        return {"type": "http.request", "body": body}
+
+    if kind == http_requests.MULTIPART:
+        with ignoring(Exception):  # The endpoint may never parse it, or do so with other limits.
+            async with Request(request.scope, receive).form() as form:
+                return await _of_form(form)
+    describe = functools.partial(http_requests.of_body, content_type, io.BytesIO(body))
+    return describe() if len(body) < _LARGEST_ON_THE_LOOP else await run_in_threadpool(describe)
+
+
+async def _of_form(form: Any) -> Description:
+    fields: list[tuple[str, object]] = []
+    for name, value in form.multi_items():
+        if not isinstance(value, str):
+            value = await run_in_threadpool(http_requests.of_file, value.filename, value.file)
+        fields.append((name, value))
+    return http_requests.unchanged(http_requests.of_form(fields))

@@ -234,10 +234,11 @@ class Transactional:
             wrapper = MustBeAwaited(wrapper, self._name)
         return cast(Callable[..., Any], wrapper)
 
-    def with_claim(self, claim: keys.Claim) -> Callable[..., Any]:
-        """The wrapper for one call, whose key comes from elsewhere than its arguments."""
+    def for_one_call(self, claim: keys.Claim | None, database: Any = None) -> Callable[..., Any]:
+        """Build the wrapper for a call whose key, and maybe its database, come with a request."""
         one_call = copy.copy(self)
         one_call._given_claim = claim
+        one_call._database = self._database if database is None else database
         return one_call.wrapper()
 
     @functools.cached_property

@@ -24,6 +24,7 @@ from .._orm.binding import Binding, Orm
 from .._runtime import callables
 from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from .._slate import CleanSlate
+from .._telemetry.report import SilentTelemetry, Telemetry
 from ..errors import TransactionUsageError
 from . import databases
 
@@ -170,7 +171,8 @@ def new_call(
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:
         participants += _gates_for(settings, callback.name)
-    return kind(driver, database, callback, settings, participants)
+    telemetry = Telemetry if claim is None or claim.is_reported else SilentTelemetry
+    return kind(driver, database, callback, settings, participants, telemetry)
 
 
 def _gates_for(settings: options.Options, function_name: str) -> list[Participant]:

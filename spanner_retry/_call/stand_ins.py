@@ -18,8 +18,8 @@ from .branches import check_branches
 from .call import Call, run_callback
 from .context import AttemptContext
 from .hooks import RollbackHooks
-from .options import Callback, Options
-from .participant import Participant, Run
+from .options import Options
+from .participant import Run
 from .seam import Fake
 
 
@@ -87,18 +87,10 @@ class MockCall(Call):
     Each run of the callback is an attempt, and the last one has committed if the mock returns.
     """
 
-    def __init__(
-        self,
-        driver: Driver,
-        mock: Mocked,
-        callback: Callback,
-        options: Options,
-        participants: Sequence[Participant],
-    ) -> None:
-        super().__init__(driver, mock, callback, options, participants)
+    def __init__(self, driver: Driver, mock: Mocked, *others: Any) -> None:
+        super().__init__(driver, mock, *others)
         self._mock = mock
         self._abandoned: list[AttemptContext] = []
-        self._options = options
 
     async def _transact(self) -> None:
         callback, options = self._callback, self._options.as_the_client_took_them

@@ -33,7 +33,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         super().__init__(model.instance, model.database, **model._connection_variables)
         for name in "timeout", "request_priority", "read_only":
             setattr(self, name, getattr(model, name, None))
-        self.may_have_written = self.wrote_a_commit_timestamp = False
+        self.wrote_a_commit_timestamp = False
         self.failure: Exception | None = None  # The latest error of a statement.
         self.attempt = attempt
         self._txn = txn
@@ -106,7 +106,8 @@ class AttemptConnection(Connection):  # type: ignore[misc]
                     "The callback sent DDL, which cannot be part of a transaction",
                     "Change the schema outside the call",
                 )
-        self.may_have_written |= sql.may_write(text)
+        if sql.may_write(text):
+            attempt.wrote()
         self.wrote_a_commit_timestamp |= "pending_commit_timestamp" in text.lower()
 
     @contextmanager

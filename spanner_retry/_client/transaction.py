@@ -387,6 +387,7 @@ class StatementTracker:
 
     def _buffer(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._attempt.note_work()
+        self._attempt.wrote()
         self._on_write()
         method(*args, **kwargs)
         for listener in self._stub.listeners:
@@ -414,6 +415,7 @@ class StatementTracker:
         async def statement() -> Any:
             try:
                 if dml:
+                    attempt.wrote()
                     self._on_write()
                 for listener in self._stub.listeners:
                     for text, params in dml:

@@ -19,13 +19,14 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from .._runtime.callables import innermost, name_of, package_of
+from .._runtime.callables import cached_by_class, innermost, name_of, package_of, signature_of
 from .._runtime.code.binding import Objects
 from .._runtime.code.paths import Path
 from .._runtime.code.scopes import read
 from .._runtime.interruptions import ignoring
-from .._runtime.objects import attribute_of, namespace_of
-from .._storage.encoding import Location, Unfit
+from .._runtime.objects import attribute_of, has_a_namespace, is_record, namespace_of
+from .._storage.encoding import Location, Unfit, is_cached
+from .._storage.objects import built_in_base, take_apart
 from .hidden_inputs import Inputs
 
 _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the request"
@@ -44,23 +45,15 @@ class Request(NamedTuple):
     full_name: str = ""
 
 
-class Fingerprint(NamedTuple):
-    """A request's digest, as each format has it. The two are the same if it is one value."""
-
-    by_name: str
-    by_full_name: str
-
-
-def digest_of(request: Request, check_deadline: Callable[[], None]) -> Fingerprint:
-    writer, arguments = _Writer(check_deadline), request.arguments.items()
+def digest_of(
+    request: Request, check_deadline: Callable[[], None], *, with_attributes: bool = True
+) -> str:
+    """Hash a request. Before format 4, an object counted only by its declared fields."""
+    writer, arguments = _Writer(check_deadline, with_attributes), request.arguments.items()
     if request.name is None:
-        digest = _sha256(_list('"value"', *[writer.whole(each, name) for name, each in arguments]))
-        return Fingerprint(digest, digest)
+        return _sha256(_list('"value"', *[writer.whole(each, name) for name, each in arguments]))
     passed = _object({name: writer.whole(each, f"`{name}`") for name, each in arguments})
-    return Fingerprint(
-        by_name=_sha256(_list('"call"', _json(request.name), passed)),
-        by_full_name=_sha256(_list('"call"', _json(request.full_name), passed)),
-    )
+    return _sha256(_list('"call"', _json(request.full_name), passed))
 
 
 def _sha256(text: str) -> str:
@@ -170,7 +163,7 @@ def _by_name(
     """What was passed. A positional argument that has no name is known by its position."""
     names: list[str] = []
     with ignoring(TypeError, ValueError):
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = signature_of(fn).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     names += [f"*{index}" for index in range(len(args))]
     # A keyword can repeat the name of a positional-only parameter.
@@ -192,29 +185,41 @@ def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
 class _Writer:
     """Writes values as compact JSON: `None`, a `bool` or a `str` as it is, or `[kind, ...]`."""
 
-    def __init__(self, check_deadline: Callable[[], None]) -> None:
+    def __init__(self, check_deadline: Callable[[], None], with_attributes: bool) -> None:
+        self._with_attributes = with_attributes
         self._check_deadline = check_deadline
         self._size = self._checked_at_size = self._repeated = 0
-        self._long_texts: dict[int, tuple[object, str]] = {}  # By id. The value keeps its id taken.
+        # By id, with the value to keep that id taken. A text is kept once it is known to be shared.
+        self._long_texts: dict[int, tuple[object, str]] = {}
 
     def whole(self, value: object, name: str) -> str:
         self._path = Location(name, _FIX)
-        return self._text(value)
+        return self._text_with_attributes(value)
 
     def _part(self, value: object, key: object = None) -> str:
-        """Write a value that is inside another. A long one that is shared is written only once."""
-        if id(value) in self._long_texts:
-            text = self._long_texts[id(value)][1]
+        """Write a value that is inside another. A long one that is shared is written only twice."""
+        is_shared = id(value) in self._long_texts
+        text = self._long_texts[id(value)][1] if is_shared else ""
+        if text:
             self._repeated += len(text)
             if self._repeated > _MOST_REPEATED:
                 raise Unfit(f"{self._path.root} repeats over 64 MiB through shared parts", _FIX)
             return text
         self._path.enter(key)
-        text = self._text(value)
+        text = self._text_with_attributes(value)
         self._path.leave()
         if len(text) > _WORTH_KEEPING and not isinstance(value, str | bytes):
-            self._long_texts[id(value)] = value, text
+            self._long_texts[id(value)] = value, text if is_shared else ""
         return text
+
+    def _text_with_attributes(self, value: Any) -> str:
+        """Write a value, and any attributes that it holds besides its fields."""
+        text, kind = self._text(value), type(value)
+        if not (self._with_attributes and _may_have_attributes(kind)):
+            return text
+        attributes = take_apart(value).attributes.items()
+        texts = {name: self._part(v, name) for name, v in attributes if not is_cached(kind, name)}
+        return _list('"with"', text, _object(texts)) if texts else text
 
     def _text(self, value: Any) -> str:
         """Write one value in its canonical form."""
@@ -267,6 +272,12 @@ def _unordered(kind: str, texts: Iterable[str]) -> str:
 
 def _object(texts: dict[str, str]) -> str:
     return "{" + ",".join([f"{_json(name)}:{texts[name]}" for name in sorted(texts)]) + "}"
+
+
+@cached_by_class
+def _may_have_attributes(kind: type) -> bool:
+    is_a_subclass = built_in_base(kind) not in (None, kind) and not issubclass(kind, enum.Enum)
+    return is_record(kind) or (is_a_subclass and has_a_namespace(kind))
 
 
 def _fields(value: Any) -> dict[str, object] | None:

@@ -1,9 +1,11 @@
 """The rules of an HTTP endpoint that commits exactly once, whatever the framework.
 
 The response is rendered inside the transaction, and stored as the result of an idempotency key. So
-it is stored exactly if the endpoint's writes are, and a repeat finds it. A decline that is rolled
-back has no commit to ride on, and is stored by a second call with the same key. That call finds a
-twin's success if there is one, so all the answers to one key are the same.
+it is stored exactly if the endpoint's writes are, and a repeat finds it.
+
+An exception of the endpoint's goes on to the framework, which handles it as it always would. If the
+response is a decline, it has no commit to ride on, and is stored by a second call with the same
+key. That call finds a twin's success if there is one, so all the answers to one key are the same.
 
 The header and the status codes follow the IETF's draft on `Idempotency-Key`.
 """
@@ -14,20 +16,21 @@ import json
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
-from decimal import Decimal
 from http import HTTPStatus
-from typing import IO, Any, NamedTuple
-from urllib.parse import parse_qsl
+from typing import Any, NamedTuple
 
 from .._call.context import this_attempt
 from .._call.participant import Run
+from .._client import Sender
 from .._runtime.drivers import Driver
-from .._runtime.interruptions import ignoring, raise_if_interruption
-from .._storage.encoding import MOST_BYTES, Unfit, hash_of_key
+from .._runtime.interruptions import raise_if_interruption
+from .._state.attempt import Attempt
+from .._state.failures import is_ours
+from .._storage.encoding import MOST_BYTES, hash_of_key
 from .._telemetry import logs
+from .._telemetry.report import Telemetry
 from ..errors import (
     AfterCommitError,
     CommitOutcomeUnknown,
@@ -37,21 +40,33 @@ from ..errors import (
     TransactionUsageError,
 )
 from . import fingerprints, keys
+from .http_requests import Description
 from .keys import KeyRow
 
 HEADER = "Idempotency-Key"
-URL_ENCODED, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _LONGEST_KEY = 255
-_MAY_PASS = 401, 403, 408, 409, 425, 429  # Declines that a repeat may not get, and are not stored.
+_MAY_PASS = 401, 403, 408, 409, 425, 429  # Declines that a repeat may not get.
+_NEVER_STORED = "set-cookie", "authorization", "proxy-authorization"
 _NOT_OUR_OPTIONS = "idempotency_key", "idempotency_fingerprint", "join", "read_only"
 
 
 class Answer(NamedTuple):
-    """A response, as it is stored."""
+    """A response, as it is stored. Rows before format 4 have only the first three fields."""
 
     status: int
-    headers: list[tuple[str, str]]
+    headers: list[tuple[str, str]]  # Only those that the endpoint added.
     body: bytes
+    was_raised: bool
+    # The names of the dependencies' headers that the response lacked. `None` if that is not known.
+    hides: list[str] | None = None
+
+
+class _Fresh(NamedTuple):
+    """A response that this request has made. A stored one is just an `Answer`."""
+
+    response: Any
+    answer: Answer
+    is_rolled_back: bool
 
 
 def _problem(status: int, detail: str) -> Answer:
@@ -59,10 +74,10 @@ def _problem(status: int, detail: str) -> Answer:
     headers = [("Content-Type", "application/problem+json")]
     if status >= 500:
         headers.append(("Retry-After", "1"))
-    return Answer(status, headers, json.dumps({"type": "about:blank", **body}).encode())
+    return Answer(status, headers, json.dumps({"type": "about:blank", **body}).encode(), True)
 
 
-_BAD_KEY = _problem(400, f"Send an {HEADER} header of 1 to {_LONGEST_KEY} characters.")
+BAD_KEY = _problem(400, f"Send an {HEADER} header of 1 to {_LONGEST_KEY} characters.")
 _REUSED = _problem(422, f"This {HEADER} was used for another request. Use a new key.")
 _BUSY = _problem(503, f"This request changed nothing. Send it again with the same {HEADER}.")
 _UNKNOWN = _problem(504, f"This request may have succeeded. Send it again with the same {HEADER}.")
@@ -83,20 +98,24 @@ class Exchange(ABC):
     """One request. A framework fills in the abstract methods, on its own kind of response."""
 
     @abstractmethod
-    async def call(self, claim: keys.Claim) -> object:
-        """Run the endpoint as a transaction, with that participant."""
+    async def describe(self) -> Description:
+        """Build what must be equal in a repeat of this request."""
 
     @abstractmethod
-    def undo_attempt(self) -> None:
-        """Forget what the endpoint has done to the framework's objects."""
+    async def call(self, claim: keys.Claim) -> object:
+        """Run the endpoint as a transaction, with that participant."""
 
     @abstractmethod
     def render(self, result: object, txn: Any) -> Any:
         """Turn what the endpoint returned into a finished response."""
 
     @abstractmethod
-    async def render_decline(self, error: Exception) -> Any:
-        """The response for the framework's own exception for a 4xx, or `None` for any other."""
+    def is_a_decline(self, error: BaseException) -> bool:
+        """Tell whether the framework will make a response of an error, and not report it."""
+
+    @abstractmethod
+    async def pass_on(self, error: Exception) -> Any:
+        """Hand the endpoint's error to the framework, and have its response go to `declined`."""
 
     @abstractmethod
     def to_answer(self, response: Any) -> Answer | None:
@@ -105,74 +124,66 @@ class Exchange(ABC):
     @abstractmethod
     def to_response(self, answer: Answer) -> Any: ...
 
-    def rolled_back(self, response: Any) -> Any:
-        """That response, without any work that was to follow the commit."""
-        return response
+    def deliver(self, answer: Answer) -> Any:
+        """End the endpoint with an answer that it has not made itself."""
+        return self.to_response(answer)
+
+    def rolled_back(self, response: Any) -> None:
+        """Drop any work that was to follow the commit."""
 
     def can_store_a_decline(self) -> bool:
         return True
 
-    async def respond(
-        self, header: str | None, scope: object, request: object, retention: timedelta
-    ) -> Any:
-        """Run the endpoint under its key, or replay. `request` is what `describe` gave."""
+    async def respond(self, header: str | None, scope: object, retention: timedelta) -> Any:
+        """Run the endpoint under its key, or replay its response."""
         scope_hash = _hash_of_scope(scope)
         key = _key_in(header or "")
         if key is None:
-            return self.to_response(_BAD_KEY)
-        claim = _RequestClaim(self, f"{scope_hash}:{key}", request, retention)
+            return self.deliver(BAD_KEY)
+        self._claim = _RequestClaim(self, f"{scope_hash}:{key}", await self.describe(), retention)
         try:
-            return await self._first_or_repeat(claim)
-        except KeyReused:
-            return self.to_response(_REUSED)
-        except (RetriesExhausted, DatabaseUnhealthy):
-            return self.to_response(_BUSY)
-        except CommitOutcomeUnknown:
-            return self.to_response(_UNKNOWN)
-
-    async def _first_or_repeat(self, claim: "_RequestClaim") -> Any:
-        """Run the endpoint or replay its answer, and store a decline that was rolled back."""
-        try:
-            outcome = await self._call(claim)
+            outcome = await self._call()
         except Exception as error:
             raise_if_interruption(error)
-            self.undo_attempt()
-            response = await self.render_decline(error)
-            if response is None:
+            if is_ours(error):
                 raise
-            outcome = _Fresh(response, _storable(self.to_answer(response)), is_rolled_back=True)
+            return await self.pass_on(error)
         if isinstance(outcome, _Fresh) and outcome.is_rolled_back:
-            decline = outcome._replace(response=self.rolled_back(outcome.response))
-            outcome = decline
-            if decline.answer.status >= 400 and decline.is_final and self.can_store_a_decline():
-                claim.decline = decline
-                outcome = await self._call(claim)
+            self.rolled_back(outcome.response)
+            outcome = await self._store(outcome)
         if isinstance(outcome, Answer):
-            headers = [*outcome.headers, ("Idempotent-Replayed", "true")]
-            return self.to_response(outcome._replace(headers=headers))
+            return self.deliver(outcome)
         return outcome.response if isinstance(outcome, _Fresh) else outcome  # A mock's, otherwise.
 
-    async def _call(self, claim: keys.Claim) -> object:
+    async def declined(self, response: Any) -> Any:
+        """Store the response that the framework made of an error, and return the one to send."""
+        if not _is_a_lasting_decline(response.status_code):
+            return response
+        answer = _storable(self.to_answer(response))._replace(was_raised=True)
+        outcome = await self._store(_Fresh(response, answer, is_rolled_back=True))
+        return self.to_response(outcome) if isinstance(outcome, Answer) else response
+
+    async def _store(self, rolled_back: _Fresh) -> object:
+        if not (_is_a_lasting_decline(rolled_back.answer.status) and self.can_store_a_decline()):
+            return rolled_back
+        self._claim.decline, self._claim.is_reported = rolled_back, False
+        return await self._call()
+
+    async def _call(self) -> object:
+        """Make the call, and turn each ending of ours into an answer."""
         try:
-            return await self.call(claim)
+            return await self.call(self._claim)
+        except KeyReused:
+            return _REUSED
+        except (RetriesExhausted, DatabaseUnhealthy):
+            return _BUSY
+        except CommitOutcomeUnknown:
+            return _UNKNOWN
         except AfterCommitError as error:
             message = "a request committed, and then a hook raised %(error_type)s"
             for failure in error.errors:
                 logs.log(logging.ERROR, message, failure, with_traceback=True)
             return error.result
-
-
-class _Fresh(NamedTuple):
-    """A response that this request has made. A stored one is just an `Answer`."""
-
-    response: Any
-    answer: Answer
-    is_rolled_back: bool
-
-    @property
-    def is_final(self) -> bool:
-        """Whether a repeat is to get it too."""
-        return self.answer.status < 500 and self.answer.status not in _MAY_PASS
 
 
 class _RequestClaim(keys.Claim):
@@ -181,22 +192,27 @@ class _RequestClaim(keys.Claim):
     most_bytes = 2 * MOST_BYTES  # A body is stored in Base64.
     answers_declines = True
 
-    def __init__(self, exchange: Exchange, key: str, request: object, retention: timedelta) -> None:
-        super().__init__(key, lambda: fingerprints.of_value(request), retention, _RequestClaim)
+    def __init__(
+        self, exchange: Exchange, key: str, request: Description, retention: timedelta
+    ) -> None:
+        super().__init__(key, lambda: fingerprints.of_value(request.now), retention, _RequestClaim)
         # No text has that first byte, so no key of `run_once` can meet one of these.
         self.key_hash = hashlib.sha256(b"\xff" + self.key_hash.encode()).hexdigest()
         self.decline: _Fresh | None = None  # Once it is set, the endpoint is not run again.
         self._exchange = exchange
+        self._description = request
+
+    async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        await super().call_starting(sender, telemetry)
 
     def around(self, run: Run, driver: Driver) -> Run:
         """Wrap the endpoint, so that its response is rendered inside the transaction."""
 
         def respond(txn: Any) -> _Fresh:
-            self._exchange.undo_attempt()
             return self.decline or self._rendered(run(txn), txn)
 
         async def respond_async(txn: Any) -> _Fresh:
-            self._exchange.undo_attempt()
             if self.decline is not None:
                 return self.decline
             result = run(txn)
@@ -204,11 +220,27 @@ class _RequestClaim(keys.Claim):
 
         return super().around(respond_async if driver.asynchronous else respond, driver)
 
+    async def attempt_declined(self, attempt: Attempt) -> None:
+        error = attempt.error
+        if error is not None and not is_ours(error) and self._exchange.is_a_decline(error):
+            self._telemetry.declined(error)
+
     def to_store(self, result: _Fresh) -> object:
-        return result.answer._asdict() if result.is_final else keys.NOTHING
+        return result.answer._asdict()
+
+    def is_to_store(self, attempt: Attempt) -> bool:
+        """Leave the key free after a decline that may pass, unless something commits with it."""
+        has_work = attempt.has_written or attempt.hooks or attempt.stored_hooks
+        return bool(has_work) or attempt.result.answer.status not in _MAY_PASS
+
+    def older_request(self) -> fingerprints.Request:
+        return fingerprints.of_value(self._description.before())
 
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
-        return Answer(**super().result_in(row, fail, if_reused))
+        stored = super().result_in(row, fail, if_reused)
+        answer = Answer(**{"was_raised": stored["status"] >= 400} | stored)
+        headers = [*_without_secrets(answer.headers), ("Idempotent-Replayed", "true")]
+        return answer._replace(headers=headers)
 
     def _rendered(self, result: object, txn: Any) -> _Fresh:
         attempt = this_attempt().attempt
@@ -220,15 +252,28 @@ class _RequestClaim(keys.Claim):
         return _Fresh(response, answer, attempt.wants_rollback)
 
 
+def _is_a_lasting_decline(status: int) -> bool:
+    return 400 <= status < 500 and status not in _MAY_PASS
+
+
 def _storable(answer: Answer | None) -> Answer:
-    """Return an answer without its cookies, which may hold a session, or refuse it."""
+    """Return an answer without its secrets, or refuse one that a repeat could not be given."""
     if answer is None or len(answer.body) > MOST_BYTES:
         raise TransactionUsageError(
             "An @idempotent endpoint's response must be stored, so it cannot stream or be over "
             "1 MiB. Nothing was committed. Return an id or a link, and serve the content elsewhere."
         )
-    headers = [(name, value) for name, value in answer.headers if name.lower() != "set-cookie"]
-    return Answer(int(answer.status), headers, answer.body)
+    if "content-encoding" in [name.lower() for name, _ in answer.headers]:
+        raise TransactionUsageError(
+            "An @idempotent endpoint's response has a Content-Encoding, which a repeat may not "
+            "accept. Nothing was committed. Put @gzip_page above @idempotent, or compress in a "
+            "middleware."
+        )
+    return answer._replace(status=int(answer.status), headers=_without_secrets(answer.headers))
+
+
+def _without_secrets(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in _NEVER_STORED]
 
 
 def _key_in(header: str) -> str | None:
@@ -251,50 +296,3 @@ def _hash_of_scope(scope: object) -> str:
             f"{error}. Nothing was sent. Refuse a caller who is not known before this point, and "
             "give the id of one who is."
         ) from None
-
-
-# What makes two requests the same.
-
-
-def describe(method: str, path: str, query: str, content: object) -> object:
-    """Build what must be equal in a repeat. `content` is what `of_body` or `of_form` gave."""
-    return method, path, _of_query(query), content
-
-
-def media_type(content_type: str) -> str:
-    return content_type.partition(";")[0].strip().lower()
-
-
-def of_body(content_type: str, body: bytes) -> object:
-    kind = media_type(content_type)
-    if kind == URL_ENCODED:
-        return _of_query(body.decode(errors="surrogateescape"))
-    if not kind or kind.endswith(("/json", "+json")):
-        with ignoring(ValueError, ArithmeticError, RecursionError, Unfit):
-            return of_json(json.loads(body, parse_float=Decimal, parse_int=Decimal))
-    return hashlib.sha256(body).digest()
-
-
-def of_json(parsed: object) -> object:
-    return fingerprints.digest_of(fingerprints.of_value(parsed), lambda: None).by_name
-
-
-def of_form(fields: Iterable[tuple[str, object]]) -> object:
-    """Describe a form, where order counts only within a name. A file is what `of_file` gave."""
-    by_name = defaultdict(list)
-    for name, value in fields:
-        by_name[name].append(value)
-    return by_name
-
-
-def of_file(name: str | None, file: IO[bytes]) -> object:
-    digest, position = hashlib.sha256(), file.tell()
-    file.seek(0)
-    while chunk := file.read(1 << 20):
-        digest.update(chunk)
-    file.seek(position)
-    return name, digest.digest()
-
-
-def _of_query(text: str) -> object:
-    return of_form(parse_qsl(text, keep_blank_values=True, errors="surrogateescape"))

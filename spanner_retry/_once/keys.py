@@ -42,7 +42,6 @@ from .settling import Marker
 
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
-NOTHING = object()  # In place of a result that is not to be stored.
 _NEW = object()
 
 
@@ -85,7 +84,8 @@ class _Keys(AttemptParticipant):
         context.attempt.expect_own_rows()
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        return [Insert(KEYS.name, KeyRow._fields, list(self.new.values()))] if self.new else []
+        rows = [row for key, row in self.new.items() if self.absent[key].is_to_store(attempt)]
+        return [Insert(KEYS.name, KeyRow._fields, rows)] if rows else []
 
     async def attempt_declined(self, attempt: Attempt) -> None:
         """Look for a duplicate before the call fails.
@@ -144,6 +144,7 @@ class Claim(Participant):
     """A key, and the request that it is claimed for."""
 
     most_bytes = MOST_BYTES  # Of its stored result.
+    is_reported = True  # Whether its call has spans, metrics and log records.
 
     def __init__(
         self,
@@ -155,6 +156,7 @@ class Claim(Participant):
         self._annotation = annotation_of(fn, RETURN)
         self.key_hash = _hash_of(key)
         self._retention = retention
+        self._unfit: Unfit | None = None
         try:
             self._request = request()
         except Unfit as unfit:
@@ -198,16 +200,22 @@ class Claim(Participant):
         return once_async if driver.asynchronous else once
 
     def to_store(self, result: Any) -> object:
-        """What a duplicate is to get. With `NOTHING`, the work commits and the key stays free."""
+        """Return what a duplicate is to get."""
         return result
+
+    def is_to_store(self, attempt: Attempt) -> bool:
+        """Tell whether the key goes with that attempt's Commit. If not, it stays free."""
+        return True
+
+    def older_request(self) -> Request:
+        """Return the request as keys before format 4 described it."""
+        return self._request
 
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
         """Rebuild the result in a key's row, or raise if that is for another request."""
         if not KEYS.can_read(row.format_version):
             raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
-        is_older = int(row.format_version) < KeyFormat.EXTENDED
-        ours = self._fingerprint.by_name if is_older else self._fingerprint.by_full_name
-        if row.fingerprint != ours:
+        if row.fingerprint != self._fingerprint_in(int(row.format_version)):
             raise fail(KeyReused(if_reused))
         try:
             return Decoder().decode(json.loads(row.result), self._annotation)
@@ -219,8 +227,24 @@ class Claim(Participant):
             raise fail(_unreadable("cannot be decoded. Repair its row")) from error
 
     def _take_fingerprint(self, schedule: Schedule) -> None:
+        self._check_deadline = schedule.check_deadline
         try:
             self._fingerprint = digest_of(self._request, schedule.check_deadline)
+        except Unfit as unfit:
+            self._unfit = unfit  # It may still be the repeat of an older key, unless this raises.
+            self._fingerprint_in(KeyFormat.EXTENDED)
+
+    def _fingerprint_in(self, version: int) -> str:
+        """Return the request's fingerprint as a row of that format would have it."""
+        if version == KeyFormat.WHOLE and self._unfit is not None:
+            raise this_attempt().attempt.misuse(self._unfit.problem, self._unfit.fix)
+        if version == KeyFormat.WHOLE:
+            return self._fingerprint
+        try:
+            request = self.older_request()
+            if version < KeyFormat.EXTENDED:
+                request = request._replace(full_name=request.name or "")
+            return digest_of(request, self._check_deadline, with_attributes=False)
         except Unfit as unfit:
             raise _refusal(unfit) from None
 
@@ -237,6 +261,7 @@ class Claim(Participant):
             try:
                 row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self.key_hash)
                 if row is None:
+                    self._fingerprint_in(KeyFormat.WHOLE)
                     keys.absent[self.key_hash] = self
                     if context.function is None:
                         keys.of_the_call = self.key_hash
@@ -277,27 +302,20 @@ class Claim(Participant):
         context = this_attempt()
         attempt = context.attempt
         attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
-        stored = self.to_store(result)
-        if attempt.wants_rollback or stored is NOTHING:
+        if attempt.wants_rollback:
             return result
         try:
-            text, version = self._encoded(stored)
+            encoder = Encoder("result", self.most_bytes)
+            text = encoder.text_of(encoder.encode(self.to_store(result), self._annotation))
         except Unfit as unfit:
             discard(result)
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
         expires = SEAM.utc_now() + self._retention
-        row = KeyRow(self.key_hash, version, self._fingerprint.by_full_name, text, expires)
+        row = KeyRow(self.key_hash, KeyFormat.WHOLE.value, self._fingerprint, text, expires)
         context.participant(Marker, context)
         context.participant(_Keys, context).new[self.key_hash] = row
         return result
-
-    def _encoded(self, result: object) -> tuple[str, int]:
-        """Return the result as text, and the oldest format that can hold the row."""
-        encoder = Encoder("result", self.most_bytes)
-        text = encoder.text_of(encoder.encode(result, self._annotation))
-        is_plain = self._request.name is None and not encoder.needs_a_later_format
-        return text, (KeyFormat.PLAIN if is_plain else KeyFormat.EXTENDED).value
 
     def _let_others_in(self) -> None:
         context = current.get()  # An abandoned task is closed in someone else's context, or none.
@@ -331,11 +349,12 @@ def _unreadable(why: str) -> TransactionUsageError:
 
 
 class KeyFormat(enum.IntEnum):
-    """A key is written in the oldest one that can hold it."""
+    """Keys are written in the last of these. The others are only read."""
 
     PLAIN = 1
-    PYDANTIC = 2  # Its result is `$typed`. This is only read.
+    PYDANTIC = 2  # Its result is `$typed`.
     EXTENDED = 3  # Its fingerprint has the function's module and class, or its result a later tag.
+    WHOLE = 4  # Its fingerprint has every attribute of an object, and a quicker hash of JSON.
 
 
 KEYS = Table(

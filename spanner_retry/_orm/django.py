@@ -497,7 +497,7 @@ class BlockInATest(AtomicBlock):
         outcome = outcome_of(attempt)
         if outcome.ending is Ending.NOT_COMMITTED and not attempt.is_read_only:
             goes_on = [each for each in self._context.participants.all() if each.answers_declines]
-            if self._driver.may_have_written or not goes_on:
+            if attempt.has_written or not goes_on:
                 self._wrapper.set_rollback(True)
                 self._wrapper.rollback_exc = outcome.error
         elif SEAM.collect_hooks is None:

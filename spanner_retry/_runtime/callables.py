@@ -114,9 +114,21 @@ def is_generator_function(fn: Callable[..., Any]) -> bool:
     return bool(flags & _GENERATES)
 
 
+# From Python 3.14 an annotation is evaluated when it is read, and may name what is not defined:
+# the class that is being made, or what only a type checker imports. Read them only through these.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    signature_of = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    annotations_of = functools.partial(inspect.get_annotations, format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
+    annotations_of = inspect.get_annotations
+
+
 def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
     with ignoring(TypeError, ValueError):
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = signature_of(fn).parameters.values()
         return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return set()
 
@@ -124,7 +136,7 @@ def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
 def accepts(fn: Callable[..., Any], count: int) -> bool | None:
     """Whether `fn` can be called with that many arguments; `None` if it has no signature."""
     try:
-        inspect.signature(fn).bind(*[None] * count)
+        signature_of(fn).bind(*[None] * count)
     except (TypeError, ValueError) as error:
         raise_if_interruption(error)
         return False if isinstance(error, TypeError) else None

@@ -102,6 +102,7 @@ class Attempt:
         self.result: Any = None
         self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
+        self.has_written = False  # By DML or a mutation of the user's.
         self.wants_rollback = False  # The callback has asked to return without committing.
         self._sent_last_statement = False
 
@@ -191,6 +192,9 @@ class Attempt:
         """Tell `work_listeners` of a statement, a mutation, a hook or a function that joins."""
         for listener in work_listeners.get():
             listener(self)
+
+    def wrote(self) -> None:
+        self.has_written = True
 
     def queue_hook(self, hook: partial[Any]) -> None:
         self.note_work()

@@ -231,7 +231,7 @@ class Encoder:
             try:
                 attributes |= encoded({name: each})
             except Unfit:
-                if not _is_cached(kind, name) or self._size > self._most_bytes:
+                if not is_cached(kind, name) or self._size > self._most_bytes:
                     raise
                 # A `cached_property`, such as a client, is made again when it is next used.
                 self._size, self._objects_entered, self.location.keys = before
@@ -247,7 +247,7 @@ class Encoder:
 
     def _leave_out_excluded(self, kind: Any, parts: objects.Parts) -> None:
         """Drop the fields that pydantic never serializes, which must not reach a table either."""
-        for name, info in getattr(kind, "__pydantic_fields__", {}).items():
+        for name, info in objects.pydantic_fields(kind).items():
             if info.exclude is True and name in parts.fields:
                 value = parts.fields.pop(name)
                 if value != objects.declared_fields(kind)[name](parts.fields):
@@ -313,7 +313,7 @@ def _member_of_enum(member: enum.Enum) -> dict[str, object]:
     return {"$member": member.name}
 
 
-def _is_cached(kind: type, name: str) -> bool:
+def is_cached(kind: type, name: str) -> bool:
     found = attribute_of(kind, name)
     return isinstance(found, functools.cached_property) or "cached_prop" in type(found).__name__
 

@@ -57,6 +57,7 @@ class Telemetry:
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
         self._call = self._attempt = _NO_SPAN
         self._reported = self._found_duplicate = False
+        self._decline: BaseException | None = None
 
     def call_started(self) -> None:
         if self._tracer is not None:
@@ -78,6 +79,7 @@ class Telemetry:
 
     def _report(self, outcome: Outcome) -> None:
         """Put the call's ending on its span, in the metrics and, if it is bad, in the log."""
+        outcome = self._as_reported(outcome)
         schedule, error = self._schedule, outcome.error
         ending = {_OUTCOME: self._label(outcome)}
         if error is not None:
@@ -126,6 +128,7 @@ class Telemetry:
         span = self._attempt
         if not span:
             return
+        outcome = self._as_reported(outcome)
         reason = outcome.retry_reason
         aborted = reason is not None and reason.cause in ("aborted", "forced")
         span.set({_OUTCOME: "aborted" if aborted else self._label(outcome), _DELAY: delay})
@@ -187,6 +190,10 @@ class Telemetry:
             self._measure(lambda m: m.duplicates.add, 1)
             self._log(logging.INFO, "a duplicate was given the stored result", None)
 
+    def declined(self, error: BaseException) -> None:
+        """Note that the callback's error is an answer for its caller, and no failure."""
+        self._decline = error
+
     def messages_stored(self, count: int) -> None:
         self._measure(lambda m: m.messages.add, count)
 
@@ -225,6 +232,9 @@ class Telemetry:
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
         self._log_failure(message, error)
+
+    def _as_reported(self, outcome: Outcome) -> Outcome:
+        return outcome._replace(error=None) if outcome.error is self._decline else outcome
 
     def _label(self, outcome: Outcome) -> str:
         if self._is_read_only and outcome.ending is Ending.COMMITTED:

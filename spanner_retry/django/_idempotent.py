@@ -1,33 +1,52 @@
-"""`@idempotent`, for a Django view that commits exactly once."""
+"""`@idempotent`, for a Django view that commits exactly once.
+
+Django runs its middleware's `process_template_response` and `process_exception` after the view, and
+a view has no way to reach them. So we wrap two methods of its handler: one tells us which handler
+is serving the request, and the other hands us the response that was made of an error.
+"""
 
 import functools
-import io
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from django.core.exceptions import BadRequest, SuspiciousOperation
+from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
+from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
+from django.core.handlers.base import BaseHandler
 from django.core.handlers.exception import response_for_exception
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, RawPostDataException
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.http.multipartparser import MultiPartParserError
 
 from .._api.decorator import Transactional
-from .._once import http
+from .._once import http, http_requests
+from .._once.http_requests import Description
 from .._once.keys import Claim
-from .._runtime.callables import class_names
+from .._runtime import checks
+from .._runtime.callables import class_names, package_of
 from .._runtime.drivers import run_to_end
+from .._runtime.interruptions import raise_if_interruption
 from .._runtime.objects import layers_of
+from .._runtime.patches import wrap_once
 from ..errors import TransactionUsageError
 from ._atomic import Atomic
+from ._bodies import content_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "TRACE"
-_DECLINES = Http404, BadRequest, SuspiciousOperation, MultiPartParserError
+_DECLINES = Http404, PermissionDenied, BadRequest, SuspiciousOperation, MultiPartParserError
+_PENDING = "_spanner_retry_exchange"  # An attribute of a request whose error is on its way out.
+
+_handler: ContextVar[Any] = ContextVar("spanner_retry.django_handler", default=None)
 
 
 def idempotent(
-    *, scope: Callable[[Any], object], using: str | None = None, **options: Any
+    *,
+    scope: Callable[[Any], object],
+    using: str | None = None,
+    required: bool = True,
+    **options: Any,
 ) -> Callable[[F], F]:
     """Run a view as one transaction, and only once for each `Idempotency-Key`.
 
@@ -37,20 +56,34 @@ def idempotent(
         scope: A function of the request that gives the caller's id, as a `str`, an `int` or a
             `UUID`. Each scope has keys of its own.
         using: The alias of the database.
+        required: If false, a request with no key runs as a plain transaction, and gets no 400.
         options: Those of `@atomic`.
+
+    Raises:
+        TransactionUsageError: The response cannot be stored, the request cannot be compared, or a
+            replay would come before the framework's authentication.
+
+    Example:
+        @login_required
+        @idempotent(scope=lambda request: request.user.pk)
+        def pay(request): ...
     """
     if not callable(scope):
         raise TransactionUsageError(
             "scope must be a function of the request, as in `lambda request: request.user.pk`."
         )
+    checks.instance("required", required, bool)
     retention = http.retention_in(options)
     alias = DEFAULT_DB_ALIAS if using is None else using
     for name in "savepoint", "durable":  # It never joins, so these change nothing.
         options.pop(name, None)
     atomic = Atomic(alias, options)
+    wrap_once(BaseHandler, "make_view_atomic", _noting_the_handler)
+    wrap_once(BaseHandler, "process_exception_by_middleware", _storing_a_decline)
 
     def decorate(view: F) -> F:
-        _refuse_if_before_authentication(getattr(view, "cls", None))
+        bound_to = [type(getattr(each, "__self__", None)) for each in layers_of(view)]
+        _refuse_a_wrong_place(getattr(view, "cls", object))
         transaction = atomic.transactional(view)
         without_a_key = transaction.wrapper()
 
@@ -58,15 +91,14 @@ def idempotent(
         def respond(*args: Any, **kwargs: Any) -> Any:
             request = _request_among(args)
             if not _is_of_drf(request):  # It may be on the `dispatch` of an `APIView`.
-                bound_to = [getattr(each, "__self__", None) for each in layers_of(view)]
-                for each in args[0], *bound_to:
-                    _refuse_if_before_authentication(type(each))
-            if request.method in _SAFE_METHODS:
-                return without_a_key(*args, **kwargs)
-            exchange = _DjangoExchange(request, alias, transaction, args, kwargs)
+                route = getattr(request.resolver_match, "func", None)
+                _refuse_a_wrong_place(type(args[0]), *bound_to, package=package_of(route))
             header = request.headers.get(http.HEADER)
-            return run_to_end(
-                exchange.respond(header, scope(request), _describe(request), retention)
+            if request.method in _SAFE_METHODS or (header is None and not required):
+                return without_a_key(*args, **kwargs)
+            exchange = _Exchange(request, alias, transaction, args, kwargs)
+            return exchange.finished(
+                run_to_end(exchange.respond(header, scope(request), retention))
             )
 
         return cast(F, atomic.marked(respond))
@@ -74,11 +106,18 @@ def idempotent(
     return decorate
 
 
-def _refuse_if_before_authentication(view_class: type | None) -> None:
-    if view_class is not None and "rest_framework.APIView" in class_names(view_class):
+def _refuse_a_wrong_place(*view_classes: type, package: str = "") -> None:
+    names = [name for each in view_classes for name in class_names(each)]
+    if "rest_framework.APIView" in names:
         raise TransactionUsageError(
             "Here @idempotent would replay a response before Django REST Framework has checked "
             "who is asking. Put it on the handler, such as post() or create(), or below @api_view."
+        )
+    if "ninja.Operation" in names or package == "ninja":
+        raise TransactionUsageError(
+            "@idempotent cannot serve Django Ninja, which authenticates, renders and handles "
+            "errors out of its sight. Call a function with @atomic(idempotency_key=...) from the "
+            "operation instead."
         )
 
 
@@ -94,37 +133,30 @@ def _request_among(args: tuple[Any, ...]) -> Any:
     raise TransactionUsageError("@idempotent is for a view, whose first argument is the request.")
 
 
-def _describe(request: Any) -> object:
-    """Build what must be equal in a repeat of this request."""
-    content_type = request.META.get("CONTENT_TYPE", "")
-    if http.media_type(content_type) == http.MULTIPART:
-        content = http.of_form(_parts_of(request))
-    else:
-        try:
-            content = http.of_body(content_type, request.body)
-        except RawPostDataException:  # Django REST Framework has parsed it, as for a permission.
-            data = request.data
-            is_a_form = hasattr(data, "lists")
-            content = http.of_form(_pairs(data)) if is_a_form else http.of_json(data)
-    return http.describe(
-        request.method, request.path, request.META.get("QUERY_STRING", ""), content
-    )
+def _noting_the_handler(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make_view_atomic)
+    def wrapper(handler: Any, view: Any) -> Any:
+        _handler.set(handler)
+        return make_view_atomic(handler, view)
+
+    return wrapper
 
 
-def _parts_of(request: Any) -> list[tuple[str, object]]:
-    if request.method == "POST" or _is_of_drf(request):
-        fields, files = request.POST, request.FILES
-    else:  # Django parses a form only for a POST.
-        fields, files = request.parse_file_upload(request.META, io.BytesIO(request.body))
-    texts = [(name, value) for name, value in _pairs(fields) if isinstance(value, str)]
-    return texts + [(name, http.of_file(file.name, file)) for name, file in _pairs(files)]
+def _storing_a_decline(process_exception: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(process_exception)
+    def wrapper(handler: Any, error: Exception, request: Any) -> Any:
+        exchange = vars(request).pop(_PENDING, None)
+        response = process_exception(handler, error, request)
+        if exchange is not None and response is None and isinstance(error, _DECLINES):
+            response = response_for_exception(request, error)
+        if exchange is None or response is None:
+            return response
+        return exchange.finished(run_to_end(exchange.declined(exchange.rendered(response))))
+
+    return wrapper
 
 
-def _pairs(form: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, values in form.lists() for value in values]
-
-
-class _DjangoExchange(http.Exchange):
+class _Exchange(http.Exchange):
     """One request to a view of Django's, or of Django REST Framework's."""
 
     def __init__(
@@ -132,13 +164,19 @@ class _DjangoExchange(http.Exchange):
     ) -> None:
         self._request, self._alias = request, alias
         self._transaction, self._args, self._kwargs = transaction, args, kwargs
-        self._drf_view = request.parser_context["view"] if _is_of_drf(request) else None
+        self._drf_view: Any = request.parser_context["view"] if _is_of_drf(request) else None
+        self._djangos_request = request if self._drf_view is None else request._request
+        self._handler = _handler.get() if request.resolver_match else None  # Not in a direct call.
+        self._rendered: Any = None
+        self._handled: list[Any] = []  # What DRF has made of the view's error, once it has.
+
+    async def describe(self) -> Description:
+        request, query = self._request, self._request.META.get("QUERY_STRING", "")
+        content = content_of(self._djangos_request, request)
+        return http_requests.describe(request.method, request.path, query, content)
 
     async def call(self, claim: Claim) -> object:
-        return self._transaction.with_claim(claim)(*self._args, **self._kwargs)
-
-    def undo_attempt(self) -> None:
-        """Every call puts a request and its view back by itself."""
+        return self._transaction.for_one_call(claim)(*self._args, **self._kwargs)
 
     def render(self, result: Any, txn: Any) -> Any:
         """Finish the response now, as Django would after the view, outside the transaction."""
@@ -149,19 +187,41 @@ class _DjangoExchange(http.Exchange):
             )
         view = self._drf_view
         if view is not None:
-            headers = dict(view.headers)  # It uses some up, and will be asked again.
             result = view.finalize_response(self._request, result, *view.args, **view.kwargs)
-            view.headers = headers
-        return result.render() if hasattr(result, "render") else result
+        return self.rendered(result)
 
-    async def render_decline(self, error: Exception) -> Any:
-        is_of_drf = "rest_framework.APIException" in class_names(type(error))
+    def rendered(self, response: Any) -> Any:
+        """Pass a template response through the middleware, and render it."""
+        if callable(getattr(response, "render", None)):
+            for method in getattr(self._handler, "_template_response_middleware", ()):
+                if iscoroutinefunction(method):  # Under ASGI.
+                    method = method.func if type(method) is SyncToAsync else async_to_sync(method)
+                response = method(self._djangos_request, response)
+            response = response.render()
+        self._rendered = response
+        return response
+
+    def finished(self, response: Any) -> Any:
+        """Keep the framework from finishing a second time the response that we have rendered."""
+        if response is self._rendered and self._handler is not None:
+            response.render = None
+        if response is self._rendered and self._drf_view is not None:
+            self._drf_view.finalize_response = lambda _request, response, *_, **__: response
+        return response
+
+    def is_a_decline(self, error: BaseException) -> bool:
         if self._drf_view is None:
-            is_a_decline = isinstance(error, _DECLINES)
-            return response_for_exception(self._request, error) if is_a_decline else None
-        if isinstance(error, Http404) or (is_of_drf and getattr(error, "status_code", 500) < 500):
-            return self.render(self._drf_view.handle_exception(error), None)
-        return None
+            return isinstance(error, _DECLINES)
+        return getattr(self._handled_by_drf(error), "status_code", 500) in range(400, 500)
+
+    async def pass_on(self, error: Exception) -> Any:
+        if self._drf_view is not None:
+            handled = self._handled_by_drf(error)
+            if not isinstance(handled, Exception):
+                return await self.declined(self.render(handled, None))
+            error, self._drf_view.handle_exception = handled, _raise  # It has had its turn.
+        vars(self._djangos_request)[_PENDING] = self
+        raise error
 
     def can_store_a_decline(self) -> bool:
         """Tell whether a decline can be stored.
@@ -173,11 +233,29 @@ class _DjangoExchange(http.Exchange):
     def to_answer(self, response: Any) -> http.Answer | None:
         if response.streaming:
             return None
-        return http.Answer(response.status_code, list(response.items()), response.content)
+        hidden = [name for name in getattr(self._drf_view, "headers", ()) if name not in response]
+        status, headers = response.status_code, list(response.items())
+        return http.Answer(status, headers, response.content, False, hidden)
 
     def to_response(self, answer: http.Answer) -> Any:
         response = HttpResponse(answer.body, status=answer.status)
         del response["Content-Type"]
+        for name in answer.hides or ():  # DRF adds its view's headers afresh.
+            self._drf_view.headers.pop(name, None)
         for name, value in answer.headers:
             response[name] = value
         return response
+
+    def _handled_by_drf(self, error: BaseException) -> Any:
+        """Return the response that the view's handler makes of an error, or what it raises."""
+        if not self._handled:
+            try:
+                self._handled.append(self._drf_view.handle_exception(error))
+            except Exception as raised:
+                raise_if_interruption(raised)
+                self._handled.append(raised)
+        return self._handled[0]
+
+
+def _raise(error: Exception) -> None:
+    raise error

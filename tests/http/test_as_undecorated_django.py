@@ -294,13 +294,13 @@ def test_a_body_is_read_as_without_the_decorator_after_an_abort_and_is_compared(
     make, content_type, (body, other) = (READERS | MAY_BE_REFUSED)[name]
     expected, view = post(make(undecorated), "k", body, content_type), make(once)
     assert expected.status_code == 200
-    bank.faults.abort("commit")
+    if name not in MAY_BE_REFUSED:
+        bank.faults.abort("commit")
     try:
         first = post(view, "k", body, content_type)
     except TransactionUsageError as error:
         assert name in MAY_BE_REFUSED and "@idempotent" in str(error)
         assert bank.table("SELECT key_hash FROM spanner_retry_keys") == []
-        bank.faults.clear()
         return
     assert (seen(first), first.events) == (seen(expected), expected.events)
     repeat = post(view, "k", body, content_type)

@@ -1,6 +1,7 @@
 """The same rules in every framework."""
 
 import contextlib
+import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,9 +118,12 @@ def test_forms_are_compared_by_content(shop, method):
 
 
 def test_each_scope_has_its_own_keys_and_authentication_comes_first(shop):
-    run_once(shop.bank.direct, "ann:k", lambda txn, n: n, 1)
+    anns_key = hashlib.sha256(b"ann").hexdigest() + ":k"  # The text that her request's key has.
+    run_once(shop.bank.direct, anns_key, lambda txn, n: n, 1)
     pairs = ("ann", "k"), ("bob", "k"), ("a", "b:c"), ("a:b", "c")
-    assert len({shop.post(user=user, key=key).content for user, key in pairs}) == 4
+    replies = [shop.post(user=user, key=key) for user, key in pairs]
+    assert [reply.status_code for reply in replies] == [201] * 4
+    assert len({reply.content for reply in replies}) == 4
     assert shop.post(user="banned").status_code == 403
     for user in None, " ":
         with pytest.raises(TransactionUsageError, match="scope of an @idempotent endpoint"):
@@ -134,7 +138,7 @@ def test_each_scope_has_its_own_keys_and_authentication_comes_first(shop):
         ("raise", 400, 0, True),
         ("raise", 403, 0, False),
         ("response", 402, 1, True),
-        ("response", 429, 2, False),
+        ("response", 429, 1, True),
         ("response", 500, 0, False),
         ("rollback", 402, 0, True),
         ("rollback", 200, 0, False),

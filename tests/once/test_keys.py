@@ -239,7 +239,7 @@ def test_retention(threads_bank, retention):
     assert abs(expires - written - expected) < timedelta(seconds=5)
 
 
-def test_a_key_is_written_in_the_oldest_format_that_can_hold_it(threads_bank):
+def test_a_key_is_written_in_the_current_format_whatever_it_holds(threads_bank):
     def echo(txn, value):
         return value
 
@@ -247,7 +247,7 @@ def test_a_key_is_written_in_the_oldest_format_that_can_hold_it(threads_bank):
     threads_bank.once("b", echo, {1}, idempotency_fingerprint=1)
     threads_bank.once("c", echo, "named")
     formats = dict(stored(threads_bank, "result, format_version"))
-    assert formats == {'"plain"': 1, '{"$set":[1]}': 3, '"named"': 3}
+    assert formats == {'"plain"': 4, '{"$set":[1]}': 4, '"named"': 4}
 
 
 def test_a_key_counts_for_as_long_as_its_row_is_there(threads_bank):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import hashlib
 import logging
 import subprocess
 import sys
@@ -343,3 +344,69 @@ def test_and_one_whose_text_is_its_value_is_that_key(unit):
     unit.once(enum.StrEnum("Region", "EU").EU, Charge().execute, 1)
     with pytest.raises(KeyReused):
         unit.once("eu", Charge().execute, 2)
+
+
+class Session(pydantic.BaseModel):
+    amount: int = 1
+    _user: object = None
+
+    @functools.cached_property
+    def client(self):
+        return threading.Lock()
+
+    @classmethod
+    def of(cls, user):
+        session = cls()
+        session._user = user
+        return session
+
+
+@dataclasses.dataclass
+class Ticket:
+    user: dataclasses.InitVar[str]
+
+    def __post_init__(self, user):
+        self.owner = user
+
+
+class Tagged(str):
+    @classmethod
+    def of(cls, user):
+        text = cls("the same")
+        text.user = user
+        return text
+
+
+def take(txn, value):
+    return "done"
+
+
+@pytest.mark.parametrize(
+    "make", [Session.of, Ticket, Tagged.of, lambda user: [{"a": Ticket(user)}]]
+)
+def test_an_attribute_that_is_no_field_is_a_part_of_the_request(make):
+    database = FakeDatabase()
+    assert [run_once(database, "k", take, make("ann")) for _ in range(2)] == ["done"] * 2
+    with pytest.raises(KeyReused):
+        run_once(database, "k", take, make("bob"))
+
+
+def test_a_cached_property_is_no_part_of_the_request():
+    database, used = FakeDatabase(), Session.of("ann")
+    assert used.client
+    assert [run_once(database, "k", take, each) for each in (used, Session.of("ann"))] == [
+        "done"
+    ] * 2
+
+
+def test_an_attribute_with_no_fingerprint_refuses_a_new_key_and_still_matches_an_old_one():
+    database = FakeDatabase()
+    with pytest.raises(TransactionUsageError, match=r"_user.* cannot be fingerprinted"):
+        run_once(database, "k", take, Session.of(threading.Lock()))
+    run_once(database, "k", take, Ticket("ann"))
+    rows = database._tables["spanner_retry_keys"]
+    form = f'["call","{__name__}:take",{{"value":["object","Ticket",{{}}]}}]'
+    for key, row in rows.items():
+        digest = hashlib.sha256(form.encode()).hexdigest()
+        rows[key] = row._replace(format_version=3, fingerprint=digest, result='"stored"')
+    assert run_once(database, "k", take, Ticket(threading.Lock())) == "stored"

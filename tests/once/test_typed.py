@@ -226,8 +226,8 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     bank.faults.abort("commit")
     values = [("typed", RECEIPT), ("plain", ["r1"])] * 2
     assert [bank.finish(pay(*each)) for each in values] == [value for _, value in values]
-    keys = dict(bank.table("SELECT format_version, result FROM spanner_retry_keys"))
-    assert keys[1] == '["r1"]' and keys[3].startswith('{"$class":"Receipt","id":"r1",')
+    [plain_key], [typed_key] = bank.table("SELECT result FROM spanner_retry_keys ORDER BY result")
+    assert plain_key == '["r1"]' and typed_key.startswith('{"$class":"Receipt","id":"r1",')
     assert stored(bank.direct, "format_version") == [2, 6]
     Relay(bank.direct).drain()
     assert got == [RECEIPT, ["r1"], (RECEIPT, Currency.EUR), (["r1"], None)]
