@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
-from .._runtime.callables import cached_by_class, innermost
+from .._runtime.callables import annotations_of, cached_by_class, innermost, signature_of
 from .._runtime.interruptions import ignoring, raise_if_interruption
 from .._runtime.objects import MISSING, is_record
 from . import scalars
+from .objects import pydantic_fields
 
 RETURN = "return"  # In place of a parameter's name.
 _SELF = "<Self>"  # Among the local names of a field's annotation, its class.
@@ -156,7 +157,7 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
     def hints() -> list[Hint]:
         written = inspect.Signature.empty
         with ignoring(TypeError, ValueError):  # A builtin has no signature.
-            signature = inspect.signature(fn)
+            signature = signature_of(fn)
             if name == RETURN:
                 written = signature.return_annotation
             elif name in signature.parameters:
@@ -253,11 +254,11 @@ def _mapping_hints(member: Member, index: int) -> list[Hint]:
 def _field_hints(owner: Member, name: str) -> list[Hint]:
     """Find the annotation of a field, in its class or in a base."""
     source = owner.source._replace(local=owner.source.local | {_SELF: owner.kind})
-    fields = getattr(owner.kind, "__pydantic_fields__", {})
+    fields = pydantic_fields(owner.kind)
     if name in fields and not owner.args:  # Pydantic has resolved it, local names included.
         return [source.of(fields[name].annotation)]
     for base in _ancestry(owner):
-        annotations = inspect.get_annotations(base.kind)
+        annotations = annotations_of(base.kind)
         if name in annotations and base.kind.__module__ != "pydantic.main":
             module = getattr(sys.modules.get(base.kind.__module__), "__dict__", {})
             parameters = getattr(base.kind, "__parameters__", ())

@@ -261,7 +261,7 @@ def _adapter_for(kind: Any) -> Any:
         import pydantic
     except ImportError:
         raise AnnotationMismatch(
-            "needs pydantic to be rebuilt", "Install it: pip install pydantic"
+            "needs pydantic to be rebuilt", "Install it: pip install 'pydantic>=2.11'"
         ) from None
     config = pydantic.ConfigDict(
         ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"

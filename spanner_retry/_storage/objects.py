@@ -62,6 +62,14 @@ def is_model(kind: type) -> bool:
     return "pydantic.BaseModel" in class_names(kind)
 
 
+def pydantic_fields(kind: Any) -> Any:
+    """Return pydantic's `FieldInfo` for each field of a model, or of one of its dataclasses.
+
+    A model has `__pydantic_fields__` only from pydantic 2.10.
+    """
+    return kind.model_fields if is_model(kind) else getattr(kind, "__pydantic_fields__", {})
+
+
 @cached_by_class
 def declared_fields(kind: Any) -> dict[str, Default]:
     """The names of a class's fields, in order, each with its default."""
@@ -80,7 +88,10 @@ def declared_fields(kind: Any) -> dict[str, Default]:
 def _model_default(info: Any, others: dict[str, Any]) -> object:
     if info.is_required():
         return MISSING
-    default = info.get_default(call_default_factory=True, validated_data=others)
+    # From pydantic 2.10, a factory may take the other fields.
+    takes_others = "validated_data" in info.get_default.__code__.co_varnames
+    given = {"validated_data": others} if takes_others else {}
+    default = info.get_default(call_default_factory=True, **given)
     if info.validate_default:  # As in `Field("0.00", validate_default=True)`, for a Decimal.
         return sys.modules["pydantic"].TypeAdapter(info.annotation).validate_python(default)
     return default
