@@ -48,7 +48,7 @@ class Relay:
     """Delivers the messages of durable hooks, in no particular order. Start as many as you like.
 
     Args:
-        database: What `run_with_retry` takes. For `run_async`, also a database of `AsyncClient`.
+        database: What `run_with_retry` takes. For async use, also a database of `AsyncClient`.
         concurrency: How many hooks may run at once.
         poll_interval: The longest pause between two looks for new messages.
         names: The durable names to deliver. By default, all that are registered.
@@ -163,14 +163,23 @@ class Relay:
             advance: For tests. Also deliver what would be due within that time, after a delay or
                 a backoff.
         """
+        return self._run_in_this_thread(self._settings_of_a_drain(advance))
+
+    async def drain_async(self, *, advance: checks.Duration = 0) -> int:
+        """Do as `drain` does, with async hooks on the caller's event loop.
+
+        Cancelling it is a `stop()`.
+        """
+        run = self._new_run(ASYNCIO, self._settings_of_a_drain(advance))
+        await self._wait_for(run, TaskJob(run.work))
+        return run.state.delivered
+
+    def _settings_of_a_drain(self, advance: checks.Duration) -> Settings:
         seconds = min(checks.seconds("advance", advance, allow_zero=True), 2 * LONGEST_WAIT)
-        ahead = timedelta(seconds=seconds)
-        return self._run_in_this_thread(
-            dataclasses.replace(self._settings, drains=True, advance=ahead)
-        )
+        return dataclasses.replace(self._settings, drains=True, advance=timedelta(seconds=seconds))
 
     def stop(self) -> None:
-        """Make `run`, `run_async` or `drain` return, once its running hooks have finished.
+        """Make a run or a drain return, once its running hooks have finished.
 
         This returns at once, and is safe in a signal handler, a hook, or another thread.
         """
@@ -186,8 +195,8 @@ class Relay:
     def _require_a_synchronous_database(self) -> None:
         if self._database_driver.asynchronous:
             raise TransactionUsageError(
-                "This Relay has a database of AsyncClient. Use `async with` or run_async(), or "
-                "give it a database of the synchronous Client, which serves async hooks too."
+                "This Relay has a database of AsyncClient. Use `async with`, run_async() or "
+                "drain_async(), or give it a database of the synchronous Client."
             )
 
     def _run_in_this_thread(self, settings: Settings) -> int:

@@ -197,13 +197,13 @@ class HookCaller:
         hook: Callable[[], Any],
         durable: Durable,
         keeps_waiting: Callable[[], bool] = lambda: False,
-        left_running: Callable[[Event], None] = lambda _: None,
+        timed_out: Callable[[Event | None], None] = lambda _: None,
     ) -> object:
         """Call a hook, on the thread or the loop that suits it.
 
-        Raises `TimeoutError` once the hook has had its time.
-
-        If its thread goes on, `left_running` is first given the event of that thread's end.
+        Once the hook has had its time, this calls `timed_out` and raises `TimeoutError`. Only that
+        call tells it from a hook's own `TimeoutError`. If the hook's thread goes on, `timed_out`
+        is given the event of that thread's end.
         """
         until = SEAM.clock() + (durable.timeout or math.inf)
         may_block_here = not driver.asynchronous and durable.timeout is None
@@ -213,7 +213,7 @@ class HookCaller:
             running = on_a_thread(functools.partial(self._around, hook), "spanner_retry.hook")
             if not await wait_for_thread(running, driver, until, keeps_waiting):
                 self._overdue.add(running)
-                left_running(running.ended)
+                timed_out(running.ended)
                 raise _timed_out(durable)
             running.raise_error()
             result = running.result
@@ -236,6 +236,7 @@ class HookCaller:
             else:
                 future.cancel()
         if not has_ended:
+            timed_out(None)
             raise _timed_out(durable)
         value, error = future.result()
         if error is not None:

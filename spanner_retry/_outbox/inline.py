@@ -78,11 +78,10 @@ class _Deliveries(AttemptParticipant):
     async def _call(self, hook: Callable[[], Any], durable: Durable) -> object:
         if durable.timeout is None and (durable.inline or self.driver.asynchronous):
             return await self.driver.call_blocking(hook)  # A blocked loop could renew no lease.
-        try:
-            return await _caller.call(self.driver, hook, durable)
-        except TimeoutError:
-            self._has_timed_out = True
-            raise
+        return await _caller.call(self.driver, hook, durable, timed_out=self._note_a_timeout)
+
+    def _note_a_timeout(self, _thread_ended: Event | None) -> None:
+        self._has_timed_out = True
 
 
 class _LeasedDeliveries(_Deliveries):

@@ -94,7 +94,7 @@ class Message:
         self.release = release  # First, since another thread reads it once it sees `ended_at`.
         self.ended_at = now
 
-    def left_running(self, thread_ended: Event) -> None:
+    def timed_out(self, thread_ended: Event | None) -> None:
         self.thread_ended = thread_ended
 
     def fail(self, now: float, release: Release) -> None:

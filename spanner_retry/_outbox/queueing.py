@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -99,7 +98,7 @@ def _call_with_arguments_of(
     As they were given if that fits, or else in the hook's order and with its defaults.
     """
     try:
-        inspect.signature(fn).bind(*call.args, **call.keywords)
+        callables.signature_of(fn).bind(*call.args, **call.keywords)
     except (TypeError, ValueError) as error:  # A builtin such as `str` has no signature.
         raise_if_interruption(error)
         bound = durable.signature.bind(*call.args, **call.keywords)

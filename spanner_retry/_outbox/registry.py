@@ -76,9 +76,9 @@ def durable(
         if callables.is_generator_function(fn):
             raise TransactionUsageError("A generator function would never run. Remove the yield.")
         import_ = getattr(inspect.unwrap(fn), "__globals__", {}).get("__spec__")
-        signature = inspect.signature(fn, follow_wrapped=False)
+        signature = callables.signature_of(fn, follow_wrapped=False)
         if _takes_anything(signature):  # A decorator that passes its arguments on.
-            signature = inspect.signature(fn)
+            signature = callables.signature_of(fn)
         options = inline, seconds, max_deliveries, backoff, limit, delay, order_key
         new = Durable(name, fn, signature, *options, import_)
         old = by_name.get(name)

@@ -18,9 +18,12 @@ from spanner_retry.outbox import Relay, current_delivery, durable
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, SLACK, UNTOUCHED, Fixed, decorated, eventually, said, time_limit
 from ..wire_faults import forget_rpcs, inject
-from .kit import Mail, both_dialects, edit, refuse, relaying, stored
+from .kit import Gate, Mail, both_dialects, edit, refuse, relaying, stored
 
 pytestmark = pytest.mark.with_tables
+each_kind_of_hook = pytest.mark.parametrize(
+    ("driver", "is_async"), [("threads", False), ("asyncio", False), ("asyncio", True)]
+)
 
 
 def paying(bank, mail, *recipients):
@@ -268,3 +271,30 @@ def test_a_hooks_own_alarm_is_an_interruption_and_a_relay_tries_again(threads_ba
     assert (said(caught.value), bank.balances()) == (["committed"], MOVED_ONCE)
     eventually(Relay(bank.direct).drain)
     assert mail.numbers == [1, 2]
+
+
+@each_kind_of_hook
+def test_a_hooks_own_timeout_error_leaves_the_later_hooks_in_the_call(bank, is_async):
+    def notify():
+        raise TimeoutError("The mail server is slow.")
+
+    async def notify_async():
+        notify()
+
+    hook, mail = durable("notify", timeout=30)(notify_async if is_async else notify), Mail()
+    bank.run(lambda txn: [after_commit(hook), after_commit(mail.send, "bob")])
+    assert mail.sent == ["bob"]
+    eventually(lambda: stored(bank.direct) == ["notify"])
+
+
+@each_kind_of_hook
+def test_a_hook_that_outlasts_its_timeout_leaves_the_later_hooks_to_a_relay(bank, is_async):
+    async def hang():
+        await asyncio.sleep(30)
+
+    gate = Gate()
+    hook, mail = durable("hang", timeout=0.02)(hang if is_async else lambda: gate()), Mail()
+    bank.run(lambda txn: [after_commit(hook), after_commit(mail.send, "bob")])
+    gate.open()
+    assert mail.sent == []
+    assert stored(bank.direct) == ["hang", "mail"]

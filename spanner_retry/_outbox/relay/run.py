@@ -470,7 +470,7 @@ class Workers:
         try:
             # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
             return await self._caller.call(
-                self._driver, hook, durable, lambda: self._is_open, message.left_running
+                self._driver, hook, durable, lambda: self._is_open, message.timed_out
             )
         except RuntimeError as error:
             if threading.main_thread().is_alive() or "shutdown" not in str(error):
