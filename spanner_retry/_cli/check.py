@@ -159,6 +159,7 @@ class Inspection:
     def __init__(self, open_database: Callable[[], Any], name: str, role: str | None) -> None:
         self.database: Any = None  # Once it has answered.
         self._open = open_database
+        self._role = role
         self._apply = f"Run: spanner-retry schema --apply --database {name}"
         if role:  # The information schema hides what a role may not use.
             self._apply = f"Grant the role access to it, if it exists. {self._apply}"
@@ -211,6 +212,8 @@ class Inspection:
 
     def _change_streams(self) -> str:
         streams = self._definitions.streams_for_all
+        if self._role and not streams:  # Only `spanner_info_reader` is shown all of them.
+            return "cannot tell, since a role may not see them all. Check without --database-role"
         if not (streams and self._found.expiries):
             return "none is FOR ALL tables, or we have no table"
         raise Failed(

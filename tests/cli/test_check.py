@@ -196,3 +196,10 @@ def test_a_change_stream_for_all_tables_is_named(spanner_emulator, capsys, diale
     with pytest.raises(SystemExit, match="1 of"):
         main(["check", "--database", database.name])
     assert "ALTER CHANGE STREAM everything SET FOR" in capsys.readouterr().out
+
+
+def test_a_role_that_sees_no_change_stream_is_told_that_the_check_cannot_tell(check):
+    check("--database-role", "teller", as_json=False)
+    assert re.search("change streams: cannot tell.* without --database-role", check.output)
+    check(as_json=False)
+    assert "change streams: none is FOR ALL" in check.output
