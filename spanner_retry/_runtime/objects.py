@@ -37,7 +37,7 @@ _MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it i
 
 @cached_by_class
 def container_base(kind: type) -> Any:
-    """The built-in container that `kind` is, or `None`. Its methods bypass those of a subclass."""
+    """Return the built-in container that a class derives from, or `None`."""
     for base in _CONTAINERS:
         if issubclass(kind, base):
             return base
@@ -46,7 +46,7 @@ def container_base(kind: type) -> Any:
 
 @cached_by_class
 def is_record(kind: type) -> bool:
-    """Whether it is a dataclass, a pydantic model or an attrs class."""
+    """Tell whether a class is a dataclass, a pydantic model or an attrs class."""
     if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         return True
     return "pydantic.BaseModel" in class_names(kind)
@@ -54,7 +54,7 @@ def is_record(kind: type) -> bool:
 
 @cached_by_class
 def slots_of(kind: type) -> dict[str, Any]:
-    """The descriptors of the attributes that its instances keep outside a `__dict__`."""
+    """Map the attributes that a class keeps outside a `__dict__` to their descriptors."""
     return {
         name: slot
         for base in kind.__mro__
@@ -66,7 +66,7 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 @cached_by_class
 def has_a_namespace(kind: type) -> bool:
-    """Whether `vars` gives an instance's own `__dict__`, and runs none of a proxy's code."""
+    """Tell whether `vars` gives an instance's own `__dict__` without running a proxy's code."""
     descriptors = [vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)]
     is_built_in = bool(descriptors) and type(descriptors[0]) in _BUILT_IN_DESCRIPTORS
     return is_built_in and not issubclass(kind, type)
@@ -93,7 +93,7 @@ def inner_namespaces(value: object) -> list[dict[str, Any]]:
 
 
 def fields_of(value: object) -> dict[str, Any]:
-    """A copy of all of an instance's own attributes."""
+    """Copy all of an instance's own attributes into a dict."""
     fields = namespace_of(value).copy()
     for name, slot in slots_of(type(value)).items():
         with ignoring(AttributeError):
@@ -130,7 +130,7 @@ def attribute_of(value: object, name: str, after: object = None) -> Any:
 
 
 def member_of(kind: type, name: str, after: Any = None) -> Any:
-    """Return what the body of a class or of one of its bases gave that name, or `MISSING`."""
+    """Look a name up in the body of a class and of its bases, or return `MISSING`."""
     bases = kind.__mro__
     if after is not None and after in bases:
         bases = bases[bases.index(after) + 1 :]
@@ -141,7 +141,7 @@ def member_of(kind: type, name: str, after: Any = None) -> Any:
 
 
 def items_of(container: Any, most: int | None = None) -> list[Any]:
-    """List a container's items. Of a dict, those are both its keys and its values.
+    """List a container's items, or both the keys and the values of a dict.
 
     No other thread can run while they are copied.
     """
@@ -156,13 +156,13 @@ def items_of(container: Any, most: int | None = None) -> list[Any]:
 
 
 def items_inside(value: object, most: int | None) -> list[Any]:
-    """List the items that it keeps in an attribute, as a `UserList` or a JSON array does."""
+    """List the items that an object keeps in an attribute, as a `UserList` does."""
     fields = fields_of(value).values()
     return [item for each in fields if type(each) in _CONTAINERS for item in items_of(each, most)]
 
 
 def contents(value: object, most: int | None = None) -> list[Any]:
-    """The items of a container, or else the values of an object's attributes."""
+    """List the items of a container, or else the values of an object's attributes."""
     return items_of(value, most) if container_base(type(value)) else [*fields_of(value).values()]
 
 
@@ -171,7 +171,7 @@ def everything_in(
     is_opened: Callable[[type], object] = is_record,
     most: int | None = None,
 ) -> list[Any]:
-    """The roots and their contents at any depth, the nearest first, until there are `most`."""
+    """List the roots and their contents at any depth, the nearest first, up to `most`."""
     found, opened = list(roots), set[int]()
     level = found.copy()
     while level and (most is None or len(found) < most):
@@ -187,7 +187,7 @@ def everything_in(
 
 
 def layers_of(target: Any) -> list[Any]:
-    """A callable, and what it passes a call on to: through partials, methods and decorators."""
+    """List a callable and its inner ones, through partials, methods and decorators."""
     layers: list[Any] = []
     while target is not MISSING and len(layers) < _MOST_LAYERS:
         layers.append(target)
@@ -217,7 +217,7 @@ _DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the w
 def within_reach(
     roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
 ) -> list[object]:
-    """Find those of `targets` that `roots` lead to.
+    """Find the `targets` that `roots` lead to.
 
     It looks near to `roots`, and not at global variables.
     """

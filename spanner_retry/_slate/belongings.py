@@ -36,7 +36,7 @@ class Belongings:
         self._callback = callback
         self._holdings = holdings
         self._memory: Memory | None = None  # It stays so if no framework's object is found.
-        self._containers: list[object] = []  # The user's own, which a request does not own.
+        self._given: list[object] = []  # A request does not own the containers among these.
         self._not_to_rewind: set[int] = set()  # The ids of files that others read too.
         self._held_files: list[FilePosition] = []  # Those that others can reach, as in `self`.
 
@@ -44,23 +44,20 @@ class Belongings:
         return self._memory is not None and self._memory.holds(value)
 
     def note_what_was_given(self) -> None:
-        """Note those that a quick look at the function and its arguments finds."""
+        """Note the objects that a quick look at the function and its arguments finds."""
         roots = [self._callback.given, *self._callback.arguments(), *current_requests()]
-        found = search(roots, _is_wanted)
-        kinds = set(filter(container_base, set(map(type, found))))
-        self._containers = [each for each in found if type(each) in kinds]
-        self._note(found)
+        self._given = search(roots, _is_wanted)
+        self._note(self._given)
 
     def note_what_the_code_uses(self, survey: Survey, objects: Objects) -> None:
-        """Note all that the function's code leads to, and each file even if `self` holds it."""
+        """Note the objects that the function's code leads to, and even a file in `self`."""
         for path, is_all_of_them in survey.reached.items():
             sample = objects.sample(path) if is_all_of_them else objects.some_at(path)
             if _leads_to_one(sample):
                 found = search(objects.at(path), _is_wanted)
                 is_a_services = ordinary_owners(path, objects)
                 self._note([each for each in found if stream_of(each) or not is_a_services])
-        for path, file in files_it_uses(survey, objects):
-            stream = stream_of(file)
+        for path, stream in files_it_uses(survey, objects):
             if id(stream) not in self.files:
                 self.files[id(stream)] = FilePosition(stream)
                 self._held_files.append(self.files[id(stream)])
@@ -73,13 +70,14 @@ class Belongings:
         own = {id(each): each for each in search(item, note_for) if note_for(type(each))}
         if own:
             # The iterator may go on to change a related instance, and would not do that again.
-            self._started_memory().note(
+            memory = self._started_memory()
+            memory.note(
                 *own.values(), skip=lambda each: is_an_instance(each) and id(each) not in own
             )
 
     @contextmanager
     def leaving_files_to_an_iterator(self) -> Iterator[None]:
-        """Never rewind a file that moves in this block, since a replayed iterator draws on it."""
+        """Exempt each file that moves in the block, since a replayed iterator reads there."""
         positions = [(file, file.position_now()) for file in self.files.values()]
         try:
             yield
@@ -116,7 +114,7 @@ class Belongings:
     def _started_memory(self) -> Memory:
         if self._memory is None:
             shared = getattr(callables.innermost(self._callback.given), "__globals__", {})
-            held = *self._containers, *list(shared.values())
+            held = *self._given, *list(shared.values())
             given = set(map(id, self._callback.arguments()))
             self.globals = set(map(id, list(shared.values()))) - given
             users_own = {id(each) for each in held if container_base(type(each))}
@@ -125,7 +123,7 @@ class Belongings:
 
 
 def _leads_to_one(sample: list[object]) -> bool:
-    """Tell whether a framework's object or a file is among those values, or in the first few."""
+    """Tell whether a sample has a framework's object or a file, or its first containers do."""
     kinds = set(map(type, sample))
     if any(map(container_base, kinds)):
         kinds.update(map(type, search(sample[:_FEW], _is_wanted)))

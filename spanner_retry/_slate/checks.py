@@ -13,9 +13,9 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from .._runtime.objects import MISSING
-from .copies import Copies, Difference
+from .copies import Copies, Difference, are_of_numbers
 from .states import is_a_number, is_same, replace_items
-from .verdict import RETURN_IT, CannotRerun, Undo, Verdict
+from .verdict import RETURN_IT, CannotRerun, Verdict
 from .work import Work
 
 
@@ -35,31 +35,29 @@ class Checks:
 
     def __init__(self) -> None:
         self._earlier: list[_Earlier] = []
-        self._undone: list[Undo] = []
+        self._undone: list[Difference] = []
         self._may_have_a_memo = False
 
     def __bool__(self) -> bool:
         return bool(self._earlier)
 
     def put_back(self, verdict: Verdict, work: Work) -> None:
-        """Undo what the verdict says, and remember it with the attempt's work."""
+        """Undo what the verdict says, and remember the verdict and the attempt's work."""
         moves = [new for each in verdict.own_that_stayed for _, new in each.moves().values()]
         has_numbers = work.has_returned and any(map(is_a_number, moves))
         numbers = work.numbers(verdict.given) if has_numbers else None
         self._earlier.append(_Earlier(verdict, work, work.size(), numbers))
         work.let_go()
-        self._may_have_a_memo |= not all([each.is_of_numbers() for each in verdict.stayed])
+        self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         for undo in verdict.undos:
-            value, keeper, before, _, parts = undo.difference
-            assert keeper.restore is not None
             self._undone.append(undo)
-            keeper.restore(value, before, parts)
+            undo.write(undo.before, undo.parts)
 
     def check(self, copies: Copies, work: Work, shared: set[int]) -> None:
         """Raise `CannotRerun` unless the rerun that has just returned may commit."""
         again, by_others = copies.differences(), copies.changed_by_others()
         # What turns out to be shared, or is no longer the function's, goes on as if untouched.
-        shared = shared | {id(u.difference.value) for u in self._undone} - copies.before.keys()
+        shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
         self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
         for undo in self._not_done_again(again):
             raise NotDoneAgain(
@@ -67,12 +65,11 @@ class Checks:
                 "it again, so it may have been needed, or have been another thread's",
                 RETURN_IT,
             )
-        had_company = not all([each.is_of_numbers() for each in by_others.values()])
         own = {key: each for key, each in again.items() if key not in shared | by_others.keys()}
         for earlier in self._earlier:
             _check_sums(earlier.verdict, own)
             _check_dicts(earlier, work)
-            if not (had_company or earlier.verdict.had_company):
+            if are_of_numbers(by_others.values()) and not earlier.verdict.had_company:
                 _check_work(earlier, work, own)
 
     def give_back(self, copies: Copies) -> None:
@@ -81,27 +78,23 @@ class Checks:
             self._give_back(self._not_done_again(copies.differences()))
             self._undone = []
 
-    def _not_done_again(self, again: dict[int, Difference]) -> list[Undo]:
-        """List the undone parts that the rerun had to change, of each object where it has not."""
-        due = []
-        for undo in self._undone:
-            parts = undo.difference.parts if self._may_have_a_memo else undo.guessed
-            due += (
-                [undo._replace(difference=undo.difference._replace(parts=parts))] if parts else []
-            )
-        failed = {id(u.difference.value) for u in due if not _is_done_again(u.difference, again)}
-        return [undo for undo in due if id(undo.difference.value) in failed]
+    def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
+        """List the undone changes of each object that the rerun has not changed as before."""
+        due = [each if self._may_have_a_memo else each.at(each.guessed) for each in self._undone]
+        due = [undo for undo in due if undo.parts]
+        failed = {id(u.value) for u in due if not _is_done_again(u, again)}
+        return [undo for undo in due if id(undo.value) in failed]
 
-    def _give_back(self, undos: list[Undo]) -> None:
-        given = {id(undo.difference.value) for undo in undos}
-        self._undone = [each for each in self._undone if id(each.difference.value) not in given]
+    def _give_back(self, undos: list[Difference]) -> None:
+        given = {id(undo.value) for undo in undos}
+        self._undone = [each for each in self._undone if id(each.value) not in given]
         for undo in reversed(undos):
-            _redo(undo.difference)
+            _redo(undo)
 
 
-def _is_shared(undo: Undo, shared: set[int], by_others: dict[int, Difference]) -> bool:
-    key = id(undo.difference.value)
-    if key in by_others and (undo.guessed or undo.difference.parts & by_others[key].parts):
+def _is_shared(undo: Difference, shared: set[int], by_others: dict[int, Difference]) -> bool:
+    key = id(undo.value)
+    if key in by_others and (undo.guessed or undo.parts & by_others[key].parts):
         return True
     return key in shared
 
@@ -118,12 +111,11 @@ def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bo
 
 def _redo(undone: Difference) -> None:
     """Make a change again, on top of whatever has happened to its object since."""
-    value, keeper, before, after, _ = undone
-    now = keeper.copy(value)
+    now = undone.now()
     if not undone.is_keyed:
-        replace_items(value, now, _with_the_change(now, before, after))
+        replace_items(undone.value, now, _with_the_change(now, undone.before, undone.after))
         return
-    state, due = copy.copy(after), set()
+    state, due = copy.copy(undone.after), set()
     for part, (old, new) in undone.moves().items():
         current = now.get(part, MISSING)
         if type(old) is type(new) is type(current) is int:  # A counter.
@@ -131,8 +123,7 @@ def _redo(undone: Difference) -> None:
         elif not is_same(current, old):
             continue
         due.add(part)
-    if due and keeper.restore:
-        keeper.restore(value, state, due)
+    undone.write(state, due)
 
 
 def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> list[Any]:
@@ -141,7 +132,8 @@ def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> l
     lost, kept, result = had - has, had & has, []
     for item in items:
         lost[id(item)] -= 1
-        result += [item] if lost[id(item)] < 0 else []
+        if lost[id(item)] < 0:
+            result.append(item)
     for place, item in enumerate(after):
         kept[id(item)] -= 1
         if kept[id(item)] < 0:
@@ -150,26 +142,25 @@ def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> l
 
 
 def _check_sums(verdict: Verdict, again: dict[int, Difference]) -> None:
-    for value, *_, parts in verdict.own_that_stayed:
-        repeated = parts & again[id(value)].parts if id(value) in again else ()
-        if any([verdict.is_a_sum(value, part) for part in repeated]):
+    for stayed in verdict.own_that_stayed:
+        key = id(stayed.value)
+        repeated = stayed.parts & again[key].parts if key in again else ()
+        if any([verdict.is_a_sum(stayed.value, part) for part in repeated]):
             raise CannotRerun(
                 f"An attempt that lifted the guard has nothing put back, and its rerun repeated a "
-                f"`+=` or the like on {verdict.name_of(value)}",
+                f"`+=` or the like on {stayed.name}",
                 RETURN_IT,
             )
 
 
 def _check_dicts(earlier: _Earlier, work: Work) -> None:
     """Refuse a rerun that writes less after keys have left a dict, which may have held its work."""
-    for value, _, before, after, parts in earlier.verdict.own_that_stayed:
-        if not issubclass(type(value), dict):
-            continue
-        has_lost = len(after) < len(before) if type(before) is range else parts - after.keys()
-        if has_lost and work.size() < earlier.size:
+    for stayed in earlier.verdict.own_that_stayed:
+        has_lost = stayed.parts - stayed.after.keys() if stayed.is_keyed else stayed.growth < 0
+        if has_lost and issubclass(type(stayed.value), dict) and work.size() < earlier.size:
             raise CannotRerun(
-                f"An aborted attempt took keys out of a dict in {earlier.verdict.name_of(value)}, "
-                "and the rerun wrote less",
+                f"An aborted attempt took keys out of a dict in {stayed.name}, and the rerun "
+                "wrote less",
                 "Take them out before the call, and pass them as an argument",
             )
 
@@ -181,7 +172,7 @@ def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> 
         return
     moved = [each for each in stayed if earlier.numbers and _has_moved_again(each, again)]
     if work.size() != earlier.size or (moved and work.numbers(verdict.given) != earlier.numbers):
-        name = verdict.name_of((moved or stayed)[0].value)
+        name = (moved or stayed)[0].name
         raise CannotRerun(
             f"An aborted attempt left {name} changed, and the rerun did other work although it "
             "got the same answers",

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from .._call.options import Callback
 from .._call.participant import Participant, Run
 from .._call.seam import PluginAbort
 from .._runtime.code.binding import Objects
+from .._runtime.code.paths import Path
 from .._runtime.code.scopes import read
 from .._runtime.drivers import Driver
 from .._runtime.interruptions import ignoring
@@ -43,9 +44,10 @@ class CleanSlate(Participant):
     def __init__(self, callback: Callback, *, is_through_an_orm: bool) -> None:
         self._callback = callback
         self._is_through_an_orm = is_through_an_orm
-        self._holdings = Holdings(_holdings_of(current.get()))
+        caller = _slate_of(current.get())
+        self._holdings: Holdings = Holdings(None if caller is None else caller._holdings)
         self._belongings = Belongings(callback, self._holdings)
-        self._recordings = Recordings(callback, self._noting_the_next)
+        self._recordings = Recordings(callback)
         self._variables = ContextVariables()
         self._checks = Checks()
         self._iterator_did_work = False
@@ -58,7 +60,7 @@ class CleanSlate(Participant):
         self._rollback_hooks: list[partial[Any]] = []
 
     def around(self, run: Run, driver: Driver) -> Run:
-        """Wrap the callback, so that it runs on a clean slate and its work is recorded."""
+        """Wrap the callback, to put its data back before a rerun and to record its work."""
 
         def run_on_a_clean_slate(txn: Any) -> Any:
             context, previous = this_attempt(), self._context
@@ -78,10 +80,7 @@ class CleanSlate(Participant):
             return result
 
         async def finish(awaitable: Any, copies: Copies) -> Any:
-            try:
-                result = await awaited_in_steps(awaitable, self._variables, copies)
-            finally:
-                self._variables.pass_on()
+            result = await awaited_in_steps(awaitable, self._variables, copies)
             self._work.returned(result)
             return result
 
@@ -112,12 +111,8 @@ class CleanSlate(Participant):
         self._context, self._notes, self._work, self._checks = None, None, Work(), Checks()
         await self._recordings.close()
 
-    def is_put_back(self, value: object) -> bool:
-        """Tell whether it belongs to a framework's object that each rerun finds as it was."""
-        return self._belongings.holds(value)
-
     def _note(self, context: AttemptContext, *, is_first: bool) -> Copies:
-        """Copy all that the coming attempt may change, and hand it its replayed iterators."""
+        """Copy what the coming attempt may change, and replay the function's iterators."""
         callback, self._notes = self._callback, None
         is_off = context.options.policy.side_effects == "off"
         for reader in [None] if is_off else [survey_code, survey_without_code]:
@@ -127,7 +122,7 @@ class CleanSlate(Participant):
                     self._belongings.note_what_was_given()
                 objects = callback.objects()
                 survey = Survey() if reader is None else read(reader, objects)
-                self._take_notes(Notes(survey, objects, copies, self.is_put_back), is_first)
+                self._take_notes(Notes(survey, objects, copies, self._belongings.holds), is_first)
                 break
         if copies.before:
             context.transaction.add_listener(copies)
@@ -140,7 +135,7 @@ class CleanSlate(Participant):
         survey, objects = notes.survey, notes.objects
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
-            self._recordings.start(survey, objects)
+            self._recordings.start(survey, objects, self._noting_the_next)
         self._variables.note(_values_at(survey.context_variables, objects))
         given = _values_at(survey.cells + survey.given, objects)
         given = [each for each in given if type(each) not in SCALARS]
@@ -155,13 +150,13 @@ class CleanSlate(Participant):
 
     @contextmanager
     def _noting_the_next(self, recording: Recording) -> Iterator[None]:
-        """Watch an iterator as it produces an item, and then note that item."""
+        """Watch an iterator produce an item, and then copy the item."""
         token = work_listeners.set((*work_listeners.get(), self._note_an_iterators_work))
         try:
             with self._belongings.leaving_files_to_an_iterator():
                 yield
         finally:
-            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            with ignoring(ValueError):  # An abandoned task is closed in someone else's context.
                 work_listeners.reset(token)
         item = recording.items[-1:]
         if type(item[0]) not in SCALARS:
@@ -180,9 +175,8 @@ class CleanSlate(Participant):
         cause = None if reason is None else reason.error
         asked_for_it = reason is not None and reason.cause in ("forced", "retry_on")
         asked_for_it &= not isinstance(cause, PluginAbort)
-        may_undo = not (
-            asked_for_it or previous.let_through.was_lifted or self._has_stopped_undoing
-        )
+        is_to_stay = previous.let_through.was_lifted or self._has_stopped_undoing
+        may_undo = not (asked_for_it or is_to_stay)
         try:
             self._check_can_rerun()
             assert notes is not None
@@ -242,18 +236,13 @@ class CleanSlate(Participant):
 def puts_back(context: AttemptContext, value: object) -> bool:
     """Tell whether each rerun of this call finds a framework's object as the first attempt did."""
     slate = _slate_of(context)
-    return slate is not None and slate.is_put_back(value)
+    return slate is not None and slate._belongings.holds(value)
 
 
-def _slate_of(context: AttemptContext) -> CleanSlate | None:
-    slates = context.participants.of_class(CleanSlate)
+def _slate_of(context: AttemptContext | None) -> CleanSlate | None:
+    slates = [] if context is None else context.participants.of_class(CleanSlate)
     return slates[0] if slates else None
 
 
-def _holdings_of(context: AttemptContext | None) -> Holdings | None:
-    slate = None if context is None else _slate_of(context)
-    return None if slate is None else slate._holdings
-
-
-def _values_at(paths: list[Any], objects: Objects) -> list[Any]:
+def _values_at(paths: list[Path], objects: Objects) -> list[Any]:
     return [value for path in paths for value in objects.at(path)]

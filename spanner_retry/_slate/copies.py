@@ -6,27 +6,15 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
-from types import CellType, SimpleNamespace
+from collections.abc import Callable, Iterable, Set
 from typing import Any, NamedTuple
 
 from .._call.branches import Branch
 from .._client import Listener
-from .._runtime.callables import cached_by_class
-from .._runtime.code.binding import is_a_librarys, is_data
-from .._runtime.code.paths import SAMPLE
+from .._runtime.code.paths import SAMPLE, Path
 from .._runtime.objects import MISSING, container_base, items_of
-from .frameworks import note_for
-from .states import (
-    LENGTH,
-    Keeper,
-    changed_parts,
-    is_a_number,
-    is_same,
-    keeper_of,
-    keeps_items_inside,
-    size_of,
-)
+from .services import is_looked_into
+from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of, size_of
 
 MOST_OBJECTS = 1000  # Of what was given. What the function's code changes has no limit.
 _ITEMS_LIKE_AN_OBJECT = 10
@@ -43,6 +31,8 @@ class Difference(NamedTuple):
     before: Any
     after: Any
     parts: set[Any]
+    name: str = ""  # Of the variable that leads to the object, once a verdict has found that.
+    guessed: Set[Any] = frozenset()  # Of the undone parts, those that may be another thread's.
 
     @property
     def is_keyed(self) -> bool:
@@ -55,16 +45,29 @@ class Difference(NamedTuple):
     def moves(self) -> dict[Any, tuple[Any, Any]]:
         """Return the old and the new value of each part. A list that kept its length has parts."""
         if self.is_keyed:
-            return {
-                p: (self.before.get(p, MISSING), self.after.get(p, MISSING)) for p in self.parts
-            }
+            before, after = self.before, self.after
+            return {key: (before.get(key, MISSING), after.get(key, MISSING)) for key in self.parts}
         if self.growth:
             return {None: (self.before, self.after)}
         pairs = enumerate(zip(self.before, self.after, strict=True))
         return {place: pair for place, pair in pairs if not is_same(*pair)}
 
-    def is_of_numbers(self) -> bool:
-        return all(map(is_a_number, itertools.chain(*self.moves().values())))
+    def at(self, parts: Set[Any]) -> "Difference":
+        return self._replace(parts=set(parts))
+
+    def now(self) -> Any:
+        return self.keeper.copy(self.value)
+
+    def write(self, state: Any, parts: set[Any]) -> None:
+        """Give some parts of the object the values that they have in a state."""
+        if parts and self.keeper.restore:
+            self.keeper.restore(self.value, state, parts)
+
+
+def are_of_numbers(differences: Iterable[Difference]) -> bool:
+    """Tell whether each changed part was a number and still is one."""
+    moves = [move for each in differences for move in each.moves().values()]
+    return all([is_a_number(old) and is_a_number(new) for old, new in moves])
 
 
 class Copies(Listener):
@@ -72,6 +75,7 @@ class Copies(Listener):
 
     def __init__(self, branches: list[Branch]) -> None:
         self.before: dict[int, Any] = {}  # By id, as are all the others.
+        self.paths: dict[int, Path] = {}  # To the roots through which `add_all` found each.
         self._after: dict[int, Any] = {}
         self._groups: list[tuple[Keeper, list[Any]]] = []
         self._room = MOST_OBJECTS
@@ -93,8 +97,10 @@ class Copies(Listener):
             values = [each for each in values if id(each) not in self.before]
         self._add(keeper, values)
 
-    def add_all(self, roots: list[Any], is_opened: Callable[[Any], object] = id) -> set[int]:
-        """Copy the roots and what they hold, the nearest first, and return the ids of those.
+    def add_all(
+        self, path: Path, roots: list[Any], is_opened: Callable[[Any], Any] = id
+    ) -> set[int]:
+        """Copy the roots and their contents, the nearest first, and return all their ids.
 
         `is_opened` is asked of each object whether to look at it.
         """
@@ -112,13 +118,13 @@ class Copies(Listener):
                     self._room -= is_new * (1 + len(held) // _ITEMS_LIKE_AN_OBJECT)
                     inner += held
             level = inner if len(opened) < MOST_OBJECTS else []
+        self.paths |= dict.fromkeys(opened, path)
         return opened
 
     def is_watched(self, value: object) -> bool:
         """Tell whether any change that someone else made to an object during a wait was seen."""
-        return size_of(value) <= _LONGEST_IN_WAITS and id(value) in [
-            id(v) for _, v in self._watched
-        ]
+        is_among_them = any([each is value for _, each in self._watched])
+        return is_among_them and size_of(value) <= _LONGEST_IN_WAITS
 
     def wait_began(self) -> None:
         """Copy the first few objects, unless the callback has work of its own going on."""
@@ -139,11 +145,11 @@ class Copies(Listener):
         self._after = self._copy_everything()
 
     def differences(self) -> dict[int, Difference]:
-        """Find what changed while the callback ran, whoever changed it."""
+        """Find every change that was made while the callback ran, by any thread."""
         return self._compare(self.before, self._after or self._copy_everything())
 
     def changed_by_others(self) -> dict[int, Difference]:
-        """Find what changed during the callback's waits, and what has since it ended."""
+        """Find the changes that were made during the callback's waits or after its end."""
         self._compare_waits()
         now = self._copy_everything()
         for difference in self._compare(self._after or now, now).values():
@@ -196,15 +202,8 @@ class Copies(Listener):
         known.parts.update(difference.parts)
 
 
-@cached_by_class
-def is_looked_into(kind: type) -> bool:
-    """Tell whether it is data, or a class of the user's. A framework's objects go back anyway."""
-    is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
-    return (is_known or not is_a_librarys(kind)) and note_for(kind) is None
-
-
 def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
-    """Group those of the values whose class is wanted."""
+    """Group the values by class, and leave out the classes that are not wanted."""
     kinds = set(filter(is_wanted, set(map(type, values))))
     groups = defaultdict(list)
     for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):

@@ -42,11 +42,11 @@ class FilePosition:
         self._end = self.position_now()
 
     def has_moved_since(self) -> bool:
-        """Whether it has since the callback ended, which shows that someone else is using it."""
+        """Tell whether someone else has moved the file since the callback ended."""
         return self.position_now() != self._end
 
     def rewind(self) -> bool:
-        """Go back to that position, and say whether that could be done."""
+        """Seek to the noted position, and return whether the file is as before."""
         with ignoring(*_CANNOT):
             can_seek = self._start is not None and self.stream.seekable()
             if can_seek and self.was_readable and not self.was_written():
@@ -62,7 +62,7 @@ class FilePosition:
 
 
 def is_readable(stream: Any) -> bool:
-    """Whether it is open for reading. A test tool's standard output is, but no program reads it."""
+    """Tell whether a stream is open for reading. Captured standard output does not count."""
     if stream not in (None, sys.stdout, sys.stderr):
         with ignoring(*_CANNOT):
             return bool(stream.readable())
@@ -76,7 +76,7 @@ def _innermost(stream: Any) -> Any:
 
 
 def _content_mark(stream: Any) -> object:
-    """A value that changes when the content does. No file is read for it."""
+    """Return a value that changes with a stream's content, without reading any file."""
     if stream.writable():
         stream.flush()
     inner = _innermost(stream)
@@ -113,7 +113,7 @@ class Body(io.BufferedIOBase):
             weakref.finalize(self, self._copy.close)
 
     def mark(self) -> Callable[[], None]:
-        """Returns a function that goes back to here, or fails the attempt in which it is called."""
+        """Return a function that seeks to the current position, or else fails the attempt."""
         position, bytes_missed = self._copy.tell(), self._bytes_missed
 
         def go_back() -> None:
@@ -149,10 +149,10 @@ class Body(io.BufferedIOBase):
         return int(self._copy.seek(offset, whence))
 
     def close(self) -> None:
-        """Do nothing. Django closes it after reading the body, and the server closes its own."""
+        """Do nothing. Django closes the body after reading, and the server closes its own."""
 
     def _read(self, method: str, size: int | None) -> bytes:
-        """Read from the copy as far as it goes, and then from the server's stream."""
+        """Read from the copy up to its end, and then from the server's stream."""
         limit = [] if size is None or size < 0 else [size]
         data: bytes = getattr(self._copy, method)(*limit)
         is_whole = len(data) in limit or (method == "readline" and data.endswith(b"\n"))

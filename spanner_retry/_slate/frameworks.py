@@ -5,8 +5,6 @@ Such an object belongs to one request, so it goes back whoever has changed it. `
 any other kind is left alone.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import io
@@ -38,7 +36,7 @@ class Memory:
         self._pending: list[tuple[object, bool]] = []
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
-        """Note those that are of a known kind, and all that they own."""
+        """Copy each value of a known kind, and everything that the value owns."""
         self._pending += [(value, False) for value in values if note_for(type(value))]
         while self._pending:
             value, is_stored = self._pending.pop()
@@ -51,7 +49,7 @@ class Memory:
                 self.own(*self.copy(value), is_stored=is_stored)
 
     def copy(self, container: object) -> list[Any]:
-        """Notes that container alone. Returns its items, unless it had been noted already."""
+        """Copy one container and return its items, or return none if there is a copy already."""
         if id(container) in self._containers:
             return []
         state = ITEMS.copy(container)
@@ -65,15 +63,12 @@ class Memory:
         return id(value) in self.objects or id(value) in self._containers
 
     def own(self, *values: object, is_stored: bool = False) -> None:
-        """Notes what a noted object holds.
+        """Queue the containers and the frameworks' objects that a noted object holds.
 
         What `is_stored`, such as a JSON field's value, goes back even if the user holds it too.
         """
-        self._pending += [
-            (value, is_stored)
-            for value in values
-            if container_base(type(value)) or note_for(type(value))
-        ]
+        owned = [each for each in values if container_base(type(each)) or note_for(type(each))]
+        self._pending += [(each, is_stored) for each in owned]
 
     def restore(self) -> None:
         for step in self.before_restoring:
@@ -98,7 +93,7 @@ _STREAM_NAMES = "file", "_file", "stream"
 def note_for(kind: type) -> Note | None:
     if hasattr(kind, "_sa_class_manager"):
         return _mapped_object
-    return next((_KINDS[name] for name in class_names(kind) if name in _KINDS), None)
+    return next(filter(None, map(_KINDS.get, class_names(kind))), None)
 
 
 @cached_by_class
@@ -107,19 +102,19 @@ def is_stream(kind: type) -> bool:
 
 
 def is_a_file(kind: type) -> bool:
-    """Whether it is a stream or an upload."""
+    """Tell whether a class is a stream's or an upload's."""
     return is_stream(kind) or note_for(kind) is _upload
 
 
 def is_an_instance(value: object) -> bool:
-    """Of a model of either ORM."""
+    """Tell whether a value is an instance of a Django or a SQLAlchemy model."""
     return note_for(type(value)) in (_stored, _mapped_object)
 
 
 def stream_of(value: object) -> object:
-    """The stream of a file or of an upload, and otherwise `None`."""
+    """Return the stream of a file or of an upload, or else `None`."""
     while note_for(type(value)) is _upload:
-        value = next((vars(value)[name] for name in _STREAM_NAMES if name in vars(value)), None)
+        value = next(iter([vars(value)[key] for key in _STREAM_NAMES if key in vars(value)]), None)
     return value if is_stream(type(value)) else None
 
 
@@ -136,14 +131,14 @@ def _plain(memory: Memory, value: object) -> None:
 
 
 def _stored(memory: Memory, value: object) -> None:
-    """A model instance or a session, all of whose contents are written to a store."""
+    """Note a model instance or a session, all of whose contents are written to a store."""
     memory.own(*memory.copy(vars(value)), is_stored=True)
     if container_base(type(value)):
         memory.own(*memory.copy(value), is_stored=True)
 
 
 def _validator(memory: Memory, value: object) -> None:
-    """A form or a serializer. Its clean data goes back even if the function holds that too."""
+    """Note a form or a serializer, and its clean data even if the user holds the same dict."""
     _plain(memory, value)
     memory.own(*map(vars(value).get, ["cleaned_data", "_validated_data"]), is_stored=True)
 
@@ -171,15 +166,14 @@ def _view(memory: Memory, view: object) -> None:
 
 
 def _lazy_object(memory: Memory, lazy: object) -> None:
-    """Note one such as `request.user`. One that stands for a service is not made again."""
+    """Note a lazy object such as `request.user`. A lazy service is not made again."""
     attributes = vars(lazy)
     unloaded = sys.modules["django.utils.functional"].empty
     if attributes["_wrapped"] is not unloaded:
         memory.own(attributes["_wrapped"])
         return
-    sources = [
-        each for each in search([attributes["_setupfunc"]], note_for) if note_for(type(each))
-    ]
+    carried = search([attributes["_setupfunc"]], note_for)
+    sources = [each for each in carried if note_for(type(each))]
     memory.own(*sources)  # The request caches its user too.
 
     def unload() -> None:
@@ -253,7 +247,7 @@ def _upload(memory: Memory, upload: Any) -> None:
 
 
 def _bring_back_if_moved(stream: Any) -> None:
-    """Write an upload's temporary file again if it is gone.
+    """Write an upload's temporary file again, if the file has been moved.
 
     Django's storage takes a large upload by moving its file, which we still have open.
     """
@@ -307,7 +301,7 @@ _DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
 
 
 def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
-    """The roots, what the functions among them carry, and what is in the containers among those."""
+    """List the roots, what functions among them carry, and the contents of the containers."""
     found: list[object] = []
     for value in with_what_functions_carry(roots):
         if container_base(type(value)) is None:
@@ -321,7 +315,7 @@ def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list
 
 
 def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
-    """The roots, and the closures, defaults and bound arguments of the callables among them."""
+    """List the roots, with the closures, defaults and bound arguments of any callables."""
     found: dict[int, object] = {}
     pending: list[Any] = list(roots)
     while pending:

@@ -33,7 +33,7 @@ class Holdings:
         self._callers: list[Holdings] = [] if caller is None else [caller, *caller._callers]
 
     def hold(self, values: list[object], *, to_change: bool) -> None:
-        """Add those objects, and mark as shared any that another call holds too."""
+        """Add the objects, and mark as shared each one that another call holds too."""
         new = dict(zip(map(id, values), values, strict=True))
         with _live.lock:
             self._held |= new

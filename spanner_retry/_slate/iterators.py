@@ -42,17 +42,16 @@ def is_one_shot(value: object) -> bool:
 
 @cached_by_class
 def _can_record(kind: type) -> bool:
-    """Whether `next` is all that there is to it. The groups of `groupby` are one-shot too."""
+    """Tell whether a class offers only `next`. The groups of `groupby` are one-shot too."""
     has_a_next = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
     return has_a_next and kind.__module__ in _BUILT_IN and kind is not itertools.groupby
 
 
 class Recordings:
-    """The recordings of one call. `watch` is entered to read each item from a source."""
+    """The recordings of one call."""
 
-    def __init__(self, callback: Callback, watch: Watch) -> None:
+    def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._watch: Watch | None = watch
         self._by_source: dict[int, Recording] = {}
         self._cells: set[int] = set()  # The ids of those that hold a source.
         self._replaced: set[int] = set()  # The ids of the sources for which a stand-in got through.
@@ -60,8 +59,11 @@ class Recordings:
     def __iter__(self) -> Iterator["Recording"]:
         return iter(list(self._by_source.values()))
 
-    def start(self, survey: Survey, objects: Objects) -> None:
-        """Begin to record the iterators among the arguments and in the closure."""
+    def start(self, survey: Survey, objects: Objects, watch: Watch) -> None:
+        """Begin to record the iterators among the arguments and in the closure.
+
+        `watch` is entered to read each item from a source.
+        """
         assigned = {id(objects.top(change.path)) for change in survey.changes}
         sources = [each for each in self._callback.arguments() if _can_record(type(each))]
         for cell in map(objects.top, survey.cells):
@@ -69,9 +71,7 @@ class Recordings:
                 if _can_record(type(value)) and id(cell) not in assigned:
                     self._cells.add(id(cell))
                     sources.append(value)
-        self._by_source = {
-            id(each): Recording(each, self._watch or nullcontext) for each in sources
-        }
+        self._by_source = {id(each): Recording(each, watch) for each in sources}
 
     def replay(self) -> None:
         """Give the callback new stand-ins, for its next run."""
@@ -91,17 +91,16 @@ class Recordings:
         return is_replaced and not self._by_source[id(value)].may_differ()
 
     def go_on_in_the_closure(self) -> None:
-        """Have the next attempt find those iterators where this one left them."""
+        """Let the closure's iterators go on where the latest attempt stopped."""
         for key in self._by_source.keys() - set(map(id, self._callback.arguments())):
             self._by_source[key].forget_what_was_read()
 
     async def close(self) -> None:
-        self._watch = None  # It leads back here, and a cycle would keep the items alive.
         for recording in self:
             await recording.close()
 
     def _with_stand_ins(self, value: Any, made: dict[int, Any]) -> Any:
-        """`value`, or a copy of it if it is a function whose closure leads to a source."""
+        """Copy a function whose closure leads to a source. Return any other value as is."""
         if type(value) is MethodType:
             function = self._with_stand_ins(value.__func__, made)
             return value if function is value.__func__ else MethodType(function, value.__self__)
@@ -152,7 +151,7 @@ class Recording:
         del self.items[: self.position]
 
     def may_differ(self) -> bool:
-        """Whether an item is itself one-shot, or is a buffer that the source has reused."""
+        """Tell whether an item is itself one-shot, or is a buffer that the source reused."""
         buffers = [id(item) for item in self.items if type(item) in (list, dict, set, bytearray)]
         parts = [part for item in self.items for part in (item if type(item) is tuple else [item])]
         is_reused = len(set(buffers)) < len(buffers) and type(self.source) not in _SELF_CONTAINED
@@ -206,9 +205,8 @@ class _Replay(Generator[Any, Any, Any]):
             if recording.must_read(self._position):
                 try:
                     with recording.watch(recording):
-                        recording.items.append(
-                            next(source) if value is None else source.send(value)
-                        )
+                        item = next(source) if value is None else source.send(value)
+                        recording.items.append(item)
                 except BaseException as error:
                     recording.source_raised(error)
             self._position += 1

@@ -14,7 +14,7 @@ _LOGS = "added_items", "deleted_items"
 
 
 def state_if_free(mapped: object) -> InstanceState[Any] | None:
-    """Return SQLAlchemy's state of an object, unless it belongs to a live session."""
+    """Return SQLAlchemy's state of an object, or `None` if a live session has the object."""
     state: InstanceState[Any] | None = inspect(mapped, raiseerr=False)
     return state if state is not None and state.session is None else None
 
@@ -38,13 +38,13 @@ class MappedState:
 
     @property
     def related(self) -> list[Any]:
-        """The items of its collections, and those that it has gained or lost."""
+        """List the items of the object's collections, and the items gained or lost."""
         changes = [*self._history.values(), *self._unloaded_changes.values()]
         sets = [getattr(each, name) for each in changes if _is_log(each) for name in _LOGS]
         return [*self._collections.values(), *changes, *map(list, sets)]
 
     def restore(self, state: InstanceState[Any]) -> None:
-        """Put the values back, with SQLAlchemy's record of which of them are still unsaved."""
+        """Put the values back, with SQLAlchemy's record of the unsaved changes."""
         if state.session is not None:
             return
         for name in state.manager:
@@ -67,7 +67,7 @@ class MappedState:
         state.expired_attributes = set(expired_attributes)
 
     def difference_from(self, other: "MappedState") -> str | None:
-        """The name of an attribute that differs."""
+        """Name an attribute that differs between two states, if there is one."""
         mine, theirs = self._contents | self._collections, other._contents | other._collections
         names = sorted(mine.keys() | theirs.keys())
         different = [name for name in names if not _is_same(mine.get(name), theirs.get(name))]
@@ -75,7 +75,7 @@ class MappedState:
 
 
 def _is_log(change: object) -> bool:
-    """A collection that is not loaded keeps a log of its changes, which grows in place."""
+    """Tell whether a change is the log, which grows in place, of an unloaded collection."""
     return type(change).__module__.startswith("sqlalchemy.") and hasattr(change, _LOGS[0])
 
 
@@ -90,7 +90,7 @@ def _copy_changes(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contents_of(value: Any) -> Any:
-    """Copy a column's value if it can be changed in place, as JSON and arrays can."""
+    """Copy a column's value, if the value can change in place as JSON and arrays can."""
     if isinstance(value, dict) and keeps_items_inside(type(value)):
         return _Inside(copy.deepcopy(dict(dict.items(value))), copy.deepcopy(vars(value)))
     for kind in dict, list, set:

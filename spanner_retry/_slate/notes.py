@@ -7,6 +7,7 @@ leads to. Those are copied, and so is a part of whatever else the function was g
 import enum
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -41,51 +42,41 @@ class Rule(NamedTuple):
 
     @property
     def names_its_part(self) -> bool:
-        """Whether the code spells out the attribute or the key."""
+        """Tell whether the code spells out the attribute or the key."""
         part = self.change.part
         return part != EVERY_ATTRIBUTE and getattr(part, "key", None) is not MISSING
 
 
+@dataclass(eq=False, repr=False)
 class Notes:
-    """The rules and the copies of one attempt.
+    """The rules and the copies of one attempt."""
 
-    `is_a_frameworks` says which objects are put back in any case, with a request's.
-    """
-
-    def __init__(
-        self,
-        survey: Survey,
-        objects: Objects,
-        copies: Copies,
-        is_a_frameworks: Callable[[object], bool],
-    ) -> None:
-        self.survey = survey
-        self.objects = objects
-        self.copies = copies
-        self.rules: list[Rule] = []
-        self.variables: dict[int, Path] = {}  # By the id of an object, one that leads to it.
-        # The ids of what code that we do not read may get. That is the function's own data if the
-        # code may be the user's, its records if it is a library's, and also any shared list.
-        self.exposed: set[int] = set()
-        self.exposed_to_a_library: set[int] = set()
-        self.exposed_and_shared: set[int] = set()
-        self._is_a_frameworks = is_a_frameworks
-        self._assigned: set[int] = set()  # The objects that the function assigns attributes of.
+    survey: Survey
+    objects: Objects
+    copies: Copies
+    is_a_frameworks: Callable[[object], bool]  # Such an object goes back with its request.
+    rules: list[Rule] = field(default_factory=list)
+    # The ids of what code that we do not read may get. That is the function's own data if the
+    # code may be the user's, its records if it is a library's, and also any shared list.
+    exposed: set[int] = field(default_factory=set)
+    exposed_to_a_library: set[int] = field(default_factory=set)
+    exposed_and_shared: set[int] = field(default_factory=set)
+    _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
 
     def note_everything(self) -> None:
-        """Copy what the function may change, and then what else it was given."""
+        """Copy what the function may change, and then the rest of its data."""
         self._note(self.objects, lambda _: True)
         for path in self.survey.cells + self.survey.given:
-            self.variables |= dict.fromkeys(self.copies.add_all(self.objects.at(path)), path)
+            self.copies.add_all(path, self.objects.at(path))
 
     def note_items(self, iterator: object, items: list[Any]) -> None:
-        """Note an iterator's items, as if the function had been given a list of them."""
+        """Note an iterator's items, as if the function had been given a list."""
         variables = [path for path in self.survey.given if self.objects.top(path) is iterator]
         objects = self.objects.with_value(variables, items)
         self._note(objects, lambda path: bool(path.steps) and objects.top(path) is items)
 
     def only_overwrites(self, change: Change) -> bool:
-        """Tell whether the code assigns a part of an object without having looked at it."""
+        """Tell whether the code assigns a part of an object without reading the object."""
         is_read = change.is_read_first or way_of(change.path) in self.survey.inspected_first
         return change.how is How.ASSIGNS and not is_read
 
@@ -100,24 +91,25 @@ class Notes:
 
     def _note_exposed(self, path: Path, objects: Objects) -> None:
         """Copy what is handed to code that we do not read."""
-        values, copies = objects.sample(path)[:MOST_OBJECTS], self.copies
+        values = objects.sample(path)[:MOST_OBJECTS]
         buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
         self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
         is_own = path.root.role is not Role.SHARED and not is_behind_a_service(path, objects)
         if self.survey.exposed[path]:
-            self.exposed_and_shared |= (reached := copies.add_all(values))
-            self.exposed |= copies.add_all(values, lambda v: is_own and not is_a_service(v, path))
-        else:
-            records = [each for each in values if is_own and is_record(type(each))]
-            reached = copies.add_all(records, lambda each: is_data(type(each)))
-            self.exposed_to_a_library |= reached
-        self.variables |= dict.fromkeys(reached, path)
+            self.exposed_and_shared |= self.copies.add_all(path, values)
+            if is_own:
+                self.exposed |= self.copies.add_all(
+                    path, values, lambda v: not is_a_service(v, path)
+                )
+        elif is_own:
+            records = [each for each in values if is_record(type(each))]
+            self.exposed_to_a_library |= self.copies.add_all(path, records, _is_data)
 
     def _note_change(self, change: Change, objects: Objects) -> None:
         path = change.path
         values = objects.at(path)
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
-        if owners and self._is_a_frameworks(owners[0]):  # An ORM's collection goes back with it.
+        if owners and self.is_a_frameworks(owners[0]):  # An ORM's collection goes back with it.
             values = [each for each in values if type(each) is container_base(type(each))]
         self._add_rules(change, values, objects)
         for length, step in enumerate(path.steps):
@@ -134,7 +126,7 @@ class Notes:
         is_an_attribute = type(step) is Attribute
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
         for kind, alike in by_class(values, lambda _: True).items():
-            alike = [each for each in alike if not self._is_a_frameworks(each)]
+            alike = [each for each in alike if not self.is_a_frameworks(each)]
             if not is_an_attribute and keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in fields_of(each).values()]
                 self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)
@@ -151,7 +143,7 @@ class Notes:
             self.rules.append(Rule(change, alike, part, treatment, id(objects.top(change.path))))
 
     def _treatment_of(self, change: Change, kind: type, objects: Objects) -> Treatment:
-        """Decide by whose data it is, and by whether we can write to it."""
+        """Choose a treatment by who owns the data, and by whether we can write the class."""
         path, keeper = change.path, keeper_of(kind)
         if path.root.role is Role.SHARED or keeper is QUEUE:
             return Treatment.LEAVE
@@ -169,6 +161,10 @@ class Notes:
         if is_a_cache or keeps_items_inside(kind) or self.only_overwrites(change):
             return Treatment.LEAVE
         return Treatment.REFUSE
+
+
+def _is_data(value: object) -> bool:
+    return is_data(type(value))
 
 
 def _is_a_shared_attribute(change: Change, kind: type, objects: Objects) -> bool:

@@ -67,6 +67,7 @@ def awaited_in_steps(
     except StopIteration as end:
         return end.value
     finally:
+        variables.pass_on()
         del value  # An error leads back to this frame.
 
 

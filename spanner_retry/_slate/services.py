@@ -6,13 +6,15 @@ is also left alone if it holds an iterator: that cannot go back, and half an obj
 """
 
 from collections.abc import Set
+from types import CellType, SimpleNamespace
 
 from .._runtime.callables import cached_by_class, class_names
-from .._runtime.code.binding import Objects, Role, is_data
+from .._runtime.code.binding import Objects, Role, is_a_librarys, is_data
 from .._runtime.code.paths import Attribute, Path
 from .._runtime.objects import fields_of
 from .frameworks import is_a_file, note_for
 from .iterators import ENDLESS, is_one_shot
+from .states import keeps_items_inside
 
 _LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 
@@ -29,7 +31,7 @@ def ordinary_owners(path: Path, objects: Objects) -> list[object]:
 
 
 def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozenset()) -> bool:
-    """Tell whether a path goes through a service, other than those whose ids are given."""
+    """Tell whether a path goes through a service whose id is not in `but_not`."""
     owners = ordinary_owners(path, objects)
     return any([is_a_service(each, path) for each in owners if id(each) not in but_not])
 
@@ -52,6 +54,13 @@ def is_built_to_share(value: object) -> bool:
 
 def _may_run_out(value: object) -> bool:
     return is_one_shot(value) and type(value) not in ENDLESS and not is_a_file(type(value))
+
+
+@cached_by_class
+def is_looked_into(kind: type) -> bool:
+    """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
+    is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
+    return (is_known or not is_a_librarys(kind)) and note_for(kind) is None
 
 
 @cached_by_class

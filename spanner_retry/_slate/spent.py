@@ -26,11 +26,9 @@ _DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
 
 
 def files_it_uses(survey: Survey, objects: Objects) -> list[tuple[Path, Any]]:
-    """The readable files and uploads that the function's code leads to, whoever holds them."""
-    found = []
-    for path in survey.used:
-        found += [(path, each) for each in _files_on(path, objects) if is_readable(stream_of(each))]
-    return found
+    """List the readable streams that the function's code leads to, with any owner."""
+    found = [(path, stream_of(each)) for path in survey.used for each in _files_on(path, objects)]
+    return [(path, stream) for path, stream in found if is_readable(stream)]
 
 
 def files_behind_a_memo(notes: Notes) -> set[int]:
@@ -84,7 +82,7 @@ def check_nothing_is_spent(
 def _consumed(
     survey: Survey, objects: Objects, files: Mapping[int, FilePosition]
 ) -> list[tuple[Path, Any]]:
-    """The files and the iterators that the function may have read from, and does not make anew."""
+    """List the files and iterators that the function may read, and does not make anew."""
     found = [(path, each) for path in survey.loops for each in _objects(path, objects)]
     for path, names, method_call, _ in survey.touches:
         if method_call is not None:
@@ -94,9 +92,8 @@ def _consumed(
         elif _is_its_own(path, objects):
             found += [(path, each) for each in everything_in(_objects(path, objects))]
         else:
-            found += [
-                (path, each) for each in _objects(path, objects) if _is_drained(each, names, files)
-            ]
+            values = _objects(path, objects)
+            found += [(path, each) for each in values if _is_drained(each, names, files)]
     kinds = {type(each): each for _, each in found}
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
     anew = [change for change in _assignments(survey) if not change.is_read_first]
@@ -110,7 +107,7 @@ def _consumed(
 
 
 def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
-    """Whether to assume so, if a function of one of those names is handed it.
+    """Tell whether a function with a name in `by` is likely to use up a shared source.
 
     `next` only draws from an iterator, as from a source of ids, and a constructor only keeps it.
     A file that has grown is a log.
@@ -122,7 +119,7 @@ def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosi
 
 
 def _started_anew(survey: Survey, objects: Objects) -> set[int]:
-    """The ids of the streams that the function puts at a fixed position before it reads them."""
+    """Find the ids of the streams that the function seeks in before its first read."""
     is_first_moved: dict[int, bool] = {}
     for touch in sorted(survey.touches, key=lambda touch: touch.order):
         moves = _goes_to_a_fixed_position(touch)
@@ -158,5 +155,5 @@ def _objects(path: Path, objects: Objects) -> list[Any]:
 
 
 def _is_its_own(path: Path, objects: Objects) -> bool:
-    """Tell whether it was given, and is not kept by an ordinary object."""
+    """Tell whether a path starts at the function's own data and passes no ordinary object."""
     return path.root.role is not Role.SHARED and not ordinary_owners(path, objects)

@@ -54,12 +54,9 @@ def changed_parts(one: Any, other: Any) -> set[Any]:
     is_alike = len(one) == len(other) and (type(one) is range or all(map(is_same, one, other)))
     if not (isinstance(one, dict) and isinstance(other, dict)):
         return set() if is_alike else {EVERYTHING}
-    if is_alike:  # The keys are the same, so the user's `__hash__` runs only for one that changed.
-        return {
-            key
-            for (key, old), new in zip(one.items(), other.values(), strict=True)
-            if not is_same(old, new)
-        }
+    if is_alike:  # The keys are the same, so the user's `__hash__` runs only for a changed item.
+        triples = zip(one, one.values(), other.values(), strict=True)
+        return {key for key, old, new in triples if not is_same(old, new)}
     keys = one.keys() | other.keys()
     changed = {key for key in keys if not is_same(one.get(key, MISSING), other.get(key, MISSING))}
     return changed or keys  # If no value has changed, their order has.
@@ -97,7 +94,7 @@ def replace_items(container: Any, old: list[Any], new: list[Any]) -> None:
 
 
 def _restore_items(container: Any, state: Any, keys: Parts) -> None:
-    """Put back a sequence's items, or those of a dict that are under `keys`."""
+    """Put back a sequence's items, or a dict's items under `keys`."""
     base, now = container_base(type(container)), _copy_items(container)
     if type(now) is list:
         replace_items(container, now, state)
@@ -107,9 +104,8 @@ def _restore_items(container: Any, state: Any, keys: Parts) -> None:
             base.__setitem__(container, key, state[key])
         else:
             base.pop(container, key, None)
-    if [key for key in base.keys(container) if key in state] != [
-        key for key in state if base.__contains__(container, key)
-    ]:
+    order = [key for key in base.keys(container) if key in state]
+    if order != [key for key in state if base.__contains__(container, key)]:
         for key in state:  # A key that was removed has lost its place.
             with ignoring(KeyError):
                 base.__setitem__(container, key, base.pop(container, key))
@@ -130,7 +126,7 @@ def _copy_inner_fields_too(value: object) -> _Fields:
 
 
 def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
-    """Put back those attributes, past any setter."""
+    """Put back the named attributes, past any setter."""
     slots, are_set = slots_of(type(value)), fields_of(value).get(_FIELDS_SET, set())
     for name in names:
         namespace = [*[n for n in inner_namespaces(value) if name in n], namespace_of(value)][0]
@@ -164,7 +160,7 @@ def _copy_buffer(stream: Any) -> dict[str, Any]:
 
 
 def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
-    """Put back a buffer's contents. Its position goes back with those of all other files."""
+    """Put back a buffer's contents. The position goes back with every other file's."""
     if state and not stream.closed:
         stream.seek(0)
         stream.truncate()
@@ -173,14 +169,13 @@ def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
 
 ITEMS = Keeper(_copy_items, _restore_items)
 LENGTH = Keeper(lambda each: range(size_of(each)), None)
-CELL = Keeper(_copy_cell, _restore_cell)
 BUFFER = Keeper(_copy_buffer, _restore_buffer)
 QUEUE = Keeper(lambda each: range(each.qsize()), None)
 _BY_CLASS: dict[type, Keeper] = {
     dict: ITEMS._replace(copy=dict.copy),
     list: ITEMS._replace(copy=list.copy),
     bytearray: ITEMS,
-    CellType: CELL,
+    CellType: Keeper(_copy_cell, _restore_cell),
     io.BytesIO: BUFFER,
     io.StringIO: BUFFER,
 }
@@ -204,11 +199,11 @@ def keeper_of(kind: type) -> Keeper | None:
 
 
 def holds_items(kind: type) -> bool:
-    """Tell whether we copy the items of its instances, as opposed to their attributes."""
+    """Tell whether we copy the items of a class's instances, and not their attributes."""
     return bool(container_base(kind)) or kind in _BY_CLASS or keeper_of(kind) is QUEUE
 
 
 @cached_by_class
 def keeps_items_inside(kind: type) -> bool:
-    """Tell whether its items may be in a container that is one of its attributes."""
+    """Tell whether a class may keep its items in a container among its attributes."""
     return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)

@@ -8,17 +8,7 @@ import builtins
 from typing import NamedTuple
 
 from .._runtime.code.binding import Lookup, Role
-from .._runtime.code.paths import (
-    ANY,
-    EACH,
-    EVERY_ATTRIBUTE,
-    WHOLE,
-    Attribute,
-    Item,
-    Path,
-    Result,
-    Step,
-)
+from .._runtime.code.paths import ANY, EACH, EVERY_ATTRIBUTE, WHOLE, Attribute, Item, Path, Step
 from .._runtime.code.scanning import (
     CHANGING_METHODS,
     TAKES_A_HOOK,
@@ -85,12 +75,12 @@ class Survey:
 
 
 def way_of(path: Path) -> Way:
-    """Return what is equal for two bound paths that go the same way, in whichever functions."""
+    """Return a key that is equal for two bound paths to one place, from any functions."""
     return path.root.source, path.steps
 
 
 def survey_code(walk: Walk) -> Survey:
-    """Survey a function. If its code cannot be read, or not within the budget, assume the worst."""
+    """Survey a function, or assume the worst if its code is unreadable or too long."""
     walk.follows_constructors = True
     with ignoring(Exception):
         return _Surveyor(walk).read()
@@ -133,16 +123,15 @@ class _Surveyor:
     def finish(self) -> Survey:
         """Work out what can be told only once every function has been read."""
         survey = self.survey
-        changes = [each for each in survey.changes if each.path.root.built_from is None]
+        changes = [each for each in survey.changes if _is_from_outside(each.path)]
         survey.changes = sorted(map(self._with_its_reads, changes), key=lambda each: each.order)
-        survey.touches = [each for each in survey.touches if each.path.root.built_from is None]
+        survey.touches = [each for each in survey.touches if _is_from_outside(each.path)]
         used = [*survey.loops, *[each.path for each in survey.touches]]
         for path, is_unknown in survey.exposed.items():
             if path.root.role is Role.SHARED:
-                steps: list[Step] = (
-                    [EACH, EVERY_ATTRIBUTE] if is_unknown and not path.root.is_global else [EACH]
-                )
-                used += filter(None, map(path.then, steps))
+                used += filter(None, [path.then(EACH)])
+                if is_unknown and not path.root.is_global:
+                    used += filter(None, [path.then(EVERY_ATTRIBUTE)])
         survey.used = list(dict.fromkeys(used))
         reached = {each.path: each.method_call is not None for each in survey.touches}
         for path in [change.path for change in survey.changes]:
@@ -153,14 +142,14 @@ class _Surveyor:
         return survey
 
     def hand_on(self, passed: list[Path], names: frozenset[str], *, is_unknown: bool) -> None:
-        """Note that code which we do not read is handed the objects on those paths."""
+        """Record that code which we do not read gets the objects on the paths."""
         if names.isdisjoint(_ONLY_LOOKS):
             for path in [path._replace(wraps=0) for path in passed]:
                 self._expose(path, is_unknown)
                 self.survey.touches.append(Touch(path, names, None, self._order))
 
     def _expose(self, path: Path, is_unknown: bool) -> None:
-        if path.root.built_from is None:
+        if _is_from_outside(path):
             self.survey.exposed[path] = is_unknown or self.survey.exposed.get(path, False)
 
     def _with_its_reads(self, change: Change) -> Change:
@@ -171,7 +160,7 @@ class _Surveyor:
         return change._replace(is_read_first=change.is_read_first or is_read)
 
     def _add(self, scopes: list[Scope]) -> None:
-        """Queue those functions, which are called by the step that is being read."""
+        """Queue the functions that the current step calls."""
         for scope in scopes:
             if scope in self._called_at:
                 continue
@@ -182,7 +171,7 @@ class _Surveyor:
                 self.survey.cells += [cell for name, cell in scope.cells.items() if name != "self"]
 
     def _read(self, scope: Scope) -> None:
-        """Add what one function does, and queue the user's functions that it calls."""
+        """Add what one function does, and queue its callees among the user's functions."""
         survey, uses = self.survey, scope.uses
         self._read_first.update(map(way_of, scope.bound(uses.read_first)))
         survey.inspected_first.update(map(way_of, scope.bound(uses.inspected_first | uses.loops)))
@@ -198,12 +187,12 @@ class _Surveyor:
             self._read_call(scope, number, call)
         loops = [path for path in scope.bound(uses.loops) if not path.wraps]
         for path in [path for path in loops if path.root.role is not Role.NOTHING]:
-            survey.loops += [path] if path.root.built_from is None else []
+            survey.loops += [path] if _is_from_outside(path) else []
             for method in "__iter__", "__aiter__":
                 self._add(scope.enter_method(Lookup(path, method), Arguments()))
 
     def _read_store(self, scope: Scope, store: Store) -> None:
-        """Add one change, or else follow it into the setter of a property."""
+        """Add one change, or else queue the setter of the property that is assigned."""
         part = scope.bound_step(store.part)
         takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
         clears = part == WHOLE and not store.is_conditional
@@ -212,26 +201,25 @@ class _Surveyor:
             if type(part) is Attribute:
                 setters = scope.enter_method(Lookup(path, part.name, None, "fset"), Arguments())
             self._add(setters)
-            if not (setters or path.wraps):
-                self.survey.changes.append(
-                    Change(path, part, store.how, self._order, takes, clears)
-                )
+            if not setters:
+                change = Change(path, part, store.how, self._order, takes, clears)
+                self.survey.changes.append(change)
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
-        """Add what one call may change, and follow it or else note what it is handed."""
+        """Add what one call may change. Queue the callee, or else expose the arguments."""
         names = call.names
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         receivers = scope.receivers(call)
+        methods = [(path, method) for path, method in receivers if method]
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
-            used = [path for path in passed if not path.root.is_global]
-            self.survey.touches += [
-                Touch(p._replace(wraps=0), names, None, self._order) for p in used
-            ]
+            used = [path._replace(wraps=0) for path in passed if not path.root.is_global]
+            self.survey.touches += [Touch(path, names, None, self._order) for path in used]
             return
-        self._note_methods(receivers, call)
+        for path, method in methods:
+            self._note_method(path, method, call)
         if call.args and not names.isdisjoint(_ASSIGNS | _CHANGES):
             part = EVERY_ATTRIBUTE if names & _ASSIGNS else ANY
-            for path in [path for path in scope.bound(call.args[0]) if not path.wraps]:
+            for path in scope.bound(call.args[0]):
                 change = Change(path, part, How.CALLS, self._order, bool(names & _TAKES))
                 self.survey.changes.append(change)
         # A global that is passed nothing can lead only to what is shared. That is seldom far.
@@ -243,13 +231,13 @@ class _Surveyor:
         if number in scope.followed:
             return
         is_unknown = bool(callees) or self._is_unknown(scope, call)  # A constructor may keep it.
-        for path in [path for path, method in receivers if method]:
+        for path, _ in methods:
             self._expose(path, is_unknown)
         self.hand_on(passed, frozenset(["__init__"]) if callees else names, is_unknown=is_unknown)
         self._read_functions_passed(scope, number, call)
 
     def _is_unknown(self, scope: Scope, call: CallSite) -> bool:
-        """Tell whether a call that was not followed may be of the user's code all the same."""
+        """Tell whether a call that was not followed may still run the user's code."""
         if call.method in _BUILT_IN_METHODS:
             return False
         answers = map(self._walk.objects.look_up, scope.lookups(call))
@@ -260,32 +248,26 @@ class _Surveyor:
 
     def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
         """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
-        if call.names & _ONLY_LOOKS or _builds_a_hook(scope, number):
+        if call.names & _ONLY_LOOKS or scope.uses.builds_a_hook(number):
             return
         for path in call.passed:
             callback = call.callback(path)
-            receivers = scope.receivers(callback)
-            methods = [
-                (p, m) for p, m in receivers if m in CHANGING_METHODS or m.startswith("read")
-            ]
-            self._note_methods(methods, callback)
+            for receiver, method in scope.receivers(callback):
+                if method in CHANGING_METHODS or method.startswith("read"):
+                    self._note_method(receiver, method, callback)
             self._add(scope.callees_of(callback))
 
-    def _note_methods(self, receivers: list[tuple[Path, str]], call: CallSite) -> None:
-        survey = self.survey
-        for path, method in receivers:
-            is_of_a_queue = method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args)
-            if method in CHANGING_METHODS or is_of_a_queue:
-                takes = is_of_a_queue or method in TAKING_METHODS
-                clears = method == "clear" and not call.is_conditional
-                survey.changes.append(Change(path, ANY, How.CALLS, self._order, takes, clears))
-            if method == "set":
-                survey.context_variables.append(path)
-            if method:
-                survey.touches.append(Touch(path, frozenset([method]), call, self._order))
+    def _note_method(self, path: Path, method: str, call: CallSite) -> None:
+        is_of_a_queue = method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args)
+        if method in CHANGING_METHODS or is_of_a_queue:
+            takes = is_of_a_queue or method in TAKING_METHODS
+            clears = method == "clear" and not call.is_conditional
+            self.survey.changes.append(Change(path, ANY, How.CALLS, self._order, takes, clears))
+        if method == "set":
+            self.survey.context_variables.append(path)
+        self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
 
 
-def _builds_a_hook(scope: Scope, number: int) -> bool:
-    """Tell whether the result of that call, such as a `partial`, is queued as a hook."""
-    hooks = [call for call in scope.uses.calls.values() if not TAKES_A_HOOK.isdisjoint(call.names)]
-    return any([path.root == Result(number) for call in hooks for path in call.passed])
+def _is_from_outside(path: Path) -> bool:
+    """Tell whether a path leads to neither an object nor a container that the function makes."""
+    return path.root.built_from is None and not path.wraps

@@ -7,14 +7,14 @@ back only if the two agree, and nothing shows that someone else changed it.
 import sys
 from collections import Counter, defaultdict, deque
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._runtime.callables import printable
 from .._runtime.code.binding import is_data
 from .._runtime.code.paths import Item, Path
 from .._runtime.code.scanning import How
 from .._runtime.objects import container_base, member_of
-from .copies import Difference
+from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
 from .states import EVERYTHING, holds_items
@@ -24,14 +24,6 @@ RETURN_IT = "Return the new value from the function instead, or undo the change 
 
 class CannotRerun(Exception):
     """The problem, and the fix."""
-
-
-class Undo(NamedTuple):
-    """A change that goes back. `guessed` has the parts that another thread may have changed."""
-
-    name: str
-    difference: Difference
-    guessed: set[Any]
 
 
 class Verdict:
@@ -44,7 +36,7 @@ class Verdict:
     def __init__(
         self, notes: Notes, shared: set[int], left_to_a_hook: set[int], *, may_undo: bool
     ) -> None:
-        self.undos: list[Undo] = []
+        self.undos: list[Difference] = []
         self.stayed: list[Difference] = []  # Whoever changed it.
         self.own_that_stayed: list[Difference] = []
         self.given = notes.copies.before.keys()  # The ids of all that was copied.
@@ -56,11 +48,12 @@ class Verdict:
             for value in rule.values:
                 self._rules[id(value)].append(rule)
         by_others = notes.copies.changed_by_others()
-        self.had_company = not all([each.is_of_numbers() for each in by_others.values()])
-        for key, difference in self._differences.items():
-            holders = {key, *[rule.top for rule in self._rules[key]]}
-            if not self._rules[key] and key in notes.variables:
-                holders.add(id(notes.objects.top(notes.variables[key])))
+        self.had_company = not are_of_numbers(by_others.values())
+        for key, found in self._differences.items():
+            rules = self._rules[key]
+            path = rules[0].change.path if rules else notes.copies.paths[key]
+            difference = found._replace(name=_quoted(path))
+            holders = {key, *([rule.top for rule in rules] or [id(notes.objects.top(path))])}
             if holders.isdisjoint(left_to_a_hook):
                 anothers = by_others[key].parts if key in by_others else set()
                 is_shared = EVERYTHING in anothers or not holders.isdisjoint(shared)
@@ -73,22 +66,18 @@ class Verdict:
             if rule.treatment is not Treatment.LEAVE and rule.top not in self._not_its_own:
                 self._check_is_visible(rule)
         for difference in self.stayed:
-            self._check_nothing_was_taken(difference)
+            was_taken = self._was_swapped if difference.is_keyed else self._was_drained
+            if was_taken(difference):
+                raise _was_taken(difference.name)
         for difference in self.own_that_stayed:
             self._check_may_stay(difference)
 
     def is_a_sum(self, value: object, part: object) -> bool:
-        """Tell whether the code does `+=` or the like on that part of an argument, and no more."""
+        """Tell whether the code changes a part of an argument only by `+=` or the like."""
         rules = [r for r in self._rules[id(value)] if r.treatment is not Treatment.LEAVE]
-        hows = {
-            r.change.how for r in rules if r.covers(part) and not r.change.path.root.is_enclosed
-        }
+        changes = [rule.change for rule in rules if rule.covers(part)]
+        hows = {change.how for change in changes if not change.path.root.is_enclosed}
         return How.ASSIGNS not in hows and not hows.isdisjoint([How.AUGMENTS, How.IN_PLACE])
-
-    def name_of(self, value: object) -> str:
-        """Name, for a message, the variable that leads to an object."""
-        rules = self._rules[id(value)]
-        return _quoted(rules[0].change.path if rules else self._notes.variables[id(value)])
 
     def _may_be_its_own(self, value: object) -> bool:
         """Tell whether the code may have changed an object, or nothing else can have."""
@@ -97,7 +86,7 @@ class Verdict:
         return bool(self._rules[key]) or is_exposed or notes.copies.is_watched(value)
 
     def _divide(self, difference: Difference, anothers: set[Any], may_undo: bool) -> None:
-        """Sort the changed parts of one object into those that go back and those that stay."""
+        """Decide which changed parts of one object go back, and which stay."""
         undone, guessed, own = set(), set(), difference.parts - anothers
         # Once another thread has changed one key, a rule for any key may be about theirs.
         rules = self._rules[id(difference.value)]
@@ -107,18 +96,16 @@ class Verdict:
             treatments = {rule.treatment for rule in fitting}
             if Treatment.PUT_BACK in treatments and Treatment.REFUSE not in treatments:
                 undone.add(part)
-                is_named = (any if difference.is_keyed else all)(
-                    [r.names_its_part for r in fitting]
-                )
+                named = [rule.names_its_part for rule in fitting]
+                is_named = any(named) if difference.is_keyed else all(named)
                 if not (is_named or fitting[0].change.clears):
                     guessed.add(part)
         if undone:
-            name = self.name_of(difference.value)
-            self.undos.append(Undo(name, difference._replace(parts=undone), guessed))
+            self.undos.append(difference._replace(parts=undone, guessed=guessed))
         if difference.parts - undone:
-            self.stayed.append(difference._replace(parts=difference.parts - undone))
+            self.stayed.append(difference.at(difference.parts - undone))
         if own - undone:
-            self.own_that_stayed.append(difference._replace(parts=own - undone))
+            self.own_that_stayed.append(difference.at(own - undone))
 
     def _check_is_visible(self, rule: Rule) -> None:
         """Refuse if the code reads and then changes a part that only its object can reach."""
@@ -131,28 +118,24 @@ class Verdict:
         if is_hidden or type(rule.change.part) is Item:
             raise _cannot_undo(_quoted(rule.change.path))
 
-    def _check_nothing_was_taken(self, difference: Difference) -> None:
-        """Refuse if the attempt took items out of a shared list, and they are still out."""
-        rules, now = self._rules[id(difference.value)], difference.keeper.copy(difference.value)
-        if difference.is_keyed:  # As in `batch, self.pending = self.pending, []`.
-            swapped = {rule.part for rule in rules if rule.change.is_read_first} & difference.parts
-            lists = [(difference.before.get(part), now.get(part)) for part in swapped]
-            was_taken = any(
-                [
-                    _has_only_lost(list(self._notes.copies.before.get(id(old), old)), list(new))
-                    for old, new in lists
-                    if {type(old), type(new)} <= {list, deque}
-                ]
-            )
-        else:
-            takes = [rule.change.part for rule in rules if rule.change.takes]
-            was_taken = bool(
-                _lost(difference.before, difference.after) & _lost(difference.before, now)
-            )
-            if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
-                was_taken &= bool(takes) and _has_only_lost(difference.before, now)
-        if was_taken:
-            raise _was_taken(self.name_of(difference.value))
+    def _was_drained(self, difference: Difference) -> bool:
+        """Tell whether the attempt took items out of a shared list, and they are still out."""
+        before, now = difference.before, difference.now()
+        changes = [rule.change for rule in self._rules[id(difference.value)]]
+        takes = [change.part for change in changes if change.takes]
+        if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
+            return bool(takes and _lost(before, difference.after)) and _has_only_lost(before, now)
+        return bool(_lost(before, difference.after) & _lost(before, now))
+
+    def _was_swapped(self, difference: Difference) -> bool:
+        """Tell whether the attempt took items, as `batch, self.todo = self.todo, []` does."""
+        rules, now = self._rules[id(difference.value)], difference.now()
+        for part in {rule.part for rule in rules if rule.change.is_read_first} & difference.parts:
+            old, new = difference.before.get(part), now.get(part)
+            items = self._notes.copies.before.get(id(old), old)
+            if {type(old), type(new)} <= {list, deque} and _has_only_lost([*items], [*new]):
+                return True
+        return False
 
     def _check_may_stay(self, difference: Difference) -> None:
         """Refuse a change that a rule forbids, or that unread code may have made."""
@@ -160,7 +143,7 @@ class Verdict:
         is_refused = any([r.treatment is Treatment.REFUSE for r in rules])
         if is_refused and type(value) is CellType:
             raise CannotRerun(
-                f"An aborted attempt tested {self.name_of(value)} and then assigned it, and may or "
+                f"An aborted attempt tested {difference.name} and then assigned it, and may or "
                 "may not mean to keep that, so it cannot be run again",
                 RETURN_IT,
             )
@@ -168,13 +151,12 @@ class Verdict:
         parts = [part for part in parts if not _is_a_memo(difference, part)]
         notes, key = self._notes, id(value)
         is_public = any([_is_public(value, part) for part in parts])
-        if is_refused or (parts and key in notes.exposed):
-            raise _cannot_undo(self.name_of(value))
-        if is_public and key in notes.exposed_to_a_library:
-            raise _cannot_undo(self.name_of(value))
+        is_by_a_library = is_public and key in notes.exposed_to_a_library
+        if is_refused or is_by_a_library or (parts and key in notes.exposed):
+            raise _cannot_undo(difference.name)
         is_a_shared_list = parts == [EVERYTHING] and key in notes.exposed_and_shared
         if is_a_shared_list and _has_only_lost(difference.before, difference.after):
-            raise _was_taken(self.name_of(value))
+            raise _was_taken(difference.name)
 
 
 def _lost(before: Any, after: Any) -> set[int]:

@@ -72,15 +72,14 @@ class Work(Listener):
         return True
 
     def size(self) -> int:
-        """Count the rows that it wrote, its statements of DML and its hooks."""
+        """Count the attempt's written rows, statements of DML and hooks."""
         rows = sum(len(_rows_of(mutation)) for mutation in self._mutations)
         return rows + len(self._statements()) + len(self.hooks)
 
     def numbers(self, but_not_in: Container[int]) -> Counter[str]:
-        """Count the numbers in it, but not those inside the objects with the given ids."""
-        return Counter(
-            m["number"] for line in self.lines(but_not_in) for m in _TOKEN.finditer(line)
-        )
+        """Count each number in the work, apart from any in an object with a given id."""
+        lines = self.lines(but_not_in)
+        return Counter([found["number"] for line in lines for found in _TOKEN.finditer(line)])
 
     def lines(self, but_not_in: Container[int] = ()) -> list[str]:
         """Describe each write, each hook and the result."""
@@ -100,7 +99,7 @@ class Work(Listener):
 
 
 def _text_of(values: list[Any]) -> str:
-    """List the plain values among those, and in the containers and the records among them."""
+    """Join the plain values into a text, with the contents of containers and records."""
     texts = []
     for value in everything_in(values, most=_MOST_VALUES):
         kind = type(value)

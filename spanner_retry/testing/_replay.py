@@ -24,7 +24,7 @@ from .._slate.work import Work, without_noise
 
 
 def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> list[str]:
-    """Turn the replay on. The list that it returns gets a message for each rerun that differs."""
+    """Turn the replay on, and return a list that gets a message for each rerun that differs."""
     differences: list[str] = []
     monkeypatch.setattr(SEAM, "rewrite_call", functools.partial(_replayed, differences))
     for module, asynchronous in ("session", False), ("_async.session", True):
@@ -52,7 +52,7 @@ def _replayed(
 def _replaying(
     run_in_transaction: Callable[..., Any], asynchronous: bool, differences: list[str]
 ) -> Callable[..., Any]:
-    """Wrap the client's own `run_in_transaction`, for code that still calls it."""
+    """Wrap the client's own `run_in_transaction`, for code that has not migrated."""
 
     def run(session: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("timeout_secs") != 0:  # That means one attempt.
@@ -83,7 +83,7 @@ class _WorkAndReads(Work):
             self.reads[question] = self.reads.get(question, "") + text
 
     def saw_a_rival(self, first: "_WorkAndReads") -> bool:
-        return any(first.reads.get(question, text) != text for question, text in self.reads.items())
+        return any([first.reads.get(asked, text) != text for asked, text in self.reads.items()])
 
 
 class _Replay:
@@ -130,7 +130,7 @@ class _Replay:
         return error
 
     def _is_the_first(self, work: _WorkAndReads, txn: Any, result: object) -> bool:
-        """Record a run that has returned, and compare it if it is not the first."""
+        """Record a run that has returned, and compare any later run with the first."""
         work.returned(result)
         if self._is_our_call:
             attempt = this_attempt().attempt

@@ -4,10 +4,8 @@ A bound path starts from an `Origin`, which says where to find a value and does 
 large argument costs nothing until someone asks for a part of it, and one reading serves every call.
 """
 
-import copy
 import enum
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -104,6 +102,7 @@ class Found:
     shape: tuple[object, ...] = ()
 
 
+@dataclass(eq=False, repr=False)
 class Objects:
     """The objects of one call of `fn(*before, txn, *after, **kwargs)`.
 
@@ -111,19 +110,13 @@ class Objects:
     so it shows the objects as they were when it was first asked for.
     """
 
-    def __init__(
-        self,
-        fn: object,
-        package: str,
-        before: tuple[Any, ...] = (),
-        after: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        self.package = package
-        self.before, self.after, self.kwargs = before, after, kwargs or {}
-        self.found: dict[Lookup, Found] = {}
-        self._fn = fn
-        self._reached: dict[object, list[Any]] = {}
+    fn: object
+    package: str
+    before: tuple[Any, ...] = ()
+    after: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    found: dict[Lookup, Found] = field(default_factory=dict)
+    _reached: dict[object, list[Any]] = field(default_factory=dict)
 
     def top(self, path: Path) -> object:
         """Return the value of the variable at the start of a path, or `MISSING`."""
@@ -134,25 +127,23 @@ class Objects:
         return self._follow(path.root.source, path.steps, "all")
 
     def sample(self, path: Path) -> list[Any]:
-        """List the same, but only a few of the items from among which the code picks one."""
+        """List the objects on a path, with only a few items where the code picks one."""
         return self._follow(path.root.source, path.steps, "sample")
 
     def some_at(self, path: Path) -> list[Any]:
-        """List the same, but only a few items of any container."""
+        """List the objects on a path, with only a few items of any container."""
         return self._follow(path.root.source, path.steps, "some")
 
     def with_its_key(self, step: Step) -> Step:
-        """Fill in the key of an item from the variable that holds it."""
+        """Fill in an item's key from the variable that the code uses as the key."""
         if type(step) is not Item or step.variable is None:
             return step
         key = self.top(step.variable)
         return ANY if key is MISSING else Item.under(key)
 
     def with_value(self, variables: list[Path], value: object) -> "Objects":
-        """Return a copy in which those variables have another value."""
-        other = copy.copy(self)
-        other._reached = {path.root.source: [value] for path in variables}
-        return other
+        """Return a copy in which the variables have another value."""
+        return replace(self, _reached={path.root.source: [value] for path in variables})
 
     def look_up(self, lookup: Lookup) -> Found:
         """Find the callables that a call site may call."""
@@ -183,7 +174,7 @@ class Objects:
         return package_of(layer) == self.package or not is_a_librarys(layer)
 
     def _shape_of(self, layer: Any, owner: object) -> tuple[object, ...]:
-        """Describe all that a reading asks of one layer, and first whether it is the user's."""
+        """Describe what a reading asks of a layer: first, whether the user wrote the layer."""
         kind, names = type(layer), parameters_announced_by(layer)
         if kind is MethodType:
             return False, layer.__self__ is owner, is_data(type(layer.__self__))
@@ -194,9 +185,9 @@ class Objects:
         return self.is_users(layer), names
 
     def _callees(self, lookup: Lookup) -> list[tuple[object, object]]:
-        """List the owners on a lookup's path, each with what would be called of it."""
+        """List the owners on a lookup's path, each with the callable that would run."""
         if lookup.path is None:
-            return [(MISSING, self._fn)]
+            return [(MISSING, self.fn)]
         owners = _one_of_each_class(self.sample(lookup.path))
         if lookup.accessor:
             members = [(each, member_of(_class_of(each), lookup.method)) for each in owners]
@@ -225,11 +216,8 @@ class Objects:
         if found is None:
             owners, step = self._follow(source, steps[:-1], how_many), self.with_its_key(steps[-1])
             is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
-            found = follow(
-                owners[:SAMPLE] if how_many == "some" else owners,
-                step,
-                None if is_whole else SAMPLE,
-            )
+            owners = owners[:SAMPLE] if how_many == "some" else owners
+            found = follow(owners, step, None if is_whole else SAMPLE)
             if type(step) is Attribute and len(found) < len(owners):
                 found += _through_properties(owners, step.name)
             self._reached[source, steps, how_many] = found
@@ -248,18 +236,6 @@ def parameters_announced_by(layer: object) -> tuple[str, ...] | None:
     """List the parameters of a decorator that has given itself another signature."""
     signature = namespace_of(layer).get("__signature__")
     return tuple(signature.parameters) if signature else None
-
-
-def cell_of(function: FunctionType, name: str) -> list[Any]:
-    return [(function.__closure__ or ())[function.__code__.co_freevars.index(name)]]
-
-
-def enclosed_in(function: FunctionType, name: str) -> list[Any]:
-    return gc.get_referents(*cell_of(function, name))  # The cell may be empty.
-
-
-def global_of(function: FunctionType, name: str) -> list[Any]:
-    return [function.__globals__[name]] if name in function.__globals__ else []
 
 
 def defaults_of(function: FunctionType) -> dict[str, Any]:
@@ -300,7 +276,7 @@ def _one_of_each_class(values: list[Any]) -> list[Any]:
 
 
 def _through_properties(owners: list[Any], name: str) -> list[Any]:
-    """List what a property returns, if that is something which its object already holds.
+    """List what a property returns, where the getter hands out an attribute of its owner.
 
     If the code does not tell, it is taken to be the private attribute of the same name.
     """

@@ -79,7 +79,7 @@ class Path(NamedTuple):
         return Path(self.root, self.steps, min(self.wraps + times, 3))
 
     def first(self, count: int) -> "Path":
-        """Return the path of the first `count` steps, or of all but the last if that is -1."""
+        """Return the path of the first `count` steps. With -1, drop the last step."""
         return Path(self.root, self.steps[:count])
 
 
@@ -108,7 +108,7 @@ def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
 
 
 def _is_akin(kinds: set[type], kind: type) -> bool:
-    """Tell whether a walk goes through that class: a record, or one like those it began with."""
+    """Tell whether a deep walk enters a class: a record, or one from a module of `kinds`."""
     if issubclass(kind, type | ModuleType | FunctionType):
         return False
     return is_record(kind) or kind.__module__ in [each.__module__ for each in kinds]

@@ -14,7 +14,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -101,9 +101,9 @@ class CallSite:
         return self.spread.union(*self.args, *self.keywords.values())
 
     def callback(self, function: Path) -> "CallSite":
-        """The call that `map` or `submit` would make of a function that is among its arguments."""
-        others = self.passed - {function}
-        return CallSite(frozenset([function]), "", [], {}, others | _then(others, EACH))
+        """Return the call that `map` or `submit` would make of one of its arguments."""
+        others = _with_their_items(self.passed - {function})
+        return CallSite(frozenset([function]), "", [], {}, others)
 
 
 @dataclass
@@ -125,9 +125,14 @@ class Uses:
     tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
     steps: int = 0  # What scanning it took of the budget.
 
+    def builds_a_hook(self, number: int) -> bool:
+        """Tell whether the result of a call, such as a `partial`, is queued as a hook."""
+        hooks = [call for call in self.calls.values() if not TAKES_A_HOOK.isdisjoint(call.names)]
+        return any([path.root == Result(number) for call in hooks for path in call.passed])
+
     @functools.cached_property
     def may_change(self) -> bool:
-        """Whether it may change anything by itself, and not only through what it calls."""
+        """Tell whether the function may change anything itself, apart from its callees."""
         calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
         changed = [path for call in calls for path in call.target if not path.wraps]
         changed += [store.path for store in self.stores]
@@ -156,10 +161,10 @@ _AUGMENTED = Path(_Constant(How.AUGMENTS))  # Stands beside the result of `+=` a
 
 @functools.lru_cache(maxsize=2048)
 def uses_of(code: CodeType) -> Uses:
-    """Scan a function. One inside it that is only passed to `after_commit` is left out."""
+    """Scan a function, less any inner function that is only queued as a hook."""
     if sys.version_info[:2] > _NEWEST_PYTHON:
         raise Unreadable
-    flow = _Flow()
+    flow = _Flow(code.co_freevars)
     _Scanner(code, flow, {name: _Variable(name, None) for name in code.co_freevars}, None).run()
     return flow.uses(code)
 
@@ -167,7 +172,8 @@ def uses_of(code: CodeType) -> Uses:
 class _Flow:
     """What the scanners of one function and of its inner ones have found, by local variable."""
 
-    def __init__(self) -> None:
+    def __init__(self, closure: tuple[str, ...]) -> None:
+        self.closure = closure  # The names in that of the scanned function.
         self.sources: dict[object, set[Path]] = defaultdict(set)  # By variable, or `Result`.
         self.found: dict[CodeType, Uses] = {}
         self.parents: dict[CodeType, CodeType] = {}
@@ -186,21 +192,15 @@ class _Flow:
         self._settle()
         hooks = self._connect_inner_functions()
         self._settle()
-        uses = Uses(returns=self._given(self.found[outermost].returns))
+        uses = Uses(returns=set(self._given(self.found[outermost].returns)))
         for code, found in self.found.items():
             if not hooks.isdisjoint(self._lineage(code)):
                 continue
             for number, call in found.calls.items():
-                uses.calls[number] = CallSite(
-                    frozenset(self._given(call.target)),
-                    call.method,
-                    [frozenset(self._given(each)) for each in call.args],
-                    {name: frozenset(self._given(each)) for name, each in call.keywords.items()},
-                    frozenset(self._given(call.spread)),
-                    call.names,
-                    call.is_on_super,
-                    call.is_conditional,
-                )
+                call.target, call.spread = self._given(call.target), self._given(call.spread)
+                call.args = list(map(self._given, call.args))
+                call.keywords = {name: self._given(each) for name, each in call.keywords.items()}
+                uses.calls[number] = replace(call)  # A copy, without the cached `passed`.
             for store in found.stores:
                 part = self._given_step(store.part)
                 paths = [path for path in self._given([store.path]) if not path.wraps]
@@ -231,7 +231,7 @@ class _Flow:
                 known |= paths
 
     def _expand(self, paths: Iterable[Path]) -> set[Path]:
-        """Replace the local variable at the root of each path by all that it may hold."""
+        """Replace the local variable at the root of each path by its possible values."""
         expanded = set[Path]()
         for path in paths:
             root = path.root
@@ -258,9 +258,8 @@ class _Flow:
             called = [] if call.method else self._functions_in(call.target)
             for code in called:
                 others.add(code)
-                for name, value in zip(code.co_varnames, call.args, strict=False):
-                    self.sources[_Variable(name, id(code))] |= value
-                for name, value in call.keywords.items():
+                positional = dict(zip(code.co_varnames, call.args, strict=False))
+                for name, value in (positional | call.keywords).items():
                     self.sources[_Variable(name, id(code))] |= value
                 self.sources[Result(number)] |= self.found[code].returns
             for code in self._functions_in(call.passed):
@@ -270,22 +269,20 @@ class _Flow:
                 if "partial" in call.names:
                     self.sources[Result(number)].add(Path(code))
                 for name in code.co_varnames[: code.co_argcount]:  # As by `map`, or by `submit`.
-                    self.sources[_Variable(name, id(code))] |= call.passed | _then(
-                        call.passed, EACH
-                    )
+                    self.sources[_Variable(name, id(code))] |= _with_their_items(call.passed)
         return hooks - others
 
     def _functions_in(self, value: Value) -> list[CodeType]:
         return [path.root for path in self._expand(value) if type(path.root) is CodeType]
 
-    def _given(self, paths: Iterable[Path]) -> set[Path]:
-        """Those that lead to something from outside, with plain names for their variables."""
+    def _given(self, paths: Iterable[Path]) -> Value:
+        """Keep the paths that lead outside the function, and give their roots plain names."""
         given = set()
         for path in self._expand(paths):
             if type(path.root) in (_Variable, Result):
                 root = path.root.name if type(path.root) is _Variable else path.root
                 given.add(Path(root, tuple(map(self._given_step, path.steps)), path.wraps))
-        return given
+        return frozenset(given)
 
     def _given_step(self, step: Step) -> Step:
         """Put a variable's plain name into a step.
@@ -340,9 +337,8 @@ class _Scanner:
         if instruction.argval > instruction.offset:
             self._stack = list(before)
             self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=True))
-            self._ahead[instruction.argval] = _merged(
-                self._stack, self._ahead.get(instruction.argval, [])
-            )
+            others = self._ahead.get(instruction.argval, [])
+            self._ahead[instruction.argval] = _merged(self._stack, others)
         self._stack = before
         if instruction.opname == "FOR_ITER":
             loop = self._take(_SLOTS_OF_A_LOOP)
@@ -367,9 +363,6 @@ class _Scanner:
             self._use_a_part(name, value, effect)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._stack.append(self._constant(value))
-        elif name == "IMPORT_NAME":
-            self._take(2)
-            self._grow(1)
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
@@ -384,11 +377,12 @@ class _Scanner:
 
     def _move(self, name: str, number: int, effect: int) -> None:
         """Run an instruction that builds, unpacks or reorders."""
-        if name in ("COPY", "SWAP"):
+        if name == "COPY":
             values = self._take(number)
-            if name == "SWAP":
-                values[0], values[-1] = values[-1], values[0]
-            self._stack += values if name == "SWAP" else [*values, values[0]]
+            self._stack += [*values, values[0]]
+        elif name == "SWAP":
+            deepest, *between, top = self._take(number)
+            self._stack += [top, *between, deepest]
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             self._stack.append(self._take(1 - effect)[-1])
         elif name == "BUILD_SLICE":
@@ -440,14 +434,10 @@ class _Scanner:
         if variable.scope is None and name in self._given - set(code.co_cellvars):
             if not self._ahead:  # As in `rows = list(rows)`, it is no longer what was given.
                 variable = self._variables[name] = _Variable(name, id(code))
-        elif variable.scope is None and name in code.co_freevars and self._is_from_outside(name):
+        elif variable.scope is None and name in code.co_freevars and name in self._flow.closure:
             self._found.assigned.add(name)
         self._flow.stored.add(variable)
         self._flow.sources[variable] |= value
-
-    def _is_from_outside(self, name: str) -> bool:
-        """Whether that is a variable of the scanned function's closure."""
-        return name in next(iter(self._flow.found)).co_freevars
 
     def _test(self, value: Value) -> None:
         """Note the variables that are tested before they are assigned."""
@@ -497,14 +487,14 @@ class _Scanner:
         return self._constant(WHOLE if is_whole else SLICE)
 
     def _put_into(self, container: Value, items: Value) -> None:
-        """Note what goes into a local container, since it may come out of it again."""
+        """Record the items that go into a local container, since they may come out again."""
         for path in container:
             if type(path.root) is _Variable and path.root.scope is not None:
                 depth = len(path.steps) + 1
                 self._flow.sources[path.root] |= _wrapped(items, depth)
 
     def _call(self, name: str, count: int, effect: int) -> None:
-        """Take a call and its arguments off the stack, note it, and push its result."""
+        """Take a call and its arguments off the stack, record the call, and push its result."""
         is_spread = name == "CALL_FUNCTION_EX"
         if name == "CALL_KW":
             [[names]] = self._take(1)
@@ -530,14 +520,13 @@ class _Scanner:
         self._stack.append(self._known_result(call) | {Path(Result(number))})
 
     def _known_result(self, call: CallSite) -> Value:
-        """What the built-in function or method of that name would return."""
+        """Return what a call would, if its name is a built-in function's or method's."""
         passed = call.passed
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
-            self._put_into(
-                call.target, _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
-            )
+            items = _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            self._put_into(call.target, items)
         if call.method in _METHODS:
             is_keyed = _METHODS[call.method] == 0 and call.args
             items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
@@ -582,6 +571,10 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
 
 def _then(value: Value, step: Step) -> Value:
     return frozenset(filter(None, [path.then(step) for path in value if _has_parts(path)]))
+
+
+def _with_their_items(value: Value) -> Value:
+    return value | _then(value, EACH)
 
 
 def _wrapped(value: Value, times: int = 1) -> Value:

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,10 +19,7 @@ from .binding import (
     Role,
     Source,
     Unbuilt,
-    cell_of,
     defaults_of,
-    enclosed_in,
-    global_of,
     is_data,
     parameters_announced_by,
 )
@@ -49,7 +47,7 @@ _readings: dict[object, list[_Reading]] = {}
 
 
 def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
-    """Return what `reader` makes of a function's code, from the cache if that still holds.
+    """Return what `reader` makes of a function's code, from the cache where possible.
 
     The result must hold only paths, and no scope or object of the user's.
     """
@@ -95,14 +93,11 @@ class Walk:
         self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
         self._scanned: set[int] = set()
         self._steps = 0
-        self.arguments = Arguments(
-            [
-                *[_given("", None, _before, place) for place in range(len(objects.before))],
-                _given("txn", None, _nothing, None, Role.NOTHING),
-                *[_given("", None, _after, place) for place in range(len(objects.after))],
-            ],
-            {name: _given(name, None, _keyword, name) for name in objects.kwargs},
-        )
+        places, role = range(len(objects.before) + len(objects.after)), Role.GIVEN
+        positional = [_given("", None, _argument, place, role) for place in places]
+        positional.insert(len(objects.before), _given("txn", None, _nothing, None, Role.NOTHING))
+        keywords = {name: _given(name, None, _argument, name, role) for name in objects.kwargs}
+        self.arguments = Arguments(positional, keywords)
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -110,7 +105,7 @@ class Walk:
             raise OverBudget
 
     def scan(self, code: CodeType) -> Uses:
-        """Scan a function. It costs the same if that was done before, so that no answer varies."""
+        """Scan a function. A cached scan is charged in full, so that no answer varies."""
         uses = uses_of(code)
         self.spend(0 if id(code) in self._scanned else uses.steps)
         self._scanned.add(id(code))
@@ -128,28 +123,22 @@ class Walk:
         return _enter(OUTERMOST, 0, arguments or self.arguments, self, None)
 
 
+@dataclass(eq=False, repr=False)
 class Scope:
     """One function of the user's, with what it may be passed."""
 
-    def __init__(
-        self,
-        function: FunctionType,
-        layer: Layer,
-        parameters: dict[str, list[Path]],
-        closure_role: Role,
-        caller: "Scope | None",
-        walk: Walk,
-    ) -> None:
-        self.function = function
-        self.parameters = parameters
-        self.closure_role = closure_role
-        self.caller = caller
-        self.depth: int = 0 if caller is None else caller.depth + 1
-        self.walk = walk
+    function: FunctionType
+    layer: Layer
+    parameters: dict[str, list[Path]]
+    closure_role: Role
+    caller: "Scope | None"
+    walk: Walk
+
+    def __post_init__(self) -> None:
+        self.depth: int = 0 if self.caller is None else self.caller.depth + 1
         self.followed: set[int | None] = set()  # The calls that were found to be of user's code.
-        self._layer = layer
         self._returned: list[Path] | None = None
-        self._variables = dict(parameters)
+        self._variables = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
         self._built: dict[int | None, list[Path]] = {}  # The objects that calls of classes make.
 
@@ -159,9 +148,9 @@ class Scope:
 
     @functools.cached_property
     def cells(self) -> dict[str, Path]:
-        """The paths to the cells of its closure, as opposed to the values in them."""
+        """Map the names in the closure to the paths of their cells, not of their values."""
         names, role = self.function.__code__.co_freevars, self.closure_role
-        return {name: _given(name, self._layer, cell_of, name, role)[0] for name in names}
+        return {name: _given(name, self.layer, _cell, name, role)[0] for name in names}
 
     def bound(self, paths: Iterable[Path]) -> list[Path]:
         """Bind paths of the code, so that each starts from an `Origin`."""
@@ -175,7 +164,7 @@ class Scope:
         return list(dict.fromkeys(found))
 
     def bound_step(self, step: Step) -> Step:
-        """Bind the variable that holds the key of an item, if it has just one value."""
+        """Bind the variable that holds an item's key, if the variable has just one value."""
         if type(step) is not Item or step.variable is None:
             return step
         keys = self._starts(step.variable)
@@ -192,10 +181,8 @@ class Scope:
     def receivers(self, call: CallSite) -> list[tuple[Path, str]]:
         """List what a call may be made on, each with the name of the method, or else with none."""
         found = []
-        for path in self.bound(call.target):
+        for path in [path for path in self.bound(call.target) if not path.wraps]:
             last = path.steps[-1] if path.steps else None
-            if path.wraps:
-                continue
             if not call.method and type(last) is Attribute and last != DEEP:
                 found.append((path.first(-1), last.name))
             else:
@@ -203,7 +190,7 @@ class Scope:
         return found
 
     def lookups(self, call: CallSite) -> list[Lookup]:
-        """List the lookups that tell what a call is of. The reading then depends on them."""
+        """List the lookups that find a call's callees, and make the reading depend on them."""
         after = None
         if call.is_on_super and "__class__" in self.cells:
             [after] = self._starts("__class__")
@@ -225,7 +212,7 @@ class Scope:
         )
 
     def callees(self, number: int) -> list["Scope"]:
-        """List the user's functions that the call with that number may run."""
+        """List the user's functions that the numbered call may run."""
         if number not in self._callees:
             self._callees[number] = []  # Set first: its arguments may be its own result.
             call = self.uses.calls.get(number)
@@ -234,7 +221,7 @@ class Scope:
         return self._callees[number]
 
     def callees_of(self, call: CallSite, number: int | None = None) -> list["Scope"]:
-        """List the same for any call, such as one that a library makes for the function."""
+        """List the user's functions that any call may run, even one that a library makes."""
         found = []
         for lookup in self.lookups(call):
             for target, (_, layers) in enumerate(self.walk.objects.look_up(lookup).users):
@@ -280,9 +267,9 @@ class Scope:
         shared = self.function.__globals__
         if root in self.function.__code__.co_freevars:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
-            origin = Origin(root, Source(self._layer, enclosed_in, root), role, is_enclosed=True)
+            origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
         elif root in shared or root not in vars(builtins):
-            new = Origin(root, Source(self._layer, global_of, root), Role.SHARED, is_global=True)
+            new = Origin(root, Source(self.layer, _global, root), Role.SHARED, is_global=True)
             origin = self.walk.origins.setdefault((id(shared), root), new)
         else:
             return []
@@ -291,7 +278,7 @@ class Scope:
 
 
 def add_new(scopes: list[Scope], more: list[Scope]) -> None:
-    """Add to a list of scopes those that it lacks."""
+    """Append each scope that the list does not have yet."""
     scopes += [scope for scope in dict.fromkeys(more) if scope not in scopes]
 
 
@@ -335,7 +322,7 @@ def _enter(
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
             passed = Arguments(positional, keywords, arguments.spread)
-            parameters = _bind(layer, where, passed, names, is_called_by_us=caller is None)
+            parameters = _bind(layer, where, passed, names)
             closure_role = role if is_its_own else Role.SHARED
             scope = Scope(layer, where, parameters, closure_role, caller, walk)
             if caller is not None:
@@ -375,15 +362,10 @@ def _as_self(path: Path, kind: type) -> Path:
 
 
 def _bind(
-    function: FunctionType,
-    where: Layer,
-    passed: Arguments,
-    names: tuple[str, ...] | None,
-    *,
-    is_called_by_us: bool,
+    function: FunctionType, where: Layer, passed: Arguments, names: tuple[str, ...] | None
 ) -> dict[str, list[Path]]:
     """Match a call's arguments to the function's parameters, and add their defaults."""
-    code = function.__code__
+    code, is_called_by_us = function.__code__, where.lookup.path is None
     named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     starred = parameters_of(code)[len(named) :]
     in_order = names or code.co_varnames[: code.co_argcount]
@@ -409,26 +391,24 @@ def _bind(
 # The places in which a call or a layer holds values.
 
 
-def _given(
-    name: str,
-    layer: Layer | None,
-    get: Callable[[Any, Any], list[Any]],
-    key: object,
-    role: Role = Role.GIVEN,
-) -> list[Path]:
+def _given(name: str, layer: Layer | None, get: Any, key: object, role: Role) -> list[Path]:
     return [Path(Origin(name, Source(layer, get, key), role))]
 
 
-def _before(call: Objects, place: int) -> list[Any]:
-    return [call.before[place]]
+def _argument(call: Objects, key: int | str) -> list[Any]:
+    return [(call.before + call.after)[key] if isinstance(key, int) else call.kwargs[key]]
 
 
-def _after(call: Objects, place: int) -> list[Any]:
-    return [call.after[place]]
+def _cell(function: FunctionType, name: str) -> list[Any]:
+    return [(function.__closure__ or ())[function.__code__.co_freevars.index(name)]]
 
 
-def _keyword(call: Objects, name: str) -> list[Any]:
-    return [call.kwargs[name]]
+def _enclosed(function: FunctionType, name: str) -> list[Any]:
+    return gc.get_referents(*_cell(function, name))  # The cell may be empty.
+
+
+def _global(function: FunctionType, name: str) -> list[Any]:
+    return [function.__globals__[name]] if name in function.__globals__ else []
 
 
 def _nothing(*_: object) -> list[Any]:
