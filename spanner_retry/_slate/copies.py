@@ -76,6 +76,7 @@ class Copies(Listener):
     def __init__(self, branches: list[Branch]) -> None:
         self.before: dict[int, Any] = {}  # By id, as are all the others.
         self.paths: dict[int, Path] = {}  # To the roots through which `add_all` found each.
+        self.looks_around_waits = True
         self._after: dict[int, Any] = {}
         self._groups: list[tuple[Keeper, list[Any]]] = []
         self._room = MOST_OBJECTS
@@ -131,7 +132,7 @@ class Copies(Listener):
         branches, self._as_the_wait_began = self._branches, None
         while self._ended_branches < len(branches) and branches[self._ended_branches].has_ended():
             self._ended_branches += 1
-        if self._ended_branches == len(branches):
+        if self.looks_around_waits and self._ended_branches == len(branches):
             self._as_the_wait_began = self._copy_the_watched()
 
     def wait_ended(self) -> None:

@@ -65,6 +65,7 @@ class Notes:
 
     def note_everything(self) -> None:
         """Copy what the function may change, and then the rest of its data."""
+        self.copies.looks_around_waits = not self.survey.starts_unseen_work
         self._note(self.objects, lambda _: True)
         for path in self.survey.cells + self.survey.given:
             self.copies.add_all(path, self.objects.at(path))

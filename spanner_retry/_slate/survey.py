@@ -26,6 +26,8 @@ _TAKES = {"heappop", "heapreplace", "heappushpop"}
 _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right", *_TAKES}
 _TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
+# These have a thread or the loop run the function's own code, and make no `Branch` of that.
+_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon"}
 _LEADS_ANYWHERE = {"getattr", "vars"}  # Of the builtins.
 _BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2
@@ -64,6 +66,7 @@ class Survey:
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
         self.context_variables: list[Path] = []  # What it calls `set` on.
+        self.starts_unseen_work = False  # Then a change during a wait may be its own.
         self.loops: list[Path] = []
         self.touches: list[Touch] = []
         self.inspected_first: set[Way] = set()  # What it looks into before it changes that.
@@ -208,6 +211,7 @@ class _Surveyor:
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
         names = call.names
+        self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         receivers = scope.receivers(call)
         methods = [(path, method) for path, method in receivers if method]

@@ -26,12 +26,15 @@ class Meter:
 
 def test_a_dict_may_grow_past_what_is_copied_around_a_wait():
     async def wait(txn, cache):
-        asyncio.get_running_loop().call_soon(cache.setdefault, len(cache))
         await asyncio.sleep(0)
 
+    async def main():
+        asyncio.get_running_loop().call_soon(cache.setdefault, 100)
+        await run_with_retry_async(FakeDatabase(aborts=1), wait, cache)
+
     cache = dict.fromkeys(range(100))
-    asyncio.run(run_with_retry_async(FakeDatabase(aborts=1), wait, cache))
-    assert len(cache) == 102
+    asyncio.run(main())
+    assert len(cache) == 101
 
 
 def test_comparing_a_long_text_takes_no_quadratic_time():

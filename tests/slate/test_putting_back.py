@@ -14,6 +14,7 @@ from fastapi import BackgroundTasks, FastAPI, Request
 from fastapi.testclient import TestClient
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from sortedcontainers import SortedDict
+from starlette.concurrency import run_in_threadpool
 
 from spanner_retry import (
     RetryPolicy,
@@ -233,6 +234,21 @@ class TestWhatChangesDuringAWait:
         jobs = ["old"]
         asyncio.run(main())
         assert [each for each in jobs if each != "mine"] == left
+
+    def test_what_the_function_has_fastapis_thread_pool_change_goes_back(self):
+        def take_fee(payment):
+            payment["amount"] -= 3
+
+        async def pay(txn, payment):
+            await run_in_threadpool(take_fee, payment)
+
+        async def main():
+            await run_in_threadpool(int)  # So that the function starts no thread.
+            await run_async(pay, payment)
+
+        payment = {"amount": 100}
+        asyncio.run(main())
+        assert payment == {"amount": 97}
 
     def test_a_wait_in_which_nothing_changes_does_not_make_data_shared(self, bank):
         async def pay(txn, wallet, lines):
