@@ -247,8 +247,8 @@ class Encoder:
 
     def _leave_out_excluded(self, kind: Any, parts: objects.Parts) -> None:
         """Drop the fields that pydantic never serializes, which must not reach a table either."""
-        for name, info in objects.pydantic_fields(kind).items():
-            if info.exclude is True and name in parts.fields:
+        for name in objects.excluded_fields(kind):
+            if name in parts.fields:
                 value = parts.fields.pop(name)
                 if value != objects.declared_fields(kind)[name](parts.fields):
                     problem = f"{self.location} has a value in its excluded field {name!a:.60}"

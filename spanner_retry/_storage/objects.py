@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_type_hints
 
 from .._runtime.callables import cached_by_class, class_names
+from .._runtime.interruptions import ignoring
 from .._runtime.objects import MISSING, fields_of, slots_of
 
 # How to get the plain value out of an instance of a subclass. `str(value)` may return `value`.
@@ -71,6 +72,22 @@ def pydantic_fields(kind: Any) -> Any:
 
 
 @cached_by_class
+def excluded_fields(kind: Any) -> list[str]:
+    """List the fields that have pydantic's `Field(exclude=True)`, in any kind of class."""
+    marks = list(pydantic_fields(kind).items())
+    if not marks:  # Pydantic has not collected them, but would obey them.
+        marks = [(n, each.default) for n, each in getattr(kind, "__dataclass_fields__", {}).items()]
+        with ignoring(Exception):  # Nor could pydantic resolve these annotations.
+            for name, hint in get_type_hints(kind, include_extras=True).items():
+                marks += [(name, each) for each in getattr(hint, "__metadata__", ())]
+    return [name for name, each in marks if _is_field_info(each) and each.exclude is True]
+
+
+def _is_field_info(value: object) -> bool:
+    return "pydantic.FieldInfo" in class_names(type(value))
+
+
+@cached_by_class
 def declared_fields(kind: Any) -> dict[str, Default]:
     """The names of a class's fields, in order, each with its default."""
     if is_model(kind):
@@ -100,7 +117,7 @@ def _model_default(info: Any, others: dict[str, Any]) -> object:
 def _dataclass_default(info: Any, others: dict[str, Any]) -> object:
     if info.default_factory is not dataclasses.MISSING:
         return info.default_factory()
-    if "pydantic.FieldInfo" in class_names(type(info.default)):
+    if _is_field_info(info.default):
         return _model_default(info.default, others)
     return MISSING if info.default is dataclasses.MISSING else info.default
 

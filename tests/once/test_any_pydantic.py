@@ -1,5 +1,6 @@
 """What must hold on any pydantic 2. CI also runs this on one below the floor of our extra."""
 
+import dataclasses
 from decimal import Decimal
 from typing import Annotated
 
@@ -34,8 +35,18 @@ class DataCard:
     number: str = pydantic.Field("", exclude=True)
 
 
+@dataclasses.dataclass
+class PlainCard:
+    number: str = pydantic.Field("", exclude=True)
+
+
+@dataclasses.dataclass
+class PlainAnnotatedCard:
+    number: "Annotated[str, pydantic.Field(exclude=True)]" = ""
+
+
 class Wallet(pydantic.BaseModel):
-    cards: list[Card | GoldCard | AnnotatedCard | DataCard]
+    cards: list[Card | GoldCard | AnnotatedCard | DataCard | PlainCard | PlainAnnotatedCard]
 
 
 def test_a_value_in_an_excluded_field_is_refused_as_a_result_and_as_a_hooks_argument(direct):
@@ -46,7 +57,7 @@ def test_a_value_in_an_excluded_field_is_refused_as_a_result_and_as_a_hooks_argu
     def charge(wallet: Wallet):
         pass
 
-    for kind in Card, GoldCard, AnnotatedCard, DataCard:
+    for kind in Card, GoldCard, AnnotatedCard, DataCard, PlainCard, PlainAnnotatedCard:
         wallet = Wallet(cards=[kind(number=NUMBER)])
         with pytest.raises(TransactionUsageError, match="excluded field 'number'"):
             run_once(direct, "k", issue, idempotency_fingerprint="same")
