@@ -305,7 +305,7 @@ class Transactional:
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:
     """The signature that callers see, and the number of arguments that come before `txn`."""
-    signature = inspect.signature(f)
+    signature = callables.signature_of(f)
     parameters = list(signature.parameters.values())
     before = int(bool(parameters) and parameters[0].name in ("self", "cls"))
     if len(parameters) == before:
