@@ -7,10 +7,14 @@ GROUP = $*
 $(VENV)/.test: EXTRAS = testing,sqlalchemy,django
 $(VENV)/.test: GROUP = test-django
 
-.PHONY: test demo service traces bench soak lint format clean
+.PHONY: test test-oldest demo service traces bench soak lint format clean
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n $(WORKERS) -m 'not long' $(ARGS)
+
+# Django's backend does not accept the oldest client, so its extra is left out.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest EXTRAS=testing,fastapi,pydantic,sqlalchemy GROUP=test FLOORS=1
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -51,7 +55,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
 
-# One stamp for each dependency group of pyproject.toml. PIN adds a requirement.
+# One stamp for each dependency group of pyproject.toml. FLOORS=1 holds each of the package's
+# own requirements at the lowest version that it allows.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --group $(GROUP) $(PIN)
+	$(if $(FLOORS),$(BIN)/python .ci/floors.py >$(VENV)/floors.txt)
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --group $(GROUP) \
+		$(if $(FLOORS),--constraint $(VENV)/floors.txt)
 	touch $@

@@ -41,6 +41,7 @@ def test_a_wrapper_that_comes_later_is_still_called(bank, owner):
 
 
 def test_the_clients_wire_log_still_works(bank, caplog):
+    pytest.importorskip("google.api_core.client_logging")  # Without it the client has no such log.
     bank.run(bank.transfer)
     transport = type(bank.database.spanner_api.transport)
     caplog.set_level(logging.DEBUG, transport.__module__)
