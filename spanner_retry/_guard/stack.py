@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import re
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -16,7 +15,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Where the callback's part of the stack begins, in its own task and in those it started.
 _boundaries = {asyncio.Handle._run.__code__}
-_DJANGO_MAIL = ("django.core.mail",)
 _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
 _CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
@@ -25,13 +23,6 @@ _OUR_WRAPPERS = "spanner_retry._call.branches."
 _CLIENT = (
     *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
     *("grpc.", "google.api_core.", "google.auth."),
-)
-# These do too many things for all of one to be safe to repeat.
-_FRAMEWORKS = {"django", "rest_framework", "flask", "werkzeug", "starlette", "fastapi"}
-_FRAMEWORKS |= {"sqlalchemy", "boto3", "botocore", "googleapiclient"}
-_SENDS = re.compile(  # In the name of a module.
-    r"mail|smtp|sendgrid|postmark|resend|twilio|queue|task|pubsub|kafka|amqp|celery|kombu|dramatiq"
-    r"|huey|procrastinate|temporalio|servicebus|(?:^|_)(?:a?rq|q|saq|pika|nats)\b"
 )
 
 
@@ -112,13 +103,19 @@ class Stack:
         return True
 
     def user_of_the_cache(self, backend: str) -> str:
-        """The module that has called Django's cache. For a library, its package."""
+        """Name the module that has called Django's cache."""
         for frame in self.frames:
-            is_users = self._is_users(frame)
-            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend]) and not is_users
-            if not (is_on_the_way or _only_starts_work(f"{frame.module}.")):
-                return frame.module if is_users or frame.package in _FRAMEWORKS else frame.package
+            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend])
+            if self._is_users(frame) or not (
+                is_on_the_way or _only_starts_work(f"{frame.module}.")
+            ):
+                return frame.module
         return self._users_package
+
+    def caller(self) -> Frame:
+        """Return the frame that made the call, behind any instrumentation."""
+        callers = [frame for frame in self.frames if not only_wraps(f"{frame.module}.")]
+        return callers[0] if callers else Frame("")
 
     def is_plumbing(self) -> bool:
         return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
@@ -147,29 +144,19 @@ class Stack:
         return blamed.filename, blamed.lineno
 
     def module_to_allow(self) -> str | None:
-        """The library that the user's line called, or else the user's helper module.
+        """Name the Django storage, or else the user's helper module, that caused the effect.
 
-        There is none for a task queue or a mailer, and of a framework only its file storage.
+        It is never another library, since one client both looks up a rate and charges a card. Nor
+        is it the callback's own module, which would allow all that the callback does.
         """
         position = self._users_position()
-        callees = [f for f in self._frames[:position] if not only_wraps(f"{f.module}.")]
-        callees[1:] = [f for f in callees[1:] if f.package not in ("threading", "concurrent")]
-        own, callee = self._frames[position], callees[-1] if callees else self._frames[0]
-        if any(_SENDS.search(f.module) for f in callees if f.package not in ("asyncio", "queue")):
-            return None
         for inner, outer in itertools.pairwise(self._frames):
-            if outer.is_in(_DJANGO_MAIL):
-                return None
             if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
-                return inner.module  # The storage. What the user's line called is all of the ORM.
-        if callee.is_in(["django.core.files.storage"]):
-            return callee.module
-        if callee.package in _FRAMEWORKS:
-            return None
-        if callee.package not in sys.stdlib_module_names:
-            return ".".join(callee.module.split(".")[: 3 if callee.package == "google" else 1])
-        is_a_helper = own.module != self._frames[-1].module and not _SENDS.search(own.module)
-        return own.module if is_a_helper else None
+                return inner.module
+        if self._frames[position - 1].is_in(["django.core.files.storage"]):
+            return self._frames[position - 1].module
+        users = [frame.module for frame in self._frames if self._is_users(frame)]
+        return users[0] if users and users[0] != users[-1] else None
 
     def _modules(self) -> list[str]:
         return [f"{frame.module}." for frame in self._frames]
@@ -224,7 +211,7 @@ _WRAPPER_FUNCTIONS = ("runcall", "runner", "wrapped", "wrapper", "_wrapped", "in
 _PROBES = ("platform.", "uuid.", "ctypes.util.", "_aix_support.", "_osx_support.")
 # Django writes a large upload to a temporary file as it parses a request.
 _UPLOADS = ("django.core.files.uploadedfile.", "django.core.files.uploadhandler.")
-_HARMLESS_IN_TEMPFILE = ("_get_default_tempdir", "TemporaryFile")  # Neither leaves a file.
+_HARMLESS_IN_TEMPFILE = "_get_default_tempdir", "TemporaryFile", "NamedTemporaryFile"
 
 
 def is_plumbing(module: str, function: str) -> bool:

@@ -2,15 +2,21 @@
 
 import functools
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from .._runtime.callables import printable
 from .._runtime.patches import Installer, Patch, Setup
 from .._state import sql as statements
-from .django import after_the_commit, guard_every_backend
+from .django_cache import guard_every_backend
+from .django_mail import after_the_commit
 from .watch import (
+    QUEUE_IT,
     Describe,
     Effect,
+    Unwatched,
     WrappedBuiltin,
     check,
     watched,
@@ -19,14 +25,17 @@ from .watch import (
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr")
+_MAKE_TEMPORARY = ("tempfile", "_mkstemp_inner"), ("tempfile", "mkdtemp")
+_MUTATIONS = "insert update insert_or_update replace delete send ack"
+_BATCHES = {"Batch": _MUTATIONS, "MutationGroup": _MUTATIONS, "MutationGroups": "group"}
 _SPANNER_WRITES = ("Commit", "BatchWrite")
 OTHER_TRANSACTION = Effect(
     "a transaction on another Spanner database", "Start it from after_commit().", is_never_safe=True
 )
 
 
-def _always(what: str) -> Describe:
-    effect = Effect(what)
+def _always(what: str, advice: str | None = None) -> Describe:
+    effect = Effect(what, advice)
     return lambda *_, **__: effect
 
 
@@ -38,9 +47,64 @@ def _spanner_write(how: str) -> Effect:
     )
 
 
+# A batch or a temporary file that an attempt has made is its own to change.
+
+
+def _made() -> set[object]:
+    watch = watched.get()
+    return set() if watch is None else watch.let_through.made
+
+
+def _new_batch(batch: object, /, *_: Any, **__: Any) -> None:
+    _made().add(batch)
+
+
+def _mutation(batch: object, /, *_: Any, **__: Any) -> Effect | None:
+    """Stop a mutation on a batch from outside the callback, which would keep each attempt's."""
+    return None if batch in _made() else _spanner_write("a batch from outside the callback")
+
+
+def _new_path(path: Any, *_: Any, **__: Any) -> None:
+    """Note a file or a directory that is about to be made, if `tempfile` chose its name."""
+    watch = watched.get()
+    if watch and watch.stack().caller()[:2] in _MAKE_TEMPORARY:
+        _made().add(_resolved(path))
+
+
+def _resolved(path: Any) -> Path:
+    return Path(os.path.realpath(os.fsdecode(path)))
+
+
+def _is_temporary(path: Any) -> bool:
+    if not _made() or isinstance(path, int):
+        return False
+    return not _made().isdisjoint([_resolved(path), *_resolved(path).parents])
+
+
+def _changing(what: str, paths: int = 1) -> Describe:
+    """Describe a function that changes the files which its first arguments name."""
+
+    def describe(*args: Any, **kwargs: Any) -> Effect | None:
+        is_plain = len(args) >= paths and all([value is None for value in kwargs.values()])
+        return None if is_plain and all(map(_is_temporary, args[:paths])) else Effect(what)
+
+    return describe
+
+
+def _sparing_temporary_trees(rmtree: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `shutil.rmtree`, whose own calls name each file by a descriptor and not by its path."""
+
+    @functools.wraps(rmtree)
+    def wrapper(path: Any, *args: Any, **kwargs: Any) -> None:
+        with Unwatched() if _is_temporary(path) else nullcontext():
+            rmtree(path, *args, **kwargs)
+
+    return wrapper
+
+
 def _opening(file: Any, writes: object) -> Effect | None:
     harmless = not writes or isinstance(file, int) or os.fsdecode(file) in _NOT_FILES
-    return None if harmless else Effect("opening a file to write")
+    return None if harmless or _is_temporary(file) else Effect("opening a file to write")
 
 
 def _open(file: Any, mode: str = "r", *_: Any, **__: Any) -> Effect | None:
@@ -48,6 +112,8 @@ def _open(file: Any, mode: str = "r", *_: Any, **__: Any) -> Effect | None:
 
 
 def _os_open(path: Any, flags: int, *_: Any, **__: Any) -> Effect | None:
+    if flags & os.O_EXCL:
+        _new_path(path)
     return _opening(path, flags & _WRITE_FLAGS)
 
 
@@ -111,8 +177,8 @@ def listen_to_sqlalchemy() -> None:
 
 _NETWORK = _always("network traffic")
 _PROCESS = _always("starting a process")
-_CELERY = _always("sending a Celery task")
-_MAIL = _always("sending an email")
+_CELERY = _always("sending a Celery task", QUEUE_IT)
+_MAIL = _always("sending an email", QUEUE_IT)
 _STORAGE = _always("changing a stored file")
 
 # Module, class (or none), the names in it, and what a call to one of them does.
@@ -138,9 +204,10 @@ TARGETS: list[Target] = [
     ("tarfile", "", "bltn_open", _open),
     ("bz2", "", "_builtin_open", _open),
     ("os", "", "open", _os_open),
-    ("os", "", "remove unlink rmdir", _always("removing a file")),
-    ("os", "", "truncate", _always("truncating a file")),
-    ("os", "", "rename replace", _always("renaming a file")),
+    ("os", "", "remove unlink rmdir", _changing("removing a file")),
+    ("os", "", "mkdir", _new_path),
+    ("os", "", "truncate", _changing("truncating a file")),
+    ("os", "", "rename replace", _changing("renaming a file", paths=2)),
     ("grpc._channel", "_UnaryUnaryMultiCallable", "__call__ with_call future", _grpc),
     ("grpc._channel", "_StreamUnaryMultiCallable", "__call__ with_call future", _grpc),
     ("grpc._channel", "_UnaryStreamMultiCallable", "__call__", _grpc),
@@ -160,6 +227,13 @@ TARGETS: list[Target] = [
             ("run_in_transaction", _other_transaction),
             ("execute_partitioned_dml", lambda *_, **__: _spanner_write("partitioned DML")),
         )
+    ),
+    # Not their base class, which `Transaction` shares.
+    *(
+        (f"google.cloud.spanner_v1.{module}", kind, names, describe)
+        for module in ("batch", "_async.batch")
+        for kind, changes in _BATCHES.items()
+        for names, describe in (("__init__", _new_batch), (changes, _mutation))
     ),
 ]
 
@@ -210,6 +284,7 @@ _installer = Installer(
         *(_guarding(target, on_top=False) for target in TARGETS),
         *(_guarding(target, on_top=True) for target in ENTRY_POINTS),
         Patch("django.core.mail.message", "EmailMessage", "send", after_the_commit),
+        Patch("shutil", "", "rmtree", _sparing_temporary_trees),
     ],
     [
         Setup("django.core.cache", guard_every_backend),

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
@@ -39,6 +39,10 @@ class LetThrough:
 
     was_lifted: bool = False  # By the user, so an effect may have happened.
     first_warning: SideEffectError | None = None  # Under `side_effects="warn"`.
+    # The attempt's own batches and temporary paths, and the cache keys that it wrote at once.
+    made: set[object] = field(default_factory=set)
+    # What is to be done once the call's outcome is known, if no other attempt follows this one.
+    held_back: dict[object, Callable[[], object]] = field(default_factory=dict)
 
 
 @dataclass
@@ -85,6 +89,8 @@ class Watch:
 
 
 watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
+# The watch that `allow_side_effects()` has lifted.
+lifted: ContextVar[Watch | None] = ContextVar("spanner_retry.lifted", default=None)
 _warned: set[tuple[str, int]] = set()
 
 
@@ -106,7 +112,12 @@ class _Allowance(Unwatched):
         watch = watched.get()
         if watch is not None:
             watch.let_through.was_lifted = True
+        self._lifted = lifted.set(watch or lifted.get())
         super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        lifted.reset(self._lifted)
 
 
 def allow_side_effects() -> AbstractContextManager[None]:

@@ -225,6 +225,10 @@ class Telemetry:
         message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
         self._log(logging.WARNING, message, None, what=what, site=site)
 
+    def log_dropped_mail(self) -> None:
+        message = "an email was dropped, since transaction %(transaction)s may not have committed"
+        self._log(logging.WARNING, message, None)
+
     def log_unsafe_rerun(self, problem: str, fix: str) -> None:
         message = "%(problem)s; going on as the plain client would. %(fix)s"
         self._log(logging.WARNING, message, None, problem=problem, fix=fix)

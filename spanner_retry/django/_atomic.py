@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured, MiddlewareNotUsed
 from django.core.handlers.base import BaseHandler
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from .._api.decorator import Transactional, transactional_of
 from .._api.run import check_callback
@@ -95,7 +96,7 @@ def atomic(
 
 def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, with one more parameter where `@transactional` expects it."""
-    signature = inspect.signature(f)
+    signature = callables.signature_of(f)
     parameters = list(signature.parameters.values())
     place = int(bool(parameters) and parameters[0].name in ("self", "cls"))
 
@@ -135,6 +136,7 @@ class AtomicRequestsMiddleware:
             )
         if not aliases or connections[aliases[0]].vendor != "spanner":
             raise MiddlewareNotUsed("No Spanner database has ATOMIC_REQUESTS")
+        _exempt_packages()
         self._alias = aliases[0]
         self._get_response = get_response
         self._is_async = iscoroutinefunction(get_response)
@@ -190,10 +192,22 @@ def _under_atomic(view: View, alias: str) -> View:
     def run(request: Any, /, *args: Any, **kwargs: Any) -> Any:
         inner = view.func if isinstance(view, functools.partial) else view
         has_its_own = any(is_under_atomic(f, alias) for f in (inner, _handler_of(inner, request)))
-        return (view if has_its_own else atomic(alias)(callback))(request, *args, **kwargs)
+        if has_its_own:
+            return view(request, *args, **kwargs)
+        module = getattr(_class_of(inner) or inner, "__module__", "")
+        around = transaction.atomic if f"{module}.".startswith(_exempt_packages()) else atomic
+        return around(alias)(callback)(request, *args, **kwargs)
 
     vars(run)["_non_atomic_requests"] = {alias}
     return run
+
+
+def _exempt_packages() -> tuple[str, ...]:
+    """Read `SPANNER_RETRY_EXEMPT`, and return its names with a dot after each."""
+    names = getattr(settings, "SPANNER_RETRY_EXEMPT", ())
+    if not isinstance(names, list | tuple | set) or not all([type(name) is str for name in names]):
+        raise ImproperlyConfigured('SPANNER_RETRY_EXEMPT must list packages, as in ["allauth"].')
+    return tuple([f"{name}." for name in names])
 
 
 def _class_of(view: View) -> type | None:

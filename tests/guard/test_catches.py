@@ -11,7 +11,7 @@ import ssl
 import subprocess
 import sys
 import tarfile
-import tempfile
+from functools import partial
 
 import aiohttp
 import grpc
@@ -21,6 +21,8 @@ import requests
 import trustme
 import uvloop
 from google.cloud import pubsub_v1
+from google.cloud.spanner_v1 import KeySet
+from google.cloud.spanner_v1.transaction import Transaction
 
 from spanner_retry import (
     RetryPolicy,
@@ -137,7 +139,7 @@ FILE_EFFECTS = {
     "open r+": (lambda old, new: open(file=old, mode="r+"), "opening a file"),  # noqa: SIM115
     "write_text": (lambda old, new: old.write_text("changed"), "opening a file"),
     "touch": (lambda old, new: new.touch(), "opening a file"),
-    "tempfile": (lambda old, new: tempfile.mkstemp(dir=old.parent), "opening a file"),
+    "exclusive": (lambda old, new: os.open(new, os.O_CREAT | os.O_EXCL), "opening a file"),
     "tarfile": (lambda old, new: tarfile.TarFile(new, "w"), "opening a file"),
     "copy": (shutil.copy, "opening a file"),
     "remove": (lambda old, new: os.remove(old), "removing a file"),
@@ -195,6 +197,45 @@ def test_a_batch(bank):
                 batch.insert("Accounts", ["Id", "Balance"], [["carol", 1]])
 
     stopped(bank, write, "independent Spanner write")
+
+
+ROW = "Ledger", ["Id"], [["x"]]
+MUTATIONS = {
+    **dict.fromkeys(["insert", "update", "insert_or_update", "replace"], ROW),
+    "delete": ("Ledger", KeySet(all_=True)),
+    **dict.fromkeys(["send", "ack"], ("Queue", ["x"])),
+}
+
+
+@pytest.mark.parametrize("kind", ["batch", "mutation_groups"])
+def test_a_mutation_on_a_batch_from_outside_the_callback_is_stopped(bank, kind):
+    checkout = getattr(bank.database, kind)()
+    opened = bank.finish(checkout.__aenter__()) if bank.is_async else checkout.__enter__()
+    batch = opened if kind == "batch" else opened.group()
+    effects = [partial(getattr(batch, n), *a) for n, a in MUTATIONS.items() if hasattr(batch, n)]
+
+    for effect in effects if kind == "batch" else [*effects, opened.group]:
+        with pytest.raises(SideEffectError, match="a batch from outside"):
+            bank.run(lambda txn, effect=effect: effect())
+
+    assert not batch._mutations
+    bank.run(lambda txn: after_commit(batch.insert, *ROW))
+    assert len(batch._mutations) == 1
+
+
+def test_a_batch_that_an_attempt_makes_may_be_committed_by_its_hook(threads_bank):
+    def callback(txn):
+        txn.execute_update(DEBIT)
+        checkout = threads_bank.database.batch()
+        checkout.__enter__().insert(*ROW)
+        after_commit(checkout.__exit__, None, None, None)
+
+    threads_bank.faults.abort("commit")
+    run_with_retry(threads_bank.database, callback)
+
+    with threads_bank.database.snapshot() as snapshot:
+        assert list(snapshot.execute_sql("SELECT Id FROM Ledger")) == [["x"]]
+    assert Transaction.insert.__code__.co_name == "insert"  # The transaction's has no wrapper.
 
 
 def test_partitioned_dml(bank):

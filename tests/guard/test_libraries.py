@@ -11,6 +11,7 @@ import sys
 import tempfile
 import textwrap
 import types
+import urllib.request
 import uuid
 from unittest import mock
 
@@ -29,7 +30,7 @@ import statsd
 import vcr
 from opentelemetry.instrumentation.httpx import HTTPXClientInstrumentor
 
-from spanner_retry import RetryPolicy, SideEffectError, after_commit, side_effect
+from spanner_retry import RetryPolicy, SideEffectError, after_commit, run_with_retry, side_effect
 from spanner_retry.testing import FakeDatabase
 
 from .. import servers
@@ -178,7 +179,6 @@ def test_temporary_files_that_have_no_name(unit, tmp_path):
     run(unit, lambda: tempfile.TemporaryFile(dir=tmp_path).close())
     with tempfile.SpooledTemporaryFile(1, dir=tmp_path) as spooled:
         run(unit, lambda: spooled.write(b"more than it holds in memory"))
-    stopped(unit, lambda: tempfile.NamedTemporaryFile(dir=tmp_path))  # noqa: SIM115
 
 
 # allow_modules
@@ -212,9 +212,9 @@ def myapp(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_library_is_suggested_and_can_be_allowed(unit, cache):
+def test_a_library_is_not_suggested_but_can_be_allowed(unit, cache):
     error = stopped(unit, lambda: cache.get("rate"))
-    assert 'allow_modules=("redis",)' in str(error)
+    assert '"redis' not in str(error)
     stopped(unit, lambda: cache.get("rate"), allow_modules=("red", "redistribute", "redis.x"))
     for names in "redis", ("myapp", "redis"), [" redis "], {"redis.*"}:
         assert run(unit, lambda: cache.get("rate"), allow_modules=names) == b"OK"
@@ -376,33 +376,23 @@ assert not {"requests", "httpx", "aiohttp", "smtplib", "celery"} & (set(sys.modu
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(
-    ("module", "suggested"),
-    [
-        ("some_cache.client", "some_cache"),
-        ("django.core.cache.backends.redis", None),
-        ("django.contrib.sessions.backends.file", None),
-        ("django.tasks.base", None),
-        ("django_rq.queues", None),
-        ("rq.job", None),
-        ("dramatiq.actor", None),
-        ("flask_mail", None),
-        ("google.cloud.tasks_v2.services", None),
-        ("botocore.client", None),
-    ],
-)
-def test_the_advice_never_allows_a_queue_a_mailer_or_a_framework(unit, tmp_path, module, suggested):
-    library = {"__name__": module}
-    exec(compile("def send(path): open(path, 'w')", "site-packages/library.py", "exec"), library)
-    error = stopped(unit, lambda: library["send"](tmp_path / "file"))
-    assert re.findall(r'allow_modules=\("(.*)",', str(error)) == [suggested] * bool(suggested)
+@only_threads
+@pytest.mark.parametrize("post", [httpx.post, requests.post, urllib.request.urlopen])
+def test_the_advice_for_a_request_names_the_users_helper_and_no_library(unit, web, myapp, post):
+    with pytest.raises(SideEffectError) as caught:
+        run_with_retry(FakeDatabase(), lambda txn: post(web.url))
+    assert "allow_modules" not in str(caught.value)
+    error = stopped(unit, lambda: myapp.call(post, web.url))
+    assert re.findall(r'allow_modules=\("(.*)",', str(error)) == ["myapp.cache"]
+    stopped(unit, lambda: post(web.url), allow_modules="myapp.cache")
+    assert web.received == []
 
 
-def test_the_advice_for_a_celery_task_is_only_to_queue_it(unit):
+def test_the_advice_for_a_celery_task_is_only_to_queue_it(unit, myapp):
     app = celery.Celery(broker="memory://", set_as_current=False)
 
     @app.task
     def task():
         pass
 
-    assert "allow_modules" not in str(stopped(unit, lambda: task.delay()))
+    assert "allow_modules" not in str(stopped(unit, lambda: myapp.call(task.delay)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import gc
 import importlib
 import inspect
 import io
@@ -114,8 +115,14 @@ def test_print_and_reading_files(bank, tmp_path, capsys):
 
 def test_finalizers_of_unrelated_garbage(bank, tmp_path):
     garbage = [tempfile.TemporaryDirectory(dir=tmp_path)]
-    with pytest.warns(ResourceWarning):
-        spared(bank, garbage.clear)
+    garbage.append(garbage)  # So that only the collector frees it.
+    gc.disable()
+    del garbage
+    try:
+        with pytest.warns(ResourceWarning):
+            spared(bank, gc.collect)
+    finally:
+        gc.enable()
     assert os.listdir(tmp_path) == []
 
 

@@ -76,6 +76,25 @@ def test_it_covers_what_the_setting_covers(orm):
         assert Client().get("/").content == b"False False"
 
 
+def test_the_views_of_an_exempt_package_stay_under_djangos_own_atomic(orm):
+    in_a_class = type("V", (View,), {"get": staticmethod(where), "__module__": "app.views"})
+    for view, packages, expected in [
+        (where, ["tests"], b"True False"),
+        (functools.partial(where), [__name__], b"True False"),
+        (in_a_class.as_view(), ["app"], b"True False"),
+        (in_a_class.as_view(), ["django", "ap"], b"True True"),
+        (atomic(where), ["tests"], b"True True"),
+    ]:
+        with serving(view, SPANNER_RETRY_EXEMPT=packages), atomic_requests(OURS):
+            assert Client().get("/").content == expected
+
+
+def test_a_string_for_the_exempt_packages_is_refused_at_the_start(orm):
+    with serving(where, SPANNER_RETRY_EXEMPT="allauth"), atomic_requests(OURS):  # noqa: SIM117
+        with pytest.raises(ImproperlyConfigured, match="must list packages"):
+            Client().handler.load_middleware()
+
+
 def test_an_async_view_gets_djangos_own_error(orm):
     async def view(request): ...
 

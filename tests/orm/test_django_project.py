@@ -97,3 +97,8 @@ def test_django_cachalot(run):
 def test_django_cacheops(run):
     with servers.real_redis() as url:
         run("scripts", "cache", CACHE="cacheops", CACHEOPS_REDIS=url)
+
+
+@pytest.mark.long
+def test_django_allauth_logs_in_once_it_is_exempt(run):
+    run("scripts", "log_in", ALLAUTH=True)

@@ -16,8 +16,10 @@ from django.contrib.auth.models import Group, User
 from django.contrib.auth.tokens import default_token_generator
 from django.contrib.contenttypes.models import ContentType
 from django.contrib.messages.storage.cookie import CookieStorage
+from django.contrib.sessions.backends import cached_db
 from django.contrib.sessions.backends.db import SessionStore
 from django.contrib.sessions.models import Session
+from django.core.cache import cache
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.test import Client, RequestFactory, override_settings
@@ -219,3 +221,20 @@ def test_a_drf_view_that_debits_and_then_refuses_commits_nothing(orm, joins, mon
     with atomic_requests(OURS):
         assert observe(scenario) == expected
     assert (expected["status"], expected["shop_wallet"]) == (400, [["1", "ann", "100"]])
+
+
+@pytest.mark.parametrize("name", mostly_long(["login", "logout", "change password"], every=3))
+@override_settings(ROOT_URLCONF=urls, SESSION_ENGINE="django.contrib.sessions.backends.cached_db")
+def test_cached_sessions_agree_with_their_rows_after_aborts(orm, name, spanner_no_backoff):
+    with atomic_requests():
+        expected = observe(CONVERTED[name], cache.clear)
+    with atomic_requests(OURS):
+        seen = observe(
+            CONVERTED[name], lambda: (cache.clear(), orm.faults.abort("commit", times=2))
+        )
+    assert seen == expected
+    prefix = cache.make_key(cached_db.KEY_PREFIX)
+    cached = [key.removeprefix(prefix) for key in cache._cache]
+    assert {key: cache.get(cached_db.KEY_PREFIX + key) for key in cached} == {
+        each.pk: each.get_decoded() for each in Session.objects.all()
+    }

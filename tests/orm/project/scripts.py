@@ -6,9 +6,12 @@ import sys
 
 import django
 import pytest
+from django.apps import apps
 from django.core.management import call_command
+from django.db import connection
+from django.test import Client, override_settings
 
-from spanner_retry import CommitOutcomeUnknown, RetryPolicy
+from spanner_retry import CommitOutcomeUnknown, RetryPolicy, SideEffectError
 from spanner_retry.django import atomic
 from spanner_retry.testing import FaultProxy
 
@@ -58,6 +61,27 @@ def cache():
             debit()
         assert balance() == 70
         faults.assert_all_fired()
+
+
+def log_in():
+    django.setup()
+    from django.contrib.auth.models import User
+
+    connection.data_type_check_constraints = {}  # The backend writes bad DDL for these.
+    connection.features.supports_foreign_keys = False
+    with connection.schema_editor() as editor:
+        for app in "contenttypes", "auth", "sessions", "account":
+            for model in apps.get_app_config(app).get_models():
+                editor.create_model(model)
+    User.objects.create_user("ann", password="secret")
+    client, form = Client(), {"login": "ann", "password": "secret"}
+    with pytest.raises(SideEffectError, match=r"allauth.*SPANNER_RETRY_EXEMPT.*DatabaseCache"):
+        client.post("/login/", form)
+    with override_settings(SPANNER_RETRY_EXEMPT=["allauth"]):
+        assert client.post("/login/", form).status_code == 302
+        assert "_auth_user_id" in client.session
+        assert client.post("/logout/").status_code == 302
+        assert "_auth_user_id" not in client.session
 
 
 globals()[sys.argv[1]]()

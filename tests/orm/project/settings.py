@@ -22,3 +22,17 @@ SECRET_KEY = "test"
 CACHALOT_DATABASES = ["default"]
 CACHEOPS = {"bank.*": {"ops": "all", "timeout": 600}}
 CACHEOPS_REDIS = given.get("CACHEOPS_REDIS")
+
+if given.get("ALLAUTH"):
+    INSTALLED_APPS += [f"django.contrib.{name}" for name in ("auth", "contenttypes", "sessions")]
+    INSTALLED_APPS += ["django_spanner", "allauth", "allauth.account"]
+    DATABASES["default"]["ATOMIC_REQUESTS"] = True
+    ALLOWED_HOSTS = ["testserver"]
+    MIDDLEWARE = [
+        "django.contrib.sessions.middleware.SessionMiddleware",
+        "django.contrib.auth.middleware.AuthenticationMiddleware",
+        "allauth.account.middleware.AccountMiddleware",
+        "spanner_retry.django.AtomicRequestsMiddleware",
+    ]
+    ROOT_URLCONF = "allauth.urls"
+    TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}]
