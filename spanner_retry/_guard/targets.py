@@ -228,13 +228,15 @@ TARGETS: list[Target] = [
             ("execute_partitioned_dml", lambda *_, **__: _spanner_write("partitioned DML")),
         )
     ),
-    # Not their base class, which `Transaction` shares.
-    *(
-        (f"google.cloud.spanner_v1.{module}", kind, names, describe)
-        for module in ("batch", "_async.batch")
-        for kind, changes in _BATCHES.items()
-        for names, describe in (("__init__", _new_batch), (changes, _mutation))
-    ),
+]
+
+# Not their base class, which `Transaction` shares.
+_BATCH_MODULES = "google.cloud.spanner_v1.batch", "google.cloud.spanner_v1._async.batch"
+_BATCH_TARGETS: list[Target] = [
+    (module, kind, names, describe)
+    for module in _BATCH_MODULES
+    for kind, changes in _BATCHES.items()
+    for names, describe in (("__init__", _new_batch), (changes, _mutation))
 ]
 
 # The last point in each library before which it may stay in the process, and after which it would
@@ -279,6 +281,8 @@ def _guarding(target: Target, *, on_top: bool) -> Patch:
     )
 
 
+# These are apart, so that an attempt does not pay to see that each is still in place.
+_batches = Installer([_guarding(target, on_top=False) for target in _BATCH_TARGETS])
 _installer = Installer(
     [
         *(_guarding(target, on_top=False) for target in TARGETS),
@@ -287,6 +291,7 @@ _installer = Installer(
         Patch("shutil", "", "rmtree", _sparing_temporary_trees),
     ],
     [
+        *(Setup(module, _batches.install) for module in _BATCH_MODULES),
         Setup("django.core.cache", guard_every_backend),
         Setup("sqlalchemy.engine", listen_to_sqlalchemy),
     ],
