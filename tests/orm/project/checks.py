@@ -10,7 +10,8 @@ from bank.models import Account
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.http import Http404, JsonResponse
-from django.test import RequestFactory, TestCase
+from django.test import Client, TestCase, override_settings
+from django.urls import path
 
 from spanner_retry import SideEffectError, TransactionUsageError, after_commit, after_rollback
 from spanner_retry.django import atomic, idempotent
@@ -70,9 +71,12 @@ def open_by_post(request):
     return JsonResponse({"opened": name})
 
 
+urlpatterns = [path("", open_by_post)]
+
+
+@override_settings(ROOT_URLCONF=__name__)
 def post(name):
-    request = RequestFactory().post("/", {"name": name}, headers={"Idempotency-Key": name})
-    response = open_by_post(request)
+    response = Client().post("/", {"name": name}, headers={"Idempotency-Key": name})
     return response.status_code, response.get("Idempotent-Replayed")
 
 
