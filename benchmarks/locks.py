@@ -10,7 +10,14 @@ from unittest import mock
 
 from google.cloud.spanner_v1 import KeySet
 
-from spanner_retry import RetryPolicy, after_commit, run_with_retry_async, schema
+from spanner_retry import (
+    CommitOutcomeUnknown,
+    RetriesExhausted,
+    RetryPolicy,
+    after_commit,
+    run_with_retry_async,
+    schema,
+)
 from spanner_retry._outbox import registry
 from spanner_retry._storage.tables import Column, Table
 from spanner_retry.outbox import durable
@@ -191,6 +198,27 @@ def beside_bystanders(way, processes=1, seconds=5):
     return Rates(rates[writer], len(attempts) / counts[writer], rates[other])
 
 
+def under_overload(deadline, seconds=10):
+    """Commits a second of 32 workers on one row, and how many commits ended as unknown."""
+    network = Network(Spanner(world := World(0), _TABLES))
+    policy, endings = RetryPolicy(deadline=deadline, side_effects="off"), Counter()
+
+    async def callback(txn):
+        [row async for row in await txn.read("accounts", ["balance"], KeySet([[0]]))]
+        await asyncio.sleep(world.about(THINKING))
+        txn.insert_or_update("accounts", ["id", "balance"], [[0, 1]])
+
+    async def work(database):
+        try:
+            await run_with_retry_async(database, callback, policy=policy)
+            endings["committed"] += world.now <= seconds
+        except (RetriesExhausted, CommitOutcomeUnknown) as error:
+            endings[type(error)] += 1
+
+    for_a_while(world, network, seconds, 1, [work] * 32)
+    return endings["committed"] / seconds, endings[CommitOutcomeUnknown]
+
+
 def with_durable_hooks(messages, locks_prefixes, seconds=0.4):
     """Commits a second of 64 workers that share no row. No relay runs."""
     settings = Settings(locks_timestamp_prefixes=locks_prefixes)
@@ -234,6 +262,11 @@ def run():
     worst = min(ratios, key=ratios.get)
     measured = f"{ratios[worst]:.2f}x, for {worst}"
     report.target("the learned queue: 0.95x on every workload", measured, ratios[worst] >= 0.95)
+
+    (long, _), (short, unknown) = under_overload(30), under_overload(0.3)
+    measured = f"{short:.0f} against {long:.0f} commits a second, {unknown} unknown"
+    holds = short >= 0.9 * long and not unknown
+    report.target("32 workers with a deadline of 0.3 s keep 0.9x the rate", measured, holds)
 
     rows = [
         [messages, *[f"{with_durable_hooks(messages, locks):,.0f}" for locks in (False, True)]]

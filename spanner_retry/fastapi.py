@@ -147,9 +147,9 @@ class _Exchange(http.Exchange):
         return http_requests.describe(request.method, request.scope["path"], query, content)
 
     async def call(self, claim: Claim | None) -> object:
-        endpoint = self._transaction.for_one_call(claim, self._database)
         objects = self.request, self._settings, self._jobs
-        return await _call(endpoint, *self._args, _objects=objects, **self._kwargs)
+        endpoint = self._transaction.for_one_call(claim, self._database, _objects=objects)
+        return await _call(endpoint, *self._args, **self._kwargs)
 
     def render(self, result: object, txn: Any) -> Response:
         """Make a response as FastAPI would after the endpoint, when the transaction is over."""

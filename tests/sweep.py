@@ -97,6 +97,8 @@ class Route:
     reads: bool = False
 
 
+# These run for each object and each instruction, so only the first two entries of each count.
+ONLY_IN_MEMORY = "/_slate/", "/code/", "/objects.py"
 PATHS = {
     "commit": Route(),
     "abort": Route(lambda run: (run.faults.abort("query"), run.faults.abort("commit"))),
@@ -150,7 +152,7 @@ class Trap:
 
     def __init__(self, point, error):
         self.error, self.where = error, None
-        self._entries = itertools.count(-point)
+        self._entries_left, self._times = point, Counter()
 
     def __enter__(self):
         gc.disable()
@@ -168,11 +170,18 @@ class Trap:
         raise self.error
 
     def _trace(self, frame, event, argument):
-        is_ours = frame.f_code.co_filename.startswith(PACKAGE) and _trap.get(None) is self
-        if is_ours and isinstance(self.error, KeyboardInterrupt) and is_in_a_task_of_grpcs(frame):
+        code = frame.f_code
+        if self.where or not code.co_filename.startswith(PACKAGE) or _trap.get(None) is not self:
             return
-        if is_ours and not is_inside_grpcs_lock(frame) and next(self._entries) == 0:
-            self.where = f"{frame.f_code.co_qualname}:{frame.f_lineno}"
+        self._times[id(code)] += 1
+        if self._times[id(code)] > 2 and any(part in code.co_filename for part in ONLY_IN_MEMORY):
+            return
+        self._entries_left -= 1
+        is_ctrl_c = isinstance(self.error, KeyboardInterrupt)
+        if self._entries_left >= 0 or is_inside_grpcs_lock(frame):
+            return
+        if not (is_ctrl_c and is_in_a_task_of_grpcs(frame)):
+            self.where = f"{code.co_qualname}:{frame.f_lineno}"
             signal.raise_signal(signal.SIGUSR1)
 
 

@@ -234,10 +234,16 @@ class Transactional:
             wrapper = MustBeAwaited(wrapper, self._name)
         return cast(Callable[..., Any], wrapper)
 
-    def for_one_call(self, claim: keys.Claim | None, database: Any = None) -> Callable[..., Any]:
-        """Build the wrapper for a call whose key, and maybe its database, come with a request."""
+    def for_one_call(
+        self, claim: keys.Claim | None, database: Any = None, **bound: object
+    ) -> Callable[..., Any]:
+        """Build the wrapper for a call whose key, and maybe its database, come with a request.
+
+        The function also gets the `bound` keywords, which the options that are functions do not.
+        """
         one_call = copy.copy(self)
         one_call._given_claim = claim
+        one_call._f = functools.partial(self._f, **bound) if bound else self._f
         one_call._database = self._database if database is None else database
         return one_call.wrapper()
 

@@ -5,8 +5,9 @@ another branch did. It runs in the callback's attempt and under its guard, so it
 queue hooks, and has its side effects stopped. The wrappers further down notice each start.
 
 When the callback returns, each branch must have ended, and must not have failed unnoticed.
-Otherwise a Commit could hold half of the work. A branch that is left running stays under the guard
-for as long as it runs, since every attempt would start another like it.
+Otherwise a Commit could hold half of the work. One that was cancelled, or that a cancelled one
+started, need not have ended unless it has written. A branch that is left running stays under the
+guard for as long as it runs, since every attempt would start another like it.
 
 Some work only happens to be started during a callback, as a client's or a log handler's worker is.
 The stack at its start tells whose it is:
@@ -28,7 +29,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from types import FrameType, MethodType
 from typing import Any
 
@@ -69,6 +70,7 @@ class Carrying:
 
     def __exit__(self, *_: object) -> None:
         for token in self._tokens:
+            self._values[token.var] = token.var.get()  # For a task that enters it again.
             token.var.reset(token)
 
 
@@ -88,10 +90,12 @@ class Branch:
         self.has_written = False
         self.work_listeners = work_listeners.get()
         self.was_looked_at: Callable[[], bool] = lambda: False  # Whether its error was asked for.
+        self.was_cancelled: Callable[[], bool] = lambda: False
         self._error: BaseException | None = None
         self._has_ended: Callable[[], bool] = lambda: False
         self._siblings: list[Branch] = context.branches
-        self._site = stack.site()
+        self.site = stack.site()
+        self.outermost: list[FrameType | None] = []  # The frames at the root of a task.
         # A library that starts work takes the result itself, and raises in its own way.
         self._reports_to_the_user = stack.is_started_by_the_user()
 
@@ -134,20 +138,27 @@ class Branch:
     def is_left_behind(self) -> bool:
         return self.must_end and not self._has_ended()
 
+    def is_abandoned(self) -> bool:
+        """Tell whether the callback has given up on this work, which has written nothing."""
+        branch: Branch | None = self
+        while branch is not None and not branch.was_cancelled():
+            branch = branch.parent
+        return branch is not None and not self.has_written
+
     def is_ending(self) -> bool:
-        """Whether the callback has done its part to end it."""
-        return self._has_ended()
+        """Tell whether the callback has done its part to end this work."""
+        return self._has_ended() or self.is_abandoned()
 
     def needs_a_moment(self) -> bool:
-        return self.is_left_behind()
+        return self.is_left_behind() and not self.is_abandoned()
 
-    def check(self) -> None:
+    def check(self, failures: "_Failures") -> None:
         """Fail the attempt unless this has ended well."""
         if self.must_end and not self.is_ending():
             self._left_running()
         elif self._reports_to_the_user and (self.must_end or self.has_written):
             error = self.failure()
-            if error is not None and not self._was_caught(error) and not self._is_excused(error):
+            if error is not None and not (failures.was_caught(error) or self._is_excused(failures)):
                 self.attempt.misuse(
                     f"A statement, or other work, failed in a {self.kind} that was started at "
                     f"{self._where()}, and nothing caught the error, which is the __cause__",
@@ -158,38 +169,21 @@ class Branch:
     def failure(self) -> BaseException | None:
         return self._error
 
-    def ended_with(self, error: BaseException, frame: FrameType) -> bool:
-        """Whether `frame` is the outermost of this branch, and `error` came out of it."""
-        return False
+    def _is_excused(self, failures: "_Failures") -> bool:
+        """Tell whether an uncaught error in this work may be ignored.
 
-    def _is_excused(self, error: BaseException) -> bool:
-        """Tell whether an error that nothing caught may be passed over.
-
-        It never may after a write, since looking through a list of results is like ignoring it.
+        Work that wrote is never excused. We cannot tell code that inspects the results of `gather`
+        from code that drops them, and dropping one would commit half of the transaction.
         """
         if self.has_written:
             return False
-        if self.was_looked_at() or isinstance(error, SystemExit):
-            return True
         # `Executor.map` raises only the first of its jobs' errors.
-        others = [each.failure() for each in self._siblings if each._site == self._site]
-        return bool([each for each in others if each is not None and self._was_caught(each)])
-
-    def _was_caught(self, error: BaseException) -> bool:
-        """Tell whether an `except` has handled the error.
-
-        A traceback begins at the last frame that its error reached.
-        """
-        if error.__traceback__ is None:
-            return True
-        frame = error.__traceback__.tb_frame
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _RUNNERS:
-            return False
-        return not [each for each in self._siblings if each.ended_with(error, frame)]
+        is_seen = self.was_looked_at() or self.site in failures.sites_of_caught_ones
+        return is_seen or isinstance(self.failure(), SystemExit) or self.is_abandoned()
 
     def _left_running(self) -> None:
         if self._watch is not None and self._watch.mode == "warn":
-            self._watch.warn(f"a {self.kind} that outlives its callback", self._site)
+            self._watch.warn(f"a {self.kind} that outlives its callback", self.site)
             return
         self.attempt.misuse(
             f"A {self.kind} that was started at {self._where()} was still running when the "
@@ -199,7 +193,27 @@ class Branch:
         )
 
     def _where(self) -> str:
-        return printable(f"{self._site[0]}:{self._site[1]}")
+        return printable(f"{self.site[0]}:{self.site[1]}")
+
+
+class _Failures:
+    """The errors that the branches of one attempt have ended with."""
+
+    def __init__(self, branches: list[Branch]) -> None:
+        failed = [(each, error) for each in branches if (error := each.failure()) is not None]
+        self._ways_out = {(id(error), frame) for each, error in failed for frame in each.outermost}
+        self.sites_of_caught_ones = {each.site for each, error in failed if self.was_caught(error)}
+
+    def was_caught(self, error: BaseException) -> bool:
+        """Tell whether an `except` has handled an error.
+
+        A traceback begins at the last frame that its error reached.
+        """
+        if error.__traceback__ is None:
+            return True
+        frame = error.__traceback__.tb_frame
+        is_a_runner = str(frame.f_globals.get("__name__")).partition(".")[0] in _RUNNERS
+        return not is_a_runner and (id(error), frame) not in self._ways_out
 
 
 def branch_of(attempt: Attempt) -> Branch | None:
@@ -238,9 +252,10 @@ async def check_branches(context: AttemptContext, driver: Driver) -> None:
         until = time.monotonic() + _LAST_MOMENT
         while [each for each in branches if each.needs_a_moment()] and time.monotonic() < until:
             await driver.sleep(0.001)
+        failures = _Failures(branches)
         for branch in list(branches):
             if attempt.may_commit:
-                branch.check()
+                branch.check(failures)
     branches.clear()
 
 
@@ -257,18 +272,18 @@ class _Task(Branch):
     """A task. Its error is read from the task, so its coroutine stays as it was given."""
 
     _task: asyncio.Task[Any]
-    _outermost: list[FrameType | None]
 
     def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
-        self._outermost = [getattr(coroutine, "cr_frame", None)]
+        self.outermost = [getattr(coroutine, "cr_frame", None)]
         with self.entered():
             self._task = task = create()
-        self._outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
+        self.outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
+        self.was_cancelled = lambda: task.cancelling() > 0 or task.cancelled()
         self.started(task.done)
         return task
 
     def is_ending(self) -> bool:
-        return self._task.done() or self._task.cancelling() > 0
+        return self.was_cancelled() or super().is_ending()
 
     def needs_a_moment(self) -> bool:
         return False  # Whatever woke the callback, the task has run on to its next `await`.
@@ -283,8 +298,32 @@ class _Task(Branch):
             self._error = task.exception()
         return self._error
 
-    def ended_with(self, error: BaseException, frame: FrameType) -> bool:
-        return frame in self._outermost and self.failure() is error
+
+class _CarriedCoroutine(Coroutine[Any, Any, Any]):
+    """The coroutine of a task that was given a context, which other tasks may be using too."""
+
+    def __init__(self, coroutine: Any, carrying: Carrying) -> None:
+        self._coroutine, self._carrying = coroutine, carrying
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        with self._carrying:
+            return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        with self._carrying:
+            return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
 
 
 def _was_retrieved(future: asyncio.Future[Any]) -> bool:
@@ -299,7 +338,7 @@ class _UnstartedCall(Branch):
         self._coroutine = coroutine
         self.started(lambda: True)
 
-    def check(self) -> None:
+    def check(self, failures: _Failures) -> None:
         if inspect.getcoroutinestate(self._coroutine) == inspect.CORO_CREATED:
             self.attempt.misuse(
                 f"{self.kind} was called at {self._where()} to join this transaction, and was "
@@ -401,8 +440,11 @@ def _job(
 ) -> Any:
     """Submit a job to an executor."""
     branch = Branch("job", context, stack, is_daemon=False)
+    job = functools.partial(fn, *args, **kwargs)
+    if type(getattr(job.func, "__self__", None)) is Context:  # As `to_thread` gives it one.
+        job = functools.partial(job.func, branch.run, *job.args, **job.keywords)
     with Carrying():
-        future = submit(executor, functools.partial(branch.run, fn), *args, **kwargs)
+        future = submit(executor, functools.partial(branch.run, job))
     return _following(future, branch)
 
 
@@ -418,6 +460,7 @@ def _job_of_a_loop(
     future = run(*args, **kwargs)
     for branch in context.branches[count:]:
         branch.was_looked_at = functools.partial(_was_retrieved, future)
+        branch.was_cancelled = future.cancelled
     return future
 
 
@@ -465,6 +508,8 @@ def _task(
     if type(coro).__name__ == "async_generator_athrow":  # The loop closes an abandoned generator.
         return create(loop, coro, **kwargs)
     branch = _Task("task", context, stack, is_daemon=False)
+    if kwargs.get("context") is not None and asyncio.iscoroutine(coro):
+        coro = _CarriedCoroutine(coro, branch.entered())
     return branch.start(functools.partial(create, loop, coro, **kwargs), coro)
 
 

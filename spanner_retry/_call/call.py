@@ -7,6 +7,7 @@ that is safe to repeat, so after an interruption it is simply started again.
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import sys
 import weakref
@@ -21,7 +22,13 @@ from .._client.own_rows import Insert
 from .._client.sessions import SessionLease
 from .._runtime import callables
 from .._runtime.drivers import Driver, discard
-from .._runtime.interruptions import Cancellation, is_interruption, raise_if_interruption, related
+from .._runtime.interruptions import (
+    Cancellation,
+    ignoring,
+    is_interruption,
+    raise_if_interruption,
+    related,
+)
 from .._state import failures
 from .._state.attempt import Attempt, Stage
 from .._state.commit_state import CommitState
@@ -243,7 +250,8 @@ class Call:
 
     async def _wind_up(self) -> None:
         """Let go of all that the call holds, run its hooks, and decide its outcome."""
-        for step in self._close_attempt, self._release, self._run_hooks, self._tell_of_the_end:
+        steps = self._close_attempt, self._release, self._do_what_was_held_back
+        for step in *steps, self._run_hooks, self._tell_of_the_end:
             try:
                 await step()
             except Exception as error:
@@ -267,6 +275,16 @@ class Call:
             await self._lease.release()
         for participant in reversed(self._participants.all()):
             await participant.attempts_ended(self._attempt)
+
+    async def _do_what_was_held_back(self) -> None:
+        """Do what the guard kept from the last attempt. Hooks come later, and find it done."""
+        held_back = {} if self._context is None else self._context.let_through.held_back
+        for key in list(held_back):
+            try:
+                held_back.pop(key)()
+            except Exception as error:
+                raise_if_interruption(error)
+                self._telemetry.log_cleanup_failure(error)
 
     async def _run_hooks(self) -> None:
         """Run the hooks that the latest attempt's ending calls for, or those that are left."""
@@ -323,11 +341,15 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         )
     cancellation = Cancellation() if driver.asynchronous else None
     already_handling = sys.exception()
-    result = error = timer = None
+    result = error = timer = alarm = None
     attempt.enter(Stage.CALLBACK)
     tokens = current.set(context), _guard.watched.set(watch)
     try:
-        async with driver.time_limit(schedule.remaining) as timer:
+        async with driver.time_limit() as timer:
+            if timer is not None:
+                alarm = asyncio.get_running_loop().call_later(
+                    schedule.remaining, _ring, timer, attempt
+                )
             result = callback(context.transaction.txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 result = await result
@@ -339,6 +361,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         raise_if_interruption(raised)
         error = raised
     finally:
+        if alarm is not None:
+            alarm.cancel()
         with suppress(ValueError):  # An abandoned task is closed in someone else's context.
             current.reset(tokens[0])
             _guard.watched.reset(tokens[1])
@@ -355,6 +379,14 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         _consult_retry_on(error, attempt, policy)
     if attempt.retry_reason is not None or attempt.fatal is not None:
         _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
+
+
+def _ring(timer: asyncio.Timeout, attempt: Attempt) -> None:
+    """Cancel an async callback at its deadline, or later if its transaction's id is on its way."""
+    schedule = attempt.schedule
+    more = schedule.begin_limit - schedule.now() if attempt.is_beginning else 0
+    with ignoring(RuntimeError):  # The callback has just ended.
+        timer.reschedule(asyncio.get_running_loop().time() + more)
 
 
 def _refuse_lazy_result(result: object, attempt: Attempt) -> None:

@@ -43,13 +43,19 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     """Call `fn(*args, **kwargs)` if the current attempt commits.
 
     Hooks run in order, outside the transaction, and at most once: a crash after the commit
-    loses them. A function marked `@outbox.durable` runs at least once instead.
+    loses them. One that a hook queues runs after the others.
+    A function marked `@outbox.durable` runs at least once instead.
     """
-    context = _context_for("after_commit", fn)
+    context = _context_for("after_commit", fn, Stage.CALLBACK, Stage.HOOKS)
     if context.is_read_only:
         raise cannot_write(context.attempt, "called after_commit(), and has no commit")
     hook = functools.partial(fn, *args, **kwargs)
     stored = stored_hook(hook)
+    if stored is not None and context.attempt.stage is Stage.HOOKS:
+        raise context.attempt.misuse(
+            "A hook queued a durable function, which can be stored only with a commit",
+            "Queue it from the callback, or from a transaction that the hook starts",
+        )
     if stored is not None:
         queue, direct_call = stored
         queue(context, hook, direct_call)
@@ -73,15 +79,15 @@ def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     These hooks run in reverse order, before the next attempt starts or the call ends. If one
     raises, the call ends with its error. None runs while the outcome of a commit is unknown.
     """
-    context = _context_for("after_rollback", fn)
+    context = _context_for("after_rollback", fn, Stage.CALLBACK)
     _check_can_run(fn, context)
     context.attempt.queue_rollback_hook(functools.partial(fn, *args, **kwargs))
 
 
-def _context_for(name: str, fn: Callable[..., object]) -> AttemptContext:
+def _context_for(name: str, fn: Callable[..., object], *stages: Stage) -> AttemptContext:
     """The attempt on which the function of that name is to queue `fn`."""
     context = current.get()
-    if context is None or context.attempt.stage is not Stage.CALLBACK:
+    if context is None or context.attempt.stage not in stages:
         raise TransactionUsageError(
             f"{name}() was called outside a transaction callback, or after its attempt had "
             "ended, and nothing was queued. Call it from the function that run_with_retry runs, "
@@ -233,6 +239,7 @@ class CommitHooks(Hooks):
     def __init__(self, context: AttemptContext, driver: Driver) -> None:
         super().__init__(context, driver)
         self._pending = deque(context.attempt.hooks)
+        self._queued = len(self._pending)  # How many of the attempt's hooks have been put there.
         self._failures: list[Exception] = []
 
     async def _run_all(self) -> None:
@@ -249,7 +256,7 @@ class CommitHooks(Hooks):
                 raise_if_interruption(error)
                 self._failures.append(error)
                 telemetry.hook_failed(None, error)
-        while self._pending:
+        while self._has_pending():
             with telemetry.hook(callables.name_of(self._pending[0])) as span:
                 failure = await self._call(
                     self._pending.popleft, partial(telemetry.hook_failed, span)
@@ -263,6 +270,12 @@ class CommitHooks(Hooks):
         attempt.hooks_failed(self._failures)
         for participant in participants:
             await participant.hooks_ended()
+
+    def _has_pending(self) -> bool:
+        """Tell whether a hook is left, counting those that hooks have queued."""
+        queued_since, self._queued = self._attempt.hooks[self._queued :], len(self._attempt.hooks)
+        self._pending += queued_since
+        return bool(self._pending)
 
 
 class RollbackHooks(Hooks):

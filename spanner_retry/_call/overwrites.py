@@ -8,9 +8,10 @@ there are two ways for them to lose a write:
 2. One buffers a mutation. The other sends DML for that row, which the mutation then overwrites,
    or which finds no row yet.
 
-The first is found when the callback returns, by comparing the mutations' keys. For the second,
-most DML names its rows by their keys. For any that does not, we read the mutation's cells before
-it is sent and again when the callback returns. All this begins when a first function joins.
+We do not work out from SQL what it reads or writes, since views, synonyms and casts hide that. For
+the first, every query counts as a read of every column, and the mutations' keys are compared when
+the callback returns. For the second, we read the mutation's cells before any DML of another
+function, and again when the callback returns. All this begins when a first function joins.
 """
 
 from __future__ import annotations
@@ -22,62 +23,73 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import _client
-from .._client.own_rows import COMMIT_TIMESTAMP, COMPARING, query_strongly
+from .._client.own_rows import COMMIT_TIMESTAMP, COMPARING, PREFIX, query_strongly
 from .._client.sender import Sender
 from .._client.sessions import on_its_own_session
 from .._runtime.callables import printable
-from .._runtime.drivers import Driver
 from .._state import sql
 from .._state.attempt import Attempt
 from .context import AttemptContext, current
 from .participant import AttemptParticipant
 
-_MOST_DATABASES = 256
-_primary_keys: dict[str, dict[str, list[KeyColumn]]] = {}  # By database, and then by table.
+_USE_DML = "Write with DML, not mutations, in functions that share a transaction"
 
 Author = AttemptContext | None  # One run of a function that joined, or else the callback.
+Key = tuple[Any, ...]  # Its values are as on the wire.
 
 
-@dataclass(eq=False)
-class _BufferedWrite:
-    """A mutation, and the function that buffered it."""
+class _Write:
+    """One mutation, and the function that buffered it. `position` counts those before it."""
 
-    mutation: Mutation
-    author: Author
-    position: int  # How many mutations came before it.
-    is_probed: bool = False
+    def __init__(self, message: Any, position: int) -> None:
+        fields = type(message).pb(message)
+        self.author, self.position = _author(), position
+        self.operation: str = fields.WhichOneof("operation")
+        self.fields = getattr(fields, self.operation)
+        self.table: str = getattr(self.fields, "table", "")  # A queue's `send` has none.
+        self.columns = tuple(getattr(self.fields, "columns", ()))
+        self.wipes_the_row = self.operation in ("replace", "delete")
+
+    def columns_in(self, table: _Table) -> Sequence[str]:
+        return table.columns if self.wipes_the_row and table.columns else self.columns
+
+    def keys(self, table: _Table) -> list[Key]:
+        """List the keys of its rows, less those that Spanner has yet to choose."""
+        if self.operation == "delete":
+            return [tuple(key) for key in self.fields.key_set.keys]
+        columns = _lower(self.columns)
+        if not set(_lower(table.key)) <= set(columns):
+            return []
+        places = list(map(columns.index, _lower(table.key)))
+        keys = [tuple([row[place] for place in places]) for row in self.fields.values]
+        return [key for key in keys if COMMIT_TIMESTAMP not in key]
+
+    def ranges(self, table: _Table) -> list[dict[str, list[Any]]]:
+        """List the ranges of keys that it writes. They also cover the rows interleaved in those."""
+        ranges = [{"start_closed": [*key], "end_closed": [*key]} for key in self.keys(table)]
+        if self.operation == "delete":
+            key_set = self.fields.key_set
+            ranges += [{f.name: [*end] for f, end in each.ListFields()} for each in key_set.ranges]
+            ranges += [{}] if key_set.all_ else []
+        return ranges
 
 
 class _Read(NamedTuple):
-    """A read or a query, and how many mutations had been buffered before it."""
+    """A read, and how many mutations had been buffered before it. A query has no `columns`."""
 
-    text: str
-    columns: Sequence[str] | None
+    columns: set[str] | None
     author: Author
     position: int
 
-    def may_see(self, table: str, columns: set[str]) -> bool:
-        if self.columns is not None:
-            return self.text.lower() == table and bool(columns & set(map(str.lower, self.columns)))
-        return sql.may_read(self.text, table, columns)
-
 
 class _Probe(NamedTuple):
-    """Cells that a mutation will write, as they were before another author's DML."""
+    """Cells that a mutation will write or wipe, as they were before another author's DML."""
 
-    write: _BufferedWrite
+    write: _Write
+    table: str
     columns: Sequence[str]
-    key_set: Any
+    ranges: list[dict[str, list[Any]]]
     before: list[str]
-
-
-@dataclass
-class _WritesToATable:
-    writes: list[_BufferedWrite] = field(default_factory=list)
-    authors: set[Author] = field(default_factory=set)
-    key: list[KeyColumn] | None = None
-    by_row: dict[Key, list[_BufferedWrite]] = field(default_factory=lambda: defaultdict(list))
-    indexed: int = 0  # How many of `writes` are in `by_row`.
 
 
 class Overwrites(AttemptParticipant, _client.Listener):
@@ -87,136 +99,137 @@ class Overwrites(AttemptParticipant, _client.Listener):
         self._attempt = context.attempt
         self._sender = context.sender
         self._txn = context.transaction.txn
-        self._tables: dict[str, _WritesToATable] = defaultdict(_WritesToATable)
+        self._writes: list[_Write] = []
         self._reads: list[_Read] = []
+        self._unprobed: dict[tuple[object, ...], list[_Write]] = defaultdict(list)
         self._probes: list[_Probe] = []
-        self._buffered = 0
+        self._adding_rows: list[_Write] = []  # Those that were probed, and lack a row as yet.
 
     def buffered(self, mutation: Any) -> None:
-        write = _BufferedWrite(Mutation(mutation), _author(), self._buffered)
-        self._buffered += 1
-        table = self._tables[write.mutation.table]
-        table.writes.append(write)
-        table.authors.add(write.author)
+        write = _Write(mutation, len(self._writes))
+        self._writes.append(write)
+        if write.table:  # Those of one kind are probed with one read.
+            self._unprobed[write.author, write.table, write.operation, write.columns].append(write)
 
     def read(self, text: str, columns: Sequence[str] | None) -> None:
-        self._reads.append(_Read(text, columns, _author(), self._buffered))
+        if columns is None or not text.startswith(PREFIX):
+            names = None if columns is None else set(_lower(columns))
+            self._reads.append(_Read(names, _author(), len(self._writes)))
 
     async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None:
-        """Refuse DML that another function's mutation would undo, or prepare to find out later."""
-        if not self._tables:
+        """Read the cells of other functions' mutations, to compare them when the callback ends."""
+        for kind, writes in list(self._unprobed.items()):
+            # Only an INSERT can matter to rows that are to be deleted.
+            may_matter = writes[0].operation != "delete" or sql.first_word(text) == "insert"
+            if writes[0].author is not _author() and may_matter:
+                await self._probe(list(writes))
+                self._unprobed.pop(kind, None)
+
+    def answered(self, request: Any, answer: Any, *, writes: bool) -> None:
+        """Refuse DML that changed no row, if it may have looked for one that is yet to be added."""
+        if not (writes and self._adding_rows) or isinstance(answer, Exception):
             return
-        dml, author = sql.parse_dml(text, params), _author()
-        table = self._tables.get(dml.table)
-        if table is None or table.authors == {author}:
-            return
-        key = await self._index(dml.table)
-        # For each column of the key, the values that the statement asks for, if it says.
-        wanted = [dml.equalities.get(column.name) if column.is_plain else None for column in key]
-        names_its_rows = None not in wanted
-        rows: dict[_BufferedWrite, list[Key]] = defaultdict(list)
-        for row in _rows_that_may_match(table, wanted):
-            for write in table.by_row[row]:
-                rows[write].append(row)
-        if dml.verb == "insert":  # A deletion may have ranges, and no rows that we know of.
-            rows |= {w: rows[w] for w in table.writes if w.mutation.operation == "delete"}
-        for write, keys in rows.items():
-            if write.author is author or _cannot_collide(write.mutation, dml, key):
-                continue
-            if names_its_rows and _overwrites(write.mutation, dml, key):
-                raise self._refuse_dml(write)
-            if not write.is_probed:
-                await self._probe(write, keys, key, may_be_new=dml.verb == "insert")
+        texts = [each.sql.lower() for each in getattr(request, "statements", [request])]
+        texts = [text for text in texts if sql.first_word(text) != "insert"]
+        if answer.HasField("stats") and not answer.stats.row_count_exact:
+            for write in self._adding_rows:
+                if write.author is not _author() and write.table.lower() in " ".join(texts):
+                    self._refuse_dml(write)
 
     async def callback_returned(self, result: object, attempt: Attempt) -> None:
         if not attempt.may_commit:
             return
         for probe in self._probes:
-            if await self._read(probe.write, probe.columns, probe.key_set) != probe.before:
+            if await self._read_cells(probe.table, probe.columns, probe.ranges) != probe.before:
                 raise self._refuse_dml(probe.write)
-        for name, table in list(self._tables.items()):
-            if len(table.authors) > 1:
-                await self._check_mutations(name, table)
+        by_table = defaultdict(list)
+        for write in self._writes if self._reads else ():
+            by_table[write.table.lower()].append(write)
+        for name, writes in by_table.items():
+            if name and len({write.author for write in writes}) > 1:
+                self._check_mutations(writes, await self._table(name))
 
-    async def _check_mutations(self, name: str, table: _WritesToATable) -> None:
+    def _check_mutations(self, writes: list[_Write], table: _Table) -> None:
         """Refuse two functions' mutations of one cell, if the later may build on a stale read."""
-        written = {column for write in table.writes for column in write.mutation.columns}
-        reads = [read for read in self._reads if read.may_see(name, written)]
-        if not reads:
-            return
-        key_names = {column.name for column in await self._index(name)}
-        for writes in table.by_row.values():
-            for earlier, later in itertools.combinations(writes, 2):
-                columns = set(later.mutation.columns) - key_names
-                if earlier.mutation.operation != "delete":
-                    columns &= set(earlier.mutation.columns)
-                if earlier.author is later.author or not columns:
-                    continue
-                if any(_is_stale(r, earlier, later) and r.may_see(name, columns) for r in reads):
+        by_row = defaultdict(list)
+        for write in writes:
+            for key in write.keys(table):
+                by_row[key].append(write)
+        for of_one_row in by_row.values():
+            for earlier, later in itertools.combinations(of_one_row, 2):
+                if earlier.author is not later.author and self._is_lost(earlier, later, table):
                     raise self._attempt.misuse(
-                        f"{_name(later.author)} overwrote a row of {_table(later)} for which "
-                        f"{_name(earlier.author)} had buffered a mutation, after a read that could "
-                        "not see that mutation, so a write would be lost",
-                        "Write with DML, not mutations, in functions that share a transaction",
+                        f"{_name(later.author)} overwrote a row of {printable(later.table)} for "
+                        f"which {_name(earlier.author)} had buffered a mutation, after a read that "
+                        "could not see that mutation, so a write would be lost",
+                        _USE_DML,
                     )
 
-    async def _probe(
-        self,
-        write: _BufferedWrite,
-        keys: list[Key],
-        key: list[KeyColumn],
-        *,
-        may_be_new: bool,
-    ) -> None:
-        """Read a mutation's cells before the DML is sent, to compare them afterwards."""
+    def _is_lost(self, earlier: _Write, later: _Write, table: _Table) -> bool:
+        """Tell whether `later` overwrites `earlier` after a read that did not see it."""
+        first, second = earlier.columns_in(table), later.columns_in(table)
+        columns = set(_lower(first)) & set(_lower(second)) - set(_lower(table.key))
+        for read in self._reads if columns and later.operation != "delete" else ():
+            is_between = read.position > earlier.position and read.author is not earlier.author
+            is_stale = read.position <= later.position and (
+                is_between or read.author is later.author
+            )
+            if is_stale and (read.columns is None or read.columns & columns):
+                return True
+        return False
+
+    async def _probe(self, writes: list[_Write]) -> None:
+        """Read the cells that some mutations of one kind will write, and any that they wipe."""
         self._attempt.expect_own_rows()  # Our second read is to follow any `last_statement`.
-        columns = write.mutation.columns_as_given or [column.name for column in key]
-        key_set = write.mutation.key_set(keys)
-        before = await self._read(write, columns, key_set)
-        if len(before) < len(set(keys)) and not may_be_new:  # The DML would pass over that row.
-            raise self._refuse_dml(write)
-        write.is_probed = not may_be_new and len(keys) == len(write.mutation.keys(key))
-        self._probes.append(_Probe(write, columns, key_set, before))
+        write = writes[0]
+        table = await self._table(write.table.lower())
+        ranges = [each for one in writes for each in one.ranges(table)]
+        cells = [(write.table, write.columns_in(table))]
+        cells += [(each.name, each.key) for each in table.descendants if write.wipes_the_row]
+        for name, columns in cells if ranges and cells[0][1] else ():
+            before = await self._read_cells(name, columns, ranges)
+            self._probes.append(_Probe(write, name, columns, ranges, before))
+            count = len({key for each in writes for key in each.keys(table)})
+            if name == write.table and len(before) < count and write.operation != "delete":
+                self._adding_rows.append(write)
 
-    async def _read(self, write: _BufferedWrite, columns: Sequence[str], key_set: Any) -> list[str]:
-        table = write.mutation.table_as_given
-        return await _read_cells(self._sender.driver, self._txn, table, columns, key_set)
+    async def _read_cells(
+        self, table: str, columns: Sequence[str], ranges: list[dict[str, list[Any]]]
+    ) -> list[str]:
+        """Read those cells as the transaction sees them now, in a form that can be compared."""
+        from google.cloud.spanner_v1 import KeyRange, KeySet
 
-    async def _index(self, name: str) -> list[KeyColumn]:
-        """Bring a table's `by_row` up to date, and return its primary key."""
-        table = self._tables[name]
-        if table.key is None:
-            table.key = await self._primary_key(name)
-        for write in table.writes[table.indexed :]:
-            table.indexed += 1
-            for row in write.mutation.keys(table.key):
-                table.by_row[row].append(write)
-        return table.key
+        bounded = [KeyRange(**each) for each in ranges if any(each.values())]
+        key_set = KeySet(ranges=bounded) if len(bounded) == len(ranges) else KeySet(all_=True)
+        rows = self._txn.read(table, columns, key_set, request_options=COMPARING)
+        found = [row async for row in await rows] if self._sender.driver.asynchronous else [*rows]
+        return list(map(repr, found))
 
-    async def _primary_key(self, table: str) -> list[KeyColumn]:
-        """Look up the key columns of a table, which are read once for each database.
+    async def _table(self, name: str) -> _Table:
+        """Look up a table, in a schema that is read once for each database.
 
-        If the database does not tell, there are none, and all rows count as the same.
+        If the database does not tell of it, it has no key, and all of its rows count as the same.
         """
         sender, database = self._sender, self._attempt.database
-        keys = _primary_keys.get(database, {})
-        if table not in keys:
-            keys = await on_its_own_session(
-                lambda session: _read_primary_keys(sender, session, sender.schedule.deadline),
-                sender,
-                "query",
+        if name not in _schemas.get(database, {}):
+            tables = await on_its_own_session(
+                lambda session: _read_tables(sender, session), sender, "query"
             )
-            if len(_primary_keys) >= _MOST_DATABASES:
-                _primary_keys.clear()
-            _primary_keys[database] = keys
-        return keys.get(table, [])
+            if len(_schemas) >= _MOST_DATABASES:
+                _schemas.clear()
+            _schemas[database] = tables
+        return _schemas.get(database, {}).get(name) or _Table(name)
 
-    def _refuse_dml(self, write: _BufferedWrite) -> Exception:
+    def _refuse_dml(self, write: _Write) -> Exception:
         return self._attempt.misuse(
             f"DML that was sent after {_name(write.author)} had buffered a mutation of "
-            f"{_table(write)} may be for the same row, and the mutation would undo it",
-            "Write with DML, not mutations, in functions that share a transaction",
+            f"{printable(write.table)} may be for the same row, and the mutation would undo it",
+            _USE_DML,
         )
+
+
+def _lower(names: Sequence[str]) -> list[str]:
+    return list(map(str.lower, names))
 
 
 def _author() -> Author:
@@ -228,117 +241,44 @@ def _name(author: Author) -> str:
     return author.function.name if author and author.function else "the outermost function"
 
 
-def _table(write: _BufferedWrite) -> str:
-    return printable(write.mutation.table_as_given)
+# What we need to know of the user's tables.
 
 
-def _rows_that_may_match(table: _WritesToATable, wanted: list[set[str] | None]) -> list[Key]:
-    known = [values for values in wanted if values is not None]
-    if len(known) == len(wanted):
-        return [row for row in itertools.product(*known) if row in table.by_row]
-    return [
-        row
-        for row in table.by_row
-        if all(values is None or part in values for part, values in zip(row, wanted, strict=False))
-    ]
-
-
-def _cannot_collide(mutation: Mutation, dml: sql.Dml, key: list[KeyColumn]) -> bool:
-    """Whether the two give the same result in either order, or else fail the Commit."""
-    if mutation.operation == "delete":
-        return dml.verb != "insert"
-    if mutation.operation == "insert":
-        return dml.verb == "insert"
-    return mutation.operation == "update" and not _overwrites(mutation, dml, key)
-
-
-def _overwrites(mutation: Mutation, dml: sql.Dml, key: list[KeyColumn]) -> bool:
-    """Whether the mutation undoes the DML, if the two are for one row and that row exists."""
-    if dml.verb != "update" or mutation.operation in ("insert", "replace"):
-        return True
-    return bool(dml.assigned & (set(mutation.columns) - {column.name for column in key}))
-
-
-def _is_stale(read: _Read, earlier: _BufferedWrite, later: _BufferedWrite) -> bool:
-    """Whether `later` may build on that read, which did not see `earlier`."""
-    if read.position > later.position:
-        return False
-    is_between = read.position > earlier.position and read.author is not earlier.author
-    return is_between or read.author is later.author
-
-
-# The cells that a mutation will write. Names are in lower case, and values as on the wire.
-
-
-_PRIMARY_KEYS = (
-    "SELECT table_schema, table_name, column_name, spanner_type "
-    "FROM information_schema.index_columns WHERE index_type = 'PRIMARY_KEY' "
-    "ORDER BY ordinal_position"
+_MOST_DATABASES = 256
+_COLUMNS = (
+    "SELECT t.table_schema, t.table_name, t.parent_table_name, c.column_name, k.ordinal_position "
+    "FROM information_schema.tables t JOIN information_schema.columns c "
+    "ON c.table_schema = t.table_schema AND c.table_name = t.table_name "
+    "LEFT JOIN information_schema.index_columns k ON k.index_type = 'PRIMARY_KEY' "
+    "AND k.table_schema = c.table_schema AND k.table_name = c.table_name "
+    "AND k.column_name = c.column_name WHERE t.table_type = 'BASE TABLE' "
+    "AND (c.is_generated = 'NEVER' OR k.ordinal_position IS NOT NULL) ORDER BY k.ordinal_position"
 )
-# A value of these types has one spelling, so two keys are the same if their texts are.
-_PLAIN_TYPES = ("string", "int64", "character varying", "text", "bigint")
-
-Key = tuple[Any, ...]
 
 
-class KeyColumn(NamedTuple):
+@dataclass
+class _Table:
     name: str
-    is_plain: bool
+    columns: list[str] = field(default_factory=list)  # But for the generated ones.
+    key: list[str] = field(default_factory=list)
+    descendants: list[_Table] = field(default_factory=list)  # Those interleaved in it.
 
 
-class Mutation:
-    """One call of `txn.insert`, `update`, `insert_or_update`, `replace` or `delete`."""
-
-    def __init__(self, message: Any) -> None:
-        fields = type(message).pb(message)
-        self.operation: str = fields.WhichOneof("operation")
-        self._fields = getattr(fields, self.operation)
-        self.table_as_given: str = getattr(self._fields, "table", "")  # A queue's `send` has none.
-        self.table = self.table_as_given.lower()
-        self.columns_as_given: list[str] = list(getattr(self._fields, "columns", ()))
-        self.columns = [name.lower() for name in self.columns_as_given]
-
-    def keys(self, key_columns: Sequence[KeyColumn]) -> list[Key]:
-        """The keys of its rows, less those that Spanner has yet to choose."""
-        if self.operation == "delete":
-            return [tuple(key) for key in self._fields.key_set.keys]
-        if not all(column.name in self.columns for column in key_columns):
-            return []
-        places = [self.columns.index(column.name) for column in key_columns]
-        keys = [tuple(row[place] for place in places) for row in self._fields.values]
-        return [key for key in keys if COMMIT_TIMESTAMP not in key]
-
-    def key_set(self, keys: Sequence[Key]) -> Any:
-        """Those rows, and any ranges that it deletes, as the client takes them."""
-        from google.cloud.spanner_v1 import KeyRange, KeySet
-
-        if self.operation != "delete":
-            return KeySet(list(map(list, keys)))
-        if self._fields.key_set.all_:
-            return KeySet(all_=True)
-        ranges = [
-            KeyRange(**{field.name: list(end) for field, end in each.ListFields()})
-            for each in self._fields.key_set.ranges
-        ]
-        return KeySet(list(map(list, keys)), ranges)
+_schemas: dict[str, dict[str, _Table]] = {}  # By database, and then by a name in lower case.
 
 
-async def _read_cells(
-    driver: Driver, txn: Any, table: str, columns: Sequence[str], keys: Any
-) -> list[str]:
-    """Read those cells as the transaction sees them now, in a form that can be compared."""
-    rows = txn.read(table, columns, keys, request_options=COMPARING)
-    found = [row async for row in await rows] if driver.asynchronous else list(rows)
-    return list(map(repr, found))
-
-
-async def _read_primary_keys(
-    sender: Sender, session: str, until: float
-) -> dict[str, list[KeyColumn]]:
-    """Read each table's key columns. A read-write transaction may not ask for these."""
-    keys: dict[str, list[KeyColumn]] = {}
-    for schema, table, column, kind in await query_strongly(sender, session, _PRIMARY_KEYS, until):
-        name = table if schema in ("", "public") else f"{schema}.{table}"
-        is_plain = str(kind).lower().startswith(_PLAIN_TYPES)
-        keys.setdefault(name.lower(), []).append(KeyColumn(column.lower(), is_plain))
-    return keys
+async def _read_tables(sender: Sender, session: str) -> dict[str, _Table]:
+    """Read the user's tables from the schema, which a read-write transaction may not do."""
+    tables: dict[str, _Table] = {}
+    parents: dict[str, str] = {}
+    rows = await query_strongly(sender, session, _COLUMNS, sender.schedule.deadline)
+    for schema, name, parent, column, place_in_the_key in rows:
+        prefix = "" if schema in ("", "public") else f"{schema}."
+        table = tables.setdefault(f"{prefix}{name}".lower(), _Table(prefix + name))
+        table.columns.append(column)
+        table.key += [column] if place_in_the_key else []
+        parents[table.name.lower()] = f"{prefix}{parent}".lower() if parent else ""
+    for name, table in tables.items():
+        while (name := parents[name]) in tables:
+            tables[name].descendants.append(table)
+    return tables

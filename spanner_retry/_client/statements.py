@@ -157,7 +157,7 @@ class StatementRpc:
                 self.fruitless_sends += 1
                 self.waiting_since = self._sender.schedule.now()
                 try:
-                    return await self.wait_for(self._rpc.send(self._until))
+                    return await self.wait_for(self._rpc.send(self._limit_of_a_send()))
                 except api.GoogleAPICallError as error:
                     await self.recover(error)
         except BaseException as error:
@@ -181,6 +181,8 @@ class StatementRpc:
         if self._attempt.transaction_id is None and transaction.id:
             self._attempt.began(transaction.id)
             self._gate.ended.set()
+            if not self._attempt.schedule.remaining:
+                self._attempt.check_may_send()
 
     def got_result(self, result: Any) -> None:
         """Note a result set, or a part of one."""
@@ -230,6 +232,7 @@ class StatementRpc:
         elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
             self._attempt.interrupt(error)  # The client could take it for a broken stream.
         if self._gate.opener is self.key:
+            self._attempt.beginning(False)
             self._gate.ended.set()
 
     async def _join(self) -> bool:
@@ -254,6 +257,15 @@ class StatementRpc:
         finally:
             self.waiting_since = schedule.now()
         self._until = min(schedule.deadline, self._until + (self.waiting_since - since))
+
+    def _limit_of_a_send(self) -> float:
+        """Return when to stop waiting for a reply, which is later if that is to bring the id."""
+        attempt, schedule = self._attempt, self._sender.schedule
+        if self._was_to_begin and self._rpc.method != "begin_transaction":
+            attempt.beginning(True)
+            if attempt.is_beginning and self._until == schedule.deadline:
+                return schedule.begin_limit
+        return self._until
 
     def _show_answer(self, answer: Any) -> None:
         for listener in self._listeners:
@@ -351,7 +363,8 @@ class Stream:
     async def _next(self) -> Any:
         if self._complete:  # The client reads on to the trailers, perhaps in the background.
             return await self._driver.next(self._chunks)
-        self._attempt.check_may_run_statement()
+        if self._attempt.schedule.remaining or not self._attempt.is_beginning:
+            self._attempt.check_may_run_statement()
         return await self._read()
 
     async def _read(self) -> Any:

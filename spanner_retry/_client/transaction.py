@@ -34,10 +34,8 @@ _BEGIN_OPTIONS = (
     "read_lock_mode",
     "transaction_tag",
 )
-_WRITES = (
-    *("insert", "update", "insert_or_update", "replace", "delete", "send", "ack"),
-    *("execute_update", "batch_update"),
-)
+_MUTATIONS = "insert", "update", "insert_or_update", "replace", "delete", "send", "ack"
+_WRITES = *_MUTATIONS, "execute_update", "batch_update"
 OPTIONS = frozenset(
     {*_BEGIN_OPTIONS, "client_context", "commit_request_options", "max_commit_delay"}
 )
@@ -295,7 +293,6 @@ _STATEMENTS = {
     "batch_update": None,
     "begin": None,
 }
-_MUTATIONS = "insert", "update", "insert_or_update", "replace", "delete"
 
 
 class StatementTracker:
@@ -323,7 +320,7 @@ class StatementTracker:
         for name in "commit", "rollback":
             shadows[name] = functools.partial(self._refuse, name)
         if not attempt.is_read_only:
-            for name in _MUTATIONS:
+            for name in filter(functools.partial(hasattr, txn), _MUTATIONS):  # Queues are new.
                 shadows[name] = functools.partial(self._buffer, getattr(txn, name))
 
     def add_listener(self, listener: Listener) -> None:

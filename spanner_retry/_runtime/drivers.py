@@ -62,8 +62,8 @@ class Driver(ABC):
         """Make a job of work that bounds its own time, and that no interruption may cut short."""
 
     @abstractmethod
-    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
-        """End a block that takes too long, where that is possible."""
+    def time_limit(self) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
+        """Give a block a timeout that is yet to be set, or `None` where it cannot be ended."""
 
 
 class Threaded(Driver):
@@ -99,7 +99,7 @@ class Threaded(Driver):
     def protected_job(self, work: Work) -> Job:
         return InlineJob(work)
 
-    def time_limit(self, seconds: float) -> AbstractAsyncContextManager[None]:
+    def time_limit(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
 
@@ -140,8 +140,8 @@ class Asyncio(Driver):
     def protected_job(self, work: Work) -> Job:
         return TaskJob(work)
 
-    def time_limit(self, seconds: float) -> asyncio.Timeout:
-        return asyncio.timeout(seconds)
+    def time_limit(self) -> asyncio.Timeout:
+        return asyncio.timeout(None)
 
 
 THREADED = Threaded()

@@ -96,6 +96,7 @@ class Attempt:
         self.session = ""
         self.stage = Stage.SETUP
         self.transaction_id: bytes | None = None
+        self.is_beginning = False  # Whether a statement that is to bring that id is under way.
         self.hooks: list[partial[Any]] = []
         self.stored_hooks: list[partial[Any]] = []  # Those that a feature stores with the commit.
         self.rollback_hooks: list[partial[Any]] = []  # Each is removed as it starts.
@@ -272,7 +273,10 @@ class Attempt:
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         """Fail for a mistake of the user's. Returns the error, to be raised."""
-        return self.fail(TransactionUsageError(f"{problem}. Nothing was committed. {fix}."))
+        ending = (
+            "The transaction did commit" if self.stage is Stage.HOOKS else "Nothing was committed"
+        )
+        return self.fail(TransactionUsageError(f"{problem}. {ending}. {fix}."))
 
     def too_late(self) -> TransactionUsageError:
         """Refuse a task or a stream that outlived the callback, and stop a Commit not yet sent."""
@@ -296,8 +300,11 @@ class Attempt:
 
     # Statements
 
+    def beginning(self, is_under_way: bool) -> None:
+        self.is_beginning = is_under_way and not self.is_read_only
+
     def began(self, transaction_id: bytes) -> None:
-        self.transaction_id = transaction_id
+        self.transaction_id, self.is_beginning = transaction_id, False
 
     def may_send_last_statement(self) -> bool:
         """Decide whether a statement keeps its `last_statement` flag.

@@ -44,6 +44,9 @@ class Schedule:
         self.deadline = min(self.started + min(seconds, _LONGEST), shared_deadline)
         self.grace = min(grace, _LONGEST)
         self.limit = self.deadline + self.grace
+        # Until when the request that begins a transaction may bring its id. Without the id, we
+        # could not roll back, and the locks of a call that gave up would block all the others.
+        self.begin_limit = self.deadline + self.grace / 4
         self.attempts = 0
         self.last_error: BaseException | None = None
         self._last_traceback: TracebackType | None = None

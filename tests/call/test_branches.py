@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import logging
@@ -21,6 +22,7 @@ import pytest
 import sentry_sdk
 import uvloop
 from google.api_core import exceptions as api
+from google.cloud.spanner_v1.transaction import Transaction
 
 from spanner_retry import (
     RetryPolicy,
@@ -30,8 +32,10 @@ from spanner_retry import (
     allow_side_effects,
     current_attempt,
     run_with_retry,
+    run_with_retry_async,
     transactional,
 )
+from spanner_retry._call.branches import _Task
 from spanner_retry.testing import FakeDatabase
 
 from .. import servers
@@ -388,6 +392,7 @@ def test_beside_sentrys_own_wrappers():
 import asyncio, pytest, sentry_sdk, threading
 from sentry_sdk.integrations.asyncio import AsyncioIntegration
 from spanner_retry import *
+from spanner_retry._call.branches import _Task
 from spanner_retry.testing import FakeDatabase
 
 async def fail():
@@ -520,3 +525,105 @@ class TestWhatMustStillCommit:
 
         asyncio_bank.run(callback)
         assert asyncio_bank.balances() == MOVED_ONCE
+
+
+@LOOPS
+@pytest.mark.parametrize("context", [contextvars.copy_context, contextvars.Context])
+class TestATaskWithAContextOfItsOwn:
+    def test_a_failure_after_a_write_is_refused(self, asyncio_bank, context):
+        async def leg(txn):
+            await txn.execute_update(DEBIT)
+            raise KeyError
+
+        async def callback(txn):
+            task = asyncio.create_task(leg(txn), context=context())
+            await asyncio.gather(task, return_exceptions=True)
+
+        with pytest.raises(TransactionUsageError, match="nothing caught the error"):
+            asyncio_bank.run(callback)
+        assert asyncio_bank.balances() == UNTOUCHED
+
+    def test_it_is_guarded_and_may_join_and_its_context_is_still_its_own(
+        self, asyncio_bank, context, peer
+    ):
+        variable, bank = contextvars.ContextVar("variable"), asyncio_bank
+
+        async def leg():
+            variable.set("set by the task")
+            return await transactional(bank.database, join=True)(bank.transfer)()
+
+        async def send():
+            peer.send()
+
+        async def callback(txn, work):
+            await asyncio.create_task(work(), context=(given := context()))
+            return given[variable]
+
+        with pytest.raises(SideEffectError):
+            bank.run(callback, send)
+        assert (bank.run(callback, leg), bank.balances()) == ("set by the task", MOVED_ONCE)
+
+
+@pytest.mark.skipif(not hasattr(Transaction, "send"), reason="this client has no queues")
+@pytest.mark.parametrize("method", ["send", "ack"])
+def test_a_task_that_fails_after_a_mutation_of_a_queue_is_refused(asyncio_bank, method):
+    async def leg(txn):
+        getattr(txn, method)("Queue", [1])
+        raise KeyError
+
+    async def callback(txn):
+        await asyncio.gather(leg(txn), return_exceptions=True)
+
+    with pytest.raises(TransactionUsageError, match="nothing caught the error"):
+        asyncio_bank.run(callback)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_thread_that_timed_out_is_given_up_unless_it_wrote(asyncio_bank, peer, writes):
+    has_begun, go = threading.Event(), threading.Event()
+
+    def slow(txn):
+        if writes:
+            set_balance(txn, "bob", 10)
+        has_begun.set()
+        go.wait(10)
+        peer.send()
+
+    async def callback(txn):
+        await txn.execute_update(DEBIT)
+        task = asyncio.ensure_future(asyncio.to_thread(slow, txn))
+        await asyncio_bank.until(has_begun.is_set)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(task, 0.02)
+
+    with pytest.raises(TransactionUsageError) if writes else contextlib.nullcontext():
+        asyncio_bank.run(callback)
+    go.set()
+    eventually(lambda: peer.tried)
+    assert (asyncio_bank.balances()["alice"], peer.received) == (100 if writes else 90, [])
+
+
+def test_the_tasks_of_a_cancelled_tasks_group_are_given_up(asyncio_bank):
+    async def prefetch():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.sleep(10))
+
+    async def callback(txn):
+        task = asyncio.create_task(prefetch())
+        await txn.execute_update(DEBIT)
+        task.cancel()
+
+    asyncio_bank.run(callback)
+    assert asyncio_bank.balances()["alice"] == 90
+
+
+def test_each_of_many_failed_tasks_is_looked_at_only_a_few_times():
+    async def fail():
+        raise KeyError
+
+    async def callback(txn):
+        return len(await asyncio.gather(*[fail() for _ in range(300)], return_exceptions=True))
+
+    with mock.patch.object(_Task, "failure", autospec=True, side_effect=_Task.failure) as failure:
+        assert asyncio.run(run_with_retry_async(FakeDatabase(), callback)) == 300
+    assert failure.call_count <= 3 * 300

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from google.api_core import exceptions as api
@@ -160,7 +161,22 @@ def test_a_longer_timeout_of_the_users_does_not(bank):
     bank.faults.hang("dml")
     with pytest.raises(RetriesExhausted):
         bank.run(lambda txn: txn.execute_update(DEBIT, timeout=60), timeout_secs=0.5)
-    assert bank.elapsed < 0.5 + SLACK
+    assert bank.elapsed < 0.5 + RetryPolicy().grace / 4 + SLACK
+
+
+@pytest.mark.parametrize("place", ["query", "dml"])
+def test_a_first_statement_that_is_answered_just_after_the_deadline_is_rolled_back(bank, place):
+    async def callback(txn):
+        await (
+            rows(txn.execute_sql(SELECT)) if place == "query" else done(txn.execute_update(DEBIT))
+        )
+        bank.seen.append("went on")
+
+    bank.run(lambda txn: None)  # It takes the session.
+    inject(bank.faults, place, lambda rpc: time.sleep(0.5) or rpc.forward())
+    with pytest.raises(RetriesExhausted):
+        bank.run(callback, policy=RetryPolicy(deadline=0.3, grace=8))
+    assert (len(bank.wire("rollback")), bank.seen, bank.balances()) == (1, [], UNTOUCHED)
 
 
 def test_no_commit_is_first_sent_after_the_deadline(bank):

@@ -10,8 +10,10 @@ from spanner_retry import (
     RetryPolicy,
     TransactionUsageError,
     after_commit,
+    after_rollback,
     current_attempt,
 )
+from spanner_retry.outbox import durable
 
 from ..harness import DEBIT, MOVED_ONCE, done
 
@@ -104,7 +106,7 @@ def test_after_commit_needs_a_running_callback(bank):
         stale.run(after_commit, print)
 
     with pytest.raises(AfterCommitError) as caught:
-        bank.run(lambda txn: after_commit(after_commit, print))
+        bank.run(lambda txn: after_commit(after_rollback, print))
     assert type(caught.value.errors[0]) is TransactionUsageError
 
 
@@ -187,3 +189,19 @@ def test_a_hook_that_is_also_a_signal_handler_fails_like_any_other(unit, handler
         assert unit.run(lambda txn: after_commit(*hook) or 7, policy=logging) == 7
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_a_hook_that_a_hook_queues_runs_after_those_already_queued(unit):
+    def first():
+        unit.seen.append("first")
+        after_commit(unit.seen.append, "queued by the first")
+
+    unit.run(lambda txn: (after_commit(first), after_commit(unit.seen.append, "second")))
+    assert unit.seen == ["first", "second", "queued by the first"]
+
+
+def test_a_hook_may_not_queue_a_durable_one(unit):
+    receipt = durable("receipt")(lambda: unit.seen.append("sent"))
+    with pytest.raises(AfterCommitError) as caught:
+        unit.run(lambda txn: after_commit(lambda: after_commit(receipt)))
+    assert "did commit" in str(caught.value.errors[0]) and unit.seen == []

@@ -52,7 +52,7 @@ def test_a_statement_gets_what_is_left_of_the_deadline_and_a_commit_the_grace_to
     assert bank.run(bank.transfer, policy=POLICY) == "moved"
 
     assert timeouts == [
-        *[("execute_streaming_sql", 100), ("streaming_read", 99)],
+        *[("execute_streaming_sql", 100 + 7 / 4), ("streaming_read", 99)],  # The first begins.
         *[("execute_sql", 98), ("execute_sql", 97), ("execute_batch_dml", 96)],
         *[("commit", 95 + 7), ("commit", 94 + 7)],
     ]

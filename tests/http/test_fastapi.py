@@ -169,3 +169,14 @@ def test_with_sqlmodel(threads_bank):
 def test_an_option_that_does_not_apply_is_refused(option):
     with pytest.raises(TransactionUsageError, match=f"no option `{option}`"):
         once(**{option: True})
+
+
+def test_a_contention_key_is_a_function_of_the_endpoints_own_arguments():
+    app, keys = FastAPI(), []
+
+    @app.post("/")
+    @once(contention_key=lambda amount: keys.append(amount) or "k")
+    def pay(txn, amount: int):
+        return amount
+
+    assert [reply.json() for reply in twice(app, "/?amount=3")] == [3, 3] and keys == [3, 3]

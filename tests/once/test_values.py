@@ -126,7 +126,7 @@ def test_anything_else_is_refused_with_its_type_and_place(value, words):
 
 def of_call(*arguments):
     """Without the function's module and class, which `test_requests.py` covers."""
-    return fingerprints.digest_of(fingerprints.of_call(*arguments), lambda: None).by_name
+    return fingerprints.digest_of(fingerprints.of_call(*arguments), lambda: None)
 
 
 def of_value(value):
