@@ -126,7 +126,8 @@ def test_anything_else_is_refused_with_its_type_and_place(value, words):
 
 def of_call(*arguments):
     """Without the function's module and class, which `test_requests.py` covers."""
-    return fingerprints.digest_of(fingerprints.of_call(*arguments), lambda: None)
+    request = fingerprints.of_call(*arguments)
+    return fingerprints.digest_of(request._replace(full_name=request.name), lambda: None)
 
 
 def of_value(value):
