@@ -33,9 +33,9 @@ def plot(results, path):
     titles = "Commits per second", "Median latency, ms", "p99 latency, ms"
     for column, axes in enumerate(figure.subplots(1, 3, sharey=True)):
         values = [row[column] for row in results.values()]
-        bars = axes.barh(list(results), values, color=["#999", "#999", *["#1a73e8"] * 3])
+        bars = axes.barh(list(results), values, color=["#999", "#999", *["#1a73e8"] * 2])
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(title=titles[column], xticks=[], xlim=(0, max(values) * 1.2), ylim=(4.6, -0.6))
+        axes.set(title=titles[column], xticks=[], xlim=(0, max(values) * 1.2), ylim=(3.6, -0.6))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)
 

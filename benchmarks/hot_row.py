@@ -9,7 +9,7 @@ from statistics import median, quantiles
 import tenacity
 from google.api_core.exceptions import Aborted
 
-from spanner_retry import RetryPolicy, run_with_retry, run_with_retry_async
+from spanner_retry import run_with_retry, run_with_retry_async
 from spanner_retry.testing import Emulator, FaultProxy
 from tests.wire_faults import inject
 
@@ -17,14 +17,12 @@ from . import report
 from .counter import Tally, fresh_counter, increment, increment_async
 
 WORKERS, EACH = 16, 15
-PLAIN, TENACITY, DEFAULT, LEARNING, KEYED = NAMES = (
+PLAIN, TENACITY, DEFAULT, KEYED = NAMES = (
     "Plain client",
     "Tuned tenacity",
     "Default policy",
-    "With learn_contention",
     "With contention_key",
 )
-LEARNS = RetryPolicy(learn_contention=True)
 tuned = tenacity.retry(
     retry=tenacity.retry_if_exception_type(Aborted),
     wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
@@ -44,7 +42,6 @@ def contender(name, database, *, asynchronous=False):
         PLAIN: lambda *args: database.run_in_transaction(*args, timeout_secs=600),
         TENACITY: tuned(one_attempt_async if asynchronous else one_attempt),
         DEFAULT: lambda *args: ours(database, *args),
-        LEARNING: lambda *args: ours(database, *args, policy=LEARNS),
         KEYED: lambda *args: ours(database, *args, contention_key=1),
     }[name]
 
@@ -150,11 +147,6 @@ def run(emulator):
     tail, attempts = got[TENACITY][2] / got[KEYED][2], got[KEYED][3]
     report.target(f"{KEYED}: p99 5x lower than {TENACITY}", f"{tail:.1f}x", tail >= 5)
     report.target(f"{KEYED}: 1.00 attempts per commit", f"{attempts:.2f}", attempts == 1)
-    rate, _, tail, attempts = got[LEARNING]
-    rate, tail = rate / got[KEYED][0], tail / got[DEFAULT][2]
-    report.target(f"{LEARNING}: 0.90x the throughput of a key", f"{rate:.2f}x", rate >= 0.9)
-    report.target(f"{LEARNING}: 1.15 attempts per commit", f"{attempts:.2f}", attempts <= 1.15)
-    report.target(f"{LEARNING}: a third of the default's p99", f"{tail:.2f}x", tail <= 1 / 3)
     return got
 
 

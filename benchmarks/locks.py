@@ -29,21 +29,20 @@ from .counter import Tally
 THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commit 0.004.
 CALLS = 3000
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
-_TABLES = [Table(name, _COLUMNS, 1, frozenset()) for name in ("accounts", "settings")]
+_TABLES = [Table("accounts", _COLUMNS, 1, frozenset())]
 _PROFILES = Table("profiles", (*_COLUMNS, Column("name", "text")), 1, frozenset())
 _HINTED = "@{LOCK_SCANNED_RANGES=exclusive} SELECT balance FROM profiles WHERE id = @id"
-_JOIN = "SELECT a.balance FROM accounts a, settings b WHERE a.id = @id AND b.id = @other"
 
 
 class Plan(NamedTuple):
     """What one call does."""
 
-    reads: list  # Each is a table and a key, or a query and its parameters.
-    writes: list  # Accounts.
+    reads: list  # Both are of accounts.
+    writes: list
 
 
-def updating(*accounts, after=()):
-    return Plan([*after, *[("accounts", account) for account in accounts]], accounts)
+def updating(*accounts):
+    return Plan(accounts, accounts)
 
 
 def zipf(rows):
@@ -57,18 +56,6 @@ def zipf(rows):
     return transfer
 
 
-def after_reading(harmless, rows):
-    return lambda rng, now: updating(2 + rng.randrange(rows), after=[harmless])
-
-
-def joined(rows):
-    def plan(rng, now):
-        account = rng.randrange(rows)
-        return Plan([(_JOIN, {"id": account, "other": 0})], [account])
-
-    return plan
-
-
 def mostly_read(share):
     return lambda rng, now: Plan(HOT.reads, []) if rng.random() < share else HOT
 
@@ -78,39 +65,28 @@ HOT = updating(0)
 WORKLOADS = {
     "One hot row": (1, 16, lambda rng, now: HOT),
     "One hot row, 8 processes": (8, 4, lambda rng, now: HOT),
-    "A hot row that moves each second": (1, 16, lambda rng, now: updating(int(now))),
     "Zipf transfers, 1,000 accounts": (1, 16, zipf(1000)),
     "Zipf transfers, 1,000 accounts, 8 processes": (8, 2, zipf(1000)),
     "Zipf transfers, 1,000 accounts, 64 workers": (1, 64, zipf(1000)),
     "Zipf transfers, 20 accounts": (1, 16, zipf(20)),
     "No conflicts": (1, 16, lambda rng, now: updating(rng.getrandbits(60))),
-    "The same first read, then 1 of 500 rows": (1, 16, after_reading(("settings", 0), 500)),
-    "The same first read, then 1 of 10 rows": (1, 16, after_reading(("settings", 0), 10)),
-    "The same, with both in one table": (1, 16, after_reading(("accounts", 1), 10)),
-    "1 of 10 rows, joined with a settings row": (1, 16, joined(10)),
-    "One hot row, joined with a settings row": (1, 16, joined(1)),
-    "The same, in 8 processes": (8, 4, joined(1)),
     "A hot row that 9 calls in 10 only read": (1, 16, mostly_read(0.9)),
     "A hot row that half of the calls only read": (1, 16, mostly_read(0.5)),
 }
 
 
-def measure(workload, learns, seed=0, calls=CALLS):
+def measure(workload, seed=0, calls=CALLS):
     """Commits a second, the p99 in milliseconds, and attempts per commit."""
     processes, workers, choose = workload
     network = Network(Spanner(world := World(seed), _TABLES))
-    network.server.load("settings", [{"id": 0, "balance": 0}])
-    policy = RetryPolicy(learn_contention=learns, side_effects="off")
-    rng = Random(f"calls {seed}")  # Both policies get the same calls.
+    policy = RetryPolicy(side_effects="off")
+    rng = Random(f"calls {seed}")
     numbers, attempts, latencies = itertools.count(), Tally(), []
 
     async def callback(txn, plan):
         attempts.add_one()
-        for what, which in plan.reads:
-            if what == _JOIN:
-                rows = await txn.execute_sql(what, which)
-            else:
-                rows = await txn.read(what, ["balance"], KeySet([[which]]))
+        for account in plan.reads:
+            rows = await txn.read("accounts", ["balance"], KeySet([[account]]))
             [row async for row in rows]
         await asyncio.sleep(world.about(THINKING))
         for key in plan.writes:
@@ -169,7 +145,7 @@ def beside_bystanders(way, processes=1, seconds=5):
     """Eight writers read a hot row whole and update its balance. Eight others read its name."""
     network = Network(Spanner(world := World(0), [_PROFILES]))
     network.server.load("profiles", [{"id": 0, "balance": 0, "name": "a"}])
-    policy, attempts = RetryPolicy(learn_contention=way == "learn", side_effects="off"), Tally()
+    policy, attempts = RetryPolicy(side_effects="off"), Tally()
 
     async def read(txn, *columns):
         return [row async for row in await txn.read("profiles", columns, KeySet([[0]]))]
@@ -241,27 +217,19 @@ def with_durable_hooks(messages, locks_prefixes, seconds=0.4):
 
 
 def run():
-    rows, ratios = [], {}
+    rows = []
     for name, workload in WORKLOADS.items():
-        off, on = measure(workload, False), measure(workload, True)
-        ratios[name] = on[0] / off[0]
-        pairs = f"{off[0]:,.0f} / {on[0]:,.0f}", f"{off[1]:,.0f} / {on[1]:,.0f}"
-        rows.append([name, *pairs, f"{off[2]:.2f} / {on[2]:.2f}"])
+        rate, tail, attempts = measure(workload)
+        rows.append([name, f"{rate:,.0f}", f"{tail:,.0f}", f"{attempts:.2f}"])
     header = ["Workload", "Commits/s", "p99, ms", "Attempts per commit"]
-    report.table("On a model of Spanner: learn_contention off / on", header, rows)
+    report.table("On a model of Spanner", header, rows)
 
     rows = []
-    for processes in 1, 8:
-        found = {way: beside_bystanders(way, processes) for way in ("default", "learn", "hint")}
-        for way, (writers, attempts, others) in found.items():
-            rows.append([processes, way, f"{writers:,.0f}", f"{attempts:.2f}", f"{others:,.0f}"])
-        ratios[f"writers, {processes}"] = found["learn"].writers / found["default"].writers
-        ratios[f"bystanders, {processes}"] = found["learn"].others / found["default"].others
+    for processes, way in itertools.product((1, 8), ("default", "hint")):
+        writers, attempts, others = beside_bystanders(way, processes)
+        rows.append([processes, way, f"{writers:,.0f}", f"{attempts:.2f}", f"{others:,.0f}"])
     header = ["Processes", "Way", "Writers a second", "Attempts per commit", "The others"]
     report.table("A hot row, and others that read another of its columns", header, rows)
-    worst = min(ratios, key=ratios.get)
-    measured = f"{ratios[worst]:.2f}x, for {worst}"
-    report.target("the learned queue: 0.95x on every workload", measured, ratios[worst] >= 0.95)
 
     (long, _), (short, unknown) = under_overload(30), under_overload(0.3)
     measured = f"{short:.0f} against {long:.0f} commits a second, {unknown} unknown"

@@ -17,11 +17,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from spanner_retry import (
-    RetryPolicy,
     read_with_retry,
     run_with_retry,
     run_with_retry_async,
-    transactional,
 )
 from spanner_retry._guard.watch import WrappedBuiltin, wrap_function
 
@@ -51,10 +49,8 @@ async def alternate(calls, callback, argument=1, rounds=None):
     return [(median(walls) * 1000, median(cpus) * 1000) for walls, cpus in samples]
 
 
-def compare(
-    emulator, driver, *, multiplexed=True, traced=False, learns=False, with_helpers=False, via=None
-):
-    """The plain client against ours, or with `learns`, ours without that option and with it."""
+def compare(emulator, driver, *, multiplexed=True, traced=False, with_helpers=False, via=None):
+    """The plain client against ours."""
     options = {}
     if traced:
         options["tracer_provider"] = TracerProvider()
@@ -68,10 +64,6 @@ def compare(
     with fresh_counter(emulator, 2 * ROUNDS) as direct, mock.patch.dict(os.environ, variable):
         database = connect(direct, via=via, observability_options=options)
         calls = [database.run_in_transaction, partial(ours, database)]
-        if learns:
-            policies = RetryPolicy(), RetryPolicy(learn_contention=True)
-            calls = [transactional(database, policy=each)(callback) for each in policies]
-            calls = [lambda _, amount, call=call: call(amount) for call in calls]
         return asyncio.run(alternate(calls, callback, argument))
 
 
@@ -143,11 +135,6 @@ def run(emulator):
         for driver, (plain, ours) in times.items()
     ]
     report.table("With 1 ms of delay each way", ["Driver", "Wall, ms", "Ratio"], rows)
-
-    for driver in DRIVERS:
-        off, on = compare(emulator, driver, learns=True)
-        ratio = on[0] / off[0]
-        report.target(f"learn_contention costs 1.02x, {driver}", f"{ratio:.3f}x", ratio <= 1.02)
 
     print(f"Importing the package adds {import_time('import spanner_retry'):.0f} ms.")
 

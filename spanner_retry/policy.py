@@ -33,8 +33,6 @@ class RetryPolicy:
             class, a tuple of them, or a function that is given the error.
         settle_commits: Write a marker row with each Commit, by which one that gets no answer is
             settled. It needs the tables of `spanner_retry.schema`.
-        learn_contention: Experimental. Notice hot rows, and have their transactions take turns
-            within this process.
         error_messages: Put the messages of errors on spans and in logs. They can hold row keys
             and other data of yours.
     """
@@ -51,7 +49,6 @@ class RetryPolicy:
     allow_modules: tuple[str, ...]
     retry_on: _Classes | _Predicate
     settle_commits: bool
-    learn_contention: bool
     error_messages: bool
 
     def __init__(
@@ -69,7 +66,6 @@ class RetryPolicy:
         allow_modules: str | Iterable[str] = (),
         retry_on: type[BaseException] | _Classes | _Predicate = (),
         settle_commits: bool = False,
-        learn_contention: bool = False,
         error_messages: bool = False,
     ) -> None:
         if max_attempts is not None:
@@ -81,7 +77,6 @@ class RetryPolicy:
         checks.instance("backoff", backoff, Backoff)
         checks.instance("essential", essential, bool)
         checks.instance("settle_commits", settle_commits, bool)
-        checks.instance("learn_contention", learn_contention, bool)
         checks.instance("error_messages", error_messages, bool)
         checks.choice("hook_errors", hook_errors, "raise", "log")
         checks.choice("side_effects", side_effects, "raise", "warn", "off")
@@ -98,7 +93,6 @@ class RetryPolicy:
             allow_modules=_module_names(allow_modules),
             retry_on=_errors_to_retry(retry_on),
             settle_commits=settle_commits,
-            learn_contention=learn_contention,
             error_messages=error_messages,
         )
 

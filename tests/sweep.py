@@ -42,7 +42,6 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
-from spanner_retry._load.learned_queue import Ticket, _shared
 from spanner_retry._runtime.drivers import _tasks
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy
@@ -78,14 +77,6 @@ def halt(run):
     states._last_probe -= 10
 
 
-def form_a_queue(run):
-    """The first attempt is aborted, and once that has made a line, each one has to wait in it."""
-    run.faults.abort("commit")
-    for line in _shared.hot.lines.values():
-        line.width = 1
-        line.running[Ticket(None, 0)] = time.monotonic() + 0.02
-
-
 @dataclass
 class Route:
     prepare: object = lambda run: None
@@ -93,7 +84,6 @@ class Route:
     blind: bool = False
     keyed: bool = False
     durable: bool = False
-    learns: bool = False
     reads: bool = False
 
 
@@ -116,7 +106,6 @@ PATHS = {
     "keyed, then fail": Route(declines=True, blind=True, keyed=True),
     "health probe": Route(halt, blind=True),
     "durable": Route(blind=True, durable=True),
-    "learned queue": Route(form_a_queue, learns=True),
     "read": Route(lambda run: run.faults.fail("UNAVAILABLE", "query"), reads=True),
     "read, lost session": Route(lambda run: wire.lose_session(run.faults, "query"), reads=True),
 }
@@ -195,9 +184,7 @@ class Sweep:
             backoff=Fixed(0),
             budget=RetryBudget(reserve=10**6),
             health=self.monitor,
-            learn_contention=self.route.learns,
         )
-        _shared.hot.lines.clear()
         self.other_jobs = background_jobs()
         self.hooks, self.claims, self.problems = Counter(), {}, []
         self.queued, self.undone = {}, Counter()  # The attempts that have a rollback hook.
@@ -259,9 +246,6 @@ class Sweep:
             halt(self)
         await done(bank.call(lambda txn: None, policy=self.policy, contention_key="k"))
         self.monitor.resume()
-        for line in _shared.hot.lines.values() if self.route.learns else ():
-            held = [place for place in (*line.waiting, *line.running) if place.line is not None]
-            assert not held, "a place in a learned queue was kept"
         if os.environ[MULTIPLEXED[1]].lower() == "false":
             await bank.until(bank.database._pool._sessions.qsize)
             created = [rpc for rpc in bank.wire("session") if rpc.method == "CreateSession"]

@@ -10,14 +10,13 @@ from .. import _client, _guard
 from .._call import options
 from .._call.branches import is_apart
 from .._call.call import Call
-from .._call.context import EachAttempt, current, nested_transaction, running_callbacks, runs_on
+from .._call.context import EachAttempt, current, nested_transaction, runs_on
 from .._call.options import Callback
 from .._call.participant import Participant
 from .._call.seam import Fake
 from .._call.stand_ins import FakeCall, MockCall, Mocked, options_for_a_fake
 from .._load.admission import BudgetDeposit, HealthGate
 from .._load.contention import QueueEntry
-from .._load.learned_queue import Turn
 from .._once.keys import Claim
 from .._once.settling import Marker
 from .._orm.binding import Binding, Orm
@@ -170,12 +169,12 @@ def new_call(
     if settings.policy.settle_commits and not settings.is_read_only:
         participants.append(EachAttempt(Marker))
     if kind is not MockCall:
-        participants += _gates_for(settings, callback.name)
+        participants += _gates_for(settings)
     telemetry = Telemetry if claim is None or claim.is_reported else SilentTelemetry
     return kind(driver, database, callback, settings, participants, telemetry)
 
 
-def _gates_for(settings: options.Options, function_name: str) -> list[Participant]:
+def _gates_for(settings: options.Options) -> list[Participant]:
     """List the features that may hold a call back, in the order in which it has to pass them."""
     policy, participants = settings.policy, list[Participant]()
     if policy.health is not None:
@@ -184,8 +183,6 @@ def _gates_for(settings: options.Options, function_name: str) -> list[Participan
         participants.append(BudgetDeposit())
     if settings.keys:
         participants.append(QueueEntry(settings.keys))
-    if policy.learn_contention and not (settings.is_read_only or running_callbacks()):
-        participants.append(EachAttempt(Turn, function_name))
     return participants
 
 

@@ -142,8 +142,7 @@ class Call:
             reason = outcome.retry_reason
             if reason is None or outcome.error is not None:
                 return
-            duration = schedule.now() - started - self._attempt.seconds_queued
-            delay = schedule.retry_delay(reason.error, duration)
+            delay = schedule.retry_delay(reason.error, schedule.now() - started)
             telemetry.attempt_ended(outcome, delay)
             await self._run_hooks()
             if self._attempt.rollback_failures:

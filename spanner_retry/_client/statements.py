@@ -33,9 +33,6 @@ class Listener:
     async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None:
         """Hear of DML as the callback wrote it. This may run statements first, or raise."""
 
-    async def sending(self, method: str, request: Any) -> None:
-        """See the fields of a request before it is first sent. This may hold it back."""
-
     def wait_began(self) -> None:
         """Hear that a statement is about to wait for Spanner."""
 
@@ -44,9 +41,6 @@ class Listener:
 
     def answered(self, request: Any, answer: Any, *, writes: bool) -> None:
         """See the fields of a request with a result, a part of one, or Spanner's refusal."""
-
-    def committing(self, request: Any) -> None:
-        """See the fields of the Commit before it is first sent."""
 
 
 class PrecommitToken:
@@ -150,8 +144,6 @@ class StatementRpc:
         try:
             if not await self._join():
                 return None
-            if self._listeners and not self._rpc.sends:
-                await self._show_to_listeners()
             while True:
                 self._attempt.check_may_send()
                 self.fruitless_sends += 1
@@ -243,20 +235,6 @@ class StatementRpc:
         if not selector.id and not await self._gate.take_turn(self.key):
             selector.id = self._attempt.transaction_id
         return True
-
-    async def _show_to_listeners(self) -> None:
-        """Let the listeners see the request.
-
-        A wait there is no part of the statement's own timeout, and no sign of an outage.
-        """
-        schedule, since = self._sender.schedule, self.waiting_since
-        try:
-            fields = type(self.message).pb(self.message)
-            for listener in self._listeners:
-                await listener.sending(self._rpc.method, fields)
-        finally:
-            self.waiting_since = schedule.now()
-        self._until = min(schedule.deadline, self._until + (self.waiting_since - since))
 
     def _limit_of_a_send(self) -> float:
         """Return when to stop waiting for a reply, which is later if that is to bring the id."""

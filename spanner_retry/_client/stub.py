@@ -162,8 +162,6 @@ class TransactionStub:
             if not self._token.was_due:
                 await self._ask_for_a_token(request, metadata)
             self._token.put_on(request)
-        for listener in self.listeners:
-            listener.committing(type(request).pb(request))
         return await self.committing.send(Rpc(self._sender, "commit", request, metadata))
 
     async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:

@@ -101,7 +101,6 @@ class Attempt:
         self.stored_hooks: list[partial[Any]] = []  # Those that a feature stores with the commit.
         self.rollback_hooks: list[partial[Any]] = []  # Each is removed as it starts.
         self.result: Any = None
-        self.seconds_queued = 0.0  # Spent waiting for other attempts, and so not its own time.
         self.is_duplicate = False  # An earlier call with the same key has given `result`.
         self.has_written = False  # By DML or a mutation of the user's.
         self.wants_rollback = False  # The callback has asked to return without committing.
@@ -233,9 +232,6 @@ class Attempt:
                 f"undone. {fix}."
             )
             self._partial_failure.__cause__ = cause
-
-    def queued_for(self, seconds: float) -> None:
-        self.seconds_queued = seconds
 
     def found_to_be_a_duplicate(self) -> None:
         self.is_duplicate = True

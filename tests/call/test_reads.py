@@ -96,7 +96,7 @@ def test_a_read_returns_or_fails_in_time(name, bank, sessions):
 
 
 def test_one_query_is_one_rpc_whatever_the_policy(bank, sessions):
-    policy = RetryPolicy(settle_commits=True, learn_contention=True)
+    policy = RetryPolicy(settle_commits=True)
     assert read(bank, alices, policy=policy) == 100
     assert sent(bank) == ["ExecuteStreamingSql"]
     assert bank.wire("query")[0].begins.read_only.strong

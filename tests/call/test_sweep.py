@@ -25,7 +25,7 @@ def test_a_time_limit_at_any_function_entry_of_a_read(bank):
 @pytest.mark.with_tables
 @pytest.mark.parametrize(
     "path",
-    ["abort", "abort, then fail", "settled", "health probe", "learned queue", "read, lost session"],
+    ["abort", "abort, then fail", "settled", "health probe", "read, lost session"],
 )
 @pytest.mark.long
 def test_ctrl_c_at_every_fifth(bank, path):

@@ -11,7 +11,7 @@ from random import Random
 from unittest import mock
 
 from spanner_retry._call.seam import SEAM
-from spanner_retry._load import contention, learned_queue
+from spanner_retry._load import contention
 from spanner_retry._outbox import holder
 from spanner_retry._outbox.relay import run
 
@@ -21,7 +21,6 @@ _MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in (""
 PROCESS_WIDE = [
     (holder, "relay_wakers", dict),
     (run, "_running", dict),
-    (learned_queue, "_shared", learned_queue._Shared),
     (contention, "_queue", contention._KeyQueues),
 ]
 

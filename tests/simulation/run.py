@@ -205,7 +205,6 @@ class Simulation:
             deadline=self._choose(0.5, 3, 15),
             grace=self._choose(0.2, 2),
             settle_commits=self.world.chance(0.5),
-            learn_contention=self.world.chance(0.3),
         )
 
     def _order(self):

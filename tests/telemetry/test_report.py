@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
 
 import pytest
 from google.api_core import exceptions as api
@@ -19,7 +18,6 @@ from spanner_retry import (
     after_rollback,
     side_effect,
 )
-from spanner_retry._load.learned_queue import Ticket, _shared
 
 from .. import wire_faults as wire
 from ..harness import MOVED_ONCE, done, rows
@@ -338,26 +336,6 @@ def test_settled_commits_and_duplicates_show_but_not_their_keys_or_results(bank,
     assert all(text in caplog.text for text in ("as fenced", "as committed", "a duplicate"))
     spans = "".join(span.to_json() for span in backend.exporter.get_finished_spans())
     assert secret not in spans + caplog.text + backend.reader.get_metrics_data().to_json()
-
-
-def test_a_learned_wait_is_a_queue_span_that_names_no_statement(bank, backend):
-    async def callback(txn):
-        await rows(
-            txn.execute_sql("SELECT Id FROM Ledger WHERE Id = @card", {"card": "card-" + "4242"})
-        )
-
-    _shared.hot.lines.clear()
-    bank.faults.abort()
-    bank.run(callback, policy=(learns := RetryPolicy(learn_contention=True)))
-    assert backend.spans("queue") == []
-    [(fingerprint, line)] = _shared.hot.lines.items()
-    line.width, line.running[Ticket(None, 0)] = 1, time.monotonic() + 0.5
-    bank.run(callback, policy=learns)
-
-    [queue], [wait] = backend.spans("queue"), backend.points("queue.duration")
-    assert queue in backend.below(backend.spans("attempt")[-1]) and wait.sum > 0
-    said = "".join(span.to_json() for span in backend.spans())
-    assert not [text for text in (str(fingerprint), "card-4242", "SELECT") if text in said]
 
 
 def test_reads_have_spans_and_metrics_of_their_own(bank, backend):
