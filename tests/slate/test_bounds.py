@@ -15,6 +15,7 @@ import pytest
 import wrapt
 
 from spanner_retry import TransactionUsageError, run_with_retry
+from spanner_retry._runtime.code import scanning, scopes
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import ROOT
@@ -139,6 +140,11 @@ def callback(txn, order):
 """
 
 
+def test_the_reading_stops_at_its_budget(load, disassembled):
+    assert run(load(a_large_library("pass")).callback, {"n": 100}) == 100
+    assert len(disassembled) < 500
+
+
 class TestTheCache:
     def test_a_second_call_disassembles_nothing(self, load, disassembled):
         module = load(HELPERS)
@@ -147,6 +153,12 @@ class TestTheCache:
         assert disassembled
         disassembled.clear()
         assert (run(module.callback, Order()), disassembled) == (97, [])
+
+    def test_a_second_call_follows_no_helper_again(self, load, monkeypatch):
+        module, scanned = load(eight_helpers("pass")), []
+        run(module.callback, nested())
+        monkeypatch.setattr(scopes.Walk, "scan", lambda _, code: scanned.append(code))
+        assert (run(module.callback, nested()), scanned) == (100, [])
 
     def test_a_new_closure_of_the_same_code_disassembles_nothing(self, disassembled):
         def handler(order):
@@ -212,15 +224,24 @@ def subtracts(txn, order):
 def appending_to(lines):
     return lambda txn: lines.append("fee")
 
+def counting(count):
+    def add_one(txn):
+        nonlocal count
+        count += 1
+    return add_one
+
 def reads_a_file(txn, file):
     return file.read()
 """
 
 
 class TestCodeThatCannotBeRead:
-    @pytest.fixture(params=["dis fails", "unknown bytecode"])
+    @pytest.fixture(params=["dis fails", "unknown bytecode", "a newer Python"])
     def module(self, request, load, monkeypatch):
         module, original = load(CALLBACKS), dis.get_instructions
+        if request.param == "a newer Python":
+            monkeypatch.setattr(scanning, "_NEWEST_PYTHON", (3, 10))
+            return module
 
         def get_instructions(code, **options):
             if getattr(code, "__code__", code).co_filename != module.__file__:
@@ -247,6 +268,10 @@ class TestCodeThatCannotBeRead:
     def test_a_changed_closure_refuses_the_rerun(self, module):
         with pytest.raises(TransactionUsageError, match="`lines`"):
             run(module.appending_to([]))
+
+    def test_an_assigned_variable_of_the_closure_refuses_the_rerun(self, module):
+        with pytest.raises(TransactionUsageError, match="`count`"):
+            run(module.counting(0))
 
     def test_a_file_is_still_rewound(self, module):
         assert run(module.reads_a_file, io.BytesIO(b"scan")) == b"scan"

@@ -1,5 +1,6 @@
 """A rerun is checked before its Commit, against what was undone and what stayed changed."""
 
+import asyncio
 import contextlib
 import dataclasses
 import dis
@@ -12,6 +13,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy.orm
 from sortedcontainers import SortedDict
 
 from spanner_retry import (
@@ -25,7 +27,8 @@ from spanner_retry import (
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import DEBIT, SELECT, UNTOUCHED, Fixed, done, rows, set_balance
-from .test_putting_back import AT_ONCE, elsewhere
+from ..orm.alchemy import engine_for
+from .test_putting_back import AT_ONCE, elsewhere, run_async
 
 
 def run(fn, *args, aborts=1, **options):
@@ -416,6 +419,14 @@ class TestAnAttemptThatLiftedTheGuard:
             bank.run(pay, Order(), policy=AT_ONCE)
         assert nothing_is_committed(bank)
 
+    def test_repeating_a_change_is_refused_even_if_the_work_does_not_show_it(self):
+        def discount(txn, order):
+            with allow_side_effects():
+                order.total -= 3
+
+        with refused("order"):
+            run(discount, Order())
+
     def test_a_change_that_a_flag_keeps_from_repeating_commits(self):
         def pay(txn, order):
             if order.status == "new":
@@ -488,6 +499,43 @@ class TestUnderRealContention:
         assert bank.together(*[worker] * 4) == [None] * 4
         assert bank.balances()["alice"] == 112
 
+    def test_a_rerun_may_do_more_work_after_another_task_added_a_job(self):
+        class Worker:
+            def __init__(self):
+                self.attempts, self.jobs = 0, ["old"]
+
+            async def work(self, txn):
+                self.attempts += 1
+                for job in self.jobs:
+                    after_commit(finished.append, job)
+                await asyncio.sleep(0)
+
+        async def main():
+            asyncio.get_running_loop().call_soon(worker.jobs.append, "new")
+            await run_async(worker.work)
+
+        finished, worker = [], Worker()
+        asyncio.run(main())
+        assert finished == ["old", "new"]
+
+    def test_a_list_that_only_the_rerun_shows_to_be_shared_gets_its_item_back(self):
+        async def step(txn, log):
+            log.append("mine")
+            unseen()
+            await asyncio.sleep(0)
+
+        async def main():
+            call = asyncio.create_task(run_async(step, log))
+            while log != ["mine"] and not call.done():  # Until the rerun waits.
+                await asyncio.sleep(0)
+            log.append("seen")
+            await call
+
+        log = []
+        unseen = elsewhere(lambda: log.append("unseen"))
+        asyncio.run(main())
+        assert set(log) == {"mine", "unseen", "seen"}
+
     def test_threads_that_all_abort_at_once_lose_no_item_of_a_shared_list(self):
         log, all_running = [], threading.Barrier(4, timeout=20)
 
@@ -549,6 +597,17 @@ class TestWarn:
         bank.run(*make(), policy=WARN)
         assert (bank.balances(), ledger(bank)) == plain
         assert warnings(caplog)
+
+    def test_a_call_through_an_orm_is_still_refused(self, spanner_database, spanner_faults):
+        def add(session, prices):
+            prices["a"] += 5
+            session.execute(sqlalchemy.text(DEBIT))
+
+        maker = sqlalchemy.orm.sessionmaker(engine := engine_for(spanner_database))
+        spanner_faults.abort()
+        with refused("prices"):
+            run_with_retry(maker, add, SortedDict(a=1), policy=WARN)
+        engine.dispose()
 
     def test_an_async_call_logs_its_refusal_and_goes_on(self, asyncio_bank, caplog):
         asyncio_bank.faults.abort()
