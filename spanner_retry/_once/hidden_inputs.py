@@ -8,11 +8,11 @@ may be a request's id, which differs for an honest repeat. So the function is re
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from datetime import date, time, timedelta
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from uuid import UUID
 
 from .._runtime.callables import class_names, is_defined_by_a_library
@@ -33,7 +33,9 @@ from .._runtime.objects import (
     attribute_of,
     container_base,
     contents,
+    fields_of,
     is_record,
+    member_of,
     namespace_of,
 )
 from .._slate.frameworks import is_an_instance, note_for
@@ -46,6 +48,10 @@ _REQUESTS = {
     "starlette.Request",
 }
 _FILLS = CHANGING_METHODS - TAKING_METHODS | {"clear"}
+_NAMESPACE = Attribute("__dict__")
+_SEES_NO_ATTRIBUTE = {"isinstance", "type", "id", "super", "hasattr", "setattr"}
+_SHOWS = {"str", "repr", "format", "print", "debug", "info", "warning", "error", "exception"}
+_WAYS_TO_SHOW = "__str__", "__repr__", "__format__"
 _Place = tuple[str, tuple[Step, ...]]  # The name of a variable, and the way from it.
 _DEEPEST = 4  # How far calls are followed, and how far a container is looked into.
 
@@ -61,6 +67,7 @@ class Inputs:
         self.passes_all_to: list[tuple[Path, str]] = []  # Each a receiver, and maybe its method.
         self._reads: list[Path] = []
         self._names = {"self"}
+        self._wholes: list[tuple[Path, bool]] = []  # `self` as a whole, and if only to be shown.
         self._defaults: set[str] = set()  # Of lambdas. They count unless an argument is passed.
         # What the function writes to. A counter, a memo or a list of results is no input.
         self._assigned: list[Path] = []
@@ -81,6 +88,9 @@ class Inputs:
         """Name a variable from which the function reads a plain value, if there is one."""
         names = self._names | (self._defaults - arguments)
         reads = [path for path in self._reads if path.root.name in names]
+        for path, is_only_shown in self._wholes:
+            if not is_only_shown or _shows_its_fields(type(objects.top(path))):
+                reads += [Path(path.root, (Attribute(n),)) for n in fields_of(objects.top(path))]
         changes = _Changes(objects, self._assigned, self._filled, self._keys)
         return next(filter(None, [_plain_value_on(p, objects, changes) for p in reads]), None)
 
@@ -99,10 +109,24 @@ class Inputs:
                 own = [path for path in own if path.root != "self"]
             reads += scope.bound(own)
             self._note_changes(scope, uses)
+        self._note_wholes(scope)
         self._reads += [path for path in dict.fromkeys(reads) if not path.root.is_global]
         if "__wrapped__" not in vars(scope.function):  # Otherwise it has taken their name already.
             calls = [call for call in scope.uses.calls.values() if _passes_all_on(scope, call)]
             self.passes_all_to += [each for call in calls for each in scope.receivers(call)]
+
+    def _note_wholes(self, scope: Scope) -> None:
+        """Add each use of `self` by code that we do not read, which may see any attribute."""
+        uses = [(path, True) for path in scope.uses.formatted]
+        uses += [(p.first(-1), False) for p in scope.uses.loads if p.steps[-1:] == (_NAMESPACE,)]
+        for call in scope.uses.calls.values():
+            answers = map(scope.walk.objects.look_up, scope.lookups(call))
+            targets = [target.layers[-1] for answer in answers for target in answer.users]
+            if FunctionType not in map(type, targets) and call.names.isdisjoint(_SEES_NO_ATTRIBUTE):
+                uses += [(path, call.names <= _SHOWS) for path in call.passed]
+        for used, is_only_shown in uses:
+            bound = [path for path in scope.bound([used]) if path.root.name == "self"]
+            self._wholes += [(path.first(0), is_only_shown) for path in bound if not path.steps]
 
     def _note_changes(self, scope: Scope, uses: Uses) -> None:
         """Add the places that one function assigns or fills."""
@@ -145,6 +169,10 @@ class _Changes:
         if type(value) is dict and place in self._keys and value.keys() <= self._keys[place]:
             return True
         return place in self._filled and container_base(type(value)) is not None
+
+
+def _shows_its_fields(kind: type) -> bool:
+    return any([member_of(kind, name) is not getattr(object, name) for name in _WAYS_TO_SHOW])
 
 
 def _place_of(path: Path, objects: Objects) -> _Place:
@@ -236,17 +264,18 @@ def _plain_value_on(path: Path, objects: Objects, changes: _Changes) -> str | No
     return None
 
 
-def _values_on(path: Path, objects: Objects) -> Iterator[tuple[int, object]]:
-    """Yield the values along a path, each with the number of steps that lead to it.
+def _values_on(path: Path, objects: Objects) -> list[tuple[int, object]]:
+    """List the values along a path, each with the number of steps that lead to it.
 
     It ends where a step could lead anywhere.
     """
+    found = []
     for length in range(len(path.steps) + 1):
         step = objects.with_its_key(path.steps[length - 1]) if length else None
         if step == DEEP or (type(step) is Item and step.key is MISSING):
-            return
-        for value in objects.some_at(path.first(length))[:1]:
-            yield length, value
+            break
+        found += [(length, value) for value in objects.some_at(path.first(length))[:1]]
+    return found
 
 
 def _belongs_to_the_class(owner: object, name: str) -> bool:

@@ -27,7 +27,7 @@ _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_r
 _TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 # These have a thread or the loop run the function's own code, and make no `Branch` of that.
-_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon"}
+_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
 _LEADS_ANYWHERE = {"getattr", "vars"}  # Of the builtins.
 _BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2

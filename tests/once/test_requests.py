@@ -5,6 +5,7 @@ import enum
 import functools
 import hashlib
 import logging
+import operator
 import subprocess
 import sys
 import threading
@@ -410,3 +411,54 @@ def test_an_attribute_with_no_fingerprint_refuses_a_new_key_and_still_matches_an
         digest = hashlib.sha256(form.encode()).hexdigest()
         rows[key] = row._replace(format_version=3, fingerprint=digest, result='"stored"')
     assert run_once(database, "k", take, Ticket(threading.Lock())) == "stored"
+
+
+class Reflective:
+    def __init__(self, user):
+        self.user, self.client = user, threading.Lock()
+
+    def __str__(self):
+        return self.user
+
+    def by_getattr(self, txn, amount):
+        return getattr(self, "user")  # noqa: B009
+
+    def by_a_name_in_a_variable(self, txn, amount, name="user"):
+        return getattr(self, name)
+
+    def by_vars(self, txn, amount):
+        return vars(self)["user"]
+
+    def by_its_namespace(self, txn, amount):
+        return self.__dict__["user"]
+
+    def by_an_f_string(self, txn, amount):
+        return f"{self}"
+
+    def by_a_conversion(self, txn, amount):
+        return f"{self!s:>9}"
+
+    def by_percent(self, txn, amount):
+        return "%s" % self  # noqa: UP031
+
+    def by_a_library(self, txn, amount):
+        return operator.attrgetter("user")(self)
+
+    def only_its_client(self, txn, amount):
+        return getattr(self, "client", None) is not None and isinstance(self, Reflective)
+
+    def logs_itself(self, txn, amount):
+        logging.getLogger("app").debug("%s", self)
+        return True
+
+
+@pytest.mark.parametrize("way", [name for name in vars(Reflective) if name.startswith("by_")])
+def test_a_keyed_method_that_reads_self_as_a_whole_is_refused(way):
+    with pytest.raises(TransactionUsageError, match=r"reads `self\.user`"):
+        run_once(FakeDatabase(), "k", getattr(Reflective("ann"), way), 10)
+
+
+@pytest.mark.parametrize("way", ["only_its_client", "logs_itself"])
+def test_a_keyed_method_may_use_self_in_ways_that_show_no_plain_value(way):
+    quiet = type("Quiet", (Reflective,), {"__str__": object.__str__})
+    assert run_once(FakeDatabase(), "k", getattr(quiet("ann"), way), 10)

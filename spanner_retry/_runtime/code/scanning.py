@@ -119,6 +119,7 @@ class Uses:
     # The attributes that it loads, and the objects that it looks into, before it stores to them.
     read_first: set[Path] = field(default_factory=set)
     inspected_first: set[Path] = field(default_factory=set)
+    formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
@@ -206,6 +207,7 @@ class _Flow:
                 paths = [path for path in self._given([store.path]) if not path.wraps]
                 uses.stores.update(store._replace(path=path, part=part) for path in paths)
             uses.loads |= self._given(found.loads)
+            uses.formatted |= self._given(found.formatted)
             uses.read_first |= self._given(found.read_first)
             uses.inspected_first |= self._given(found.inspected_first)
             uses.loops |= self._given(found.loops)
@@ -367,6 +369,7 @@ class _Scanner:
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
             left, right = self._take(2)
+            self._found.formatted |= right if instruction.argrepr == "%" else _NOTHING
             if instruction.argrepr.endswith("="):  # In place, if it is a container.
                 self._store(left, ANY, How.IN_PLACE)
                 self._stack.append(left | _wrapped(_then(right, ANY)) | {_AUGMENTED})
@@ -406,6 +409,8 @@ class _Scanner:
             operands = self._take(1 - effect)
             if name.startswith(_TESTS):
                 self._test(_NOTHING.union(*operands))
+            if name.startswith(("FORMAT_", "CONVERT_")):
+                self._found.formatted |= operands[0]
             if name == "CONTAINS_OP":
                 self._inspect(operands[-1])
             self._stack.append(_NOTHING)
@@ -522,6 +527,10 @@ class _Scanner:
     def _known_result(self, call: CallSite) -> Value:
         """Return what a call would, if its name is a built-in function's or method's."""
         passed = call.passed
+        name = getattr(_item(call.args[1]), "key", None) if len(call.args) > 1 else None
+        if call.names == {"getattr"} and type(name) is str:
+            self._found.loads |= _then(call.args[0], Attribute(name))
+            call.names |= {"hasattr"}  # Like that, it looks at no other attribute.
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
