@@ -18,8 +18,8 @@ from spanner_retry import (
     run_with_retry_async,
     schema,
 )
-from spanner_retry._outbox import registry
-from spanner_retry._storage.tables import Column, Table
+from spanner_retry._stored.tables import Column, Table
+from spanner_retry.outbox import _registry as registry
 from spanner_retry.outbox import durable
 from tests.model import Network, Settings, Spanner, World, connect
 

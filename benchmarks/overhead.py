@@ -16,12 +16,8 @@ from unittest import mock
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from spanner_retry import (
-    read_with_retry,
-    run_with_retry,
-    run_with_retry_async,
-)
-from spanner_retry._guard.watch import WrappedBuiltin, wrap_function
+from spanner_retry import read_with_retry, run_with_retry, run_with_retry_async
+from spanner_retry._core.guard.watch import WrappedBuiltin, wrap_function
 
 from . import report
 from .counter import ROW, Tally, add, add_async, fresh_counter, increment

@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ._cli import check, outbox, relay, schema
+from ._cli import check, schema
 from ._cli.common import Databases, Refusal, run_command
+from .outbox import _commands as outbox
+from .outbox._relay import command as relay
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Protocol, runtime_checkable
 
-from ._runtime import checks
+from ._core.runtime import checks
 
 __all__ = ["Backoff", "DecorrelatedJitter", "EqualJitter", "FullJitter", "ScaledJitter"]
 

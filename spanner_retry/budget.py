@@ -3,8 +3,8 @@
 import threading
 from collections import deque
 
-from ._runtime import checks
-from ._runtime.fork import reset_now_and_after_fork
+from ._core.runtime import checks
+from ._core.runtime.fork import reset_now_and_after_fork
 
 _SLOTS = 20
 

@@ -20,14 +20,15 @@ from fastapi.routing import serialize_response
 from fastapi.utils import is_body_allowed_for_status_code
 
 from ._api.decorator import Transactional, transactional_of
-from ._once import http, http_requests
-from ._once.http_requests import Description
-from ._once.keys import Claim
-from ._runtime import checks
-from ._runtime.callables import class_names, is_coroutine_function, signature_of
-from ._runtime.drivers import run_to_end
-from ._runtime.interruptions import ignoring
+from ._core.runtime import checks
+from ._core.runtime.callables import class_names, is_coroutine_function, signature_of
+from ._core.runtime.drivers import run_to_end
+from ._core.runtime.interruptions import ignoring
 from .errors import TransactionUsageError
+from .idempotency import _http as http
+from .idempotency import _http_requests as http_requests
+from .idempotency._http_requests import Description
+from .idempotency._keys import Claim
 
 __all__ = ["idempotent"]
 

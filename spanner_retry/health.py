@@ -1,7 +1,7 @@
 """A health state shared between calls, so that retries do not feed an outage.
 
 A `HealthMonitor` is what a user holds. It keeps a lock around `HealthStates`, which has the rules,
-and tells `on_change` of each transition. A call meets it through `_load/admission.py`.
+and tells `on_change` of each transition. A call meets it through `_api/admission.py`.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from ._guard import Unwatched
-from ._runtime import callables, checks
-from ._runtime.drivers import ThreadJob, run_to_end
-from ._runtime.fork import reset_now_and_after_fork
-from ._runtime.interruptions import ignoring
-from ._state.schedule import Verdict
-from ._telemetry import logs, metrics
+from ._core.guard import Unwatched
+from ._core.runtime import callables, checks
+from ._core.runtime.drivers import ThreadJob, run_to_end
+from ._core.runtime.fork import reset_now_and_after_fork
+from ._core.runtime.interruptions import ignoring
+from ._core.state.schedule import Verdict
+from ._core.telemetry import logs, metrics
 
 __all__ = ["Health", "HealthEvent", "HealthMonitor"]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ._runtime import callables, checks
+from ._core.runtime import callables, checks
 from .backoff import Backoff, ScaledJitter
 from .budget import RetryBudget
 from .health import HealthMonitor

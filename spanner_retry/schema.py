@@ -1,10 +1,10 @@
 """The tables for settled commits, idempotency keys and durable hooks. No call creates them."""
 
-from ._once.keys import KEYS
-from ._once.settling import COMMITS
-from ._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
-from ._runtime import checks
-from ._storage.tables import DIALECTS, Dialect, statements_to_create
+from ._core.runtime import checks
+from ._stored.tables import DIALECTS, Dialect, statements_to_create
+from .idempotency._keys import KEYS
+from .idempotency._settling import COMMITS
+from .outbox._rows import FLOORS, LINES, OUTBOX, PLACES
 
 __all__ = ["ddl"]
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 from spanner_retry import schema
-from spanner_retry._call.seam import SEAM
-from spanner_retry._outbox import registry
+from spanner_retry._core.overrides import OVERRIDES
+from spanner_retry.outbox import _registry as registry
 from spanner_retry.testing import FakeDatabase
 
 from .harness import DDL, MULTIPLEXED, POSTGRESQL_DDL, UNTOUCHED, Bank, Clock
@@ -98,5 +98,5 @@ def unit(driver):
 @pytest.fixture
 def clock(monkeypatch):
     """The engine's clock, which moves only when the test moves it."""
-    monkeypatch.setattr(SEAM, "clock", clock := Clock())
+    monkeypatch.setattr(OVERRIDES, "clock", clock := Clock())
     return clock

@@ -42,7 +42,7 @@ from spanner_retry import (
     current_attempt,
     schema,
 )
-from spanner_retry._runtime.drivers import _tasks
+from spanner_retry._core.runtime.drivers import _tasks
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import Emulator, FaultProxy
 
@@ -88,7 +88,7 @@ class Route:
 
 
 # These run for each object and each instruction, so only the first two entries of each count.
-ONLY_IN_MEMORY = "/_slate/", "/code/", "/objects.py"
+ONLY_IN_MEMORY = "/_rerun/", "/objects.py"
 PATHS = {
     "commit": Route(),
     "abort": Route(lambda run: (run.faults.abort("query"), run.faults.abort("commit"))),

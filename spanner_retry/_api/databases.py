@@ -5,22 +5,26 @@ or a function that returns one. An ORM's objects are known by the names of their
 ORM is imported for a program that uses none.
 """
 
+from __future__ import annotations
+
 import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .. import _client, _guard
-from .._call.options import READ_OPTIONS
-from .._call.seam import Fake
-from .._call.stand_ins import Mocked
-from .._orm.binding import Binding
-from .._runtime import callables
-from .._runtime.callables import cached_by_class, class_names
-from .._runtime.drivers import Driver
+from .._core import client, guard
+from .._core.options import READ_OPTIONS
+from .._core.overrides import Fake, Mocked
+from .._core.runtime import callables
+from .._core.runtime.callables import cached_by_class, class_names
+from .._core.runtime.drivers import Driver
+from .._core.runtime.patches import Setup
 from ..errors import TransactionUsageError
+
+if TYPE_CHECKING:
+    from .._orm import Binding
 
 _SQLALCHEMY = {"sqlalchemy.Engine", "sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
 _DJANGO = {"django.BaseDatabaseWrapper", "django.ConnectionProxy"}
@@ -42,26 +46,31 @@ _REFUSED = {
 
 def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, Binding | None]:
     """Return the database behind `value`, and the binding if `value` belongs to an ORM."""
-    if "google.cloud.sqlalchemy_spanner" in sys.modules:
-        _watch_other_sessions()
+    if "google.cloud.sqlalchemy_spanner" in sys.modules:  # Any callback may use `Model.query`.
+        _load("_sqlalchemy.binding")
     kind = _kind_of(type(value))
     if kind is None:
         return _without_an_orm(value, driver, to_read=to_read), None
     if driver.asynchronous or kind in _REFUSED:
         raise TransactionUsageError(_NO_ASYNC if driver.asynchronous else _REFUSED[kind])
-    with _guard.Unwatched():  # A function that joins may be the first to need a client.
+    with guard.Unwatched():  # A function that joins may be the first to need a client.
         if kind in _SQLALCHEMY:
-            from .._orm.sqlalchemy import bind
+            from .._sqlalchemy.binding import bind
         else:
-            from .._orm.django import bind
+            from ..django._binding import bind
         binding = bind(value)
     return binding.database, binding
 
 
 @functools.cache
-def _watch_other_sessions() -> None:
-    """Start listening to SQLAlchemy, since any callback may use `Model.query`."""
-    importlib.import_module(".._orm.sqlalchemy", __package__)
+def _load(feature: str) -> None:
+    importlib.import_module(f"..{feature}", __package__)
+
+
+guard.add(
+    Setup("django.conf", functools.partial(_load, "django._guard")),
+    Setup("sqlalchemy.engine", functools.partial(_load, "_sqlalchemy.guard")),
+)
 
 
 @cached_by_class
@@ -81,10 +90,10 @@ def _without_an_orm(value: Any, driver: Driver, *, to_read: bool) -> Any:
     fake = getattr(value, "_fake_database", None) if run is None else None
     if isinstance(fake, Fake):
         return fake
-    database = _client.database_behind(value, asynchronous=driver.asynchronous)
+    database = client.database_behind(value, asynchronous=driver.asynchronous)
     if database is not None:
         name = "snapshot" if to_read else "run_in_transaction"
-        if _client.is_patched(database, name):
+        if client.is_patched(database, name):
             raise TransactionUsageError(
                 f"A plain function has been patched over {name}. We do not call that method, so "
                 "the real database would be used. Nothing was sent. In a test, patch it with "
@@ -92,7 +101,7 @@ def _without_an_orm(value: Any, driver: Driver, *, to_read: bool) -> Any:
                 "wrapper functools.wraps."
             )
         return database
-    if _client.database_behind(value, asynchronous=not driver.asynchronous) is None:
+    if client.database_behind(value, asynchronous=not driver.asynchronous) is None:
         raise TransactionUsageError(
             f"Expected a Spanner Database, not {type(value).__name__}. Pass the result of "
             "instance.database(...), which must be awaited on an AsyncClient, or a SQLAlchemy "

@@ -7,13 +7,11 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from datetime import timedelta
 from types import FunctionType, MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
-    NamedTuple,
     ParamSpec,
     Protocol,
     TypeVar,
@@ -22,11 +20,10 @@ from typing import (
 )
 from uuid import UUID
 
-from .._call.branches import MustBeAwaited
-from .._call.call import Call
-from .._call.context import JoinedFunction
-from .._call.joining import attempt_to_join, run_joined
-from .._call.options import (
+from .._core.call import Call
+from .._core.children import MustBeAwaited
+from .._core.context import JoinedFunction, current
+from .._core.options import (
     DECORATOR_OPTIONS,
     READ_OPTIONS,
     RESERVED,
@@ -36,11 +33,9 @@ from .._call.options import (
     parse_for_a_read,
     right_place_for,
 )
-from .._call.seam import Fake
-from .._once import fingerprints, keys
-from .._orm.binding import Binding, Handle, Orm, joining
-from .._runtime import callables, checks
-from .._runtime.drivers import ASYNCIO, THREADED
+from .._core.overrides import Fake
+from .._core.runtime import callables, checks
+from .._core.runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
 from . import databases
 from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_call
@@ -52,6 +47,9 @@ if TYPE_CHECKING:
     from google.cloud.spanner_v1.database import Database
     from google.cloud.spanner_v1.snapshot import Snapshot
     from google.cloud.spanner_v1.transaction import Transaction
+
+    from .._orm import Binding, Handle, Orm
+    from ..idempotency._keys import Claim, Keying
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -133,7 +131,11 @@ def transactional_of(
     if is_function and callables.keyword_parameters(given) & {"txn", "transaction"}:
         raise TransactionUsageError("@transactional needs a database: @transactional(database).")
     checks.instance("join", join, bool)
-    keying = _keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
+    keying = None
+    if (idempotency_key, idempotency_fingerprint, idempotency_retention) != (None, None, None):
+        from ..idempotency._keys import Keying
+
+        keying = Keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
     checks.instance("read_only", read_only, bool)
     if read_only:
         parse_for_a_read(options | {"idempotency_key": idempotency_key})
@@ -152,24 +154,6 @@ def transactional_of(
     return make
 
 
-class _Keying(NamedTuple):
-    key: Callable[..., object]
-    fingerprint: Callable[..., object] | None
-    retention: timedelta
-
-
-def _keying(key: Any, fingerprint: Any, retention: object) -> _Keying | None:
-    if key is None and fingerprint is None and retention is None:
-        return None
-    if not callable(key) or not (fingerprint is None or callable(fingerprint)):
-        raise TransactionUsageError(
-            "On @transactional, idempotency_key must be given as a function of the call's "
-            'arguments, as in `lambda order_id: f"pay:{order_id}"`. So must an '
-            "idempotency_fingerprint, if there is one."
-        )
-    return _Keying(key, fingerprint, keys.retention_of(retention))
-
-
 class Transactional:
     """One decorated function."""
 
@@ -179,7 +163,7 @@ class Transactional:
         database: Any,
         options: dict[str, Any],
         key_of: Callable[..., object] | None,
-        keying: _Keying | None,
+        keying: Keying | None,
         join: bool,
         read_only: bool,
     ) -> None:
@@ -190,7 +174,7 @@ class Transactional:
         self._options = options
         self._key_of = key_of
         self._keying = keying
-        self._given_claim: keys.Claim | None = None
+        self._given_claim: Claim | None = None
         self._name = callables.name_of(f)
         self.signature, self._before = _without_transaction(f)
         self._read_only = read_only
@@ -235,7 +219,7 @@ class Transactional:
         return cast(Callable[..., Any], wrapper)
 
     def for_one_call(
-        self, claim: keys.Claim | None, database: Any = None, **bound: object
+        self, claim: Claim | None, database: Any = None, **bound: object
     ) -> Callable[..., Any]:
         """Build the wrapper for a call whose key, and maybe its database, come with a request.
 
@@ -262,8 +246,11 @@ class Transactional:
         kwargs: dict[str, Any],
     ) -> Coroutine[Any, Any, tuple[Any, Exception | None]] | None:
         """Return a coroutine that runs the function in its caller's attempt, if it is to join."""
-        if self._joined is None:
+        if self._joined is None or current.get() is None:
             return None
+        from .._orm import joining
+        from .joining import attempt_to_join, run_joined
+
         outer = attempt_to_join(database)
         if outer is None:
             return None
@@ -272,24 +259,15 @@ class Transactional:
             return self._f(*args[: self._before], txn, *args[self._before :], **kwargs)
 
         def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
-            return self._claim(args, kwargs).run_joined(run, self._driver, txn)
+            assert self._keying is not None
+            claim = self._keying.claim(self._f, self._before, args, kwargs)
+            return claim.run_joined(run, self._driver, txn)
 
         whole = joining(run_once if self._keying else run, outer, binding, self._driver)
         takes_turns = binding is not None or not self._read_only  # An ORM's session is shared.
         return run_joined(
             outer, self._joined, whole, database, self._driver, takes_turns=takes_turns
         )
-
-    def _claim(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> keys.Claim:
-        keying, before = self._keying, self._before
-        assert keying is not None
-
-        def request() -> fingerprints.Request:
-            if keying.fingerprint is not None:
-                return fingerprints.of_value(keying.fingerprint(*args, **kwargs))
-            return fingerprints.of_call(self._f, args[:before], args[before:], kwargs)
-
-        return keys.Claim(keying.key(*args, **kwargs), request, keying.retention, self._f)
 
     def _new_call(
         self,
@@ -304,7 +282,9 @@ class Transactional:
         if self._key_of is not None:
             hot_keys = contention_keys(self._key_of(*args, **kwargs))
             settings = dataclasses.replace(settings, keys=hot_keys)
-        claim = self._claim(args, kwargs) if self._keying else self._given_claim
+        claim = (
+            self._keying.claim(self._f, before, args, kwargs) if self._keying else self._given_claim
+        )
         callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
         return new_call(self._driver, database, binding, callback, settings, claim)
 

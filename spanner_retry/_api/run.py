@@ -6,30 +6,28 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, overload
 
-from .. import _client, _guard
-from .._call import options
-from .._call.branches import is_apart
-from .._call.call import Call
-from .._call.context import EachAttempt, current, nested_transaction, runs_on
-from .._call.options import Callback
-from .._call.participant import Participant
-from .._call.seam import Fake
-from .._call.stand_ins import FakeCall, MockCall, Mocked, options_for_a_fake
-from .._load.admission import BudgetDeposit, HealthGate
-from .._load.contention import QueueEntry
-from .._once.keys import Claim
-from .._once.settling import Marker
-from .._orm.binding import Binding, Orm
-from .._runtime import callables
-from .._runtime.drivers import ASYNCIO, THREADED, Driver, discard
-from .._slate import CleanSlate
-from .._telemetry.report import SilentTelemetry, Telemetry
+from .._core import client, guard, options
+from .._core.call import Call
+from .._core.children import is_apart
+from .._core.context import EachAttempt, current, nested_transaction, runs_on
+from .._core.options import Callback
+from .._core.overrides import Fake, Mocked
+from .._core.participant import Participant
+from .._core.runtime import callables
+from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, discard
+from .._core.telemetry.report import SilentTelemetry, Telemetry
+from .._rerun import Reruns
 from ..errors import TransactionUsageError
 from . import databases
+from .admission import BudgetDeposit, HealthGate
+from .contention import QueueEntry
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
+
+    from .._orm import Binding, Orm
+    from ..idempotency._keys import Claim
 
 
 P = ParamSpec("P")
@@ -155,20 +153,22 @@ def new_call(
     kind: type[Call] = Call
     if binding is not None:
         database, settings = binding.start_call(settings)
-    if isinstance(database, Fake):
-        kind, settings = FakeCall, options_for_a_fake(settings)
-    elif isinstance(database, Mocked):
-        kind = MockCall
+    if isinstance(database, Fake | Mocked):
+        from ..testing._calls import call_for
+
+        kind, settings = call_for(database, settings)
     is_in_one_of_ours = current.get() is not None and runs_on(database.name) and not is_apart()
-    if is_in_one_of_ours or (kind is Call and _client.in_plain_transaction(database)):
+    if is_in_one_of_ours or (kind is Call and client.in_plain_transaction(database)):
         raise nested_transaction()
     if not settings.is_read_only:
-        _guard.check(_guard.OTHER_TRANSACTION)
+        guard.check(guard.OTHER_TRANSACTION)
     participants: list[Participant] = [each for each in (claim, binding) if each is not None]
-    participants.append(CleanSlate(callback, is_through_an_orm=binding is not None))
+    participants.append(Reruns(callback, is_through_an_orm=binding is not None))
     if settings.policy.settle_commits and not settings.is_read_only:
+        from ..idempotency._settling import Marker
+
         participants.append(EachAttempt(Marker))
-    if kind is not MockCall:
+    if not isinstance(database, Mocked):
         participants += _gates_for(settings)
     telemetry = Telemetry if claim is None or claim.is_reported else SilentTelemetry
     return kind(driver, database, callback, settings, participants, telemetry)

@@ -23,26 +23,26 @@ from typing import Any, NamedTuple, TypeVar
 from google.api_core import exceptions as api
 from google.api_core.exceptions import PermissionDenied
 
-from .. import _client, schema
+from .. import schema
 from .._api.run import run_with_retry
-from .._call import options
-from .._call.deadlines import deadline, sender_for
-from .._call.hooks import after_commit
-from .._call.seam import SEAM
-from .._client import Sender, own_rows
-from .._client.own_rows import PREFIX
-from .._client.sessions import send_own_request
-from .._once.keys import KEYS
-from .._once.settling import COMMITS, FENCE, MARKER, commit_row
-from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
-from .._outbox.store import FAILURES
-from .._runtime.callables import printable
-from .._runtime.drivers import THREADED, run_to_end
-from .._state import failures
-from .._storage import tables
-from .._storage.tables import Column, Index, Syntax, Table
+from .._core import options
+from .._core.client import Sender, own_rows
+from .._core.client.own_rows import PREFIX
+from .._core.client.sessions import send_own_request
+from .._core.deadlines import deadline, sender_for
+from .._core.hooks import after_commit
+from .._core.overrides import OVERRIDES
+from .._core.runtime.callables import printable
+from .._core.runtime.drivers import THREADED, run_to_end
+from .._core.state import failures
+from .._stored import tables
+from .._stored.tables import Column, Index, Syntax, Table
 from ..errors import TransactionUsageError
 from ..idempotency import run_once
+from ..idempotency._keys import KEYS
+from ..idempotency._settling import COMMITS, FENCE, MARKER, commit_row
+from ..outbox._rows import FLOORS, LINES, OUTBOX, PLACES
+from ..outbox._store import FAILURES
 from ..policy import RetryPolicy
 from .common import CHECK_THE_CONNECTION, Databases, Refusal, add_command, cause_of
 
@@ -166,9 +166,9 @@ class Inspection:
 
     def findings(self) -> Iterator[Finding]:
         """Yield each finding as it is made, and skip the checks that could only fail again."""
-        client = check("client", lambda: f"google-cloud-spanner {_client.supported_version()}")
-        yield client
-        if client.ok:
+        version = check("client", lambda: f"google-cloud-spanner {client.supported_version()}")
+        yield version
+        if version.ok:
             yield check("connection", self._connect)
         if self.database is None:
             return
@@ -371,7 +371,7 @@ class Exercises:
 
         def pay(txn: Any, request: str) -> str:
             time.sleep(0.05)  # So that they overlap.
-            receipt = SEAM.new_id()
+            receipt = OVERRIDES.new_id()
             after_commit(committed.append, receipt)
             return receipt
 
@@ -415,7 +415,7 @@ class Exercises:
 
 
 async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
-    commit = await _begin_with_marker(sender, session, SEAM.new_id(), until)
+    commit = await _begin_with_marker(sender, session, OVERRIDES.new_id(), until)
     first, second = await commit(), await _answer_to(commit)
     if first != second:
         problem = f"it had committed at {first}, and then got the answer {second}"
@@ -425,7 +425,7 @@ async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
 
 async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> str:
     """Check that a fence stops a Commit with the same marker."""
-    marker = SEAM.new_id()
+    marker = OVERRIDES.new_id()
     commit = await _begin_with_marker(sender, session, marker, until)
     fence = commit_row(marker, FENCE)
     await own_rows.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
@@ -458,11 +458,11 @@ async def _answer_to(commit: Callable[[], Awaitable[datetime]]) -> datetime | Ex
 def _read(txn: Any) -> None:
     from google.cloud.spanner_v1 import KeySet
 
-    list(txn.read(COMMITS.name, ["id"], KeySet([[SEAM.new_id()]])))
+    list(txn.read(COMMITS.name, ["id"], KeySet([[OVERRIDES.new_id()]])))
 
 
 def _new_key() -> str:
-    return f"spanner-retry check {SEAM.new_id()}"
+    return f"spanner-retry check {OVERRIDES.new_id()}"
 
 
 def _median_ms(call: Callable[[], None]) -> float:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .. import _client
-from .._outbox.store import FAILURES
-from .._runtime.callables import printable
+from .._core import client
+from .._core.runtime.callables import printable
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
+from ..outbox._store import FAILURES
 
 _DATABASE = re.compile(
     r"(?://spanner\.googleapis\.com)?/?(projects/[^/\s]+/instances/[^/\s]+/databases/[^/\s]+)/?"
@@ -95,7 +95,7 @@ def add_names(command: argparse.ArgumentParser) -> None:
 
 def stay_local_on_the_emulator() -> None:
     if os.environ.get("SPANNER_EMULATOR_HOST"):
-        _client.skip_region_lookup()
+        client.skip_region_lookup()
 
 
 def open_client(name: str) -> Any:

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from .. import schema
-from .._client.own_rows import DIALECT_QUERY
-from .._runtime.callables import printable
-from .._storage.tables import DIALECTS, additions_for
+from .._core.client.own_rows import DIALECT_QUERY
+from .._core.runtime.callables import printable
+from .._stored.tables import DIALECTS, additions_for
 from ..schema import TABLES
 from .common import Databases, Refusal, add_command, open_client, open_database
 

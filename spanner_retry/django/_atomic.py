@@ -14,9 +14,9 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from .._api.decorator import Transactional, transactional_of
 from .._api.run import check_callback
-from .._runtime import callables, checks
-from .._runtime.drivers import THREADED
-from .._runtime.objects import DROPPED_PARAMETER
+from .._core.runtime import callables, checks
+from .._core.runtime.drivers import THREADED
+from .._core.runtime.objects import DROPPED_PARAMETER
 from ..errors import TransactionUsageError
 
 P = ParamSpec("P")

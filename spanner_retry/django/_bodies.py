@@ -11,10 +11,10 @@ from django.core.exceptions import SuspiciousOperation
 from django.core.files.uploadhandler import MemoryFileUploadHandler, TemporaryFileUploadHandler
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
 
-from .._once import http_requests
-from .._once.http_requests import Description
-from .._runtime.interruptions import ignoring
-from .._storage.encoding import Unfit
+from .._core.runtime.interruptions import ignoring
+from .._stored.encoding import Unfit
+from ..idempotency import _http_requests as http_requests
+from ..idempotency._http_requests import Description
 
 
 def content_of(request: Any, outer: Any) -> Description:

@@ -19,16 +19,17 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
 from django.http.multipartparser import MultiPartParserError
 
 from .._api.decorator import Transactional
-from .._once import http, http_requests
-from .._once.http_requests import Description
-from .._once.keys import Claim
-from .._runtime import checks
-from .._runtime.callables import class_names, package_of
-from .._runtime.drivers import run_to_end
-from .._runtime.interruptions import raise_if_interruption
-from .._runtime.objects import layers_of
-from .._runtime.patches import wrap_once
+from .._core.runtime import checks
+from .._core.runtime.callables import class_names, package_of
+from .._core.runtime.drivers import run_to_end
+from .._core.runtime.interruptions import raise_if_interruption
+from .._core.runtime.objects import layers_of
+from .._core.runtime.patches import wrap_once
 from ..errors import TransactionUsageError
+from ..idempotency import _http as http
+from ..idempotency import _http_requests as http_requests
+from ..idempotency._http_requests import Description
+from ..idempotency._keys import Claim
 from ._atomic import Atomic
 from ._bodies import content_of
 

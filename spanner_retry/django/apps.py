@@ -5,8 +5,8 @@ from django.db import connections, router
 from django.db.models.signals import pre_migrate
 
 from .._api import databases
-from .._runtime.drivers import THREADED
-from .._storage.tables import DIALECTS, additions_for
+from .._core.runtime.drivers import THREADED
+from .._stored.tables import DIALECTS, additions_for
 from ..schema import TABLES
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from django.db import models
 
-from .._once.keys import KEYS
-from .._once.settling import COMMITS
-from .._outbox.rows import FLOORS, LINES, OUTBOX, PLACES
+from ..idempotency._keys import KEYS
+from ..idempotency._settling import COMMITS
+from ..outbox._rows import FLOORS, LINES, OUTBOX, PLACES
 
 
 class _NoRows(models.Manager):  # type: ignore[misc]

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from google.api_core.exceptions import AlreadyExists
 from google.api_core.retry import Retry
 
-from .. import _client
-from .._runtime import checks
-from .._runtime.drivers import run_to_end
+from .._core import client
+from .._core.runtime import checks
+from .._core.runtime.drivers import run_to_end
 from ..errors import SpannerRetryError
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Emulator:
     def _client(self, host: str, kind: str = "Client", **options: Any) -> Any:
         from google.cloud import spanner_v1
 
-        _client.skip_region_lookup()
+        client.skip_region_lookup()
         with _variable(HOST_VARIABLE, host):
             return getattr(spanner_v1, kind)(_PROJECT, disable_builtin_metrics=True, **options)
 

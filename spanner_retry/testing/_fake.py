@@ -4,8 +4,8 @@ from collections.abc import Generator
 from typing import Any, Self
 from unittest.mock import MagicMock
 
-from .._call.seam import Fake
-from .._runtime import checks
+from .._core.overrides import Fake
+from .._core.runtime import checks
 
 
 class _AwaitableMock(MagicMock):

@@ -15,9 +15,9 @@ from typing import Any, NoReturn, Self
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo
 
-from .._runtime import checks
-from .._state import sql
-from .._state.failures import RETRY_INFO_TRAILER
+from .._core.runtime import checks
+from .._core.state import sql
+from .._core.state.failures import RETRY_INFO_TRAILER
 
 _Action = Callable[["ProxiedRpc"], Iterable[bytes]]
 _ABORTED = "Transaction was aborted."

@@ -15,18 +15,18 @@ import pytest
 from google.api_core.exceptions import Aborted
 from google.protobuf.json_format import MessageToJson
 
-from .._call.context import this_attempt
-from .._call.options import Options
-from .._call.participant import Run
-from .._call.seam import SEAM, PluginAbort
-from .._runtime.callables import name_of
-from .._slate.work import Work, without_noise
+from .._core.context import this_attempt
+from .._core.options import Options
+from .._core.overrides import OVERRIDES, PluginAbort
+from .._core.participant import Run
+from .._core.runtime.callables import name_of
+from .._rerun.work import Work, without_noise
 
 
 def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> list[str]:
     """Turn the replay on, and return a list that gets a message for each rerun that differs."""
     differences: list[str] = []
-    monkeypatch.setattr(SEAM, "rewrite_call", functools.partial(_replayed, differences))
+    monkeypatch.setattr(OVERRIDES, "rewrite_call", functools.partial(_replayed, differences))
     for module, asynchronous in ("session", False), ("_async.session", True):
         session = import_module(f"google.cloud.spanner_v1.{module}").Session
         replayed = _replaying(session.run_in_transaction, asynchronous, differences)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from .._call.seam import SEAM
+from .._core.overrides import OVERRIDES
 from ._emulator import HOST_VARIABLE, Emulator
 from ._faults import FaultProxy
 from ._replay import replay_transactions
@@ -112,12 +112,12 @@ def spanner_async_database(
 @pytest.fixture
 def spanner_no_backoff(monkeypatch: pytest.MonkeyPatch) -> None:
     """Skips the sleeps between attempts. Resends still back off, or an outage would spin."""
-    monkeypatch.setattr(SEAM, "skip_backoff", True)
+    monkeypatch.setattr(OVERRIDES, "skip_backoff", True)
 
 
 @pytest.fixture
 def spanner_hooks(monkeypatch: pytest.MonkeyPatch) -> list[functools.partial[Any]]:
     """Collects the hooks of committed attempts, as `functools.partial`s, and does not run them."""
     captured: list[functools.partial[Any]] = []
-    monkeypatch.setattr(SEAM, "collect_hooks", captured.extend)
+    monkeypatch.setattr(OVERRIDES, "collect_hooks", captured.extend)
     return captured

@@ -1,36 +1,60 @@
+"""What a program loads of the package, by what it uses."""
+
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-import spanner_retry
+from ..harness import ROOT
+
+FEATURES = "idempotency", "outbox", "schema", "_stored", "_orm", "_sqlalchemy", "django", "fastapi"
+FEATURES += "testing", "_cli"
 
 
-def loaded_by(code):
-    command = [sys.executable, "-c", f"import sys; {code}; print(*sys.modules)"]
-    return set(subprocess.check_output(command, text=True).split())
+def loaded_by(code, **variables):
+    command = [sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"]
+    return set(subprocess.check_output(command, text=True, env=os.environ | variables).split())
 
 
-def test_importing_loads_no_client_no_orm_and_no_relay():
-    unused = {"google.cloud.spanner_v1", "spanner_retry._outbox.store", "sqlalchemy", "django"}
-    assert not unused & loaded_by("from spanner_retry import *")
+def features_among(modules):
+    return {name for name in FEATURES if f"spanner_retry.{name}" in modules}
 
 
-def test_a_patch_of_a_name_does_not_stick():
-    loaded_by(
-        "from unittest import mock; import spanner_retry; "
-        "patch = mock.patch('spanner_retry._api.run.run_with_retry'); patch.start(); "
-        "spanner_retry.transactional; patch.stop(); "
-        "assert not isinstance(spanner_retry.run_with_retry, mock.Mock)"
-    )
+def test_importing_loads_no_client_no_orm_and_no_feature():
+    loaded = loaded_by("from spanner_retry import *")
+    assert not {"google.cloud.spanner_v1", "sqlalchemy", "django"} & loaded
+    assert features_among(loaded) == set()
 
 
-@pytest.mark.parametrize("name", ["side_effect", "after_commit", "HealthMonitor", "schema"])
-def test_any_name_can_come_first(name):
-    assert "spanner_retry" in loaded_by(f"import spanner_retry; spanner_retry.{name}")
+def test_a_plain_call_with_a_hook_loads_no_feature(spanner_emulator, direct):
+    project, instance, name = direct.name.split("/")[1::2]
+    code = f"""
+from google.cloud import spanner
+from spanner_retry import after_commit, transactional
+from spanner_retry._core.client import skip_region_lookup
+skip_region_lookup()
+database = spanner.Client({project!r}).instance({instance!r}).database({name!r})
+
+@transactional(database, join=True)
+def look(txn):
+    after_commit(print, "committed")
+    return list(txn.execute_sql("SELECT 1"))
+
+assert look() == [[1]]
+"""
+    loaded = loaded_by(code, SPANNER_EMULATOR_HOST=spanner_emulator.host)
+    assert "committed" in loaded and features_among(loaded) == set()
 
 
-def test_every_name_is_listed_and_no_other_is_made_up():
-    assert {*spanner_retry.__all__, "idempotency"} <= set(dir(spanner_retry))
-    assert all(getattr(spanner_retry, name) for name in dir(spanner_retry) if name[0] != "_")
-    assert not hasattr(spanner_retry, "nonsense")
+@pytest.mark.parametrize("name", ["idempotency.run_once", "schema.ddl"])
+def test_a_feature_is_an_attribute_of_the_package(name):
+    loaded = loaded_by(f"import spanner_retry; spanner_retry.{name}")
+    assert name.partition(".")[0] in features_among(loaded)
+
+
+def test_the_core_names_no_table_of_a_feature():
+    files = list((ROOT / "spanner_retry" / "_core").rglob("*.py"))
+    named = re.compile(r"\bspanner_retry_[a-z]|key_hash")
+    assert files and not [file.name for file in files if named.search(file.read_text())]

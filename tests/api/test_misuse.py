@@ -14,7 +14,7 @@ from spanner_retry import (
     run_with_retry,
     run_with_retry_async,
 )
-from spanner_retry._client import classes
+from spanner_retry._core.client import classes
 
 from ..harness import CREDIT, DEBIT, MOVED_ONCE, SELECT, UNTOUCHED, done, rows, set_balance
 

@@ -9,9 +9,9 @@ import pytest
 
 from spanner_retry import RetryPolicy, TransactionUsageError, after_commit, schema
 from spanner_retry.__main__ import main
-from spanner_retry._outbox.rows import OUTBOX
 from spanner_retry.idempotency import run_once
 from spanner_retry.outbox import Relay
+from spanner_retry.outbox._rows import OUTBOX
 
 from ..harness import UNTOUCHED
 from ..outbox.kit import Mail, edit, stored

@@ -3,13 +3,7 @@
 import pytest
 from google.api_core.exceptions import AlreadyExists
 
-from spanner_retry import (
-    CommitOutcomeUnknown,
-    SideEffectError,
-    run_with_retry,
-    schema,
-    side_effect,
-)
+from spanner_retry import CommitOutcomeUnknown, SideEffectError, run_with_retry, schema, side_effect
 from spanner_retry.outbox import Relay
 
 from .. import wire_faults as wire

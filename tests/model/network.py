@@ -9,7 +9,7 @@ from unittest import mock
 from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import AsyncClient, types
 
-from spanner_retry._client.classes import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 
 from .rpcs import Rpcs
 

@@ -4,8 +4,8 @@ import re
 
 from google.api_core import exceptions as api
 
-from spanner_retry._client.own_rows import DIALECT_QUERY
-from spanner_retry._storage.tables import Column
+from spanner_retry._core.client.own_rows import DIALECT_QUERY
+from spanner_retry._stored.tables import Column
 
 from .storage import Span, from_wire
 

@@ -8,7 +8,7 @@ from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import COMMIT_TIMESTAMP
 from sortedcontainers import SortedDict
 
-from spanner_retry._outbox.rows import EPOCH
+from spanner_retry.outbox._rows import EPOCH
 
 MICROSECOND = timedelta(microseconds=1)
 LATEST = 1 << 62

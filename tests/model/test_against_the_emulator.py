@@ -9,10 +9,10 @@ import pytest
 from google.api_core.exceptions import GoogleAPICallError
 from google.cloud.spanner_v1 import COMMIT_TIMESTAMP, types
 
-from spanner_retry._outbox.rows import moment
-from spanner_retry._runtime.drivers import run_to_end
-from spanner_retry._storage import tables
-from spanner_retry._storage.tables import Column, Index, Table
+from spanner_retry._core.runtime.drivers import run_to_end
+from spanner_retry._stored import tables
+from spanner_retry._stored.tables import Column, Index, Table
+from spanner_retry.outbox._rows import moment
 
 from ..harness import done, mostly_long
 from . import Network, Spanner, World

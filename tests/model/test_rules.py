@@ -7,8 +7,8 @@ from google.api_core import exceptions as api
 from google.cloud.spanner_v1 import ExecuteSqlRequest
 
 from spanner_retry import schema
-from spanner_retry._state import failures
-from spanner_retry._state.failures import abort_of
+from spanner_retry._core.state import failures
+from spanner_retry._core.state.failures import abort_of
 
 from ..simulation.bank import TABLES
 from . import Network, Settings, Spanner, World

@@ -10,10 +10,10 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 from unittest import mock
 
-from spanner_retry._call.seam import SEAM
-from spanner_retry._load import contention
-from spanner_retry._outbox import holder
-from spanner_retry._outbox.relay import run
+from spanner_retry._api import contention
+from spanner_retry._core.overrides import OVERRIDES
+from spanner_retry.outbox import _holder as holder
+from spanner_retry.outbox._relay import run
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 _MULTIPLEXED = [f"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS{end}" for end in ("", "_FOR_RW")]
@@ -41,7 +41,7 @@ class World:
         """Until it ends, on a process of its own. Then all the others are ended too."""
         with contextlib.ExitStack() as stack:
             seam = {"clock": lambda: self.now, "rng": self.rng, "utc_now": self._utc_now}
-            stack.enter_context(mock.patch.multiple(SEAM, **seam))
+            stack.enter_context(mock.patch.multiple(OVERRIDES, **seam))
             sessions = dict.fromkeys(_MULTIPLEXED, str(multiplexed))
             stack.enter_context(mock.patch.dict(os.environ, sessions))
             for module, name, make in PROCESS_WIDE:

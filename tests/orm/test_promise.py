@@ -21,12 +21,12 @@ from spanner_retry import (
     run_with_retry_async,
     transactional,
 )
-from spanner_retry._client.classes import PRIVATE_NAMES
+from spanner_retry._core.client.classes import PRIVATE_NAMES
 from spanner_retry.outbox import Relay
 
 from .. import chaos
 from .. import wire_faults as wire
-from ..call.test_fault_table import CASES, ROOMY
+from ..core.test_fault_table import CASES, ROOMY
 from ..harness import (
     CREDIT,
     DEBIT,

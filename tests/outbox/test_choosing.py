@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spanner_retry._outbox.relay.planning import Capacity, is_suspect, make_plan
-from spanner_retry._outbox.rows import Entry
+from spanner_retry.outbox._relay.planning import Capacity, is_suspect, make_plan
+from spanner_retry.outbox._rows import Entry
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 KNOWN = {"a": SimpleNamespace(max_deliveries=4), "once": SimpleNamespace(max_deliveries=1)}

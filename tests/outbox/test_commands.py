@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from spanner_retry.__main__ import main
-from spanner_retry._outbox.inspection import Outbox
 from spanner_retry.outbox import Relay
+from spanner_retry.outbox._inspection import Outbox
 
 from ..harness import Fixed, eventually
 from ..wire_faults import rpcs_seen

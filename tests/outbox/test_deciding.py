@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spanner_retry._outbox.holder import next_renewal
-from spanner_retry._outbox.messages import Message
-from spanner_retry._outbox.relay import deciding
-from spanner_retry._outbox.relay.deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
-from spanner_retry._outbox.relay.planning import Done, is_suspect
-from spanner_retry._outbox.relay.state import Settings, State
-from spanner_retry._outbox.rows import Entry
-from spanner_retry._outbox.store import PAGE
+from spanner_retry.outbox._holder import next_renewal
+from spanner_retry.outbox._messages import Message
+from spanner_retry.outbox._relay import deciding
+from spanner_retry.outbox._relay.deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
+from spanner_retry.outbox._relay.planning import Done, is_suspect
+from spanner_retry.outbox._relay.state import Settings, State
+from spanner_retry.outbox._rows import Entry
+from spanner_retry.outbox._store import PAGE
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

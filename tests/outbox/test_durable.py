@@ -17,8 +17,8 @@ from spanner_retry import (
     run_with_retry,
     side_effect,
 )
-from spanner_retry._outbox import registry
 from spanner_retry.outbox import Relay, current_delivery, durable
+from spanner_retry.outbox import _registry as registry
 from spanner_retry.testing import FakeDatabase
 
 from .kit import Mail, refuse

@@ -10,11 +10,12 @@ import pytest
 from google.api_core import exceptions as api
 
 from spanner_retry import after_commit, run_with_retry, run_with_retry_async, schema
-from spanner_retry._outbox import delivery, ordering
-from spanner_retry._outbox.inspection import Outbox
-from spanner_retry._outbox.store import Store
-from spanner_retry._runtime.drivers import ASYNCIO
+from spanner_retry._core.runtime.drivers import ASYNCIO
 from spanner_retry.outbox import GiveUp, Relay, current_delivery, durable
+from spanner_retry.outbox import _delivery as delivery
+from spanner_retry.outbox import _ordering as ordering
+from spanner_retry.outbox._inspection import Outbox
+from spanner_retry.outbox._store import Store
 
 from ..harness import Fixed, eventually
 from ..model import Network, Spanner, World, connect
@@ -270,7 +271,7 @@ def test_retry_mends_a_line_that_was_damaged_by_hand(
 OPEN = """
 from google.cloud import spanner
 from spanner_retry import *
-from spanner_retry._client import skip_region_lookup
+from spanner_retry._core.client import skip_region_lookup
 from spanner_retry.outbox import *
 import asyncio, os, sys
 skip_region_lookup()
@@ -314,9 +315,9 @@ assert relay.drain() == 1
 def test_a_forked_child_runs_async_hooks(direct):
     """A gRPC channel does not survive a fork, so the child only calls the hook as a relay does."""
     after = """
-from spanner_retry._outbox.registry import by_name
-from spanner_retry._runtime.drivers import THREADED
-from spanner_retry._runtime.drivers import run_to_end
+from spanner_retry.outbox._registry import by_name
+from spanner_retry._core.runtime.drivers import THREADED
+from spanner_retry._core.runtime.drivers import run_to_end
 if not os.fork():
     run_to_end(relay._caller.call(THREADED, hook, by_name["async"]))
     os._exit(0)

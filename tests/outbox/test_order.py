@@ -6,10 +6,10 @@ import pytest
 
 from spanner_retry import TransactionUsageError, after_commit, run_with_retry, schema
 from spanner_retry.__main__ import main
-from spanner_retry._outbox import ordering
-from spanner_retry._outbox.store import Store
 from spanner_retry.errors import SpannerRetryError
 from spanner_retry.outbox import GiveUp, Relay, durable
+from spanner_retry.outbox import _ordering as ordering
+from spanner_retry.outbox._store import Store
 
 from ..harness import UNTOUCHED, Fixed, eventually, mostly_long, set_balance
 from ..wire_faults import inject

@@ -8,11 +8,11 @@ import pytest
 from google.cloud.spanner_v1 import ResultSet
 
 from spanner_retry import CommitOutcomeUnknown, after_commit
-from spanner_retry._outbox import rows
-from spanner_retry._outbox.relay import deciding, run
-from spanner_retry._outbox.store import TICK, Scan, Store, oldest
-from spanner_retry._runtime.drivers import THREADED, run_to_end
+from spanner_retry._core.runtime.drivers import THREADED, run_to_end
 from spanner_retry.outbox import Relay
+from spanner_retry.outbox import _rows as rows
+from spanner_retry.outbox._relay import deciding, run
+from spanner_retry.outbox._store import TICK, Scan, Store, oldest
 
 from .. import wire_faults as wire
 from ..harness import Fixed, eventually
@@ -121,7 +121,7 @@ def test_the_next_relay_starts_at_the_oldest_message_that_is_left(threads_bank, 
 @pytest.fixture
 def impatient(monkeypatch):
     for module in "holder", "store":
-        monkeypatch.setattr(f"spanner_retry._outbox.{module}.LONGEST_REQUEST", 0.3)
+        monkeypatch.setattr(f"spanner_retry.outbox._{module}.LONGEST_REQUEST", 0.3)
 
 
 @pytest.mark.usefixtures("impatient")

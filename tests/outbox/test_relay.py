@@ -11,8 +11,8 @@ import pytest
 from google.api_core.exceptions import GoogleAPIError
 
 from spanner_retry import TransactionUsageError, after_commit, run_with_retry
-from spanner_retry._outbox.relay import deciding, run
 from spanner_retry.outbox import Relay, current_delivery, durable
+from spanner_retry.outbox._relay import deciding, run
 
 from .. import wire_faults as wire
 from ..harness import Fixed, eventually

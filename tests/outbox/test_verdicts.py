@@ -8,9 +8,9 @@ from datetime import timedelta
 import pytest
 
 from spanner_retry import AfterCommitError, after_commit
-from spanner_retry._outbox import inline as inline_module
-from spanner_retry._outbox.delivery import MOST_OVERDUE_THREADS
 from spanner_retry.outbox import GiveUp, Relay, RetryLater, current_delivery, durable
+from spanner_retry.outbox import _inline as inline_module
+from spanner_retry.outbox._delivery import MOST_OVERDUE_THREADS
 
 from ..harness import Fixed, eventually
 from .kit import Gate, Mail, edit, relaying, stored

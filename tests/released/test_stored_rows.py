@@ -21,8 +21,8 @@ from google.cloud.spanner_v1 import JsonObject
 from opentelemetry import baggage
 
 from spanner_retry import after_commit, run_with_retry, schema
-from spanner_retry._once.settling import CommitId, parse_commit_id
 from spanner_retry.idempotency import resolve, run_once
+from spanner_retry.idempotency._settling import CommitId, parse_commit_id
 from spanner_retry.outbox import Relay, current_delivery, durable
 
 from ..outbox import kit

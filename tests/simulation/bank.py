@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from google.cloud.spanner_v1 import KeySet, param_types
 
 from spanner_retry import after_commit, current_attempt, run_with_retry_async, transactional
-from spanner_retry._storage.tables import Column, Table
+from spanner_retry._stored.tables import Column, Table
 from spanner_retry.backoff import FullJitter
 from spanner_retry.outbox import GiveUp, RetryLater, durable
 
@@ -33,7 +33,7 @@ HOOKS = {  # By name, the options of `durable`.
 DELAYS = 0, 0.3, 7
 SHORT_RETENTION = 2
 _ADD = "UPDATE accounts SET balance = balance + @amount WHERE id = @id"
-_LOG = "INSERT INTO ledger (id, request, source, target, sum) VALUES (@id, @request, @source, @target, @sum)"  # noqa: E501
+_LOG = "INSERT INTO ledger (id, request, source, target, sum) VALUES (@id, @request, @source, @target, @sum)"
 _TYPES = {int: param_types.INT64, str: param_types.STRING, type(None): param_types.STRING}
 
 current_call = contextvars.ContextVar("current_call")

@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from spanner_retry._outbox.rows import DELAY, IN_LINE, Lane
 from spanner_retry.outbox import current_delivery
+from spanner_retry.outbox._rows import DELAY, IN_LINE, Lane
 
 from ..model.storage import MICROSECOND, microseconds
 from .bank import DELAYS, HOOKS, AlreadyPaid, InsufficientFunds

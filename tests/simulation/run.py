@@ -8,21 +8,15 @@ from unittest import mock
 
 from google.api_core.exceptions import GoogleAPICallError
 
-from spanner_retry import (
-    CommitOutcomeUnknown,
-    RetriesExhausted,
-    RetryPolicy,
-    deadline,
-    schema,
-)
-from spanner_retry._outbox import registry
-from spanner_retry._outbox.inspection import CannotChange, Outbox
-from spanner_retry._outbox.relay import deciding
-from spanner_retry._outbox.store import FAILURES, Store
-from spanner_retry._runtime.drivers import ASYNCIO
-from spanner_retry._state.outcome import _NOTES
+from spanner_retry import CommitOutcomeUnknown, RetriesExhausted, RetryPolicy, deadline, schema
+from spanner_retry._core.runtime.drivers import ASYNCIO
+from spanner_retry._core.state.outcome import _NOTES
 from spanner_retry.idempotency import resolve_async
 from spanner_retry.outbox import Relay
+from spanner_retry.outbox import _registry as registry
+from spanner_retry.outbox._inspection import CannotChange, Outbox
+from spanner_retry.outbox._relay import deciding
+from spanner_retry.outbox._store import FAILURES, Store
 
 from ..model import Network, Settings, Spanner, World, connect
 from . import bank

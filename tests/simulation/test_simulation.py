@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
-from spanner_retry._client import Rpc, own_rows
-from spanner_retry._once import keys, settling
-from spanner_retry._outbox import holder, ordering
-from spanner_retry._outbox.messages import Message
-from spanner_retry._outbox.relay import polling as survey
-from spanner_retry._state.attempt import Attempt
+from spanner_retry._core.client import Rpc, own_rows
+from spanner_retry._core.state.attempt import Attempt
+from spanner_retry.idempotency import _keys as keys
+from spanner_retry.idempotency import _settling as settling
+from spanner_retry.outbox import _holder as holder
+from spanner_retry.outbox import _ordering as ordering
+from spanner_retry.outbox._messages import Message
+from spanner_retry.outbox._relay import polling as survey
 
 from ..harness import ROOT, mostly_long
 from .run import simulate

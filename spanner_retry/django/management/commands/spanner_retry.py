@@ -11,9 +11,10 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.urls import get_resolver
 
 from ...._api import databases
-from ...._cli import outbox, relay
 from ...._cli.common import Databases, OnlyOnce, Refusal, run_command
-from ...._runtime.drivers import THREADED
+from ...._core.runtime.drivers import THREADED
+from ....outbox import _commands as outbox
+from ....outbox._relay import command as relay
 
 
 class _Aliases(Databases):

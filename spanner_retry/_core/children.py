@@ -1,0 +1,582 @@
+"""Work that a callback starts is a part of the callback.
+
+A *child* is a thread, a timer, an executor's job or a task that a callback started, or that
+another child did. It runs in the callback's attempt and under its guard, so it can join, can
+queue hooks, and has its side effects stopped. The wrappers further down notice each start.
+
+When the callback returns, each child must have ended, and must not have failed unnoticed.
+Otherwise a Commit could hold half of the work. One that was cancelled, or that a cancelled one
+started, need not have ended unless it has written. A child that is left running stays under the
+guard for as long as it runs, since every attempt would start another like it.
+
+Some work only happens to be started during a callback, as a client's or a log handler's worker is.
+The stack at its start tells whose it is:
+
+| Started by                                     | Can join        | Guarded          | Must end |
+|------------------------------------------------|-----------------|------------------|----------|
+| The Spanner client, gRPC, logging or an import | No              | No               | No       |
+| Code under `allow_side_effects()`              | Unless a daemon | No               | No       |
+| An allowed module, or one such as Sentry       | Unless a daemon | Unless a daemon  | No       |
+| Any other library, as a daemon thread          | No              | For the callback | No       |
+| Anything else                                  | Yes             | For good         | Yes      |
+"""
+
+import asyncio
+import dataclasses
+import functools
+import inspect
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextvars import Context, ContextVar
+from types import FrameType, MethodType
+from typing import Any
+
+from . import guard
+from .context import AttemptContext, current
+from .runtime.callables import StandIn, printable
+from .runtime.drivers import Driver
+from .runtime.patches import Installer, Patch
+from .state.attempt import Attempt, Stage, work_listeners
+
+# A thread that has handed over its result, as through a queue, needs a moment more to end.
+_LAST_MOMENT = 0.025
+_MOST_FRAMES = 200  # Tasks can start tasks without end.
+# A frame of these holds an error for whoever takes the result, and has not handled it.
+_RUNNERS = ("threading", "concurrent", "multiprocessing", "asyncio", "spanner_retry")
+
+running_child: ContextVar["Child | None"] = ContextVar("spanner_retry.child", default=None)
+
+
+class Carrying:
+    """A block that runs in the given attempt, under the given guard, as the given child."""
+
+    def __init__(
+        self,
+        context: AttemptContext | None = None,
+        watch: guard.Watch | None = None,
+        child: "Child | None" = None,
+    ) -> None:
+        self._values: dict[ContextVar[Any], object] = {
+            current: context,
+            guard.watched: watch,
+            running_child: child,
+            work_listeners: () if child is None else child.work_listeners,
+        }
+
+    def __enter__(self) -> None:
+        self._tokens = [variable.set(value) for variable, value in self._values.items()]
+
+    def __exit__(self, *_: object) -> None:
+        for token in self._tokens:
+            self._values[token.var] = token.var.get()  # For a task that enters it again.
+            token.var.reset(token)
+
+
+class Child:
+    """A thread, a timer, a job or a task that a callback has started.
+
+    `kind` is what a message calls it. `stack` is that of the code which is starting it.
+    """
+
+    def __init__(
+        self, kind: str, context: AttemptContext, stack: guard.Stack, *, is_daemon: bool
+    ) -> None:
+        self.kind = kind
+        self.attempt = context.attempt
+        self.frames = stack.frames[:_MOST_FRAMES]
+        self.parent = child_of(context.attempt)
+        self.has_written = False
+        self.work_listeners = work_listeners.get()
+        self.was_looked_at: Callable[[], bool] = lambda: False  # Whether its error was asked for.
+        self.was_cancelled: Callable[[], bool] = lambda: False
+        self._error: BaseException | None = None
+        self._has_ended: Callable[[], bool] = lambda: False
+        self._siblings: list[Child] = context.children
+        self.site = stack.site()
+        self.outermost: list[FrameType | None] = []  # The frames at the root of a task.
+        # A library that starts work takes the result itself, and raises in its own way.
+        self._reports_to_the_user = stack.is_started_by_the_user()
+
+        watch = guard.watched.get()
+        if watch is None:
+            is_allowed = context.options.policy.side_effects != "off"
+        else:
+            is_allowed = stack.is_allowed(watch.allow_modules)
+        is_the_callbacks = not is_allowed and (self._reports_to_the_user or not is_daemon)
+        self.must_end = is_the_callbacks and watch is not None
+        self._context = context if is_the_callbacks or not is_daemon else None
+        # It may join while the callback runs, but may also make a transaction of its own.
+        self.is_apart = is_allowed and kind != "task"
+        self._watch = None
+        if watch is not None and not (is_allowed and is_daemon):
+            self._watch = dataclasses.replace(
+                watch, started_from=self.frames, stays_on=self.is_left_behind
+            )
+
+    def entered(self) -> Carrying:
+        return Carrying(self._context, self._watch, self)
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` as this child, on whichever thread this is."""
+        with self.entered():
+            try:
+                return fn(*args, **kwargs)
+            except BaseException as error:
+                if self._error is None:
+                    self._error = error
+                raise
+
+    def started(self, has_ended: Callable[[], bool]) -> None:
+        self._has_ended = has_ended
+        self._siblings.append(self)
+
+    def has_ended(self) -> bool:
+        return self._has_ended()
+
+    def is_left_behind(self) -> bool:
+        return self.must_end and not self._has_ended()
+
+    def is_abandoned(self) -> bool:
+        """Tell whether the callback has given up on this work, which has written nothing."""
+        child: Child | None = self
+        while child is not None and not child.was_cancelled():
+            child = child.parent
+        return child is not None and not self.has_written
+
+    def is_ending(self) -> bool:
+        """Tell whether the callback has done its part to end this work."""
+        return self._has_ended() or self.is_abandoned()
+
+    def needs_a_moment(self) -> bool:
+        return self.is_left_behind() and not self.is_abandoned()
+
+    def check(self, failures: "_Failures") -> None:
+        """Fail the attempt unless this has ended well."""
+        if self.must_end and not self.is_ending():
+            self._left_running()
+        elif self._reports_to_the_user and (self.must_end or self.has_written):
+            error = self.failure()
+            if error is not None and not (failures.was_caught(error) or self._is_excused(failures)):
+                self.attempt.misuse(
+                    f"A statement, or other work, failed in a {self.kind} that was started at "
+                    f"{self._where()}, and nothing caught the error, which is the __cause__",
+                    "Await every statement and task, and take the result of every job. To go on "
+                    "after a failed write, catch its error with `except`",
+                ).__cause__ = error
+
+    def failure(self) -> BaseException | None:
+        return self._error
+
+    def _is_excused(self, failures: "_Failures") -> bool:
+        """Tell whether an uncaught error in this work may be ignored.
+
+        Work that wrote is never excused. We cannot tell code that inspects the results of `gather`
+        from code that drops them, and dropping one would commit half of the transaction.
+        """
+        if self.has_written:
+            return False
+        # `Executor.map` raises only the first of its jobs' errors.
+        is_seen = self.was_looked_at() or self.site in failures.sites_of_caught_ones
+        return is_seen or isinstance(self.failure(), SystemExit) or self.is_abandoned()
+
+    def _left_running(self) -> None:
+        if self._watch is not None and self._watch.mode == "warn":
+            self._watch.warn(f"a {self.kind} that outlives its callback", self.site)
+            return
+        self.attempt.misuse(
+            f"A {self.kind} that was started at {self._where()} was still running when the "
+            "callback returned, and every attempt would start another",
+            "Await every task and join every thread, or start it from after_commit(). Start a "
+            "worker that is meant to stay inside `with allow_side_effects():`",
+        )
+
+    def _where(self) -> str:
+        return printable(f"{self.site[0]}:{self.site[1]}")
+
+
+class _Failures:
+    """The errors that the children of one attempt have ended with."""
+
+    def __init__(self, children: list[Child]) -> None:
+        failed = [(each, error) for each in children if (error := each.failure()) is not None]
+        self._ways_out = {(id(error), frame) for each, error in failed for frame in each.outermost}
+        self.sites_of_caught_ones = {each.site for each, error in failed if self.was_caught(error)}
+
+    def was_caught(self, error: BaseException) -> bool:
+        """Tell whether an `except` has handled an error.
+
+        A traceback begins at the last frame that its error reached.
+        """
+        if error.__traceback__ is None:
+            return True
+        frame = error.__traceback__.tb_frame
+        is_a_runner = str(frame.f_globals.get("__name__")).partition(".")[0] in _RUNNERS
+        return not is_a_runner and (id(error), frame) not in self._ways_out
+
+
+def child_of(attempt: Attempt) -> Child | None:
+    """The child of that attempt in which the running code is."""
+    child = running_child.get()
+    return child if child is not None and child.attempt is attempt else None
+
+
+def is_apart() -> bool:
+    """Whether the running code is a thread or a job that was started with the guard lifted."""
+    context = current.get()
+    child = None if context is None else child_of(context.attempt)
+    return child is not None and child.is_apart
+
+
+def is_in_a_callback(context: AttemptContext) -> bool:
+    """Whether the running code is that attempt's callback, or a child which that left behind."""
+    if context.attempt.stage is Stage.CALLBACK:
+        return True
+    child = child_of(context.attempt)
+    return child is not None and child.is_left_behind()
+
+
+def note_a_write() -> None:
+    """Note that the running code is about to send DML, or to buffer a mutation."""
+    child = running_child.get()
+    while child is not None and not child.has_written:
+        child.has_written = True
+        child = child.parent
+
+
+async def check_children(context: AttemptContext, driver: Driver) -> None:
+    """Fail an attempt that could otherwise commit, unless each of its children has ended well."""
+    attempt, children = context.attempt, context.children
+    if attempt.error is None and attempt.may_commit and attempt.unresolved_failure is None:
+        until = time.monotonic() + _LAST_MOMENT
+        while [each for each in children if each.needs_a_moment()] and time.monotonic() < until:
+            await driver.sleep(0.001)
+        failures = _Failures(children)
+        for child in list(children):
+            if attempt.may_commit:
+                child.check(failures)
+    children.clear()
+
+
+# The ways to start work that goes on by itself, each wrapped to make a `Child` of that work.
+#
+# A pool's thread serves everyone, so the attempt is carried with each job and never with the
+# thread.
+
+
+Start = Callable[..., Any]
+
+
+class _Task(Child):
+    """A task. Its error is read from the task, so its coroutine stays as it was given."""
+
+    _task: asyncio.Task[Any]
+
+    def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
+        self.outermost = [getattr(coroutine, "cr_frame", None)]
+        with self.entered():
+            self._task = task = create()
+        self.outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
+        self.was_cancelled = lambda: task.cancelling() > 0 or task.cancelled()
+        self.started(task.done)
+        return task
+
+    def is_ending(self) -> bool:
+        return self.was_cancelled() or super().is_ending()
+
+    def needs_a_moment(self) -> bool:
+        return False  # Whatever woke the callback, the task has run on to its next `await`.
+
+    def failure(self) -> BaseException | None:
+        task = self._task
+        if not task.done() or task.cancelled():
+            return None
+        if self._error is None:
+            was_retrieved = _was_retrieved(task)  # Before we retrieve it ourselves.
+            self.was_looked_at = lambda: was_retrieved
+            self._error = task.exception()
+        return self._error
+
+
+class _CarriedCoroutine(Coroutine[Any, Any, Any]):
+    """The coroutine of a task that was given a context, which other tasks may be using too."""
+
+    def __init__(self, coroutine: Any, carrying: Carrying) -> None:
+        self._coroutine, self._carrying = coroutine, carrying
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        with self._carrying:
+            return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        with self._carrying:
+            return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+
+def _was_retrieved(future: asyncio.Future[Any]) -> bool:
+    """Whether anyone has asked for its error. asyncio has no public way to say, so we err to no."""
+    return not getattr(future, "_log_traceback", True)
+
+
+class _UnstartedCall(Child):
+    """The coroutine of a function that is to join. Until it is awaited, none of it runs."""
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+        self.started(lambda: True)
+
+    def check(self, failures: _Failures) -> None:
+        if inspect.getcoroutinestate(self._coroutine) == inspect.CORO_CREATED:
+            self.attempt.misuse(
+                f"{self.kind} was called at {self._where()} to join this transaction, and was "
+                "never awaited",
+                "Await it, or start it from after_commit()",
+            )
+
+
+class MustBeAwaited(StandIn):
+    """An `async def` that joins. To `inspect`, `pickle` and a class, it is that function.
+
+    A real one would run none of our code if its caller forgot the `await`.
+    """
+
+    def __init__(self, fn: Start, name: str) -> None:
+        functools.update_wrapper(self, fn)
+        self._fn = fn
+        self._name = name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fn, name)
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self._fn.__qualname__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        coroutine, context = self._fn(*args, **kwargs), current.get()
+        if context is not None and is_in_a_callback(context):
+            _UnstartedCall(self._name, context, _stack(context), is_daemon=False).start(coroutine)
+        return coroutine
+
+
+def _stack(context: AttemptContext) -> guard.Stack:
+    parent = child_of(context.attempt)
+    return guard.Stack("", context.package, parent.frames if parent else ())
+
+
+def _starter(start_a_child: Start) -> Callable[[Start], Start]:
+    """Makes a patch's `wrap`. In a callback, it passes the start to `start_a_child`."""
+
+    def wrap(start: Start) -> Start:
+        @functools.wraps(start)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            context = current.get()
+            if context is None or guard.is_started_by_the_client():
+                return start(*args, **kwargs)
+            if not is_in_a_callback(context):
+                return start(*args, **kwargs)
+            stack = _stack(context)
+            if stack.is_plumbing():
+                with Carrying():
+                    return start(*args, **kwargs)
+            return start_a_child(start, context, stack, *args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+@_starter
+def _thread(start: Start, context: AttemptContext, stack: guard.Stack, thread: Any) -> None:
+    """Start a thread, whose `run` is shadowed to run as the child."""
+    if thread.ident is not None:
+        start(thread)  # It raises, since a thread is started only once.
+    child = Child("thread", context, stack, is_daemon=thread.daemon)
+    run = thread.run
+
+    def run_as_a_child(_thread: object) -> None:
+        vars(thread).pop("run", None)  # It would keep the attempt alive.
+        child.run(run)
+
+    def has_ended() -> bool:
+        was_cancelled = isinstance(thread, threading.Timer) and thread.finished.is_set()
+        return not thread.is_alive() or (was_cancelled and thread is not threading.current_thread())
+
+    thread.run = MethodType(run_as_a_child, thread)  # Sentry wraps it as a method.
+    with Carrying():
+        start(thread)
+    child.started(has_ended)
+
+
+@_starter
+def _job(
+    submit: Start,
+    context: AttemptContext,
+    stack: guard.Stack,
+    executor: Any,
+    fn: Start,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Submit a job to an executor."""
+    child = Child("job", context, stack, is_daemon=False)
+    job = functools.partial(fn, *args, **kwargs)
+    if type(getattr(job.func, "__self__", None)) is Context:  # As `to_thread` gives it one.
+        job = functools.partial(job.func, child.run, *job.args, **job.keywords)
+    with Carrying():
+        future = submit(executor, functools.partial(child.run, job))
+    return _following(future, child)
+
+
+@_starter
+def _job_of_a_loop(
+    run: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `loop.run_in_executor`, and follow the future that it returns.
+
+    The loop asks the job for its error only to pass that on, so that is no sign of handling it.
+    """
+    count = len(context.children)
+    future = run(*args, **kwargs)
+    for child in context.children[count:]:
+        child.was_looked_at = functools.partial(_was_retrieved, future)
+        child.was_cancelled = future.cancelled
+    return future
+
+
+@_starter
+def _job_of_a_thread_pool(
+    submit: Start,
+    context: AttemptContext,
+    stack: guard.Stack,
+    pool: Any,
+    func: Start,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Submit a job to a `multiprocessing.pool.ThreadPool`, with its callbacks."""
+    child = Child("job", context, stack, is_daemon=False)
+    child.was_looked_at = lambda: kwargs.get("error_callback") is not None
+    for name in "callback", "error_callback":
+        if kwargs.get(name) is not None:
+            kwargs[name] = functools.partial(child.run, kwargs[name])
+    result = submit(pool, functools.partial(child.run, func), *args, **kwargs)
+    child.started(getattr(result, "ready", lambda: True))
+    return result
+
+
+@_starter
+def _thread_pool(
+    initialize: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
+) -> None:
+    """Build a `ThreadPool`, whose own threads belong to no attempt."""
+    with Carrying():
+        initialize(*args, **kwargs)
+
+
+@_starter
+def _task(
+    create: Start,
+    context: AttemptContext,
+    stack: guard.Stack,
+    /,
+    loop: Any,
+    coro: Any,
+    **kwargs: Any,
+) -> Any:
+    """Create a task."""
+    if type(coro).__name__ == "async_generator_athrow":  # The loop closes an abandoned generator.
+        return create(loop, coro, **kwargs)
+    child = _Task("task", context, stack, is_daemon=False)
+    if kwargs.get("context") is not None and asyncio.iscoroutine(coro):
+        coro = _CarriedCoroutine(coro, child.entered())
+    return child.start(functools.partial(create, loop, coro, **kwargs), coro)
+
+
+@_starter
+def _task_on_another_loop(
+    run: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    child = Child("task", context, stack, is_daemon=False)
+    with child.entered():
+        return _following(run(*args, **kwargs), child)
+
+
+@_starter
+def _timer_of_a_loop(
+    schedule: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Schedule a function for later, as `loop.call_later` does."""
+    if len(args) < 3 or not stack.is_called_by_the_user():  # A sleep or a timeout is no work.
+        return schedule(*args, **kwargs)
+    loop, time, callback, *arguments = args
+    child, has_run = Child("timer", context, stack, is_daemon=False), threading.Event()
+
+    def run(*args: Any) -> None:
+        try:
+            child.run(callback, *args)
+        finally:
+            has_run.set()
+
+    handle = schedule(loop, time, run, *arguments, **kwargs)
+    child.started(lambda: has_run.is_set() or handle.cancelled())
+    return handle
+
+
+def _following(future: Future[Any], child: Child) -> Future[Any]:
+    """Have `child` end with the future, and take in the callbacks that are added to it."""
+    exception, add_done_callback = future.exception, future.add_done_callback
+
+    askers: list[bool] = []
+    child.was_looked_at = lambda: bool(askers)
+
+    def look_at_the_exception(timeout: float | None = None) -> BaseException | None:
+        askers.append(True)
+        return exception(timeout)
+
+    vars(future).update(
+        exception=look_at_the_exception,
+        add_done_callback=lambda fn: add_done_callback(functools.partial(child.run, fn)),
+    )
+    child.started(future.done)
+    return future
+
+
+_POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
+_LOOPS = ("asyncio.base_events", "BaseEventLoop"), ("uvloop", "Loop")
+
+watch_for_children = Installer(
+    [
+        Patch("threading", "Thread", "start", _thread),
+        # `concurrent.futures` imports its executors on first use, which may be in a callback.
+        Patch(
+            "concurrent.futures.thread", "ThreadPoolExecutor", "submit", _job, import_with="asyncio"
+        ),
+        Patch("multiprocessing.pool", "ThreadPool", "__init__", _thread_pool),
+        Patch("multiprocessing.pool", "ThreadPool", _POOL_METHODS, _job_of_a_thread_pool),
+        Patch("asyncio", "", "run_coroutine_threadsafe", _task_on_another_loop),
+        *(Patch(module, loop, "create_task", _task) for module, loop in _LOOPS),
+        *(Patch(module, loop, "call_later call_at", _timer_of_a_loop) for module, loop in _LOOPS),
+        *(Patch(module, loop, "run_in_executor", _job_of_a_loop) for module, loop in _LOOPS),
+    ]
+).install

@@ -1,0 +1,410 @@
+"""The statements of one attempt on the wire: bounded, resent, and remembered when they fail."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from google.api_core import exceptions as api
+
+from ...errors import RetriesExhausted
+from ..runtime.drivers import Driver, Event
+from ..runtime.interruptions import is_interruption, raise_if_interruption
+from ..state import failures, sql
+from ..state.attempt import Attempt
+from .sender import Rpc, Sender
+
+# gRPC's clock is not ours, so its timeout can fire a little before our deadline.
+_CLOCK_SLACK = 0.05
+
+
+class Listener:
+    """Hears what is done with a transaction. A feature overrides the steps that it needs."""
+
+    def buffered(self, mutation: Any) -> None:
+        """Hear of a mutation, which will be sent with the Commit."""
+
+    def read(self, text: str, columns: Sequence[str] | None) -> None:
+        """Hear of a read. `text` is a table if there are `columns`, and otherwise a query."""
+
+    async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None:
+        """Hear of DML as the callback wrote it. This may run statements first, or raise."""
+
+    def wait_began(self) -> None:
+        """Hear that a statement is about to wait for Spanner."""
+
+    def wait_ended(self) -> None:
+        """Hear that the wait is over, however it ended."""
+
+    def answered(self, request: Any, answer: Any, *, writes: bool) -> None:
+        """See the fields of a request with a result, a part of one, or Spanner's refusal."""
+
+
+class PrecommitToken:
+    """Keeps the newest token that a transaction got, which a multiplexed Commit must carry.
+
+    The client misses those of a stream that it did not read to the end, and of a batch of DML.
+    """
+
+    def __init__(self) -> None:
+        self.was_due = False  # Whether there has been a reply of a kind that carries one.
+        self._seen: list[Any] = []
+
+    def offer(self, reply: Any, *, was_due: bool = False) -> None:
+        self.was_due |= was_due
+        if reply.HasField("precommit_token"):
+            token = type(reply.precommit_token)()
+            token.CopyFrom(reply.precommit_token)  # A part would keep the whole reply alive.
+            self._seen.append(token)
+
+    def put_on(self, commit_request: Any) -> None:
+        fields = type(commit_request).pb(commit_request)
+        for token in self._seen:
+            if (
+                not fields.HasField("precommit_token")
+                or token.seq_num > fields.precommit_token.seq_num
+            ):
+                fields.precommit_token.CopyFrom(token)
+
+
+class BeginGate:
+    """Lets exactly one request begin the transaction, and holds the others until it has."""
+
+    def __init__(self, attempt: Attempt, sender: Sender) -> None:
+        self.opener: object = None  # The key of a request.
+        self.ended = Event()  # The opener has brought the id, or never will.
+        self._attempt = attempt
+        self._driver = sender.driver
+        self._lock = threading.Lock()
+
+    async def take_turn(self, key: object) -> bool:
+        """Whether the request with that key is the one to begin the transaction."""
+        attempt = self._attempt
+        while attempt.transaction_id is None:
+            attempt.check_may_send()
+            with self._lock:
+                self.opener = self.opener or key
+            if self.opener is key:
+                return True
+            await self._driver.wait(self.ended, attempt.schedule.remaining)
+        return False
+
+
+class StatementRpc:
+    """One statement, or one BeginTransaction, over all of its sends."""
+
+    def __init__(
+        self,
+        rpc: Rpc,
+        timeout: object,
+        attempt: Attempt,
+        sender: Sender,
+        gate: BeginGate,
+        token: PrecommitToken,
+        listeners: list[Listener],
+    ) -> None:
+        self.message = rpc.message
+        self.key = object()  # For others to hold: the request itself would make a cycle.
+        self.fruitless_sends = 0
+        self.waiting_since = sender.schedule.now()
+        self._rpc = rpc
+        self._attempt = attempt
+        self._sender = sender
+        self._gate = gate
+        self._token = token
+        self._listeners = listeners
+        self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
+
+    @property
+    def writes(self) -> bool:
+        if self._rpc.method == "execute_streaming_sql":
+            return sql.may_write(self.message.sql)
+        return self._rpc.method in ("execute_sql", "execute_batch_dml")
+
+    @property
+    def phase(self) -> str:
+        if self._rpc.method == "begin_transaction":
+            return "begin"
+        if self.writes:
+            return "dml"
+        return "read" if "read" in self._rpc.method else "query"
+
+    @property
+    def _was_to_begin(self) -> bool:
+        return self._gate.opener is self.key and self._attempt.transaction_id is None
+
+    async def send(self) -> Any:
+        """Send it until it gets an answer, and return the reply or the open stream.
+
+        It returns `None` for a BeginTransaction that has become needless.
+        """
+        try:
+            if not await self._join():
+                return None
+            while True:
+                self._attempt.check_may_send()
+                self.fruitless_sends += 1
+                self.waiting_since = self._sender.schedule.now()
+                try:
+                    return await self.wait_for(self._rpc.send(self._limit_of_a_send()))
+                except api.GoogleAPICallError as error:
+                    await self.recover(error)
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    async def wait_for(self, reply: Awaitable[Any]) -> Any:
+        """Wait for a reply or for a part of one, and tell the listeners of that wait."""
+        try:
+            for listener in self._listeners:
+                listener.wait_began()
+            return await reply
+        finally:
+            for listener in self._listeners:
+                listener.wait_ended()
+
+    def began(self, transaction: Any) -> None:
+        """Note a reply, whose `transaction` may name a newly begun transaction."""
+        self._sender.availability.saw_answer()
+        self._token.offer(transaction)
+        if self._attempt.transaction_id is None and transaction.id:
+            self._attempt.began(transaction.id)
+            self._gate.ended.set()
+            if not self._attempt.schedule.remaining:
+                self._attempt.check_may_send()
+
+    def got_result(self, result: Any) -> None:
+        """Note a result set, or a part of one."""
+        self.began(result.metadata.transaction)
+        self._token.offer(result, was_due=True)
+        self._show_answer(result)
+
+    async def recover(self, error: api.GoogleAPICallError) -> None:
+        """Return when it is time to send again. Otherwise, raise what the callback gets."""
+        raise_if_interruption(error)
+        attempt, sender, schedule = self._attempt, self._sender, self._sender.schedule
+        error = failures.broken_credentials(error, self.fruitless_sends) or error
+        if failures.is_invalidated_begin(error) and self._was_to_begin:
+            sender.availability.saw_refusal(error)
+            attempt.retry_because("statement_failed", self.phase, error)
+            raise error
+        if failures.is_cut_short(error):
+            sender.availability.saw_silence(error, self.waiting_since)
+            if schedule.remaining < _CLOCK_SLACK:
+                raise attempt.fail(schedule.exhausted("deadline"))
+            raise error
+        if not self._is_worth_resending(error):
+            sender.availability.saw_refusal(error)
+            attempt.refused(self.phase, error)
+            self._show_answer(error)
+            raise error
+        sender.availability.saw_outage(error)
+        try:
+            if await sender.pause_to_resend(error, self.phase, self.fruitless_sends, self._until):
+                return
+        except RetriesExhausted as refusal:
+            attempt.fail(refusal)
+            raise
+        if self._until < schedule.deadline:
+            raise api.DeadlineExceeded("The statement's own timeout has passed") from error
+        raise attempt.fail(schedule.exhausted("deadline"))
+
+    def abandon(self, error: BaseException) -> None:
+        """Note that this request will not be sent again."""
+        if not isinstance(error, Exception) and self._sender.schedule.remaining < _CLOCK_SLACK:
+            silence = api.DeadlineExceeded("No reply came before the deadline")
+            self._sender.availability.saw_silence(silence, self.waiting_since)
+        # Without the id, a later statement would begin a second transaction. And DML that
+        # got no answer may or may not be part of this one.
+        if self._was_to_begin or (self.writes and not failures.is_refusal(error)):
+            self._attempt.left_unresolved(self.phase, error)
+        elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
+            self._attempt.interrupt(error)  # The client could take it for a broken stream.
+        if self._gate.opener is self.key:
+            self._attempt.beginning(False)
+            self._gate.ended.set()
+
+    async def _join(self) -> bool:
+        """Give the request the transaction's id, or let it begin one. `False` if it is needless."""
+        if self._rpc.method == "begin_transaction":
+            return await self._gate.take_turn(self.key)
+        selector = type(self.message).pb(self.message).transaction
+        if not selector.id and not await self._gate.take_turn(self.key):
+            selector.id = self._attempt.transaction_id
+        return True
+
+    def _limit_of_a_send(self) -> float:
+        """Return when to stop waiting for a reply, which is later if that is to bring the id."""
+        attempt, schedule = self._attempt, self._sender.schedule
+        if self._was_to_begin and self._rpc.method != "begin_transaction":
+            attempt.beginning(True)
+            if attempt.is_beginning and self._until == schedule.deadline:
+                return schedule.begin_limit
+        return self._until
+
+    def _show_answer(self, answer: Any) -> None:
+        for listener in self._listeners:
+            listener.answered(type(self.message).pb(self.message), answer, writes=self.writes)
+
+    def _is_worth_resending(self, error: BaseException) -> bool:
+        is_query = "streaming" in self._rpc.method and not self.writes
+        if is_query and isinstance(error, api.ResourceExhausted):
+            # As in the client: here it tends to mean a query too big to succeed.
+            return failures.server_delay(error) is not None
+        return failures.is_transient(error)
+
+
+def _seconds(timeout: Any) -> float:
+    """Turn a statement's own `timeout` into seconds. It may be a decorator of api-core."""
+    if callable(timeout):
+        timeout = timeout(lambda timeout=None: timeout)()
+    return timeout if isinstance(timeout, (int, float)) else float("inf")
+
+
+# A result stream on the wire.
+#
+# The client knows which rows it has handed out, so it does the resuming. We decide whether and
+# when: we back off, and then raise the one error on which it opens the stream again.
+
+
+class Stream:
+    """What the client reads a query's chunks from. Each failure passes its `StatementRpc`."""
+
+    # The client calls this when the callback stops reading a query; DML is left for `drain`. It
+    # swallows any error meanwhile, an interruption too, so none of our Python code may run there.
+    cancel: Callable[[], object]
+
+    def __init__(
+        self,
+        statement: StatementRpc,
+        attempt: Attempt,
+        driver: Driver,
+        unfinished: dict[int, Stream],
+    ) -> None:
+        self.statement = statement
+        self.reading = False
+        self._attempt = attempt
+        self._driver = driver
+        self._unfinished = unfinished
+        self._closers = [partial(unfinished.pop, id(statement.message), None)]
+        self._chunks: Any = None
+        self._complete = False
+        self._resume_token = b""
+        if not statement.writes:
+            self.cancel = partial(list, map(operator.call, self._closers))  # `close`, all in C.
+
+    async def open(self) -> Stream:
+        """Send the request, for the first time or to resume."""
+        self.reading = True
+        try:
+            self._attempt.stream_resumed(self.statement.key)
+            call = await self.statement.send()
+            self._closers.append(call.cancel)
+        except BaseException as error:
+            self._failed(error)
+            raise
+        finally:
+            self.reading = False
+        self._chunks = aiter(call) if self._driver.asynchronous else iter(call)
+        return self
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Any:
+        chunk = self._driver.run_or_return_awaitable(self._next())
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    async def __anext__(self) -> Any:
+        chunk = await self._next()
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+    def close(self) -> None:
+        for close in self._closers:
+            close()
+
+    async def drain(self) -> None:
+        """Read to the end, to learn that the statement did not fail after its first rows."""
+        while not self._complete:
+            await self._read()
+
+    async def _next(self) -> Any:
+        if self._complete:  # The client reads on to the trailers, perhaps in the background.
+            return await self._driver.next(self._chunks)
+        if self._attempt.schedule.remaining or not self._attempt.is_beginning:
+            self._attempt.check_may_run_statement()
+        return await self._read()
+
+    async def _read(self) -> Any:
+        """Read the next chunk. If the stream has broken, back off and have the client resume it."""
+        statement = self.statement
+        statement.waiting_since = self._attempt.schedule.now()
+        self.reading = True
+        try:
+            try:
+                return self._note(await statement.wait_for(self._driver.next(self._chunks)))
+            except api.GoogleAPICallError as error:
+                await statement.recover(error)
+                self._attempt.stream_broke(statement.key, statement.phase, error)
+                broken_by = error
+        except BaseException as error:
+            self._failed(error)
+            raise
+        finally:
+            self.reading = False
+        raise api.ServiceUnavailable("The result stream broke") from broken_by
+
+    def _note(self, chunk: Any) -> Any:
+        if chunk is not None:
+            fields = type(chunk).pb(chunk)
+            self.statement.got_result(fields)
+            if fields.resume_token not in (b"", self._resume_token):
+                self._resume_token, self.statement.fruitless_sends = fields.resume_token, 1
+        if chunk is None or fields.last:
+            self._complete = True
+            self._unfinished.pop(id(self.statement.message), None)
+        return chunk
+
+    def _failed(self, error: BaseException) -> None:
+        self.statement.abandon(error)
+        self.close()
+
+
+class WholeResult:
+    """The reply to a unary `Read`, as the stream of one part that the client expects."""
+
+    def __init__(self, reply: Any) -> None:
+        from google.cloud.spanner_v1 import PartialResultSet
+
+        result = type(reply).pb(reply)
+        part = PartialResultSet.pb()(metadata=result.metadata)
+        for row in result.rows:
+            part.values.extend(row.values)
+        self._parts = [PartialResultSet.wrap(part)]
+        self.cancel = self._parts.clear  # In C, like that of a `Stream`.
+
+    def __iter__(self) -> WholeResult:
+        return self
+
+    def __aiter__(self) -> WholeResult:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._parts:
+            raise StopIteration
+        return self._parts.pop()
+
+    async def __anext__(self) -> Any:
+        if not self._parts:
+            raise StopAsyncIteration
+        return self._parts.pop()

@@ -1,0 +1,102 @@
+"""Time that several calls share."""
+
+import functools
+import logging
+import math
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from ..errors import TransactionUsageError
+from .client import Sender
+from .options import Options
+from .overrides import OVERRIDES
+from .runtime import checks
+from .runtime.callables import short_name
+from .runtime.drivers import Driver
+from .state.schedule import Schedule
+from .telemetry import logs
+
+
+@dataclass(eq=False)
+class _Block:
+    ends: float  # Changed when the block exits, for the tasks that took a copy of the context.
+    was_used: bool = False
+
+
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("spanner_retry.deadlines", default=())
+
+
+class _Deadline:
+    """What `deadline()` returns.
+
+    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._block = _Block(math.inf)
+
+    def __enter__(self) -> None:
+        if self._block.ends < math.inf:
+            raise TransactionUsageError(
+                "This deadline is already in use. Write `with deadline(seconds):` for each block."
+            )
+        self._block = _Block(OVERRIDES.clock() + self._seconds)
+        _blocks.set((*[block for block in _blocks.get() if block.ends < math.inf], self._block))
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        block = self._block
+        block.ends = math.inf
+        if not (block.was_used or block in _blocks.get() or kind is GeneratorExit):
+            _warn_of_a_lost_deadline(sys._getframe(1).f_code)
+
+
+@functools.lru_cache(maxsize=128)  # Once for each function.
+def _warn_of_a_lost_deadline(code: CodeType) -> None:
+    message = (
+        "the deadline() in %(function)s bounded nothing, because its block began and ended in "
+        "different contexts, as in a sync FastAPI dependency; make that an `async def`, or use "
+        "deadline() in the endpoint itself"
+    )
+    logs.log(logging.WARNING, message, function=short_name(code.co_qualname))
+
+
+def deadline(seconds: checks.Duration) -> AbstractContextManager[None]:
+    """Bound all the calls in a `with` block together, those in tasks that it starts too.
+
+    It only ever shortens a call's own deadline. With no time left, as when `seconds` is 0 or less,
+    a call sends nothing and raises `RetriesExhausted`.
+    """
+    return _Deadline(checks.seconds_left("seconds", seconds))
+
+
+def schedule_for(options: Options) -> Schedule:
+    """Build the schedule of a call that starts here and now."""
+    policy, blocks = options.policy, _blocks.get()
+    for block in blocks:
+        block.was_used = True
+    return Schedule(
+        seconds=policy.deadline,
+        shared_deadline=min([block.ends for block in blocks]) if blocks else math.inf,
+        grace=policy.grace,
+        max_attempts=policy.max_attempts,
+        backoff=policy.backoff,
+        budget=policy.budget,
+        default_retry_delay=options.default_retry_delay,
+        clock=OVERRIDES.clock,
+        rng=OVERRIDES.rng,
+    )
+
+
+def leave_shared_deadline() -> None:
+    """Drop the caller's `deadline()`, in background work that has a context of its own."""
+    _blocks.set(())
+
+
+def sender_for(database: Any, driver: Driver, options: Options) -> Sender:
+    """Build a sender for requests outside any call. Its deadline starts now."""
+    return Sender(database, driver, schedule_for(options), lambda *_: nullcontext())

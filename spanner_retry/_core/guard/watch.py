@@ -1,0 +1,240 @@
+"""Whether the running code is watched, and what happens when it causes a side effect."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, TypeVar, cast
+from weakref import WeakSet
+
+from ...errors import SideEffectError, TransactionUsageError
+from ..runtime.callables import StandIn, name_of, printable
+from ..runtime.interruptions import raise_if_interruption
+from ..state.attempt import Attempt, Stage
+from ..telemetry.report import Telemetry
+from .stack import Frame, Stack
+
+QUEUE_IT = "Queue it with after_commit(fn, ...)."
+_RECIPE = 'If the transaction needs its result, see "A card charge" in docs/guide/recipes.md.'
+_NOT_RERUN = (
+    'Under side_effects="warn", a function that uses an ORM is not run again after an effect. '
+    f"{QUEUE_IT} Or leave that function to the ORM's own transaction."
+)
+
+
+@dataclass(frozen=True)
+class Effect:
+    what: str  # It names no argument: it reaches the logs.
+    advice: str | None = None  # In place of the usual.
+    is_never_safe: bool = False  # Then no module may be allowed to cause it.
+
+
+@dataclass
+class LetThrough:
+    """What the guard has let happen in one attempt, in its callback or in any child of that."""
+
+    was_lifted: bool = False  # By the user, so an effect may have happened.
+    first_warning: SideEffectError | None = None  # Under `side_effects="warn"`.
+    # The attempt's own batches and temporary paths, and the cache keys that it wrote at once.
+    made: set[object] = field(default_factory=set)
+    # What is to be done once the call's outcome is known, if no other attempt follows this one.
+    held_back: dict[object, Callable[[], object]] = field(default_factory=dict)
+
+
+@dataclass
+class Watch:
+    """The callback that the guard is on for."""
+
+    attempt: Attempt
+    mode: str
+    allow_modules: tuple[str, ...]
+    package: str  # The one that the callback is defined in.
+    telemetry: Telemetry
+    let_through: LetThrough
+    runs_on: Callable[[str], bool]  # Whether we are inside a callback on the named database.
+    # These two are for a thread or a task that the callback has started.
+    started_from: tuple[Frame, ...] = ()
+    stays_on: Callable[[], bool] | None = None  # Asked once the callback has ended.
+
+    def is_on(self) -> bool:
+        """Whether the running code counts as the callback's.
+
+        The call itself commits with no watch. So code that has one meanwhile was left behind,
+        as by `loop.call_soon`.
+        """
+        if self.attempt.stage is Stage.CALLBACK:
+            return True
+        if self.stays_on is not None:
+            return self.stays_on()
+        return self.attempt.stage is Stage.COMMIT
+
+    def stack(self, target_module: str = "") -> Stack:
+        return Stack(target_module, self.package, self.started_from)
+
+    def warn(self, what: str, site: tuple[str, int]) -> None:
+        """Report an effect that is let through under `side_effects="warn"`."""
+        self.let_through.was_lifted = True
+        if self.let_through.first_warning is None:
+            error = SideEffectError(what, *site, advice=_NOT_RERUN, was_stopped=False)
+            self.let_through.first_warning = error
+        with Unwatched():
+            self.telemetry.guard_hit(self.mode)
+            if site not in _warned:
+                _warned.add(site)
+                self.telemetry.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
+
+
+watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
+# The watch that `allow_side_effects()` has lifted.
+lifted: ContextVar[Watch | None] = ContextVar("spanner_retry.lifted", default=None)
+_warned: set[tuple[str, int]] = set()
+
+
+class Unwatched:
+    """Lifts the guard for a block.
+
+    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    """
+
+    def __enter__(self) -> None:
+        self._token = watched.set(None)
+
+    def __exit__(self, *_: object) -> None:
+        watched.reset(self._token)
+
+
+class _Allowance(Unwatched):
+    def __enter__(self) -> None:
+        watch = watched.get()
+        if watch is not None:
+            watch.let_through.was_lifted = True
+        self._lifted = lifted.set(watch or lifted.get())
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        lifted.reset(self._lifted)
+
+
+def allow_side_effects() -> AbstractContextManager[None]:
+    """Lift the guard for a block. What the block does is done again by every attempt."""
+    return _Allowance()
+
+
+def check(effect: Effect, module: str = "") -> None:
+    """Stop an effect, or warn of it. `module` is that of the function about to be called."""
+    watch = watched.get()
+    if watch is None or not watch.is_on():
+        return
+    stack = watch.stack(module)
+    if stack.is_plumbing() or (not effect.is_never_safe and stack.is_allowed(())):
+        return
+    if not effect.is_never_safe and stack.is_allowed(watch.allow_modules):
+        watch.let_through.was_lifted = True
+        return
+    if watch.mode == "warn":
+        watch.warn(effect.what, stack.site())
+        return
+    with Unwatched():
+        watch.telemetry.guard_hit(watch.mode)
+    advice = effect.advice or _advice(stack.module_to_allow())
+    if watch.attempt.is_read_only:
+        advice = advice.replace(QUEUE_IT, "Move it out of the read-only function.")
+    elif effect.advice in (None, QUEUE_IT):
+        advice = f"{advice} {_RECIPE}"
+    raise watch.attempt.fail(SideEffectError(effect.what, *stack.site(), advice=advice))
+
+
+def _advice(module: str | None) -> str:
+    advice = f"{QUEUE_IT} If it is safe to repeat, put it in a `with allow_side_effects():` block"
+    if module is None:
+        return f"{advice}."
+    return f'{advice}, or allow its module: RetryPolicy(allow_modules=("{printable(module)}",)).'
+
+
+# The wrappers that put a check in front of a function.
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Takes the arguments of a wrapped call. Returns its side effect, or None if it has none.
+Describe = Callable[..., Effect | None]
+
+_marked: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+def side_effect(fn: F) -> F:
+    """Mark a function that no transaction callback may call. Hooks may."""
+    if not callable(fn) or isinstance(fn, type | staticmethod):
+        raise TransactionUsageError(
+            "@side_effect marks a function or a method. Put it right above the def."
+        )
+    if type(fn) is FunctionType and fn in _marked:  # A second wrapper would hide a durable one.
+        return fn
+    what = f"a call to {name_of(fn)}(), which is marked @side_effect"
+    effect = Effect(what, QUEUE_IT, is_never_safe=True)
+    marked = wrap_function(fn, lambda *_, **__: effect)
+    _marked.add(marked)
+    return cast(F, marked)
+
+
+def _check_call(
+    describe: Describe, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    try:
+        effect = describe(*args, **kwargs)
+    except Exception as error:  # Bad arguments, or a private name that has moved.
+        raise_if_interruption(error)
+        return
+    if effect is not None:
+        check(effect, module)
+
+
+def wrap_function(
+    fn: Callable[..., Any], describe: Describe, module: str = ""
+) -> Callable[..., Any]:
+    """Wrap a function, sync or async, so that each call from a callback is checked first."""
+    is_watched = watched.get
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_watched() is not None:
+            _check_call(describe, module, args, kwargs)
+        return fn(*args, **kwargs)
+
+    async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+        return await guarded(*args, **kwargs)
+
+    return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
+
+
+class WrappedBuiltin(StandIn):
+    """The same check in front of a builtin.
+
+    Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it.
+    """
+
+    def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
+        functools.update_wrapper(self, fn)
+        self._fn = fn
+        self._describe = describe
+        self._module = module
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Tools such as pyfakefs look for functions to replace, and must find this one."""
+        return self._fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fn, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if watched.get() is not None:
+            _check_call(self._describe, self._module, args, kwargs)
+        return self._fn(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)

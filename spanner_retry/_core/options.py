@@ -1,0 +1,187 @@
+"""The arguments of a call: the options that are ours, and those that go to its callback."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
+from datetime import datetime, timedelta
+from typing import Any
+
+from ..errors import TransactionUsageError
+from ..policy import RetryPolicy
+from . import client
+from .runtime import callables, checks
+from .telemetry import logs
+
+_OURS = {"contention_key", "policy"}
+RESERVED = client.OPTIONS | _OURS | {"default_retry_delay", "timeout_secs"}
+KEY_OPTIONS = {"idempotency_key", "idempotency_fingerprint", "idempotency_retention"}
+DECORATOR_OPTIONS = {"join", "read_only", *KEY_OPTIONS}
+READ_OPTIONS = {"policy", "exact_staleness", "read_timestamp"}
+SINGLE_READ_BOUNDS = {"max_staleness", "min_read_timestamp"}  # Of the client's snapshots.
+_POLICY_FIELDS = {field.name for field in dataclasses.fields(RetryPolicy)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of one call, checked, and sorted by who acts on them."""
+
+    policy: RetryPolicy
+    default_retry_delay: float
+    keys: frozenset[Hashable]
+    for_the_client: dict[str, Any]
+    as_the_client_took_them: dict[str, Any]  # For a mock of the database.
+    is_read_only: bool = False
+
+
+def parse(options: Mapping[str, Any]) -> Options:
+    """Check the options of a read-write call. `timeout_secs` becomes a part of its policy."""
+    if not options:
+        return _defaults
+    policy = options.get("policy")
+    if policy is None:
+        policy = _defaults.policy
+    checks.instance("policy", policy, RetryPolicy)
+    timeout = options.get("timeout_secs")
+    if timeout is not None:
+        deadline = checks.seconds("timeout_secs", timeout, allow_zero=True)
+        if deadline:
+            policy = dataclasses.replace(policy, deadline=deadline)
+        else:
+            policy = dataclasses.replace(policy, max_attempts=1)
+    tag = options.get("transaction_tag")
+    if tag is not None:
+        checks.instance("transaction_tag", tag, str)
+    delay = options.get("default_retry_delay")
+    return Options(
+        policy,
+        0.0 if delay is None else checks.seconds("default_retry_delay", delay, allow_zero=True),
+        contention_keys(options.get("contention_key")),
+        {name: options[name] for name in client.OPTIONS & options.keys()},
+        {name: value for name, value in options.items() if name not in _OURS},
+    )
+
+
+def parse_for_a_read(options: Mapping[str, Any]) -> Options:
+    """Check the options of a read-only call."""
+    given = {name: value for name, value in options.items() if value is not None}
+    bounds = given.keys() & SINGLE_READ_BOUNDS
+    if bounds:
+        raise TransactionUsageError(f"{right_place_for(min(bounds))} Nothing was sent.")
+    unfit = given.keys() - READ_OPTIONS
+    if unfit:
+        raise TransactionUsageError(
+            f"A read-only call takes no `{min(unfit)}`, and nothing was sent. Leave it out. Its "
+            "options are policy, which has the deadline, exact_staleness and read_timestamp."
+        )
+    bound = {name: given[name] for name in given.keys() - {"policy"}}
+    if len(bound) > 1:
+        raise ValueError("Give either exact_staleness or read_timestamp, not both")
+    if "exact_staleness" in bound:
+        seconds = checks.seconds("exact_staleness", bound["exact_staleness"], allow_zero=True)
+        bound["exact_staleness"] = timedelta(seconds=seconds)
+    elif "read_timestamp" in bound:
+        checks.instance("read_timestamp", bound["read_timestamp"], datetime)
+        if bound["read_timestamp"].utcoffset() is None:
+            raise ValueError("read_timestamp must have a time zone, as datetime.now(UTC) does")
+    policy = parse({"policy": given.get("policy")}).policy
+    return Options(policy, 0.0, frozenset(), bound, bound, is_read_only=True)
+
+
+def contention_keys(key: object) -> frozenset[Hashable]:
+    """Turn what was given as `contention_key` into a set of keys."""
+    if key is None:
+        return frozenset()
+    if callable(key):
+        raise TransactionUsageError(
+            "contention_key can be a function only on @transactional. Pass the key itself."
+        )
+    if isinstance(key, Iterator):  # Hashable, but equal to nothing else.
+        raise TransactionUsageError("contention_key cannot be an iterator. Pass set(keys).")
+    try:
+        return frozenset(key if isinstance(key, Set) else [key])
+    except TypeError:
+        raise TransactionUsageError(
+            f"contention_key must be hashable, and this {type(key).__name__} is not. "
+            "Pass a tuple for one key of several parts, or a set for several keys."
+        ) from None
+
+
+def right_place_for(keyword: str) -> str | None:
+    """Advice on a setting of ours that was given where it does not belong."""
+    if keyword in _POLICY_FIELDS:
+        return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
+    if keyword in SINGLE_READ_BOUNDS:
+        return (
+            f"Spanner takes `{keyword}` only for a single read, and a read-only call may make "
+            "several. Pass exact_staleness, or read_timestamp, in its place."
+        )
+    if keyword in RESERVED or keyword in DECORATOR_OPTIONS:
+        return (
+            f"`{keyword}` is an option of the decorator: @transactional(database, {keyword}=...)."
+        )
+    return None
+
+
+def set_default_policy(policy: RetryPolicy | None) -> None:
+    """Set the policy of every later call that names none. `None` restores the built-in one."""
+    global _defaults
+    if policy is not None:
+        checks.instance("policy", policy, RetryPolicy)
+    _defaults = _BUILT_IN if policy is None else dataclasses.replace(_BUILT_IN, policy=policy)
+    logs.messages_by_default = _defaults.policy.error_messages
+
+
+_BUILT_IN = _defaults = Options(RetryPolicy(), 0.0, frozenset(), {}, {})
+
+
+# A user's function, with the arguments that every attempt passes to it.
+
+
+class Callback:
+    """Calls `fn(*before, txn, *after, **kwargs)`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        name: str,
+        before: tuple[Any, ...],
+        after: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.given, self.before, self.after, self.kwargs = fn, before, after, kwargs
+        self.name = name
+        self.function = fn  # Without a partial, whose arguments are passed again too.
+        self.stand_ins: dict[int, Any] = {}  # By the id of the function or the argument it is for.
+        self._bound: tuple[Any, ...] = ()
+        self._keywords: dict[str, Any] = {}
+        if type(fn) is functools.partial:
+            self.function, self._bound, self._keywords = fn.func, fn.args, fn.keywords
+        self.package = callables.package_of(self.function)
+
+    def __call__(self, txn: Any) -> Any:
+        args = *self._bound, *self.before, txn, *self.after
+        kwargs = self._keywords | self.kwargs
+        if not self.stand_ins:
+            return self.function(*args, **kwargs)
+        fn, *others = [self.stand_ins.get(id(each), each) for each in (self.function, *args)]
+        kwargs = {name: self.stand_ins.get(id(each), each) for name, each in kwargs.items()}
+        return fn(*others, **kwargs)
+
+    def with_arguments(self, after: tuple[Any, ...], kwargs: dict[str, Any]) -> "Callback":
+        other = copy.copy(self)
+        other.after, other.kwargs = after, kwargs
+        return other
+
+    def explain(self, error: BaseException) -> None:
+        """If the function refused a keyword that was meant for us, say where that belongs."""
+        if type(error) is not TypeError:
+            return
+        for name in self.kwargs:
+            advice = right_place_for(name)
+            if advice and f"unexpected keyword argument '{name}'" in str(error):
+                error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
+
+    def arguments(self) -> list[Any]:
+        keywords = self._keywords | self.kwargs
+        return [*self._bound, *self.before, *self.after, *keywords.values()]

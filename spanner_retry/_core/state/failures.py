@@ -1,0 +1,191 @@
+"""What an error from Spanner means."""
+
+import re
+from typing import Any, NamedTuple
+
+from google.api_core import exceptions as api
+from google.api_core.exceptions import Aborted
+from google.rpc.error_details_pb2 import RetryInfo
+
+from ...errors import SpannerRetryError, TransactionUsageError
+from ..runtime.interruptions import ignoring
+
+RETRY_INFO_TRAILER = "google.rpc.retryinfo-bin"
+
+_TRANSIENT_INTERNAL = (
+    "RST_STREAM",
+    "Received unexpected EOS on DATA frame from server",
+    "HTTP/2 error code: INTERNAL_ERROR",
+    "Connection closed with unknown cause",
+    "Authentication backend internal server error. Please retry",
+)
+_REFUSALS = (
+    api.Aborted,
+    api.AlreadyExists,
+    api.FailedPrecondition,
+    api.InvalidArgument,
+    api.MethodNotImplemented,
+    api.NotFound,
+    api.OutOfRange,
+    api.PermissionDenied,
+    api.Unauthenticated,
+)
+# gRPC gives this with UNAVAILABLE, followed by the text of the credentials' own error.
+_NO_TOKEN = "Getting metadata from plugin failed"
+_TOKEN_REFUSED = re.compile(
+    r"invalid_(grant|client|scope|request|target|rapt)|(unauthorized|disabled|deleted)_client"
+    r"|access_denied|permission.denied|reauthentication is needed|necessary fields",
+    re.IGNORECASE,
+)
+_TOKEN_ENDPOINT_DOWN = re.compile(
+    r"connection|timed? ?out|unavailable|unreachable|name resolution|not known|transporterror"
+    r"|internal_failure|server.error|bad gateway|too many requests|\b(429|50[0234])\b",
+    re.IGNORECASE,
+)
+_MISSING_TABLE = re.compile(r'(?:Table not found: |relation ")(spanner_retry_\w+)', re.IGNORECASE)
+_SENDS_IN_A_SECOND = 7
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether sending the same request again may help."""
+    if isinstance(error, api.InternalServerError):
+        return any(map(str(error.message).__contains__, _TRANSIENT_INTERNAL))
+    return isinstance(error, api.ServiceUnavailable | api.ResourceExhausted)
+
+
+def is_cut_short(error: BaseException) -> bool:
+    return isinstance(error, api.DeadlineExceeded | api.Cancelled)
+
+
+def is_invalidated_begin(error: BaseException) -> bool:
+    return isinstance(error, api.Cancelled) and "invalidated by a later transaction" in str(
+        error.message
+    )
+
+
+def lacked_credentials(error: BaseException | None) -> bool:
+    """Whether the request was never sent, because there was no token to send with it."""
+    return isinstance(error, api.GoogleAPICallError) and _NO_TOKEN in str(error.message)
+
+
+def broken_credentials(error: BaseException, sends: int | None) -> api.Unauthenticated | None:
+    """What to raise in place of `error`, if it comes from credentials that will not recover.
+
+    Only a text tells those from a token endpoint that is briefly down. A text that we do not know
+    gets a second's worth of `sends`, or none if that is `None`.
+    """
+    if not (isinstance(error, api.ServiceUnavailable) and lacked_credentials(error)):
+        return None
+    text, may_be_brief = str(error.message), sends is not None and sends < _SENDS_IN_A_SECOND
+    if not _TOKEN_REFUSED.search(text) and (_TOKEN_ENDPOINT_DOWN.search(text) or may_be_brief):
+        return None
+    broken = api.Unauthenticated(
+        "The credentials of the Spanner client could not be refreshed, so this request was not "
+        f"sent. Renew or replace them. {text}"
+    )
+    broken.__cause__ = error
+    return broken
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server certainly did not carry out the request."""
+    if isinstance(error, api.ResourceExhausted):
+        # gRPC makes up this code for some broken streams. RetryInfo shows that Spanner sent it.
+        return server_delay(error) is not None
+    return isinstance(error, _REFUSALS) or lacked_credentials(error)
+
+
+def is_permanent(error: BaseException) -> bool:
+    """Whether the request was refused, and would be again."""
+    passing = is_transient(error) or is_lost_session(error)
+    return is_refusal(error) and not (passing or isinstance(error, api.Aborted | api.AlreadyExists))
+
+
+def is_lost_session(error: BaseException) -> bool:
+    return isinstance(error, api.NotFound) and str(error.message).startswith("Session not found")
+
+
+def missing_table(error: BaseException, database: str) -> TransactionUsageError | None:
+    """What to raise in place of `error`, if it says that one of our tables does not exist."""
+    if not isinstance(error, api.NotFound | api.InvalidArgument):
+        return None
+    match = _MISSING_TABLE.search(str(error.message))
+    if match is None:
+        return None
+    missing = TransactionUsageError(
+        f"The database has no table {match[1]}, so this call committed nothing. Create our tables "
+        f"with: spanner-retry schema --apply --database {database}"
+    )
+    missing.__cause__ = error
+    return missing
+
+
+def is_forced_retry(error: BaseException | None) -> bool:
+    """Whether this is an `Aborted` built by hand, and not the reply to some other request."""
+    return (
+        isinstance(error, api.Aborted)
+        and error.response is None
+        and not [cause for cause in error.errors if type(cause).__module__.startswith("grpc.")]
+    )
+
+
+def is_ours(error: BaseException) -> bool:
+    return BaseExceptionGroup("", [error]).subgroup(SpannerRetryError) is not None
+
+
+def server_delay(error: BaseException) -> float | None:
+    """The seconds that the server asked us to wait, if it did."""
+    with ignoring(Exception):  # Missing or garbled advice is no advice.
+        info = _retry_info(error)
+        if info is not None:
+            return max(0.0, float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9))
+    return None
+
+
+def _retry_info(error: Any) -> Any:
+    for detail in error.details:
+        if isinstance(detail, RetryInfo):
+            return detail
+        if getattr(detail, "type_url", "").endswith("/google.rpc.RetryInfo"):
+            return RetryInfo.FromString(detail.value)
+    trailer = dict(iter(error.errors[0].trailing_metadata())).get(RETRY_INFO_TRAILER)
+    return None if trailer is None else RetryInfo.FromString(trailer)
+
+
+def status_code(error: BaseException | None) -> str | None:
+    code = error.grpc_status_code if isinstance(error, api.GoogleAPICallError) else None
+    return code.name if code else None
+
+
+# What the message of an abort says. Spanner gives the reason in no other way.
+
+
+# A row key is the user's text, and can imitate the server's. It comes after the reason and before
+# the table, so the first reason and the last table are the server's own.
+_KIND = re.compile(
+    r"(?P<deadlock>deadlock)|(?P<transient>transient)|(?P<schema_change>schema)"
+    r"|(?P<conflict>conflict|wounded(?![^.]*due to deadlock)"
+    r"|due to (?:active |another )?transaction)",  # As the emulator puts it.
+    re.IGNORECASE,
+)
+_PLACE = re.compile(
+    r"(?:\bcolumn `?(PRIMARY KEY|\w{1,128})`? )?\bin table `?(\w{1,128}(?:\.\w{1,128})?)`?"
+    r"(?=\.?(?:$|,|\s))"
+)
+
+
+class Abort(NamedTuple):
+    kind: str
+    table: str | None = None  # Or an index.
+    column: str | None = None
+
+
+def abort_of(error: BaseException | None) -> Abort | None:
+    """Read the kind of an abort and its place from the message. Other errors give `None`."""
+    if not isinstance(error, Aborted):
+        return None
+    text = str(error.message)
+    match, places = _KIND.search(text), _PLACE.findall(text)
+    kind = match.lastgroup if match else None
+    column, table = places[-1] if places else (None, None)
+    return Abort(kind or ("conflict" if table else "other"), table or None, column or None)

@@ -1,0 +1,124 @@
+"""The instruments, on the global meter provider."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from opentelemetry import metrics
+
+from ..runtime.interruptions import ignoring
+from . import SCOPE
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ATTEMPTS = (0, 1, 2, 3, 4, 5, 7, 10, 15, 25, 50, 100)
+_MOST_NAMES = 200
+
+
+T = TypeVar("T")
+Readings = Iterable[tuple[str, float]]  # The value of one gauge for each database.
+
+HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
+HEALTH = "spanner_retry.health.state"
+OLDEST_DUE = "spanner_retry.outbox.oldest_due.age"
+DEAD = "spanner_retry.outbox.dead"
+RELAY_HEALTH = "spanner_retry.outbox.relay.healthy"
+
+_names: set[str] = set()
+_gauge_sources: weakref.WeakKeyDictionary[Any, Callable[[Any, str], Readings]]
+_gauge_sources = weakref.WeakKeyDictionary()
+
+
+class CallInstruments(NamedTuple):
+    duration: metrics.Histogram
+    attempts: metrics.Histogram
+    backoff: metrics.Histogram
+    retries: metrics.Counter
+
+
+class Instruments:
+    """Every histogram, counter and gauge of ours, on one provider."""
+
+    def __init__(self, provider: metrics.MeterProvider) -> None:
+        meter = provider.get_meter(*SCOPE)
+
+        def histogram(name: str, what: str, unit: str = "s") -> metrics.Histogram:
+            buckets = _SECONDS if unit == "s" else _ATTEMPTS
+            return meter.create_histogram(
+                f"spanner_retry.{name}", unit, what, explicit_bucket_boundaries_advisory=buckets
+            )
+
+        def counter(name: str, what: str, unit: str) -> metrics.Counter:
+            return meter.create_counter(f"spanner_retry.{name}", unit, what)
+
+        self.writes = CallInstruments(
+            histogram("transaction.duration", "Length of a call, hooks included"),
+            histogram("transaction.attempts", "Attempts per call", "{attempt}"),
+            histogram("backoff.duration", "Length of one backoff"),
+            counter("retries", "Reruns of a callback and resends of an RPC", "{retry}"),
+        )
+        # Under names of their own, so that reads do not water down an alert on transactions.
+        self.reads = CallInstruments(
+            histogram("read.duration", "Length of a read-only call"),
+            histogram("read.attempts", "Attempts per read-only call", "{attempt}"),
+            histogram("read.backoff.duration", "Length of one backoff of a read-only call"),
+            counter("read.retries", "Reruns and resends of read-only calls", "{retry}"),
+        )
+        self.queue = histogram("queue.duration", "Wait for a turn at a hot row")
+        self.refusals = counter("budget.refusals", "Calls ended by the retry budget", "{call}")
+        self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
+        self.guard_hits = counter("guard.hits", "Side effects seen in callbacks", "{hit}")
+        self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
+        self.settled = counter("commit.settled", "Commits settled by their marker", "{commit}")
+        self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
+        self.messages = counter("outbox.messages", "Messages that commits stored", "{message}")
+        self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
+        for name, unit, what in (
+            (HEALTH, "{state}", str(HEALTH_LEVELS)),
+            (OLDEST_DUE, "s", "How long a due message has waited"),
+            (DEAD, "{message}", "Messages that are out of deliveries"),
+            (RELAY_HEALTH, "{state}", "1 if a relay is healthy, and 0 if all are not"),
+        ):
+            meter.create_observable_gauge(name, [functools.partial(_observe, name)], unit, what)
+
+
+_instruments_of = functools.lru_cache(maxsize=1)(Instruments)
+
+
+def instruments() -> Instruments | None:
+    """Return our instruments, or `None` while the provider is one that records nothing."""
+    with ignoring(Exception):
+        provider = metrics.get_meter_provider()
+        if not type(provider).__module__.startswith("opentelemetry.metrics."):
+            return _instruments_of(provider)
+    return None
+
+
+def bounded(name: str) -> str:
+    """Return a name for use as an attribute, or `_OTHER` once there are too many.
+
+    Tags that are made from data must not flood a backend.
+    """
+    if name not in _names:
+        if len(_names) >= _MOST_NAMES:
+            return "_OTHER"
+        _names.add(name)
+    return name
+
+
+def add_gauge_source(source: T, read: Callable[[T, str], Readings]) -> None:
+    """For as long as `source` lives, call `read(source, name)` whenever a gauge is collected."""
+    _gauge_sources[source] = read
+
+
+def _observe(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
+    """Report the highest value that any source has for each database."""
+    readings: list[tuple[str, float]] = []
+    for reference in _gauge_sources.keyrefs():  # A copy, since other threads may add to them.
+        source = reference()
+        if source is not None:
+            readings += _gauge_sources[source](source, name)
+    return [
+        metrics.Observation(value, {"db.system.name": "gcp.spanner", "db.namespace": database})
+        for database, value in dict(sorted(readings)).items()
+    ]

@@ -1,0 +1,303 @@
+"""What one call reports: which span, metric and log record goes with each event."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry.trace import SpanKind
+
+from ...errors import RetriesExhausted
+from ..client import Observability
+from ..runtime.interruptions import raise_if_interruption
+from ..state import failures
+from ..state.failures import Abort, abort_of
+from ..state.outcome import Ending, Outcome
+from ..state.schedule import Schedule
+from . import logs, metrics
+from .spans import Attributes, Span, error_attributes, tracer_for
+
+_NAME = "spanner_retry.transaction.name"
+_OUTCOME = "spanner_retry.outcome"
+_CAUSE = "spanner_retry.cause"
+_PHASE = "spanner_retry.phase"
+_SETTLED = "spanner_retry.settled"
+_KIND = "spanner_retry.abort.kind"
+_TABLE = "db.collection.name"
+_COLUMN = "spanner_retry.conflict.column"
+_DELAY = "spanner_retry.delay"
+_OUTCOMES = {
+    Ending.COMMITTED: "committed",
+    Ending.UNKNOWN: "unknown",
+    Ending.DUPLICATE: "duplicate",
+}
+_NO_SPAN = Span(None, "", {})
+
+
+class Telemetry:
+    """Reports one call. Its two `_ended` methods are safe to repeat after an interruption."""
+
+    def __init__(
+        self,
+        client: Observability,
+        database: str,
+        name: str,
+        schedule: Schedule,
+        *,
+        error_messages: bool,
+        is_read_only: bool = False,
+    ) -> None:
+        self._client = client
+        self._name = name
+        self._schedule = schedule
+        self._shows_messages = error_messages
+        self._is_read_only = is_read_only
+        self._tracer = tracer_for(client.tracer_provider)
+        self._instruments = metrics.instruments()
+        self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
+        self._call = self._attempt = _NO_SPAN
+        self._reported = self._found_duplicate = False
+        self._decline: BaseException | None = None
+
+    def call_started(self) -> None:
+        if self._tracer is not None:
+            operation = "read" if self._is_read_only else "transaction"
+            about = {**self._common, **self._client.server, "db.operation.name": operation}
+            self._call = Span(self._tracer, self._name, about, SpanKind.CLIENT)
+            self._call.__enter__()
+
+    @property
+    def traceparent(self) -> str | None:
+        """Names the call's span, for a link from another process."""
+        return self._call.traceparent
+
+    def call_ended(self, outcome: Outcome) -> None:
+        if not self._reported:
+            self._reported = True
+            self._report(outcome)
+        self._call.__exit__()
+
+    def _report(self, outcome: Outcome) -> None:
+        """Put the call's ending on its span, in the metrics and, if it is bad, in the log."""
+        outcome = self._as_reported(outcome)
+        schedule, error = self._schedule, outcome.error
+        ending = {_OUTCOME: self._label(outcome)}
+        if error is not None:
+            ending |= error_attributes(error)
+            self._call.fail(error, with_message=self._shows_messages)
+        if outcome.ending is Ending.UNKNOWN:
+            self._measure(lambda m: m.unknown.add, 1)
+            message = "the outcome of its commit is unknown (commit_id: %(commit_id)s)"
+            self._log(logging.ERROR, message, schedule.last_error, commit_id=outcome.commit_id)
+        elif isinstance(error, RetriesExhausted):
+            ending["spanner_retry.reason"] = error.reason
+            if error.reason == "budget":
+                self._measure(lambda m: m.refusals.add, 1)
+            message = "gave up (%(reason)s); the last error was %(error_type)s"
+            message += ", and it kept losing table %(table)s" if error.table else ""
+            about = {"reason": error.reason, "table": error.table, "column": error.column}
+            self._log(logging.WARNING, message, error.__cause__, **about)
+            self._call.set({_TABLE: error.table, _COLUMN: error.column})
+        if not self._call and self._instruments is None:
+            return
+        self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
+        self._measure(lambda m: self._of_its_kind(m).duration.record, schedule.elapsed, ending)
+        self._measure(lambda m: self._of_its_kind(m).attempts.record, schedule.attempts, ending)
+
+    @contextmanager
+    def queue(self) -> Iterator[None]:
+        started = self._schedule.now()
+        try:
+            with Span(self._tracer, "queue", {}):
+                yield
+        finally:
+            self._measure(lambda m: m.queue.record, self._schedule.now() - started)
+
+    def attempt_started(self) -> None:
+        if self._tracer is not None:
+            attributes = {**self._common, "spanner_retry.attempt": self._schedule.attempts}
+            self._attempt = Span(self._tracer, "attempt", attributes)
+            self._attempt.__enter__()
+
+    @property
+    def in_attempt(self) -> bool:
+        return bool(self._attempt)
+
+    def attempt_ended(self, outcome: Outcome, delay: float | None = None) -> None:
+        """End the attempt's span, with the reason for a retry and the `delay` before it."""
+        span = self._attempt
+        if not span:
+            return
+        outcome = self._as_reported(outcome)
+        reason = outcome.retry_reason
+        aborted = reason is not None and reason.cause in ("aborted", "forced")
+        span.set({_OUTCOME: "aborted" if aborted else self._label(outcome), _DELAY: delay})
+        if reason is not None:
+            span.fail(reason.error, with_message=self._shows_messages)
+            span.set(
+                {
+                    _CAUSE: reason.cause,
+                    _PHASE: reason.phase,
+                    "spanner_retry.server_delay": failures.server_delay(reason.error),
+                }
+            )
+            abort = _abort_of(reason.cause, reason.error)
+            if abort:
+                span.set({_KIND: abort.kind, _TABLE: abort.table, _COLUMN: abort.column})
+        elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
+            span.fail(outcome.error, with_message=self._shows_messages)
+        span.__exit__()
+
+    def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
+        """Report a retry or a resend, and return the span in which to sleep before it."""
+        why = {_CAUSE: cause, _PHASE: phase}
+        code = failures.status_code(error)
+        if code:
+            why["db.response.status_code"] = code
+        self._measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
+        kind, table, column = _abort_of(cause, error) or (None, None, None)
+        if kind:
+            why[_KIND] = kind
+        self._measure(lambda m: self._of_its_kind(m).retries.add, 1, why)
+        message = "%(error_type)s at %(phase)s"
+        if kind:
+            message += " (%(abort_kind)s in table %(table)s)" if table else " (%(abort_kind)s)"
+        message += "; retrying in %(delay).3f s, %(remaining).3f s left"
+        about = {"abort_kind": kind, "table": table, "column": column}
+        self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay, **about)
+        return Span(self._tracer, "backoff", {**why, _DELAY: delay})
+
+    def settling(self) -> Span:
+        return Span(self._tracer, "settle", {})
+
+    def settling_failed(self, span: Span, error: Exception) -> None:
+        span.fail(error, with_message=self._shows_messages)
+        self._log(logging.WARNING, "its commit could not be settled: %(error_type)s", error)
+
+    def commit_settled(self, *, committed: bool) -> None:
+        found = "committed" if committed else "fenced"
+        for span in self._call, self._attempt:
+            span.set({_SETTLED: found})
+        self._measure(lambda m: m.settled.add, 1, {_SETTLED: found})
+        message = "a commit that got no answer was settled as %(settled)s"
+        self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
+
+    def duplicate_found(self) -> None:
+        """Count a duplicate, once for a call, however many of its attempts find one."""
+        if not self._found_duplicate:
+            self._found_duplicate = True
+            self._call.set({"spanner_retry.duplicate": True})
+            self._measure(lambda m: m.duplicates.add, 1)
+            self._log(logging.INFO, "a duplicate was given the stored result", None)
+
+    def declined(self, error: BaseException) -> None:
+        """Note that the callback's error is an answer for its caller, and no failure."""
+        self._decline = error
+
+    def messages_stored(self, count: int) -> None:
+        self._measure(lambda m: m.messages.add, count)
+
+    def hook(self, name: str) -> Span:
+        return Span(self._tracer, f"after_commit {name}", {})
+
+    def hook_failed(self, span: Span | None, error: BaseException) -> None:
+        (span or _NO_SPAN).fail(error, with_message=self._shows_messages)
+        self._measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
+
+    def log_hook_failure(self, error: Exception) -> None:
+        message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
+        self._log_failure(message, error)
+
+    def rollback_hook(self, name: str) -> Span:
+        return Span(self._tracer, f"after_rollback {name}", {})
+
+    def rollback_hook_failed(self, span: Span, error: BaseException) -> None:
+        span.fail(error, with_message=self._shows_messages)
+
+    def log_rollback_hook_failure(self, error: Exception) -> None:
+        message = "an after_rollback hook of transaction %(transaction)s raised %(error_type)s"
+        self._log_failure(message, error)
+
+    def guard_hit(self, mode: str) -> None:
+        self._measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
+
+    def log_side_effect(self, what: str, site: str) -> None:
+        message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
+        self._log(logging.WARNING, message, None, what=what, site=site)
+
+    def log_dropped_mail(self) -> None:
+        message = "an email was dropped, since transaction %(transaction)s may not have committed"
+        self._log(logging.WARNING, message, None)
+
+    def log_unsafe_rerun(self, problem: str, fix: str) -> None:
+        message = "%(problem)s; going on as the plain client would. %(fix)s"
+        self._log(logging.WARNING, message, None, problem=problem, fix=fix)
+
+    def log_cleanup_failure(self, error: Exception) -> None:
+        message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
+        self._log_failure(message, error)
+
+    def _as_reported(self, outcome: Outcome) -> Outcome:
+        return outcome._replace(error=None) if outcome.error is self._decline else outcome
+
+    def _label(self, outcome: Outcome) -> str:
+        if self._is_read_only and outcome.ending is Ending.COMMITTED:
+            return "read"
+        was_asked_for = outcome.error is None and outcome.retry_reason is None
+        return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
+
+    def _of_its_kind(self, instruments: metrics.Instruments) -> metrics.CallInstruments:
+        return instruments.reads if self._is_read_only else instruments.writes
+
+    def _measure(
+        self,
+        method: Callable[[metrics.Instruments], Callable[[float, Attributes], None]],
+        value: float,
+        attributes: Attributes | None = None,
+    ) -> None:
+        """Record a value on the instrument that `method` chooses, if anything is recording."""
+        if self._instruments is None:
+            return
+        try:
+            every = {**self._common, _NAME: metrics.bounded(self._name), **(attributes or {})}
+            method(self._instruments)(value, every)
+        except Exception as error:  # A broken provider must not change an outcome.
+            raise_if_interruption(error)
+
+    def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
+        logs.log(
+            level,
+            "transaction %(transaction)s, attempt %(attempt)d: " + message,
+            error,
+            with_message=self._shows_messages,
+            transaction=self._name,
+            attempt=self._schedule.attempts,
+            remaining=self._schedule.remaining,
+            **fields,
+        )
+
+    def _log_failure(self, message: str, error: Exception) -> None:
+        logs.log(
+            logging.ERROR,
+            message,
+            error,
+            with_traceback=True,
+            with_message=self._shows_messages,
+            transaction=self._name,
+        )
+
+
+def _abort_of(cause: str, error: BaseException) -> Abort | None:
+    """Describe an abort of Spanner's own. One that a callback raised has the user's text."""
+    return abort_of(error) if cause == "aborted" else None
+
+
+class SilentTelemetry(Telemetry):
+    """Reports nothing. The retries and doubts of our own transactions must raise no alert."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._tracer = self._instruments = None
+
+    def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
+        pass

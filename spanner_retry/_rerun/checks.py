@@ -1,0 +1,188 @@
+"""Checking a rerun, before its Commit, against every earlier attempt.
+
+Putting data back is a guess, and so is leaving it changed. The rerun shows whether each was right:
+
+1. What we undid must be done again. If it is not, the change may have been another thread's, or a
+   memo that stayed may have made the rerun skip a step. We then give the change back.
+2. What stayed changed must not show in the rerun's work.
+3. Where nothing could be put back, the rerun must not repeat a `+=` on an argument.
+"""
+
+import copy
+from collections import Counter
+from typing import Any, NamedTuple
+
+from .._core.runtime.objects import MISSING
+from .copies import Copies, Difference, are_of_numbers
+from .states import is_a_number, is_same, replace_items
+from .verdict import RETURN_IT, CannotRerun, Verdict
+from .work import Work
+
+
+class NotDoneAgain(CannotRerun):
+    """The rerun ran on data that we should not have put back."""
+
+
+class _Earlier(NamedTuple):
+    verdict: Verdict
+    work: Work  # Only its answers are left.
+    size: int
+    numbers: Counter[str] | None  # `None` if no number stayed changed.
+
+
+class Checks:
+    """What the aborted attempts of one call have left to be checked."""
+
+    def __init__(self) -> None:
+        self._earlier: list[_Earlier] = []
+        self._undone: list[Difference] = []
+        self._may_have_a_memo = False
+
+    def __bool__(self) -> bool:
+        return bool(self._earlier)
+
+    def put_back(self, verdict: Verdict, work: Work) -> None:
+        """Undo what the verdict says, and remember the verdict and the attempt's work."""
+        moves = [new for each in verdict.own_that_stayed for _, new in each.moves().values()]
+        has_numbers = work.has_returned and any(map(is_a_number, moves))
+        numbers = work.numbers(verdict.given) if has_numbers else None
+        self._earlier.append(_Earlier(verdict, work, work.size(), numbers))
+        work.let_go()
+        self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
+        for undo in verdict.undos:
+            self._undone.append(undo)
+            undo.write(undo.before, undo.parts)
+
+    def check(self, copies: Copies, work: Work, shared: set[int]) -> None:
+        """Raise `CannotRerun` unless the rerun that has just returned may commit."""
+        again, by_others = copies.differences(), copies.changed_by_others()
+        # What turns out to be shared, or is no longer the function's, goes on as if untouched.
+        shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
+        self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
+        for undo in self._not_done_again(again):
+            raise NotDoneAgain(
+                f"We put back a change to {undo.name} after an abort, and the rerun did not make "
+                "it again, so it may have been needed, or have been another thread's",
+                RETURN_IT,
+            )
+        own = {key: each for key, each in again.items() if key not in shared | by_others.keys()}
+        for earlier in self._earlier:
+            _check_sums(earlier.verdict, own)
+            _check_dicts(earlier, work)
+            if are_of_numbers(by_others.values()) and not earlier.verdict.had_company:
+                _check_work(earlier, work, own)
+
+    def give_back(self, copies: Copies) -> None:
+        """Give back what we undid and the latest attempt has not done again. Safe to repeat."""
+        if self._undone:
+            self._give_back(self._not_done_again(copies.differences()))
+            self._undone = []
+
+    def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
+        """List the undone changes of each object that the rerun has not changed as before."""
+        due = [each if self._may_have_a_memo else each.at(each.guessed) for each in self._undone]
+        due = [undo for undo in due if undo.parts]
+        failed = {id(u.value) for u in due if not _is_done_again(u, again)}
+        return [undo for undo in due if id(undo.value) in failed]
+
+    def _give_back(self, undos: list[Difference]) -> None:
+        given = {id(undo.value) for undo in undos}
+        self._undone = [each for each in self._undone if id(each.value) not in given]
+        for undo in reversed(undos):
+            _redo(undo)
+
+
+def _is_shared(undo: Difference, shared: set[int], by_others: dict[int, Difference]) -> bool:
+    key = id(undo.value)
+    if key in by_others and (undo.guessed or undo.parts & by_others[key].parts):
+        return True
+    return key in shared
+
+
+def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bool:
+    """Tell whether a sequence grew or shrank as much again, or a dict changed at the same keys."""
+    again = differences.get(id(undone.value))
+    if again is None:
+        return False
+    if undone.is_keyed:
+        return undone.parts <= again.parts
+    return again.growth * undone.growth >= undone.growth**2
+
+
+def _redo(undone: Difference) -> None:
+    """Make a change again, on top of whatever has happened to its object since."""
+    now = undone.now()
+    if not undone.is_keyed:
+        replace_items(undone.value, now, _with_the_change(now, undone.before, undone.after))
+        return
+    state, due = copy.copy(undone.after), set()
+    for part, (old, new) in undone.moves().items():
+        current = now.get(part, MISSING)
+        if type(old) is type(new) is type(current) is int:  # A counter.
+            state[part] = current + new - old
+        elif not is_same(current, old):
+            continue
+        due.add(part)
+    undone.write(state, due)
+
+
+def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> list[Any]:
+    """Take out of `items` what `before` lost, and put in what `after` gained."""
+    had, has = Counter(map(id, before)), Counter(map(id, after))
+    lost, kept, result = had - has, had & has, []
+    for item in items:
+        lost[id(item)] -= 1
+        if lost[id(item)] < 0:
+            result.append(item)
+    for place, item in enumerate(after):
+        kept[id(item)] -= 1
+        if kept[id(item)] < 0:
+            result.insert(place, item)
+    return result
+
+
+def _check_sums(verdict: Verdict, again: dict[int, Difference]) -> None:
+    for stayed in verdict.own_that_stayed:
+        key = id(stayed.value)
+        repeated = stayed.parts & again[key].parts if key in again else ()
+        if any([verdict.is_a_sum(stayed.value, part) for part in repeated]):
+            raise CannotRerun(
+                f"An attempt that lifted the guard has nothing put back, and its rerun repeated a "
+                f"`+=` or the like on {stayed.name}",
+                RETURN_IT,
+            )
+
+
+def _check_dicts(earlier: _Earlier, work: Work) -> None:
+    """Refuse a rerun that writes less after keys have left a dict, which may have held its work."""
+    for stayed in earlier.verdict.own_that_stayed:
+        has_lost = stayed.parts - stayed.after.keys() if stayed.is_keyed else stayed.growth < 0
+        if has_lost and issubclass(type(stayed.value), dict) and work.size() < earlier.size:
+            raise CannotRerun(
+                f"An aborted attempt took keys out of a dict in {stayed.name}, and the rerun "
+                "wrote less",
+                "Take them out before the call, and pass them as an argument",
+            )
+
+
+def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> None:
+    """Refuse a rerun that got the same answers, and did other work than the earlier attempt."""
+    verdict, stayed = earlier.verdict, earlier.verdict.own_that_stayed
+    if not (stayed and earlier.work.has_returned and work.has_the_answers_of(earlier.work)):
+        return
+    moved = [each for each in stayed if earlier.numbers and _has_moved_again(each, again)]
+    if work.size() != earlier.size or (moved and work.numbers(verdict.given) != earlier.numbers):
+        name = (moved or stayed)[0].name
+        raise CannotRerun(
+            f"An aborted attempt left {name} changed, and the rerun did other work although it "
+            "got the same answers",
+            "Pass what the function changes as an argument, or undo the change in after_rollback()",
+        )
+
+
+def _has_moved_again(stayed: Difference, again: dict[int, Difference]) -> bool:
+    """Tell whether a number has, and by more than one, as a source of ids would not."""
+    moves = again[id(stayed.value)].moves() if id(stayed.value) in again else {}
+    pairs = [moves[part] for part in stayed.moves().keys() & moves.keys()]
+    numbers = [(old, new) for old, new in pairs if is_a_number(old) and is_a_number(new)]
+    return any([new > old + 1 or new < old - 1 for old, new in numbers])

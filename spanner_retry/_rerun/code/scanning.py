@@ -1,0 +1,611 @@
+"""Running a function's bytecode on paths, to learn what it calls and what it changes.
+
+Only the instructions that move a reference are known by name. Any other just changes the depth of
+the stack, by as much as `dis` says. A new version of Python can move a reference in a new way, and
+a change would then go unseen, so the bytecode of a version that we do not know is `Unreadable`.
+A function that is defined inside, a comprehension too, counts as a part of the one around it.
+"""
+
+import dis
+import enum
+import functools
+import inspect
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any, NamedTuple
+
+from ..._core.runtime.objects import MISSING
+from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step
+
+Value = frozenset[Path]  # All that an expression may be.
+
+_NOTHING: Value = frozenset()
+_MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything below their roots.
+BUDGET = 24_000  # Steps for all that is read on behalf of one function. Each takes about 4 µs.
+_STEPS_OF_AN_INSTRUCTION = 2
+_NEWEST_PYTHON = 3, 15
+TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
+# How many new containers these put around the items of their receiver, or of their arguments.
+_METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
+_METHODS |= {"copy": 1, "keys": 1, "values": 1, "items": 2}
+_FUNCTIONS = {"next": 0, "anext": 0, "min": 0, "max": 0, "groupby": 3}
+_FUNCTIONS |= dict.fromkeys(["list", "tuple", "set", "dict", "deque", "sorted", "reversed"], 1)
+_FUNCTIONS |= dict.fromkeys(["iter", "filter", "chain", "islice", "copy"], 1)
+_FUNCTIONS |= dict.fromkeys(["frozenset", "filterfalse", "takewhile", "dropwhile"], 1)
+_FUNCTIONS |= dict.fromkeys(["enumerate", "zip", "zip_longest", "pairwise", "batched"], 2)
+_ADDS_AN_ITEM = {"append", "appendleft", "add", "insert", "setdefault"}
+_ADDS_ITEMS = {"extend", "update"}
+TAKING_METHODS = {"pop", "popleft", "remove", "clear"}
+CHANGING_METHODS = {
+    *_ADDS_AN_ITEM,
+    *_ADDS_ITEMS,
+    *TAKING_METHODS,
+    *("extendleft", "popitem", "discard", "sort", "reverse", "rotate", "move_to_end", "subtract"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+    *("__setitem__", "__delitem__"),
+}
+_SLOTS_OF_A_LOOP = 2 if sys.version_info >= (3, 15) else 1  # The iterator, and then its position.
+_ENDS_A_BLOCK = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
+_COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
+_TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
+
+
+class Unreadable(Exception):
+    """The code is of a version of Python that we do not know."""
+
+
+class OverBudget(Unreadable):
+    """The code would take more than `BUDGET` steps to read."""
+
+
+class How(enum.Enum):
+    """The kinds of statement that change an attribute or an item."""
+
+    ASSIGNS = enum.auto()  # `a.b = c`
+    AUGMENTS = enum.auto()  # `a.b += c`
+    IN_PLACE = enum.auto()  # `a += c`, which changes the items of `a` if it is a container.
+    DELETES = enum.auto()
+    CALLS = enum.auto()  # `a.append(c)`. The scanner reports it as a `CallSite`.
+
+
+class Store(NamedTuple):
+    """A statement that changes one part of the object on a path."""
+
+    path: Path
+    part: Step
+    how: How
+    number: int  # Stores and calls are numbered together, in the order of the code.
+    is_conditional: bool
+
+
+@dataclass
+class CallSite:
+    """One call in the code. `method` is empty unless it is written as `target.method(...)`."""
+
+    target: Value
+    method: str
+    args: list[Value]
+    keywords: dict[str, Value]
+    spread: Value = _NOTHING  # The items of `*args` and `**kwargs`.
+
+    names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
+    is_on_super: bool = False  # Then `target` is `self`, and the method is that of a base class.
+    is_conditional: bool = False
+
+    @functools.cached_property
+    def passed(self) -> Value:
+        return self.spread.union(*self.args, *self.keywords.values())
+
+    def callback(self, function: Path) -> "CallSite":
+        """Return the call that `map` or `submit` would make of one of its arguments."""
+        others = _with_their_items(self.passed - {function})
+        return CallSite(frozenset([function]), "", [], {}, others)
+
+
+@dataclass
+class Uses:
+    """All that one function may do.
+
+    The root of each path is a parameter, a variable of the closure, a global or a `Result`.
+    """
+
+    calls: dict[int, CallSite] = field(default_factory=dict)
+    stores: set[Store] = field(default_factory=set)
+    loads: set[Path] = field(default_factory=set)  # Of attributes.
+    # The attributes that it loads, and the objects that it looks into, before it stores to them.
+    read_first: set[Path] = field(default_factory=set)
+    inspected_first: set[Path] = field(default_factory=set)
+    formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
+    loops: set[Path] = field(default_factory=set)  # What it iterates over.
+    returns: set[Path] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # Variables of the closure.
+    tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
+    steps: int = 0  # What scanning it took of the budget.
+
+    def builds_a_hook(self, number: int) -> bool:
+        """Tell whether the result of a call, such as a `partial`, is queued as a hook."""
+        hooks = [call for call in self.calls.values() if not TAKES_A_HOOK.isdisjoint(call.names)]
+        return any([path.root == Result(number) for call in hooks for path in call.passed])
+
+    @functools.cached_property
+    def may_change(self) -> bool:
+        """Tell whether the function may change anything itself, apart from its callees."""
+        calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
+        changed = [path for call in calls for path in call.target if not path.wraps]
+        changed += [store.path for store in self.stores]
+        return bool(self.assigned) or str in [type(path.root) for path in changed]
+
+
+class _Variable(NamedTuple):
+    name: str
+    scope: int | None  # The id of its code. `None` for the scanned function, or a global.
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Method:
+    receiver: Value
+    name: str
+
+
+_SUPER = Path(_Constant(super))  # Stands beside `self`, in the value of `super()`.
+_AUGMENTED = Path(_Constant(How.AUGMENTS))  # Stands beside the result of `+=` and the like.
+
+
+@functools.lru_cache(maxsize=2048)
+def uses_of(code: CodeType) -> Uses:
+    """Scan a function, less any inner function that is only queued as a hook."""
+    if sys.version_info[:2] > _NEWEST_PYTHON:
+        raise Unreadable
+    flow = _Flow(code.co_freevars)
+    _Scanner(code, flow, {name: _Variable(name, None) for name in code.co_freevars}, None).run()
+    return flow.uses(code)
+
+
+class _Flow:
+    """What the scanners of one function and of its inner ones have found, by local variable."""
+
+    def __init__(self, closure: tuple[str, ...]) -> None:
+        self.closure = closure  # The names in that of the scanned function.
+        self.sources: dict[object, set[Path]] = defaultdict(set)  # By variable, or `Result`.
+        self.found: dict[CodeType, Uses] = {}
+        self.parents: dict[CodeType, CodeType] = {}
+        self.stored: set[object] = set()  # The variables that have been assigned so far.
+        self.numbers = itertools.count()
+        self._values: dict[object, set[Path]] = {}
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > BUDGET:
+            raise OverBudget
+
+    def uses(self, outermost: CodeType) -> Uses:
+        """Join what the scanners have found, in terms of what the outermost function was given."""
+        self._settle()
+        hooks = self._connect_inner_functions()
+        self._settle()
+        uses = Uses(returns=set(self._given(self.found[outermost].returns)))
+        for code, found in self.found.items():
+            if not hooks.isdisjoint(self._lineage(code)):
+                continue
+            for number, call in found.calls.items():
+                call.target, call.spread = self._given(call.target), self._given(call.spread)
+                call.args = list(map(self._given, call.args))
+                call.keywords = {name: self._given(each) for name, each in call.keywords.items()}
+                uses.calls[number] = replace(call)  # A copy, without the cached `passed`.
+            for store in found.stores:
+                part = self._given_step(store.part)
+                paths = [path for path in self._given([store.path]) if not path.wraps]
+                uses.stores.update(store._replace(path=path, part=part) for path in paths)
+            uses.loads |= self._given(found.loads)
+            uses.formatted |= self._given(found.formatted)
+            uses.read_first |= self._given(found.read_first)
+            uses.inspected_first |= self._given(found.inspected_first)
+            uses.loops |= self._given(found.loops)
+            uses.assigned |= found.assigned
+            uses.tested_first |= found.tested_first
+        uses.steps = self._steps
+        return uses
+
+    def _lineage(self, code: CodeType) -> list[CodeType]:
+        return [code, *self._lineage(self.parents[code])] if code in self.parents else [code]
+
+    def _settle(self) -> None:
+        """Work out what each variable may hold, in terms of what the function was given."""
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for variable, sources in self.sources.items():
+                known = self._values.setdefault(variable, set())
+                paths = self._expand(sources)
+                if len(known) > _MOST_PATHS:
+                    paths = {Path(path.root, (DEEP,), path.wraps) for path in paths}
+                has_grown |= not paths <= known
+                known |= paths
+
+    def _expand(self, paths: Iterable[Path]) -> set[Path]:
+        """Replace the local variable at the root of each path by its possible values."""
+        expanded = set[Path]()
+        for path in paths:
+            root = path.root
+            if type(root) is _Method:  # It is not called, so it was an attribute after all.
+                starts = self._expand(_then(root.receiver, Attribute(root.name)))
+            else:
+                starts = set(self._values.get(root, ()))
+                if type(root) is not _Variable or root.scope is None:
+                    starts.add(Path(root))
+            value = frozenset(starts)
+            for step in path.steps:
+                value = _then(value, step)
+            expanded |= _wrapped(value, path.wraps)
+            self.spend(1 + len(starts) * (1 + len(path.steps)) // 4)
+        return expanded
+
+    def _connect_inner_functions(self) -> set[CodeType]:
+        """Pass inner functions their arguments, and take their results.
+
+        Returns those that are only ever queued as hooks.
+        """
+        hooks, others = set[CodeType](), set[CodeType]()
+        for number, call in [pair for each in self.found.values() for pair in each.calls.items()]:
+            called = [] if call.method else self._functions_in(call.target)
+            for code in called:
+                others.add(code)
+                positional = dict(zip(code.co_varnames, call.args, strict=False))
+                for name, value in (positional | call.keywords).items():
+                    self.sources[_Variable(name, id(code))] |= value
+                self.sources[Result(number)] |= self.found[code].returns
+            for code in self._functions_in(call.passed):
+                if not TAKES_A_HOOK.isdisjoint(call.names):
+                    hooks.add(code)
+                    continue
+                if "partial" in call.names:
+                    self.sources[Result(number)].add(Path(code))
+                for name in code.co_varnames[: code.co_argcount]:  # As by `map`, or by `submit`.
+                    self.sources[_Variable(name, id(code))] |= _with_their_items(call.passed)
+        return hooks - others
+
+    def _functions_in(self, value: Value) -> list[CodeType]:
+        return [path.root for path in self._expand(value) if type(path.root) is CodeType]
+
+    def _given(self, paths: Iterable[Path]) -> Value:
+        """Keep the paths that lead outside the function, and give their roots plain names."""
+        given = set()
+        for path in self._expand(paths):
+            if type(path.root) in (_Variable, Result):
+                root = path.root.name if type(path.root) is _Variable else path.root
+                given.add(Path(root, tuple(map(self._given_step, path.steps)), path.wraps))
+        return frozenset(given)
+
+    def _given_step(self, step: Step) -> Step:
+        """Put a variable's plain name into a step.
+
+        A variable tells an item's key only if it keeps the value that it was given.
+        """
+        if type(step) is not Item or type(step.variable) is not _Variable:
+            return step
+        variable = step.variable
+        is_fixed = variable.scope is None and variable not in self.stored
+        return Item(variable=variable.name) if is_fixed else ANY
+
+
+class _Scanner:
+    """Runs one code object. `outer` has the variables that it shares with the code around it."""
+
+    def __init__(
+        self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: int | None
+    ) -> None:
+        self._code = code
+        self._flow = flow
+        self._found = flow.found[code] = Uses()
+        names = *code.co_varnames, *code.co_cellvars
+        self._variables = {name: _Variable(name, id(code)) for name in names}
+        self._variables |= {n: _Variable(n, scope) for n in parameters_of(code)} | outer
+        self._given = {*parameters_of(code), *code.co_cellvars} if scope is None else set[str]()
+        self._stack: list[Value] = []
+        self._ahead: dict[int, list[Value]] = {}  # The stack at each place that a jump leads to.
+        self._keyword_names: tuple[str, ...] = ()
+        self._stored_to: set[object] = set()  # So far. Owners, and owners with their parts.
+
+    def run(self) -> None:
+        is_reached = True
+        for instruction in dis.get_instructions(self._code):
+            self._flow.spend(_STEPS_OF_AN_INSTRUCTION)
+            after_a_jump = self._ahead.pop(instruction.offset, [])
+            self._stack = _merged(self._stack if is_reached else [], after_a_jump)
+            name = instruction.opname
+            if name not in dis.opmap:
+                raise Unreadable
+            if instruction.opcode in dis.hasjrel:
+                self._jump(instruction)
+            else:
+                self._step(instruction)
+            is_reached = not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_BLOCK))
+
+    def _jump(self, instruction: dis.Instruction) -> None:
+        """Follow a jump both ways, keeping the stack for its target until the scan is there."""
+        before = self._stack
+        if "_IF_" in instruction.opname:
+            self._test(self._top())
+        if instruction.argval > instruction.offset:
+            self._stack = list(before)
+            self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=True))
+            others = self._ahead.get(instruction.argval, [])
+            self._ahead[instruction.argval] = _merged(self._stack, others)
+        self._stack = before
+        if instruction.opname == "FOR_ITER":
+            loop = self._take(_SLOTS_OF_A_LOOP)
+            self._stack += [*loop, _then(loop[0], EACH)]
+        else:
+            self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
+
+    def _step(self, instruction: dis.Instruction) -> None:
+        """Do to the stack what one instruction would, and note what that loads or changes."""
+        name, value = instruction.opname, instruction.argval
+        effect = dis.stack_effect(instruction.opcode, instruction.arg)
+        if name == "BINARY_OP" and instruction.argrepr == "[]":
+            name = "BINARY_SUBSCR"
+        if "_FAST" in name or name.endswith(("_DEREF", "_CLOSURE", "_GLOBAL")):
+            # A global that is to be called comes with a NULL, on one side of it or the other.
+            self._grow(int(instruction.argrepr.startswith("NULL + ")))
+            self._use_variables(name, value)
+            self._grow(int(instruction.argrepr.endswith(" + NULL")))
+        elif name.startswith("CALL") and not name.startswith("CALL_INTRINSIC"):
+            self._call(name, instruction.arg or 0, effect)
+        elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
+            self._use_a_part(name, value, effect)
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            self._stack.append(self._constant(value))
+        elif name == "KW_NAMES":
+            self._keyword_names = self._code.co_consts[instruction.arg or 0]
+        elif name == "BINARY_OP":
+            left, right = self._take(2)
+            self._found.formatted |= right if instruction.argrepr == "%" else _NOTHING
+            if instruction.argrepr.endswith("="):  # In place, if it is a container.
+                self._store(left, ANY, How.IN_PLACE)
+                self._stack.append(left | _wrapped(_then(right, ANY)) | {_AUGMENTED})
+            else:
+                self._stack.append(_wrapped(_then(left | right, ANY)))
+        elif name != "PRECALL":  # CALL takes the arguments off the stack in its place.
+            self._move(name, instruction.arg or 0, effect)
+
+    def _move(self, name: str, number: int, effect: int) -> None:
+        """Run an instruction that builds, unpacks or reorders."""
+        if name == "COPY":
+            values = self._take(number)
+            self._stack += [*values, values[0]]
+        elif name == "SWAP":
+            deepest, *between, top = self._take(number)
+            self._stack += [top, *between, deepest]
+        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            self._stack.append(self._take(1 - effect)[-1])
+        elif name == "BUILD_SLICE":
+            self._stack.append(self._slice(self._take(1 - effect)))
+        elif name.startswith("BUILD_") and name != "BUILD_STRING":
+            self._stack.append(_wrapped(_NOTHING.union(*self._take(1 - effect))))
+        elif name.startswith(("LIST_", "SET_", "DICT_", "MAP_")) and effect < 0:
+            added = _NOTHING.union(*self._take(-effect))
+            if not name.endswith(("_APPEND", "_ADD")):
+                self._found.loops |= added
+                added = _then(added, ANY)
+            container, *above = self._take(number)
+            self._stack += [container | _wrapped(added), *above]
+        elif name.startswith("UNPACK_"):
+            [packed] = self._take(1)
+            self._found.loops |= packed
+            self._stack += [_then(packed, ANY)] * (effect + 1)
+        elif name == "GET_ANEXT":
+            self._stack.append(_then(self._top(), EACH))
+        elif name.startswith(_TESTS + _COMPUTES):
+            operands = self._take(1 - effect)
+            if name.startswith(_TESTS):
+                self._test(_NOTHING.union(*operands))
+            if name.startswith(("FORMAT_", "CONVERT_")):
+                self._found.formatted |= operands[0]
+            if name == "CONTAINS_OP":
+                self._inspect(operands[-1])
+            self._stack.append(_NOTHING)
+        else:
+            if name in ("GET_ITER", "GET_AITER", "GET_YIELD_FROM_ITER"):
+                self._found.loops |= self._top()
+            elif name in ("RETURN_VALUE", "YIELD_VALUE"):
+                self._found.returns |= _wrapped(self._top(), int(name == "YIELD_VALUE"))
+            self._grow(effect)
+
+    def _use_variables(self, opname: str, names: Any) -> None:
+        """Load, store or delete variables. From Python 3.13 on, one instruction can name two."""
+        verbs = [word for word in opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+        if opname.startswith("LOAD_FROM"):
+            self._take(1)
+        for verb, name in zip(verbs, names if type(names) is tuple else [names], strict=False):
+            is_global = opname.endswith("_GLOBAL")
+            variable = _Variable(name, None) if is_global else self._variables[name]
+            if verb == "LOAD":
+                self._stack.append(frozenset([Path(variable)]))
+            else:
+                self._assign(variable, self._take(1)[0] if verb == "STORE" else _NOTHING)
+
+    def _assign(self, variable: _Variable, value: Value) -> None:
+        name, code = variable.name, self._code
+        if variable.scope is None and name in self._given - set(code.co_cellvars):
+            if not self._ahead:  # As in `rows = list(rows)`, it is no longer what was given.
+                variable = self._variables[name] = _Variable(name, id(code))
+        elif variable.scope is None and name in code.co_freevars and name in self._flow.closure:
+            self._found.assigned.add(name)
+        self._flow.stored.add(variable)
+        self._flow.sources[variable] |= value
+
+    def _test(self, value: Value) -> None:
+        """Note the variables that are tested before they are assigned."""
+        for root in [path.root for path in value]:
+            if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
+                self._found.tested_first.add(root.name)
+
+    def _inspect(self, value: Value) -> None:
+        self._found.inspected_first |= value - self._stored_to
+
+    def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
+        """Load, store or delete an attribute, an item or a slice."""
+        step: Step
+        if name == "LOAD_SUPER_ATTR":
+            owner, step = self._take(3)[-1] | {_SUPER}, Attribute(attribute)
+            effect += 2
+        elif name.endswith(("_ATTR", "_METHOD")):
+            [owner], step = self._take(1), Attribute(attribute)
+        else:
+            owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
+            step = _item(self._slice(key) if len(key) == 2 else key[0])
+        if name.startswith("DELETE"):
+            self._store(owner, step, How.DELETES)
+        elif name.startswith("STORE"):
+            [value] = self._take(1)
+            self._store(owner, step, How.AUGMENTS if _AUGMENTED in value else How.ASSIGNS)
+            if type(step) is Item:
+                self._put_into(owner, value)
+        elif type(step) is Item:
+            self._inspect(owner)
+            items = _wrapped(_then(owner, ANY)) if step.is_a_slice else _then(owner, step)
+            self._stack.append(items)
+        else:
+            self._found.loads |= _then(owner, step)
+            if (owner, step) not in self._stored_to:
+                self._found.read_first |= _then(owner, step)
+            self._stack.append(frozenset([Path(_Method(owner, attribute))]))
+            self._grow(effect)
+
+    def _store(self, owner: Value, part: Step, how: How) -> None:
+        number = next(self._flow.numbers)
+        self._found.stores |= {Store(path, part, how, number, bool(self._ahead)) for path in owner}
+        self._stored_to |= {*owner, (owner, part)}
+
+    def _slice(self, bounds: list[Value]) -> Value:
+        is_whole = set(bounds) == {self._constant(None)}
+        return self._constant(WHOLE if is_whole else SLICE)
+
+    def _put_into(self, container: Value, items: Value) -> None:
+        """Record the items that go into a local container, since they may come out again."""
+        for path in container:
+            if type(path.root) is _Variable and path.root.scope is not None:
+                depth = len(path.steps) + 1
+                self._flow.sources[path.root] |= _wrapped(items, depth)
+
+    def _call(self, name: str, count: int, effect: int) -> None:
+        """Take a call and its arguments off the stack, record the call, and push its result."""
+        is_spread = name == "CALL_FUNCTION_EX"
+        if name == "CALL_KW":
+            [[names]] = self._take(1)
+            self._keyword_names = names.root.value
+        first, second, *args = self._take(1 - effect if is_spread else count + 2)
+        if first and second:  # A decorator, or a comprehension, with its one argument.
+            args.insert(0, second)
+        call = CallSite(first or second, "", args, {}, is_conditional=bool(self._ahead))
+        if is_spread:
+            call.args, call.spread = [], _then(_NOTHING.union(*args), ANY)
+        for keyword in reversed(self._keyword_names):
+            call.keywords[keyword] = args.pop()
+        self._keyword_names = ()
+        if len(call.target) == 1:
+            [path] = call.target
+            if type(path.root) is _Method and not path.steps:
+                call.target, call.method = path.root.receiver, path.root.name
+                call.is_on_super = _SUPER in call.target
+                self._inspect(call.target)
+        call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
+        number = next(self._flow.numbers)
+        self._found.calls[number] = call
+        self._stack.append(self._known_result(call) | {Path(Result(number))})
+
+    def _known_result(self, call: CallSite) -> Value:
+        """Return what a call would, if its name is a built-in function's or method's."""
+        passed = call.passed
+        name = getattr(_item(call.args[1]), "key", None) if len(call.args) > 1 else None
+        if call.names == {"getattr"} and type(name) is str:
+            self._found.loads |= _then(call.args[0], Attribute(name))
+            call.names |= {"hasattr"}  # Like that, it looks at no other attribute.
+        if call.names == {"super"} and self._code.co_argcount:
+            return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
+        if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
+            items = _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            self._put_into(call.target, items)
+        if call.method in _METHODS:
+            is_keyed = _METHODS[call.method] == 0 and call.args
+            items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
+            return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
+        for name in call.names:
+            if name in _FUNCTIONS:
+                self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
+                return _wrapped(_then(passed, EACH), _FUNCTIONS[name])
+        return _NOTHING
+
+    def _constant(self, value: Any) -> Value:
+        if type(value) is slice:
+            value = WHOLE if value == slice(None) else SLICE
+        if type(value) is not CodeType:
+            return frozenset([Path(_Constant(value))])
+        if value not in self._flow.found:
+            self._flow.parents[value] = self._code
+            shared = {n: self._variables.get(n, _Variable(n, id(value))) for n in value.co_freevars}
+            _Scanner(value, self._flow, shared, id(value)).run()
+        return frozenset([Path(value)])
+
+    def _top(self) -> Value:
+        return self._stack[-1] if self._stack else _NOTHING
+
+    def _take(self, count: int) -> list[Value]:
+        """Pop that many values, the deepest first.
+
+        An exception's handler starts with a stack that we do not know, so there may be too few.
+        """
+        return [self._stack.pop() if self._stack else _NOTHING for _ in range(count)][::-1]
+
+    def _grow(self, count: int) -> None:
+        self._take(-count)
+        self._stack += [_NOTHING] * count
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
+def _then(value: Value, step: Step) -> Value:
+    return frozenset(filter(None, [path.then(step) for path in value if _has_parts(path)]))
+
+
+def _with_their_items(value: Value) -> Value:
+    return value | _then(value, EACH)
+
+
+def _wrapped(value: Value, times: int = 1) -> Value:
+    return frozenset(path.wrapped(times) for path in value if not times or _has_parts(path))
+
+
+def _has_parts(path: Path) -> bool:
+    return type(path.root) not in (_Constant, CodeType)
+
+
+def _item(key: Value) -> Item:
+    path = next(iter(key)) if len(key) == 1 else Path(MISSING)
+    if path.steps or path.wraps:
+        return ANY
+    if type(path.root) is _Constant:
+        return path.root.value if type(path.root.value) is Item else Item.under(path.root.value)
+    return Item(variable=path.root) if type(path.root) is _Variable else ANY
+
+
+def _merged(one: list[Value], other: list[Value]) -> list[Value]:
+    """Join the stacks of two ways that meet. They are lined up at the top."""
+    if not other:
+        return one
+    pairs = itertools.zip_longest(reversed(one), reversed(other), fillvalue=_NOTHING)
+    return [first | second for first, second in pairs][::-1]

@@ -1,0 +1,242 @@
+"""Giving every attempt the same items of an iterator that can be read only once.
+
+Items are taken from the source only when an attempt asks for them, and kept until the call ends.
+The function gets a stand-in. For one in its closure, a copy of the function is run that has a cell
+of its own, since other threads may be using the original.
+"""
+
+import gc
+import itertools
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import AsyncGeneratorType, CellType, FunctionType, GeneratorType, MethodType
+from typing import Any
+
+from google.api_core.exceptions import Aborted
+
+from .._core import client
+from .._core.options import Callback
+from .._core.runtime.callables import cached_by_class, is_mock_object
+from .._core.runtime.interruptions import is_interruption
+from ..errors import TransactionUsageError
+from .code.binding import Objects
+from .survey import Survey
+
+ENDLESS = itertools.count, itertools.cycle, itertools.repeat
+_BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
+_SELF_CONTAINED = {
+    type(iter(each)) for each in ([0], (0,), {0: 0}, {0}, range(1), itertools.count())
+}
+
+
+Watch = Callable[["Recording"], AbstractContextManager[object]]
+
+
+def is_one_shot(value: object) -> bool:
+    kind = type(value)
+    has_a_next = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
+    return (has_a_next and not is_mock_object(value)) or client.is_result_set(value)
+
+
+@cached_by_class
+def _can_record(kind: type) -> bool:
+    """Tell whether a class offers only `next`. The groups of `groupby` are one-shot too."""
+    has_a_next = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
+    return has_a_next and kind.__module__ in _BUILT_IN and kind is not itertools.groupby
+
+
+class Recordings:
+    """The recordings of one call."""
+
+    def __init__(self, callback: Callback) -> None:
+        self._callback = callback
+        self._by_source: dict[int, Recording] = {}
+        self._cells: set[int] = set()  # The ids of those that hold a source.
+        self._replaced: set[int] = set()  # The ids of the sources for which a stand-in got through.
+
+    def __iter__(self) -> Iterator["Recording"]:
+        return iter(list(self._by_source.values()))
+
+    def start(self, survey: Survey, objects: Objects, watch: Watch) -> None:
+        """Begin to record the iterators among the arguments and in the closure.
+
+        `watch` is entered to read each item from a source.
+        """
+        assigned = {id(objects.top(change.path)) for change in survey.changes}
+        sources = [each for each in self._callback.arguments() if _can_record(type(each))]
+        for cell in map(objects.top, survey.cells):
+            for value in gc.get_referents(cell):
+                if _can_record(type(value)) and id(cell) not in assigned:
+                    self._cells.add(id(cell))
+                    sources.append(value)
+        self._by_source = {id(each): Recording(each, watch) for each in sources}
+
+    def replay(self) -> None:
+        """Give the callback new stand-ins, for its next run."""
+        if not self._by_source:
+            return
+        stand_ins = {key: recording.replay() for key, recording in self._by_source.items()}
+        self._replaced = stand_ins.keys() & set(map(id, self._callback.arguments()))
+        if self._cells:
+            for each in self._callback.function, *self._callback.arguments():
+                stand_ins[id(each)] = self._with_stand_ins(each, stand_ins)
+        self._callback.stand_ins.clear()
+        self._callback.stand_ins.update(stand_ins)
+
+    def can_replay(self, value: object, top: object) -> bool:
+        """Tell whether an iterator gives the same items again. `top` is its variable's value."""
+        is_replaced = id(value) in self._replaced and top is value
+        return is_replaced and not self._by_source[id(value)].may_differ()
+
+    def go_on_in_the_closure(self) -> None:
+        """Let the closure's iterators go on where the latest attempt stopped."""
+        for key in self._by_source.keys() - set(map(id, self._callback.arguments())):
+            self._by_source[key].forget_what_was_read()
+
+    async def close(self) -> None:
+        for recording in self:
+            await recording.close()
+
+    def _with_stand_ins(self, value: Any, made: dict[int, Any]) -> Any:
+        """Copy a function whose closure leads to a source. Return any other value as is."""
+        if type(value) is MethodType:
+            function = self._with_stand_ins(value.__func__, made)
+            return value if function is value.__func__ else MethodType(function, value.__self__)
+        if id(value) in made or type(value) is not FunctionType or not value.__closure__:
+            return made.get(id(value), value)
+        made[id(value)] = value  # In case it leads back to itself.
+        cells = list(value.__closure__)
+        for index, cell in enumerate(value.__closure__):
+            for held in gc.get_referents(cell):
+                if id(cell) in self._cells:
+                    self._replaced.add(id(held))
+                elif id(held) in self._by_source:
+                    continue
+                new = self._with_stand_ins(held, made)
+                if new is not held:
+                    cells[index] = CellType(new)
+        if list(map(id, cells)) != list(map(id, value.__closure__)):
+            copy = FunctionType(
+                value.__code__, value.__globals__, value.__name__, value.__defaults__, tuple(cells)
+            )
+            copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__
+            made[id(value)] = copy
+        return made[id(value)]
+
+
+@dataclass(frozen=True)
+class _Raised:
+    error: Exception
+
+
+class Recording:
+    """The items that one source has given so far."""
+
+    def __init__(self, source: Any, watch: Watch) -> None:
+        self.source = source
+        self.items: list[Any] = []
+        self.lock = threading.RLock()
+        self.is_to_close = False  # Whether the latest attempt closed its replay.
+        self.watch = watch
+        self.position = 0  # How many items the latest attempt has read.
+        self._was_cut_off = False
+
+    def replay(self) -> object:
+        self.is_to_close, self.position = False, 0
+        return _AsyncReplay(self) if type(self.source) is AsyncGeneratorType else _Replay(self)
+
+    def forget_what_was_read(self) -> None:
+        del self.items[: self.position]
+
+    def may_differ(self) -> bool:
+        """Tell whether an item is itself one-shot, or is a buffer that the source reused."""
+        buffers = [id(item) for item in self.items if type(item) in (list, dict, set, bytearray)]
+        parts = [part for item in self.items for part in (item if type(item) is tuple else [item])]
+        is_reused = len(set(buffers)) < len(buffers) and type(self.source) not in _SELF_CONTAINED
+        return is_reused or any(map(is_one_shot, parts))
+
+    def must_read(self, position: int) -> bool:
+        if position >= len(self.items) and self._was_cut_off:
+            # Going on would make the input look shorter than it is.
+            raise TransactionUsageError(
+                "A generator that was passed to the callback was cut off in an earlier attempt, "
+                "and cannot give the rest of its items. Nothing was committed. Pass a list."
+            )
+        return position >= len(self.items)
+
+    def source_raised(self, error: BaseException) -> None:
+        """Keep an error of the source's own in the place of an item, and raise any other now."""
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            raise error
+        if not isinstance(error, Exception) or isinstance(error, Aborted) or is_interruption(error):
+            self._was_cut_off = True
+            raise error
+        self.items.append(_Raised(error))
+
+    def item(self, position: int) -> Any:
+        self.position = position + 1
+        item = self.items[position]
+        if type(item) is _Raised:
+            raise item.error
+        return item
+
+    async def close(self) -> None:
+        self.watch = nullcontext  # It leads back here, and a cycle would keep the items alive.
+        if self.is_to_close and type(self.source) is AsyncGeneratorType:
+            await self.source.aclose()
+        elif self.is_to_close and type(self.source) is GeneratorType:
+            self.source.close()
+
+
+class _Replay(Generator[Any, Any, Any]):
+    """What an attempt gets in place of an iterator: the recorded items, and then new ones."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._position = 0
+
+    def send(self, value: Any) -> Any:
+        recording, source = self._recording, self._recording.source
+        with recording.lock:
+            if recording.is_to_close:
+                raise StopIteration
+            if recording.must_read(self._position):
+                try:
+                    with recording.watch(recording):
+                        item = next(source) if value is None else source.send(value)
+                        recording.items.append(item)
+                except BaseException as error:
+                    recording.source_raised(error)
+            self._position += 1
+            return recording.item(self._position - 1)
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        self._recording.is_to_close = True
+        raise kind if value is None else value
+
+
+class _AsyncReplay(AsyncGenerator[Any, Any]):
+    """The same, for an async generator."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._position = 0
+
+    async def asend(self, value: Any) -> Any:
+        recording = self._recording
+        if recording.is_to_close:
+            raise StopAsyncIteration
+        if recording.must_read(self._position):
+            try:
+                with recording.watch(recording):
+                    recording.items.append(await recording.source.asend(value))
+            except BaseException as error:
+                recording.source_raised(error)
+        self._position += 1
+        return recording.item(self._position - 1)
+
+    async def athrow(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        self._recording.is_to_close = True
+        raise kind if value is None else value

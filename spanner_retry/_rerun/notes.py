@@ -1,0 +1,181 @@
+"""Noting the function's own data as an attempt begins: what may change, and what to do if it does.
+
+Each change that the survey found in the code becomes a `Rule`, on the objects that its path now
+leads to. Those are copied, and so is a part of whatever else the function was given.
+"""
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CellType
+from typing import Any, NamedTuple
+
+from .._core.runtime.objects import MISSING, container_base, fields_of, is_record, namespace_of
+from .code.binding import Objects, Role, is_data
+from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
+from .code.scanning import How
+from .copies import MOST_OBJECTS, Copies, by_class
+from .frameworks import note_for
+from .services import is_a_service, is_behind_a_service, is_built_to_share, ordinary_owners
+from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of, keeps_items_inside
+from .survey import Change, Survey, way_of
+
+
+class Treatment(enum.Enum):
+    PUT_BACK = enum.auto()
+    REFUSE = enum.auto()  # If it has changed, since we cannot put it back or must not.
+    LEAVE = enum.auto()
+
+
+class Rule(NamedTuple):
+    """What to do about one change in the code, on the objects that its path led to."""
+
+    change: Change
+    values: list[Any]  # All of one class.
+    part: object  # A key, the name of an attribute, or `EVERYTHING`.
+    treatment: Treatment
+    top: int  # The id of the variable's value.
+
+    def covers(self, part: object) -> bool:
+        return self.part is EVERYTHING or part is EVERYTHING or self.part == part
+
+    @property
+    def names_its_part(self) -> bool:
+        """Tell whether the code spells out the attribute or the key."""
+        part = self.change.part
+        return part != EVERY_ATTRIBUTE and getattr(part, "key", None) is not MISSING
+
+
+@dataclass(eq=False, repr=False)
+class Notes:
+    """The rules and the copies of one attempt."""
+
+    survey: Survey
+    objects: Objects
+    copies: Copies
+    is_a_frameworks: Callable[[object], bool]  # Such an object goes back with its request.
+    rules: list[Rule] = field(default_factory=list)
+    # The ids of what code that we do not read may get. That is the function's own data if the
+    # code may be the user's, its records if it is a library's, and also any shared list.
+    exposed: set[int] = field(default_factory=set)
+    exposed_to_a_library: set[int] = field(default_factory=set)
+    exposed_and_shared: set[int] = field(default_factory=set)
+    _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
+
+    def note_everything(self) -> None:
+        """Copy what the function may change, and then the rest of its data."""
+        self.copies.looks_around_waits = not self.survey.starts_unseen_work
+        self._note(self.objects, lambda _: True)
+        for path in self.survey.cells + self.survey.given:
+            self.copies.add_all(path, self.objects.at(path))
+
+    def note_items(self, iterator: object, items: list[Any]) -> None:
+        """Note an iterator's items, as if the function had been given a list."""
+        variables = [path for path in self.survey.given if self.objects.top(path) is iterator]
+        objects = self.objects.with_value(variables, items)
+        self._note(objects, lambda path: bool(path.steps) and objects.top(path) is items)
+
+    def only_overwrites(self, change: Change) -> bool:
+        """Tell whether the code assigns a part of an object without reading the object."""
+        is_read = change.is_read_first or way_of(change.path) in self.survey.inspected_first
+        return change.how is How.ASSIGNS and not is_read
+
+    def _note(self, objects: Objects, is_wanted: Callable[[Path], bool]) -> None:
+        # Attributes go first, since they tell which objects are data and not services.
+        for change in sorted(self.survey.changes, key=lambda each: type(each.part) is Item):
+            if is_wanted(change.path):
+                self._note_change(change, objects)
+        for path in filter(is_wanted, self.survey.exposed):
+            if not path.root.is_global:
+                self._note_exposed(path, objects)
+
+    def _note_exposed(self, path: Path, objects: Objects) -> None:
+        """Copy what is handed to code that we do not read."""
+        values = objects.sample(path)[:MOST_OBJECTS]
+        buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
+        self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
+        is_own = path.root.role is not Role.SHARED and not is_behind_a_service(path, objects)
+        if self.survey.exposed[path]:
+            self.exposed_and_shared |= self.copies.add_all(path, values)
+            if is_own:
+                self.exposed |= self.copies.add_all(
+                    path, values, lambda v: not is_a_service(v, path)
+                )
+        elif is_own:
+            records = [each for each in values if is_record(type(each))]
+            self.exposed_to_a_library |= self.copies.add_all(path, records, _is_data)
+
+    def _note_change(self, change: Change, objects: Objects) -> None:
+        path = change.path
+        values = objects.at(path)
+        owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
+        if owners and self.is_a_frameworks(owners[0]):  # An ORM's collection goes back with it.
+            values = [each for each in values if type(each) is container_base(type(each))]
+        self._add_rules(change, values, objects)
+        for length, step in enumerate(path.steps):
+            if type(step) is Item:  # A `defaultdict` adds what is asked for.
+                parents = objects.at(path.first(length))
+                adding = [each for each in parents if issubclass(type(each), defaultdict)]
+                self._add_rules(Change(path.first(length), step, How.CALLS), adding, objects)
+
+    def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
+        """Copy the objects on which one change may be made, and add a rule for each class."""
+        step = objects.with_its_key(change.part)
+        part = step.name if type(step) is Attribute else getattr(step, "key", MISSING)
+        part = EVERYTHING if part is MISSING or step == EVERY_ATTRIBUTE else part
+        is_an_attribute = type(step) is Attribute
+        is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
+        for kind, alike in by_class(values, lambda _: True).items():
+            alike = [each for each in alike if not self.is_a_frameworks(each)]
+            if not is_an_attribute and keeps_items_inside(kind):
+                inside = [inner for each in alike for inner in fields_of(each).values()]
+                self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)
+            is_visible = is_an_attribute or holds_items(kind)
+            if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
+                continue
+            treatment = self._treatment_of(change, kind, objects)
+            if is_an_attribute and treatment is Treatment.PUT_BACK:
+                self._assigned.update(map(id, alike))
+            if is_an_attribute and container_base(kind):
+                kind, alike = dict, list(map(namespace_of, alike))
+            if is_visible:
+                self.copies.add(kind, alike, is_limited=treatment is Treatment.LEAVE)
+            self.rules.append(Rule(change, alike, part, treatment, id(objects.top(change.path))))
+
+    def _treatment_of(self, change: Change, kind: type, objects: Objects) -> Treatment:
+        """Choose a treatment by who owns the data, and by whether we can write the class."""
+        path, keeper = change.path, keeper_of(kind)
+        if path.root.role is Role.SHARED or keeper is QUEUE:
+            return Treatment.LEAVE
+        if kind is CellType:  # A flag that is tested first may stand for something that was done.
+            return Treatment.REFUSE if change.is_read_first else Treatment.PUT_BACK
+        if type(change.part) is Attribute:
+            is_shared = _is_a_shared_attribute(change, kind, objects)
+            return Treatment.LEAVE if is_shared else Treatment.PUT_BACK
+        is_in_a_method = path.root.role is Role.RECEIVER
+        if is_behind_a_service(path, objects, set() if is_in_a_method else self._assigned):
+            return Treatment.LEAVE
+        if holds_items(kind) and keeper is not None and keeper.restore is not None:
+            return Treatment.PUT_BACK
+        is_a_cache = path.root.is_enclosed and not holds_items(kind)
+        if is_a_cache or keeps_items_inside(kind) or self.only_overwrites(change):
+            return Treatment.LEAVE
+        return Treatment.REFUSE
+
+
+def _is_data(value: object) -> bool:
+    return is_data(type(value))
+
+
+def _is_a_shared_attribute(change: Change, kind: type, objects: Objects) -> bool:
+    """Tell whether an assignment is to a service's state.
+
+    If the function makes it itself, and not through a method, that shows the object to be data.
+    """
+    path = change.path
+    if path.root.role is Role.RECEIVER:
+        return is_behind_a_service(Path(path.root, (*path.steps, change.part)), objects)
+    owners = ordinary_owners(path, objects)
+    # The binding of an ORM refuses to save such an instance twice changed.
+    return bool(owners and note_for(kind)) or any(map(is_built_to_share, owners))

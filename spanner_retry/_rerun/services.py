@@ -1,0 +1,78 @@
+"""Telling a service, which threads may share, from data that belongs to one call.
+
+A record, a container or a framework's object is always data. Any other object is *ordinary*. It is
+a service if the function has it in its closure, or if it holds a lock. What its own methods change
+is also left alone if it holds an iterator: that cannot go back, and half an object must not.
+"""
+
+from collections.abc import Set
+from types import CellType, SimpleNamespace
+
+from .._core.runtime.callables import cached_by_class, class_names
+from .._core.runtime.objects import fields_of
+from .code.binding import Objects, Role, is_a_librarys, is_data
+from .code.paths import Attribute, Path
+from .frameworks import is_a_file, note_for
+from .iterators import ENDLESS, is_one_shot
+from .states import keeps_items_inside
+
+_LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
+
+
+def ordinary_owners(path: Path, objects: Objects) -> list[object]:
+    """List the ordinary objects whose attributes a path goes through, one of each class."""
+    found: list[object] = []
+    for length, step in enumerate(path.steps):
+        if type(step) is Attribute:
+            owners = objects.sample(path.first(length))
+            samples = dict(zip(map(type, owners), owners, strict=True))
+            found += [owner for kind, owner in samples.items() if _is_ordinary(kind)]
+    return found
+
+
+def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozenset()) -> bool:
+    """Tell whether a path goes through a service whose id is not in `but_not`."""
+    owners = ordinary_owners(path, objects)
+    return any([is_a_service(each, path) for each in owners if id(each) not in but_not])
+
+
+def is_a_service(value: object, found_on: Path) -> bool:
+    """Tell whether to leave an object's state alone, given the path that led to the object."""
+    if not _is_ordinary(type(value)):
+        return False
+    is_in_a_method = found_on.root.role is Role.RECEIVER
+    if is_in_a_method and any(map(_may_run_out, fields_of(value).values())):
+        return True
+    return found_on.root.is_enclosed or is_built_to_share(value)
+
+
+def is_built_to_share(value: object) -> bool:
+    """Tell whether an object holds a lock, or is the application behind a request."""
+    held = [*fields_of(value).values(), *vars(type(value)).values()]
+    return any(map(_is_a_lock, set(map(type, held)))) or _is_an_application(type(value))
+
+
+def _may_run_out(value: object) -> bool:
+    return is_one_shot(value) and type(value) not in ENDLESS and not is_a_file(type(value))
+
+
+@cached_by_class
+def is_looked_into(kind: type) -> bool:
+    """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
+    is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
+    return (is_known or not is_a_librarys(kind)) and note_for(kind) is None
+
+
+@cached_by_class
+def _is_ordinary(kind: type) -> bool:
+    return not (is_data(kind) or note_for(kind) or "starlette.State" in class_names(kind))
+
+
+@cached_by_class
+def _is_a_lock(kind: type) -> bool:
+    return any([name.endswith(_LOCKS) for name in class_names(kind)])
+
+
+@cached_by_class
+def _is_an_application(kind: type) -> bool:
+    return "starlette.Starlette" in class_names(kind)

@@ -1,0 +1,159 @@
+"""What a function may use up, and refusing a rerun that would find an iterator or a file so.
+
+The survey says what the function's code loops over, reads from, or hands to a library. Before a
+rerun, each iterator among those must have been replayed, and each file must be back where it was.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._core.runtime.callables import printable
+from .._core.runtime.objects import everything_in, fields_of
+from .code.binding import Objects, Role
+from .code.paths import Attribute, Item, Path
+from .code.scanning import How
+from .files import FilePosition, is_readable
+from .frameworks import is_a_file, stream_of
+from .iterators import ENDLESS, Recordings, is_one_shot
+from .notes import Notes
+from .services import ordinary_owners
+from .states import EVERYTHING, changed_parts
+from .survey import Change, Survey, Touch, way_of
+from .verdict import CannotRerun
+
+_READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
+_DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
+
+
+def files_it_uses(survey: Survey, objects: Objects) -> list[tuple[Path, Any]]:
+    """List the readable streams that the function's code leads to, with any owner."""
+    found = [(path, stream_of(each)) for path in survey.used for each in _files_on(path, objects)]
+    return [(path, stream) for path, stream in found if is_readable(stream)]
+
+
+def files_behind_a_memo(notes: Notes) -> set[int]:
+    """Find the ids of the streams whose holder has kept a memo of what the attempt read.
+
+    After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
+    Call this once the function's data has gone back, since a memo that was undone does no harm.
+    """
+    survey, objects, holders = notes.survey, notes.objects, set()
+    for memo in [change for change in _assignments(survey) if change.is_read_first]:
+        for holder in _objects(memo.path, objects):
+            before = notes.copies.before.get(id(holder), {})
+            if {getattr(memo.part, "name", ""), EVERYTHING} & changed_parts(
+                before, fields_of(holder)
+            ):
+                holders.add(id(holder))
+    found = set[int]()
+    for path in survey.used:
+        is_held = path.steps and not holders.isdisjoint(map(id, _objects(path.first(-1), objects)))
+        if is_held and not _is_its_own(path, objects):
+            found.update(id(stream_of(each)) for each in _objects(path, objects))
+    return found
+
+
+def check_nothing_is_spent(
+    notes: Notes, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
+) -> None:
+    """Raise `CannotRerun` if the attempt has read something that cannot be read again.
+
+    `files` are those that were noted, by id, and `rewound` has ids too.
+    """
+    survey, objects = notes.survey, notes.objects
+    is_fine = rewound | _started_anew(survey, objects)
+    for path, value in _consumed(survey, objects, files):
+        stream = stream_of(value)
+        noted = files.get(id(stream))
+        if stream is None:
+            is_spent = is_one_shot(value) and not recordings.can_replay(value, objects.top(path))
+        elif is_readable(stream):
+            is_spent = id(stream) not in is_fine and (noted is None or not noted.is_where_it_was())
+        else:  # If the attempt has closed it, only a memo can do without it.
+            is_spent = noted is not None and noted.was_readable and not noted.is_behind_a_memo
+        if is_spent:
+            raise CannotRerun(
+                f"An aborted attempt may have used up a {printable(type(value).__name__)} in "
+                f"`{printable(path.root.name)}`, which cannot be read again as it was",
+                "Read it into a list before the call, or open it inside the function",
+            )
+
+
+def _consumed(
+    survey: Survey, objects: Objects, files: Mapping[int, FilePosition]
+) -> list[tuple[Path, Any]]:
+    """List the files and iterators that the function may read, and does not make anew."""
+    found = [(path, each) for path in survey.loops for each in _objects(path, objects)]
+    for path, names, method_call, _ in survey.touches:
+        if method_call is not None:
+            [method] = names
+            if method.startswith(_READS if _is_its_own(path, objects) else "read"):
+                found += [(path, each) for each in _objects(path, objects)]
+        elif _is_its_own(path, objects):
+            found += [(path, each) for each in everything_in(_objects(path, objects))]
+        else:
+            values = _objects(path, objects)
+            found += [(path, each) for each in values if _is_drained(each, names, files)]
+    kinds = {type(each): each for _, each in found}
+    one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
+    anew = [change for change in _assignments(survey) if not change.is_read_first]
+    made_anew = {way_of(change.path.then(change.part) or change.path) for change in anew}
+    return [
+        (path, each)
+        for path, each in found
+        if type(each) in one_shots
+        if _is_its_own(path, objects) or not (type(each) in ENDLESS or way_of(path) in made_anew)
+    ]
+
+
+def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
+    """Tell whether a function with a name in `by` is likely to use up a shared source.
+
+    `next` only draws from an iterator, as from a source of ids, and a constructor only keeps it.
+    A file that has grown is a log.
+    """
+    stream = stream_of(shared)
+    if stream is None:
+        return _DRAINS_NOTHING.isdisjoint(by)
+    return id(stream) not in files or not files[id(stream)].was_written()
+
+
+def _started_anew(survey: Survey, objects: Objects) -> set[int]:
+    """Find the ids of the streams that the function seeks in before its first read."""
+    is_first_moved: dict[int, bool] = {}
+    for touch in sorted(survey.touches, key=lambda touch: touch.order):
+        moves = _goes_to_a_fixed_position(touch)
+        reads = [name for name in touch.names - {"readable"} if name.startswith(_READS)]
+        if moves or reads or touch.method_call is None:
+            for each in _files_on(touch.path, objects):
+                is_first_moved.setdefault(id(stream_of(each)), moves)
+    return {key for key, moves in is_first_moved.items() if moves}
+
+
+def _goes_to_a_fixed_position(touch: Touch) -> bool:
+    if touch.method_call is None or touch.names.isdisjoint(["seek", "truncate"]):
+        return False
+    arguments = [path.steps[-1] if path.steps else path.root for path in touch.method_call.passed]
+    return {"SEEK_CUR", Attribute("SEEK_CUR")}.isdisjoint(arguments)
+
+
+def _assignments(survey: Survey) -> list[Change]:
+    return [c for c in survey.changes if type(c.part) is Attribute and c.how is How.ASSIGNS]
+
+
+def _files_on(path: Path, objects: Objects) -> list[Any]:
+    """List the files and uploads on a path, if its first few objects include one."""
+    kinds = set(map(type, objects.some_at(path)))
+    return _objects(path, objects) if any(map(is_a_file, kinds)) else []
+
+
+def _objects(path: Path, objects: Objects) -> list[Any]:
+    """List what is on a path. Of a shared container, which may be large, only a few items."""
+    if path.root.role is Role.SHARED and Item in map(type, path.steps):
+        return objects.some_at(path)
+    return objects.at(path)
+
+
+def _is_its_own(path: Path, objects: Objects) -> bool:
+    """Tell whether a path starts at the function's own data and passes no ordinary object."""
+    return path.root.role is not Role.SHARED and not ordinary_owners(path, objects)

@@ -1,0 +1,209 @@
+"""Copying what one object holds, comparing two such copies, and putting one back in place.
+
+A state is a dict or a list of references, or a `range` where we keep only a length. We compare the
+references, and write only to cells, built-in containers, `__dict__` and slots. So none of the
+user's code runs here.
+"""
+
+import asyncio
+import io
+import queue
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Callable, Collection
+from decimal import Decimal
+from types import CellType, ModuleType
+from typing import Any, NamedTuple
+
+from .._core.runtime.callables import cached_by_class, class_names
+from .._core.runtime.interruptions import ignoring
+from .._core.runtime.objects import (
+    MISSING,
+    SCALARS,
+    container_base,
+    fields_of,
+    has_a_namespace,
+    inner_namespaces,
+    namespace_of,
+    slots_of,
+)
+
+Parts = Collection[Any]  # Keys, or names of attributes.
+EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
+
+_MUTATORS = "__setitem__", "__delitem__", "append", "add", "pop"
+_FIELDS_SET = "__pydantic_fields_set__"
+
+
+class Keeper(NamedTuple):
+    """How the state of one kind of object is copied, and put back if it can be."""
+
+    copy: Callable[[Any], Any]
+    restore: Callable[[Any, Any, Parts], None] | None
+
+
+def is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
+
+
+def is_a_number(value: object) -> bool:
+    return type(value) in (int, float, Decimal)
+
+
+def changed_parts(one: Any, other: Any) -> set[Any]:
+    """Find the keys under which two states differ. For sequences, that is `EVERYTHING` or none."""
+    is_alike = len(one) == len(other) and (type(one) is range or all(map(is_same, one, other)))
+    if not (isinstance(one, dict) and isinstance(other, dict)):
+        return set() if is_alike else {EVERYTHING}
+    if is_alike:  # The keys are the same, so the user's `__hash__` runs only for a changed item.
+        triples = zip(one, one.values(), other.values(), strict=True)
+        return {key for key, old, new in triples if not is_same(old, new)}
+    keys = one.keys() | other.keys()
+    changed = {key for key in keys if not is_same(one.get(key, MISSING), other.get(key, MISSING))}
+    return changed or keys  # If no value has changed, their order has.
+
+
+def size_of(value: Any) -> int:
+    """Count a container's items. Any other object counts as empty."""
+    base = container_base(type(value))
+    return 0 if base is None else int(base.__len__(value))
+
+
+def _copy_items(container: Any) -> Any:
+    base: Any = container_base(type(container)) or bytearray
+    if base in (dict, OrderedDict):
+        return dict(base.items(container))
+    items = list(base.__iter__(container))
+    return sorted(items, key=id) if base is set else items
+
+
+def replace_items(container: Any, old: list[Any], new: list[Any]) -> None:
+    """Replace a sequence's or a set's items, and keep any that another thread has just added.
+
+    It uses the built-in type's own methods, which a subclass does not take for a change.
+    """
+    base = container_base(type(container)) or bytearray
+    if base is set:
+        set.difference_update(container, old)
+        set.update(container, new)
+    elif base is deque:
+        for _ in range(min(len(old), size_of(container))):
+            deque.popleft(container)
+        deque.extendleft(container, reversed(new))
+    else:
+        base.__setitem__(container, slice(len(old)), new)
+
+
+def _restore_items(container: Any, state: Any, keys: Parts) -> None:
+    """Put back a sequence's items, or a dict's items under `keys`."""
+    base, now = container_base(type(container)), _copy_items(container)
+    if type(now) is list:
+        replace_items(container, now, state)
+        return
+    for key in keys:
+        if key in state:
+            base.__setitem__(container, key, state[key])
+        else:
+            base.pop(container, key, None)
+    order = [key for key in base.keys(container) if key in state]
+    if order != [key for key in state if base.__contains__(container, key)]:
+        for key in state:  # A key that was removed has lost its place.
+            with ignoring(KeyError):
+                base.__setitem__(container, key, base.pop(container, key))
+
+
+class _Fields(dict[str, Any]):
+    """The attributes of an object that keeps some in inner dicts, as a pydantic model does."""
+
+    were_set: set[str]
+
+
+def _copy_inner_fields_too(value: object) -> _Fields:
+    fields = _Fields(namespace_of(value))
+    for namespace in inner_namespaces(value):
+        fields.update(namespace)
+    fields.were_set = set(fields_of(value).get(_FIELDS_SET, ()))
+    return fields
+
+
+def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
+    """Put back the named attributes, past any setter."""
+    slots, are_set = slots_of(type(value)), fields_of(value).get(_FIELDS_SET, set())
+    for name in names:
+        namespace = [*[n for n in inner_namespaces(value) if name in n], namespace_of(value)][0]
+        if name in slots and name in state:
+            slots[name].__set__(value, state[name])
+        elif name in slots:
+            with ignoring(AttributeError):
+                slots[name].__delete__(value)
+        elif name in state:
+            namespace[name] = state[name]
+        else:
+            namespace.pop(name, None)
+        (are_set.add if name in getattr(state, "were_set", ()) else are_set.discard)(name)
+
+
+def _copy_cell(cell: CellType) -> dict[str, Any]:
+    with ignoring(ValueError):  # It is empty.
+        return {"": cell.cell_contents}
+    return {}
+
+
+def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
+    if state:
+        cell.cell_contents = state[""]
+    else:
+        del cell.cell_contents
+
+
+def _copy_buffer(stream: Any) -> dict[str, Any]:
+    return {} if stream.closed else {"": stream.getvalue()}
+
+
+def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
+    """Put back a buffer's contents. The position goes back with every other file's."""
+    if state and not stream.closed:
+        stream.seek(0)
+        stream.truncate()
+        stream.write(state[""])
+
+
+ITEMS = Keeper(_copy_items, _restore_items)
+LENGTH = Keeper(lambda each: range(size_of(each)), None)
+BUFFER = Keeper(_copy_buffer, _restore_buffer)
+QUEUE = Keeper(lambda each: range(each.qsize()), None)
+_BY_CLASS: dict[type, Keeper] = {
+    dict: ITEMS._replace(copy=dict.copy),
+    list: ITEMS._replace(copy=list.copy),
+    bytearray: ITEMS,
+    CellType: Keeper(_copy_cell, _restore_cell),
+    io.BytesIO: BUFFER,
+    io.StringIO: BUFFER,
+}
+
+
+@cached_by_class
+def keeper_of(kind: type) -> Keeper | None:
+    """Choose how to copy an instance of a class, or return `None` if we can see nothing change."""
+    if kind in _BY_CLASS or issubclass(kind, type | ModuleType | tuple | frozenset):
+        return _BY_CLASS.get(kind)
+    if issubclass(kind, queue.Queue | queue.SimpleQueue | asyncio.Queue):
+        return QUEUE
+    if container_base(kind):
+        # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
+        owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
+        is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
+        return ITEMS if is_plain else ITEMS._replace(restore=None)
+    if not {"pydantic.BaseModel", "starlette.State"}.isdisjoint(class_names(kind)):
+        return Keeper(_copy_inner_fields_too, _restore_fields)
+    return Keeper(fields_of, _restore_fields) if has_a_namespace(kind) or slots_of(kind) else None
+
+
+def holds_items(kind: type) -> bool:
+    """Tell whether we copy the items of a class's instances, and not their attributes."""
+    return bool(container_base(kind)) or kind in _BY_CLASS or keeper_of(kind) is QUEUE
+
+
+@cached_by_class
+def keeps_items_inside(kind: type) -> bool:
+    """Tell whether a class may keep its items in a container among its attributes."""
+    return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)

@@ -1,0 +1,270 @@
+"""What a callback's code may do to the objects that it was given, or that it shares.
+
+Its own code includes the user's helpers that it hands those objects to. The result is a list of
+paths, and no object is looked at that none of them leads to.
+"""
+
+import builtins
+from typing import NamedTuple
+
+from .._core.runtime.interruptions import ignoring
+from .code.binding import Lookup, Role
+from .code.paths import ANY, EACH, EVERY_ATTRIBUTE, WHOLE, Attribute, Item, Path, Step
+from .code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallSite, How, Store
+from .code.scopes import Arguments, Scope, Walk
+
+# Functions of the standard library that change their first argument.
+_ASSIGNS = {"setattr", "delattr", "__setattr__"}
+_TAKES = {"heappop", "heapreplace", "heappushpop"}
+_CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right", *_TAKES}
+_TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
+_ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
+# These have a thread or the loop run the function's own code, and make no `Child` of that.
+_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
+_LEADS_ANYWHERE = {"getattr", "vars"}  # Of the builtins.
+_BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
+_DEEPEST_IN_GLOBALS = 2
+_NEAREST_CALLS = 50
+
+Order = tuple[int, ...]  # The numbers of the calls that lead to a step. It sorts as they would run.
+Way = tuple[object, tuple[Step, ...]]
+
+
+class Change(NamedTuple):
+    """`part` is the attribute or the item that is changed, of each object on the path."""
+
+    path: Path
+    part: Step
+    how: How
+    order: Order = ()
+    takes: bool = False  # Whether it may take items out.
+    clears: bool = False  # Whether it is sure to take them all out.
+    is_read_first: bool = False  # Whether the code looks at that part before it changes it.
+
+
+class Touch(NamedTuple):
+    """A call of a method of the object on a path, or else of a function that is handed it."""
+
+    path: Path
+    names: frozenset[str]
+    method_call: CallSite | None
+    order: Order
+
+
+class Survey:
+    """The paths that one callback may change, call or hand on. It serves many calls."""
+
+    def __init__(self) -> None:
+        self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
+        self.cells: list[Path] = []  # Of the closures that are the function's own.
+        self.changes: list[Change] = []  # Those of cells too.
+        self.context_variables: list[Path] = []  # What it calls `set` on.
+        self.starts_unseen_work = False  # Then a change during a wait may be its own.
+        self.loops: list[Path] = []
+        self.touches: list[Touch] = []
+        self.inspected_first: set[Way] = set()  # What it looks into before it changes that.
+        # What goes to code that we do not read. True if that may be the user's own code.
+        self.exposed: dict[Path, bool] = {}
+        self.used: list[Path] = []  # Where a file that it reads may be.
+        # Where a framework's object of its own may be. True if any of the items there may be one.
+        self.reached: dict[Path, bool] = {}
+
+
+def way_of(path: Path) -> Way:
+    """Return a key that is equal for two bound paths to one place, from any functions."""
+    return path.root.source, path.steps
+
+
+def survey_code(walk: Walk) -> Survey:
+    """Survey a function, or assume the worst if its code is unreadable or too long."""
+    walk.follows_constructors = True
+    with ignoring(Exception):
+        return _Surveyor(walk).read()
+    # Only the nearest calls are looked up again, to tell when another reading may fare better.
+    walk.shapes = dict(list(walk.shapes.items())[:_NEAREST_CALLS])
+    return survey_without_code(walk)
+
+
+def survey_without_code(walk: Walk) -> Survey:
+    """Take all that a function was given to be in the hands of code that we have not read."""
+    surveyor = _Surveyor(Walk(walk.objects))
+    surveyor.hand_on(surveyor.survey.given, frozenset(), is_unknown=True)
+    surveyor.survey.exposed |= dict.fromkeys(surveyor.survey.cells, True)
+    return surveyor.finish()
+
+
+class _Surveyor:
+    """Fills in a `Survey`, one function after another."""
+
+    def __init__(self, walk: Walk) -> None:
+        self.survey = Survey()
+        self._walk = walk
+        self._scopes: list[Scope] = []
+        self._called_at: dict[Scope, Order] = {}
+        self._order: Order = ()  # Of the step that is being read.
+        self._read_first: set[Way] = set()
+        self._add(walk.outermost())
+        given = walk.arguments.paths()
+        for scope in self._scopes:
+            given += [path for paths in scope.parameters.values() for path in paths]
+        self.survey.given += [path.first(0) for path in given if path.root.role is not Role.NOTHING]
+
+    def read(self) -> Survey:
+        for scope in self._scopes:  # It grows meanwhile.
+            self._read(scope)
+        if not self._scopes:  # The callback itself is a library's.
+            self.hand_on(self.survey.given, frozenset(), is_unknown=False)
+        return self.finish()
+
+    def finish(self) -> Survey:
+        """Work out what can be told only once every function has been read."""
+        survey = self.survey
+        changes = [each for each in survey.changes if _is_from_outside(each.path)]
+        survey.changes = sorted(map(self._with_its_reads, changes), key=lambda each: each.order)
+        survey.touches = [each for each in survey.touches if _is_from_outside(each.path)]
+        used = [*survey.loops, *[each.path for each in survey.touches]]
+        for path, is_unknown in survey.exposed.items():
+            if path.root.role is Role.SHARED:
+                used += filter(None, [path.then(EACH)])
+                if is_unknown and not path.root.is_global:
+                    used += filter(None, [path.then(EVERY_ATTRIBUTE)])
+        survey.used = list(dict.fromkeys(used))
+        reached = {each.path: each.method_call is not None for each in survey.touches}
+        for path in [change.path for change in survey.changes]:
+            reached |= {path.first(end + 1): True for end in range(len(path.steps))}
+        own = [path for path in reached if path.steps and path.root.role is Role.GIVEN]
+        survey.reached = {path: reached[path] for path in own}
+        survey.given = list(dict.fromkeys(survey.given))
+        return survey
+
+    def hand_on(self, passed: list[Path], names: frozenset[str], *, is_unknown: bool) -> None:
+        """Record that code which we do not read gets the objects on the paths."""
+        if names.isdisjoint(_ONLY_LOOKS):
+            for path in [path._replace(wraps=0) for path in passed]:
+                self._expose(path, is_unknown)
+                self.survey.touches.append(Touch(path, names, None, self._order))
+
+    def _expose(self, path: Path, is_unknown: bool) -> None:
+        if _is_from_outside(path):
+            self.survey.exposed[path] = is_unknown or self.survey.exposed.get(path, False)
+
+    def _with_its_reads(self, change: Change) -> Change:
+        if type(change.part) is Item:
+            is_read = way_of(change.path) in self.survey.inspected_first
+        else:
+            is_read = way_of(change.path.then(change.part) or change.path) in self._read_first
+        return change._replace(is_read_first=change.is_read_first or is_read)
+
+    def _add(self, scopes: list[Scope]) -> None:
+        """Queue the functions that the current step calls."""
+        for scope in scopes:
+            if scope in self._called_at:
+                continue
+            self._called_at[scope] = self._order
+            self._scopes.append(scope)
+            if scope.closure_role is Role.GIVEN:
+                self.survey.given += scope.bound(map(Path, scope.cells))
+                self.survey.cells += [cell for name, cell in scope.cells.items() if name != "self"]
+
+    def _read(self, scope: Scope) -> None:
+        """Add what one function does, and queue its callees among the user's functions."""
+        survey, uses = self.survey, scope.uses
+        self._read_first.update(map(way_of, scope.bound(uses.read_first)))
+        survey.inspected_first.update(map(way_of, scope.bound(uses.inspected_first | uses.loops)))
+        for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
+            is_tested = name in uses.tested_first
+            change = Change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
+            survey.changes.append(change)
+        for store in uses.stores:
+            self._order = *self._called_at[scope], store.number
+            self._read_store(scope, store)
+        for number, call in uses.calls.items():
+            self._order = *self._called_at[scope], number
+            self._read_call(scope, number, call)
+        loops = [path for path in scope.bound(uses.loops) if not path.wraps]
+        for path in [path for path in loops if path.root.role is not Role.NOTHING]:
+            survey.loops += [path] if _is_from_outside(path) else []
+            for method in "__iter__", "__aiter__":
+                self._add(scope.enter_method(Lookup(path, method), Arguments()))
+
+    def _read_store(self, scope: Scope, store: Store) -> None:
+        """Add one change, or else queue the setter of the property that is assigned."""
+        part = scope.bound_step(store.part)
+        takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
+        clears = part == WHOLE and not store.is_conditional
+        for path in scope.bound([store.path]):
+            setters = []
+            if type(part) is Attribute:
+                setters = scope.enter_method(Lookup(path, part.name, None, "fset"), Arguments())
+            self._add(setters)
+            if not setters:
+                change = Change(path, part, store.how, self._order, takes, clears)
+                self.survey.changes.append(change)
+
+    def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
+        """Add what one call may change. Queue the callee, or else expose the arguments."""
+        names = call.names
+        self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
+        passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
+        receivers = scope.receivers(call)
+        methods = [(path, method) for path, method in receivers if method]
+        if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
+            used = [path._replace(wraps=0) for path in passed if not path.root.is_global]
+            self.survey.touches += [Touch(path, names, None, self._order) for path in used]
+            return
+        for path, method in methods:
+            self._note_method(path, method, call)
+        if call.args and not names.isdisjoint(_ASSIGNS | _CHANGES):
+            part = EVERY_ATTRIBUTE if names & _ASSIGNS else ANY
+            for path in scope.bound(call.args[0]):
+                change = Change(path, part, How.CALLS, self._order, bool(names & _TAKES))
+                self.survey.changes.append(change)
+        # A global that is passed nothing can lead only to what is shared. That is seldom far.
+        is_worth_following = call.passed or scope.depth < _DEEPEST_IN_GLOBALS
+        if not is_worth_following and all([path.root.is_global for path, _ in receivers]):
+            return
+        callees = scope.callees(number)
+        self._add(callees)
+        if number in scope.followed:
+            return
+        is_unknown = bool(callees) or self._is_unknown(scope, call)  # A constructor may keep it.
+        for path, _ in methods:
+            self._expose(path, is_unknown)
+        self.hand_on(passed, frozenset(["__init__"]) if callees else names, is_unknown=is_unknown)
+        self._read_functions_passed(scope, number, call)
+
+    def _is_unknown(self, scope: Scope, call: CallSite) -> bool:
+        """Tell whether a call that was not followed may still run the user's code."""
+        if call.method in _BUILT_IN_METHODS:
+            return False
+        answers = map(self._walk.objects.look_up, scope.lookups(call))
+        if any([answer.others or answer.users for answer in answers]):
+            return False
+        is_a_builtin = not call.method and call.names <= vars(builtins).keys()
+        return not (is_a_builtin and call.names) or not call.names.isdisjoint(_LEADS_ANYWHERE)
+
+    def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
+        """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
+        if call.names & _ONLY_LOOKS or scope.uses.builds_a_hook(number):
+            return
+        for path in call.passed:
+            callback = call.callback(path)
+            for receiver, method in scope.receivers(callback):
+                if method in CHANGING_METHODS or method.startswith("read"):
+                    self._note_method(receiver, method, callback)
+            self._add(scope.callees_of(callback))
+
+    def _note_method(self, path: Path, method: str, call: CallSite) -> None:
+        is_of_a_queue = method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args)
+        if method in CHANGING_METHODS or is_of_a_queue:
+            takes = is_of_a_queue or method in TAKING_METHODS
+            clears = method == "clear" and not call.is_conditional
+            self.survey.changes.append(Change(path, ANY, How.CALLS, self._order, takes, clears))
+        if method == "set":
+            self.survey.context_variables.append(path)
+        self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
+
+
+def _is_from_outside(path: Path) -> bool:
+    """Tell whether a path leads to neither an object nor a container that the function makes."""
+    return path.root.built_from is None and not path.wraps

@@ -1,0 +1,211 @@
+"""Deciding, before a rerun, what goes back and what stays, or that there can be no rerun.
+
+The rules say what the function's code may change, and the copies say what did change. A part goes
+back only if the two agree, and nothing shows that someone else changed it.
+"""
+
+import sys
+from collections import Counter, defaultdict, deque
+from types import CellType
+from typing import Any
+
+from .._core.runtime.callables import printable
+from .._core.runtime.objects import container_base, member_of
+from .code.binding import is_data
+from .code.paths import Item, Path
+from .code.scanning import How
+from .copies import Difference, are_of_numbers
+from .frameworks import note_for
+from .notes import Notes, Rule, Treatment
+from .states import EVERYTHING, holds_items
+
+RETURN_IT = "Return the new value from the function instead, or undo the change in after_rollback()"
+
+
+class CannotRerun(Exception):
+    """The problem, and the fix."""
+
+
+class Verdict:
+    """What becomes of the changes that one attempt made. Making one changes nothing.
+
+    `shared` has the ids of what overlapping calls hold too, and `left_to_a_hook` those of what an
+    `after_rollback` hook was given.
+    """
+
+    def __init__(
+        self, notes: Notes, shared: set[int], left_to_a_hook: set[int], *, may_undo: bool
+    ) -> None:
+        self.undos: list[Difference] = []
+        self.stayed: list[Difference] = []  # Whoever changed it.
+        self.own_that_stayed: list[Difference] = []
+        self.given = notes.copies.before.keys()  # The ids of all that was copied.
+        self._notes = notes
+        self._not_its_own = shared | left_to_a_hook
+        self._differences = notes.copies.differences()
+        self._rules: dict[int, list[Rule]] = defaultdict(list)  # By the id of an object.
+        for rule in notes.rules:
+            for value in rule.values:
+                self._rules[id(value)].append(rule)
+        by_others = notes.copies.changed_by_others()
+        self.had_company = not are_of_numbers(by_others.values())
+        for key, found in self._differences.items():
+            rules = self._rules[key]
+            path = rules[0].change.path if rules else notes.copies.paths[key]
+            difference = found._replace(name=_quoted(path))
+            holders = {key, *([rule.top for rule in rules] or [id(notes.objects.top(path))])}
+            if holders.isdisjoint(left_to_a_hook):
+                anothers = by_others[key].parts if key in by_others else set()
+                is_shared = EVERYTHING in anothers or not holders.isdisjoint(shared)
+                is_shared |= not self._may_be_its_own(difference.value)
+                self._divide(difference, difference.parts if is_shared else anothers, may_undo)
+
+    def check(self) -> None:
+        """Raise `CannotRerun` if something stayed changed that the rerun may well depend on."""
+        for rule in self._notes.rules:
+            if rule.treatment is not Treatment.LEAVE and rule.top not in self._not_its_own:
+                self._check_is_visible(rule)
+        for difference in self.stayed:
+            was_taken = self._was_swapped if difference.is_keyed else self._was_drained
+            if was_taken(difference):
+                raise _was_taken(difference.name)
+        for difference in self.own_that_stayed:
+            self._check_may_stay(difference)
+
+    def is_a_sum(self, value: object, part: object) -> bool:
+        """Tell whether the code changes a part of an argument only by `+=` or the like."""
+        rules = [r for r in self._rules[id(value)] if r.treatment is not Treatment.LEAVE]
+        changes = [rule.change for rule in rules if rule.covers(part)]
+        hows = {change.how for change in changes if not change.path.root.is_enclosed}
+        return How.ASSIGNS not in hows and not hows.isdisjoint([How.AUGMENTS, How.IN_PLACE])
+
+    def _may_be_its_own(self, value: object) -> bool:
+        """Tell whether the code may have changed an object, or nothing else can have."""
+        notes, key = self._notes, id(value)
+        is_exposed = key in notes.exposed or key in notes.exposed_to_a_library
+        return bool(self._rules[key]) or is_exposed or notes.copies.is_watched(value)
+
+    def _divide(self, difference: Difference, anothers: set[Any], may_undo: bool) -> None:
+        """Decide which changed parts of one object go back, and which stay."""
+        undone, guessed, own = set(), set(), difference.parts - anothers
+        # Once another thread has changed one key, a rule for any key may be about theirs.
+        rules = self._rules[id(difference.value)]
+        rules = [rule for rule in rules if not (anothers and rule.part is EVERYTHING)]
+        for part in own if may_undo and difference.keeper.restore else ():
+            fitting = [rule for rule in rules if rule.covers(part)]
+            treatments = {rule.treatment for rule in fitting}
+            if Treatment.PUT_BACK in treatments and Treatment.REFUSE not in treatments:
+                undone.add(part)
+                named = [rule.names_its_part for rule in fitting]
+                is_named = any(named) if difference.is_keyed else all(named)
+                if not (is_named or fitting[0].change.clears):
+                    guessed.add(part)
+        if undone:
+            self.undos.append(difference._replace(parts=undone, guessed=guessed))
+        if difference.parts - undone:
+            self.stayed.append(difference.at(difference.parts - undone))
+        if own - undone:
+            self.own_that_stayed.append(difference.at(own - undone))
+
+    def _check_is_visible(self, rule: Rule) -> None:
+        """Refuse if the code reads and then changes a part that only its object can reach."""
+        value = rule.values[0]
+        if holds_items(type(value)) or self._notes.only_overwrites(rule.change):
+            return
+        fields = [*self._notes.copies.before.get(id(value), ())]
+        fields += self._differences[id(value)].after if id(value) in self._differences else ()
+        is_hidden = rule.part not in fields and _may_hide(type(value), str(rule.part))
+        if is_hidden or type(rule.change.part) is Item:
+            raise _cannot_undo(_quoted(rule.change.path))
+
+    def _was_drained(self, difference: Difference) -> bool:
+        """Tell whether the attempt took items out of a shared list, and they are still out."""
+        before, now = difference.before, difference.now()
+        changes = [rule.change for rule in self._rules[id(difference.value)]]
+        takes = [change.part for change in changes if change.takes]
+        if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
+            return bool(takes and _lost(before, difference.after)) and _has_only_lost(before, now)
+        return bool(_lost(before, difference.after) & _lost(before, now))
+
+    def _was_swapped(self, difference: Difference) -> bool:
+        """Tell whether the attempt took items, as `batch, self.todo = self.todo, []` does."""
+        rules, now = self._rules[id(difference.value)], difference.now()
+        for part in {rule.part for rule in rules if rule.change.is_read_first} & difference.parts:
+            old, new = difference.before.get(part), now.get(part)
+            items = self._notes.copies.before.get(id(old), old)
+            if {type(old), type(new)} <= {list, deque} and _has_only_lost([*items], [*new]):
+                return True
+        return False
+
+    def _check_may_stay(self, difference: Difference) -> None:
+        """Refuse a change that a rule forbids, or that unread code may have made."""
+        value, rules = difference.value, self._rules[id(difference.value)]
+        is_refused = any([r.treatment is Treatment.REFUSE for r in rules])
+        if is_refused and type(value) is CellType:
+            raise CannotRerun(
+                f"An aborted attempt tested {difference.name} and then assigned it, and may or "
+                "may not mean to keep that, so it cannot be run again",
+                RETURN_IT,
+            )
+        parts = [part for part in difference.parts if not any([r.covers(part) for r in rules])]
+        parts = [part for part in parts if not _is_a_memo(difference, part)]
+        notes, key = self._notes, id(value)
+        is_public = any([_is_public(value, part) for part in parts])
+        is_by_a_library = is_public and key in notes.exposed_to_a_library
+        if is_refused or is_by_a_library or (parts and key in notes.exposed):
+            raise _cannot_undo(difference.name)
+        is_a_shared_list = parts == [EVERYTHING] and key in notes.exposed_and_shared
+        if is_a_shared_list and _has_only_lost(difference.before, difference.after):
+            raise _was_taken(difference.name)
+
+
+def _lost(before: Any, after: Any) -> set[int]:
+    """Return the ids of the items that a sequence has lost. If only lengths are known, any id."""
+    if type(before) is range:
+        return {0} if len(after) < len(before) else set()
+    return set(Counter(map(id, before)) - Counter(map(id, after)))
+
+
+def _has_only_lost(before: Any, after: Any) -> bool:
+    return bool(_lost(before, after)) and not _lost(after, before)
+
+
+def _may_hide(kind: type, name: str) -> bool:
+    """Tell whether an attribute may be kept elsewhere than among its object's fields."""
+    if note_for(kind) or str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
+        return False
+    has_its_own_way = member_of(kind, "__setattr__") is not object.__setattr__ and not is_data(kind)
+    return has_its_own_way or hasattr(type(member_of(kind, name)), "__set__")
+
+
+def _is_public(owner: object, part: object) -> bool:
+    return bool(container_base(type(owner))) or not str(part).startswith("_")
+
+
+def _is_a_memo(difference: Difference, part: object) -> bool:
+    """Tell whether a private attribute, or a `cached_property`, has been filled in."""
+    value = difference.value
+    if holds_items(type(value)) or difference.before.get(part) is not None:
+        return False
+    return not _is_public(value, part) or hasattr(member_of(type(value), str(part)), "__get__")
+
+
+def _quoted(path: Path) -> str:
+    return f"`{printable(path.root.name)}`" if path.root.name else "an argument"
+
+
+def _cannot_undo(name: str) -> CannotRerun:
+    return CannotRerun(
+        f"An aborted attempt may have changed {name} in a way that we cannot undo, so it cannot "
+        "be run again",
+        RETURN_IT,
+    )
+
+
+def _was_taken(name: str) -> CannotRerun:
+    return CannotRerun(
+        f"An aborted attempt took items out of a list or a queue in {name}, which is shared, so a "
+        "rerun would not find them",
+        "Take them out before the call, and pass them as an argument. Or put them back in "
+        "after_rollback()",
+    )

@@ -1,0 +1,285 @@
+"""What an annotation allows at each place in a value.
+
+Nothing is resolved until it is needed. So a plain value costs nothing, and a function may have
+other annotations that only a type checker can resolve.
+"""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from types import NoneType, UnionType
+from typing import Any, NamedTuple
+
+from .._core.runtime.callables import annotations_of, cached_by_class, innermost, signature_of
+from .._core.runtime.interruptions import ignoring, raise_if_interruption
+from .._core.runtime.objects import MISSING, is_record
+from . import scalars
+from .objects import pydantic_fields
+
+RETURN = "return"  # In place of a parameter's name.
+_SELF = "<Self>"  # Among the local names of a field's annotation, its class.
+_BUILT_IN = NoneType, bool, int, str, list, tuple, dict, set, frozenset
+_WRAPPERS = "Annotated", "Final", "ClassVar", "Required", "NotRequired", "ReadOnly"
+
+
+class AnnotationMismatch(ValueError):
+    """A stored value and today's annotation do not fit. The text holds none of the value."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(problem)
+        self.fix = fix
+
+
+class Hint(NamedTuple):
+    """An annotation as it was written, with the names by which a string in it is resolved."""
+
+    written: Any
+    module: dict[str, Any]
+    local: dict[str, Any]
+
+    def of(self, part: Any) -> "Hint":
+        return self._replace(written=part)
+
+    def resolved(self) -> Any:
+        holder = type("Holder", (), {"__annotations__": {"value": self.written}})
+        return typing.get_type_hints(holder, self.module, self.local, include_extras=True)["value"]
+
+
+class Member(NamedTuple):
+    """One of the alternatives of an annotation: `list[int]` has the kind `list` and one arg."""
+
+    kind: type
+    args: tuple[Any, ...]
+    source: Hint
+    literal: Any = MISSING
+
+    @property
+    def unparametrized(self) -> type:
+        """`Page` for pydantic's `Page[Item]`, which is a subclass. Otherwise the kind itself."""
+        generic = getattr(self.kind, "__pydantic_generic_metadata__", {})
+        return generic.get("origin") or self.kind
+
+
+class Expected:
+    """What may stand at one place. Its methods give the same for the places inside that."""
+
+    def __init__(
+        self, hints: Callable[[], list[Hint]], fields: "dict[object, Expected] | None" = None
+    ) -> None:
+        self.hints = hints
+        self.classes: dict[str, list[Member]] | None = None  # Kept for `classes_in`.
+        self._parts: dict[object, Expected] = {}
+        self._fields = {} if fields is None else fields  # Shared, as a class may contain itself.
+
+    @functools.cached_property
+    def _resolved(self) -> list[Member] | Exception:
+        try:
+            return [member for hint in self.hints() for member in _members(hint)]
+        except Exception as error:  # Evaluating an annotation may raise anything.
+            raise_if_interruption(error)
+            return error
+
+    @property
+    def members(self) -> list[Member]:
+        """List the classes that the annotation allows, or raise `AnnotationMismatch`."""
+        found = self._resolved
+        if isinstance(found, list):
+            return found
+        if isinstance(found, AnnotationMismatch):
+            raise AnnotationMismatch(str(found), found.fix)
+        why = str(found).partition("\n")[0]
+        raise AnnotationMismatch(
+            f"has an annotation that cannot be used ({type(found).__name__}: {why!a:.200})",
+            "Use types that have a name at the top of the module",
+        ) from found
+
+    def admits(self, value: object) -> bool:
+        """Tell whether a value may stand here, by its type alone. It errs towards yes."""
+        if not isinstance(self._resolved, list) or not self._resolved:
+            return True
+        kind = type(value)
+        for member in self._resolved:
+            if member.literal is not MISSING:
+                if kind is member.kind and value == member.literal:
+                    return True
+            elif not _is_concrete(member.kind) or issubclass(kind, _also_fits(member.kind)):
+                return True
+        return False
+
+    def item(self, position: int | None = None) -> "Expected":
+        """Return what may be an item of a list or a set, or at that position of a tuple."""
+        return self._part(("item", position), lambda member: _item_hints(member, position))
+
+    def key(self) -> "Expected":
+        return self._part("key", lambda member: _mapping_hints(member, 0))
+
+    def value(self, key: object) -> "Expected":
+        """Return what may be under that key of a dict."""
+        name = key if type(key) is str else None
+
+        def hints(member: Member) -> list[Hint]:
+            if member.kind is dict and hasattr(member.source.written, "__required_keys__"):
+                typed_dict = typing.get_origin(member.source.written) or member.source.written
+                return _field_hints(member._replace(kind=typed_dict), name or "")
+            return _mapping_hints(member, 1)
+
+        return self._part(("value", name), hints)
+
+    def field(self, owners: list[Member], name: str, *, is_extra: bool = False) -> "Expected":
+        """Return what may be in that field of an object, which is one of `owners`."""
+        if is_extra:
+            return self.field(owners, "__pydantic_extra__").value(name)
+        key = name, *[(owner.kind, *map(id, owner.args)) for owner in owners]
+        if key not in self._fields:
+            self._fields[key] = Expected(
+                lambda: [hint for owner in owners for hint in _field_hints(owner, name)],
+                self._fields,
+            )
+        return self._fields[key]
+
+    def _part(self, key: object, hints: Callable[[Member], list[Hint]]) -> "Expected":
+        def of_all_members() -> list[Hint]:
+            ancestors = [each for member in self.members for each in _ancestry(member)]
+            return [hint for ancestor in ancestors for hint in hints(ancestor)]
+
+        if key not in self._parts:
+            self._parts[key] = Expected(of_all_members, self._fields)
+        return self._parts[key]
+
+
+def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
+    """Return what one parameter of a function may be, or its result."""
+
+    def hints() -> list[Hint]:
+        written = inspect.Signature.empty
+        with ignoring(TypeError, ValueError):  # A builtin has no signature.
+            signature = signature_of(fn)
+            if name == RETURN:
+                written = signature.return_annotation
+            elif name in signature.parameters:
+                written = signature.parameters[name].annotation
+        if written is inspect.Signature.empty:
+            return []
+        return [Hint(written, *_names_seen_by(fn))]
+
+    return Expected(hints)
+
+
+def _names_seen_by(fn: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the names that a function sees: its module's, and those that it closes over."""
+    fn = innermost(fn)
+    if not hasattr(fn, "__globals__"):
+        fn = type(fn).__call__
+    local = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with ignoring(ValueError):  # It has no value yet.
+            local[name] = cell.cell_contents
+    return fn.__globals__, local
+
+
+def _members(hint: Hint) -> list[Member]:
+    """Take apart unions, aliases and whatever else is not a class. `Any` gives `object`."""
+    written = NoneType if hint.written is None else hint.written
+    origin: Any = typing.get_origin(written) or written
+    args = typing.get_args(written)
+    if isinstance(written, str | typing.ForwardRef):
+        return _members(hint.of(hint.resolved()))
+    if written is typing.Self:
+        return _members(hint.of(hint.local.get(_SELF, Any)))
+    if origin is typing.Literal:
+        return [Member(type(each), (), hint, each) for each in args]
+    if origin in (typing.Union, UnionType):
+        parts = args
+    elif args and getattr(origin, "__name__", None) in _WRAPPERS:
+        parts = args[:1]
+    elif isinstance(written, typing.TypeVar):
+        parts = written.__constraints__ or (written.__bound__ or Any,)
+        if hasattr(written, "has_default") and written.has_default():
+            parts = (*parts, getattr(written, "__default__", Any))
+    elif isinstance(written, typing.NewType):
+        parts = (written.__supertype__,)
+    elif isinstance(written, dataclasses.InitVar):
+        parts = (written.type,)
+    elif type(origin).__name__ == "TypeAliasType":
+        parts = (_substituted(origin.__value__, origin.__type_params__, args),)
+    elif hasattr(origin, "__required_keys__"):  # A TypedDict.
+        return [Member(dict, args, hint.of(origin))]
+    else:
+        is_a_class = isinstance(origin, type) and origin is not Any
+        return [Member(origin if is_a_class else object, args, hint)]
+    return [member for part in parts for member in _members(hint.of(part))]
+
+
+def _substituted(written: Any, parameters: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+    """Put the arguments of a generic class in place of its type variables."""
+    given = dict(zip(parameters, args, strict=False))
+    if isinstance(written, typing.TypeVar):
+        return given.get(written, written)
+    variables = () if isinstance(written, type) else getattr(written, "__parameters__", ())
+    if given and variables:
+        return written[tuple([given.get(each, each) for each in variables])]
+    return written
+
+
+def _ancestry(member: Member) -> list[Member]:
+    """The member and its bases, each with the arguments that it has there."""
+    found = [member]
+    kind = member.kind
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        origin = typing.get_origin(base) or base
+        if isinstance(origin, type) and origin.__module__ != "typing" and origin is not object:
+            base = _substituted(base, getattr(kind, "__parameters__", ()), member.args)
+            found += _ancestry(Member(origin, typing.get_args(base), member.source))
+    return found
+
+
+def _item_hints(member: Member, position: int | None) -> list[Hint]:
+    args = member.args
+    if issubclass(member.kind, Mapping) or not issubclass(member.kind, Iterable):
+        return []
+    if member.kind is tuple and position is not None and ... not in args:
+        args = args[position : position + 1]
+    return [member.source.of(each) for each in args if each is not ...]
+
+
+def _mapping_hints(member: Member, index: int) -> list[Hint]:
+    args = member.args[index : index + 1] if issubclass(member.kind, Mapping) else ()
+    return [member.source.of(each) for each in args]
+
+
+def _field_hints(owner: Member, name: str) -> list[Hint]:
+    """Find the annotation of a field, in its class or in a base."""
+    source = owner.source._replace(local=owner.source.local | {_SELF: owner.kind})
+    fields = pydantic_fields(owner.kind)
+    if name in fields and not owner.args:  # Pydantic has resolved it, local names included.
+        return [source.of(fields[name].annotation)]
+    for base in _ancestry(owner):
+        annotations = annotations_of(base.kind)
+        if name in annotations and base.kind.__module__ != "pydantic.main":
+            module = getattr(sys.modules.get(base.kind.__module__), "__dict__", {})
+            parameters = getattr(base.kind, "__parameters__", ())
+            local = {each.__name__: each for each in (base.kind, *parameters)}
+            local |= {n: each for n, each in vars(base.kind).items() if _is_nested_class(n, each)}
+            hint = Hint(annotations[name], module, source.local | local)
+            return [hint.of(_substituted(hint.resolved(), parameters, base.args))]
+    return []
+
+
+def _is_nested_class(name: str, value: object) -> bool:
+    return isinstance(value, type) and value.__name__ == name
+
+
+def _also_fits(kind: type) -> tuple[type, ...]:
+    """List the classes that fit an annotation. As for a type checker, an int is a float."""
+    return (float, int) if kind is float else (kind,)
+
+
+@cached_by_class
+def _is_concrete(kind: type) -> bool:
+    """Whether values of it are instances of it, unlike those of pydantic's `FutureDatetime`."""
+    is_known = kind in _BUILT_IN or scalars.codec_for(kind) is not None
+    return is_known or is_record(kind) or issubclass(kind, enum.Enum)

@@ -1,0 +1,330 @@
+"""Rebuilding a stored value, for classes that a deploy may have changed since."""
+
+import dataclasses
+import enum
+import functools
+import json
+import operator
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from .._core.runtime.callables import name_of
+from .._core.runtime.interruptions import raise_if_interruption
+from .._core.runtime.objects import MISSING, is_record
+from . import objects, scalars
+from .annotations import AnnotationMismatch, Expected, Member
+from .objects import is_model
+
+# What a stored `defaultdict` may have.
+FACTORIES: dict[str, Any] = {"": None}
+FACTORIES |= {kind.__name__: kind for kind in (list, dict, set, tuple, frozenset, Counter, deque)}
+FACTORIES |= {kind.__name__: kind for kind in (int, float, str, bytes, bool, Decimal)}
+_COLLECTIONS: dict[str, Callable[[Any], object]] = {"$set": set, "$frozenset": frozenset}
+_MAPPINGS: dict[str, Callable[[Any], object]] = {
+    "$dict": dict,
+    "$ordereddict": OrderedDict,
+    "$counter": Counter,
+}
+_NEED_NO_NAME = "builtins", "collections", "collections.abc", "typing", "types"
+
+
+def classes_in(expected: Expected) -> dict[str, list[Member]]:
+    """The classes that an annotation names, by the name under which each is stored.
+
+    It has the module only if two have the same name. One class may be there several times, as in
+    `Page[Item] | Page[User]`.
+    """
+    if expected.classes is None:
+        by_class: dict[type, list[Member]] = defaultdict(list)
+        for member in expected.members:
+            kind = member.unparametrized
+            is_built_in = kind.__module__ in _NEED_NO_NAME and not is_record(kind)
+            if not is_built_in and scalars.codec_for(kind) is None:
+                by_class[kind].append(member)
+        names = list(map(_short_name, by_class))
+        expected.classes = {}
+        for kind, members in by_class.items():
+            name = _short_name(kind) if names.count(_short_name(kind)) == 1 else _full_name(kind)
+            while name in expected.classes:  # Classes from one factory differ only by position.
+                name += "'"
+            expected.classes[name] = members
+    return expected.classes
+
+
+def _short_name(kind: type) -> str:
+    return kind.__qualname__.rpartition("<locals>.")[2]
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}:{_short_name(kind)}"
+
+
+def _candidates(classes: dict[str, list[Member]], stored: dict[str, Any]) -> list[list[Member]]:
+    """The classes that a stored name may stand for, when none has that name today."""
+    name, others = stored["$class"], set(stored.get("$others", ()))
+    left = []
+    for members in classes.values():
+        kind = members[0].unparametrized
+        if _full_name(kind) == name:
+            return [members]
+        known = others & {_full_name(kind), _short_name(kind)}
+        if known:
+            others -= known
+        else:
+            left.append(members)
+    short = name.rpartition(":")[2]
+    if short in [other.rpartition(":")[2] for other in others]:  # Its namesake has moved too.
+        return left
+    return [each for each in left if _short_name(each[0].unparametrized) == short] or left
+
+
+class Decoder:
+    """Rebuilds one value. It raises `AnnotationMismatch`, or whatever a damaged row causes."""
+
+    def __init__(self) -> None:
+        self._fields: list[str] = []  # The way to the place that it has got to.
+
+    def decode(self, plain: Any, expected: Expected) -> Any:
+        if type(plain) is dict and "$as_is" in plain:
+            return self._value(plain["$as_is"], expected)
+        value = self._value(plain, expected)
+        is_an_instance = type(plain) is dict and "$class" in plain
+        if self._fields and not is_an_instance and not expected.admits(value):
+            raise self._mismatch(f"a {name_of(type(value))} that its annotation does not allow")
+        return value
+
+    def _value(self, plain: Any, expected: Expected) -> Any:
+        """Rebuild a value by its tag, or return it as it is if JSON has its type."""
+        if type(plain) is list:
+            item = expected.item()
+            return [self.decode(each, item) for each in plain]
+        if type(plain) is not dict:
+            return plain
+        if "$class" in plain:
+            return self._instance(plain, expected)
+        tag = next(iter(plain), "")
+        if len(plain) != 1 or not tag.startswith("$"):
+            return self._mapping(plain.items(), expected)
+        inner = plain[tag]
+        if tag == "$tuple":
+            return tuple([self.decode(each, expected.item(at)) for at, each in enumerate(inner)])
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](self._value(inner, expected))
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](self._mapping(inner, expected))
+        if tag == "$deque":
+            return deque(self._value(inner[0], expected), maxlen=inner[1])
+        if tag == "$defaultdict":
+            return defaultdict(FACTORIES[inner[1]], self._mapping(inner[0], expected))
+        if tag == "$typed":
+            return rebuild_by_validating(self._value(inner, Expected(list)), expected)
+        return scalars.BY_TAG[tag].read(inner)
+
+    def _mapping(self, pairs: Any, expected: Expected) -> dict[Any, Any]:
+        mapping = {}
+        for stored_key, each in pairs:
+            key = self.decode(stored_key, expected.key())
+            mapping[key] = self.decode(each, expected.value(key))
+        return mapping
+
+    def _instance(self, stored: dict[str, Any], expected: Expected) -> object:
+        """Find the class by its name. If it was renamed, it must be the only new one that fits."""
+        classes = classes_in(expected)
+        name = stored["$class"]
+        if name in classes:
+            return self._build(stored, classes[name], expected)
+        built, errors = [], []
+        depth = len(self._fields)
+        for members in _candidates(classes, stored):
+            try:
+                built.append(self._build(stored, members, expected))
+            except AnnotationMismatch as error:
+                errors.append(error)
+                del self._fields[depth:]
+        if len(built) == 1:
+            return built[0]
+        if built:
+            raise self._mismatch(f"a {name!a:.60} that could now be any of several classes")
+        if len(errors) == 1:
+            raise errors[0]
+        raise self._mismatch(f"a {name!a:.60}, and no annotation there has a class for it")
+
+    def _build(self, stored: dict[str, Any], members: list[Member], expected: Expected) -> object:
+        """Rebuild an instance of that class, with a default for each field that it has gained."""
+        kind = self._class_among(members, stored)
+        if issubclass(kind, enum.Enum):
+            return self._member(kind, stored)
+        declared = objects.declared_fields(kind)
+        if "$member" in stored or ("$value" in stored) != objects.is_a_value(kind):
+            raise self._mismatch(f"a {stored['$class']!a:.60} that is now another kind of class")
+
+        def decoded(named: dict[str, Any], *, is_extra: bool = False) -> dict[str, Any]:
+            found = {}
+            for name, plain in named.items():
+                self._fields.append(name)
+                found[name] = self.decode(plain, expected.field(members, name, is_extra=is_extra))
+                self._fields.pop()
+            return found
+
+        fields = {name: plain for name, plain in stored.items() if not name.startswith("$")}
+        for name in fields.keys() - declared.keys():
+            raise self._mismatch(f"a field {name!a:.60} that its annotation lacks")
+        fields = decoded(fields)
+        parts = objects.Parts(
+            attributes=decoded(stored.get("$attributes", {})),
+            extra=decoded(stored.get("$extra", {}), is_extra=True),
+            unset=list(stored.get("$unset", ())),
+        )
+        for name, default in declared.items():
+            # What was not declared then may have become a field since.
+            holders = [each for each in (fields, parts.extra, parts.attributes) if name in each]
+            parts.fields[name] = holders[0].pop(name) if holders else default(parts.fields)
+            if parts.fields[name] is MISSING:
+                raise self._mismatch(f"the field {name!a:.60} missing, which has no default")
+            if not holders:
+                parts.unset.append(name)
+        if "$value" in stored:
+            parts.value = self._value(stored["$value"], expected)
+        return objects.put_together(kind, parts)
+
+    def _class_among(self, members: list[Member], stored: dict[str, Any]) -> type:
+        """Choose among members of one name.
+
+        They differ only for a generic model, of which pydantic makes a subclass for each use.
+        """
+        if "$bare" in stored:
+            return members[0].unparametrized
+        kinds = {member.kind.__name__: member.kind for member in members}
+        if len(kinds) == 1:
+            return members[0].kind
+        return kinds.get(stored.get("$generic", ""), members[0].unparametrized)
+
+    def _member(self, kind: Any, stored: dict[str, Any]) -> object:
+        """Find the member of an enum by its name, or by its text if it was renamed."""
+        if issubclass(kind, enum.Flag) and "$flags" in stored:
+            names = [each for each in stored["$flags"] if type(each) is str]
+            if kind.__members__.keys() >= set(names):
+                parts = [kind[each] if each in names else kind(each) for each in stored["$flags"]]
+                return functools.reduce(operator.or_, parts, kind(0))
+        if stored.get("$member") in kind.__members__:
+            return kind[stored["$member"]]
+        for member in kind:
+            if "$member" in stored and member.value == stored.get("$value", MISSING):
+                return member
+        raise self._mismatch(f"a member that {name_of(kind)} lacks")
+
+    def _mismatch(self, what: str) -> AnnotationMismatch:
+        where = f", at {'.'.join(self._fields)!a:.60}," if self._fields else ""
+        return AnnotationMismatch(f"has{where} {what}")
+
+
+# Reading a `$typed` value, which only format 2 of keys and formats 3 and 4 of the outbox have.
+#
+# It is pydantic's JSON and names no class, so it can only be rebuilt by validating it.
+
+
+def rebuild_by_validating(stored: Any, annotation: Expected) -> Any:
+    """Validate the stored JSON as the annotation's type, and refuse it if a field is lost."""
+    if not annotation.members:
+        raise AnnotationMismatch("has no annotation to be rebuilt by")
+    plain = stored["value"]
+    derived = dict(stored.get("derived", {}))  # Fields with `init=False`, by path.
+    try:
+        adapter = _adapter_for(annotation.hints()[0].resolved())
+        value = _validate(adapter, plain)
+        for path, owner, name in _derived_fields(value):
+            if path in derived:
+                field = _adapter_for(typing.get_type_hints(type(owner))[name])
+                object.__setattr__(owner, name, _validate(field, derived.pop(path)))
+        kept = _dump(adapter, value)
+    except AnnotationMismatch:
+        raise
+    except Exception as error:  # A validator of the user's may raise anything.
+        raise_if_interruption(error)
+        raise AnnotationMismatch(_misfit(error)) from None
+    lost = {path.lstrip(".") for path in derived} or _names_in(plain) - _names_in(kept)
+    if lost:  # Pydantic drops an unknown field without a word.
+        raise AnnotationMismatch(f"has a field {min(lost)!a:.60} that its annotation lacks")
+    unset = set(stored.get("unset", ()))  # `model_dump(exclude_unset=True)` goes by them.
+    for path, part in _walk(value):
+        if is_model(type(part)):
+            fields = part.model_fields_set
+            fields -= {name for name in fields if f"{path}.{name}" in unset}
+    return value
+
+
+def _adapter_for(kind: Any) -> Any:
+    try:
+        import pydantic
+    except ImportError:
+        raise AnnotationMismatch(
+            "needs pydantic to be rebuilt", "Install it: pip install 'pydantic>=2.11'"
+        ) from None
+    config = pydantic.ConfigDict(
+        ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"
+    )
+    return pydantic.TypeAdapter(tuple[kind], config=config)  # A class alone would take no config.
+
+
+def _validate(adapter: Any, plain: object) -> Any:
+    return adapter.validate_json(json.dumps([plain]), by_name=True, by_alias=False)[0]
+
+
+def _dump(adapter: Any, value: object) -> object:
+    text = adapter.dump_json((value,), by_alias=False, round_trip=True, warnings=False)
+    return json.loads(text)[0]
+
+
+def _names_in(plain: object, path: str = "") -> set[str]:
+    """The path of each key. Positions are left out, as each process orders a set in its own way."""
+    names = set()
+    if isinstance(plain, dict):
+        for name, part in plain.items():
+            names |= {path + name, *_names_in(part, f"{path}{name}.")}
+    elif isinstance(plain, list):
+        for part in plain:
+            names |= _names_in(part, path)
+    return names
+
+
+def _misfit(error: Exception) -> str:
+    """Say where a value does not fit. Pydantic's own message would quote the value."""
+    why = type(error).__name__
+    for each in getattr(error, "errors", list)()[:1]:
+        where = ".".join(map(str, each["loc"][1:]))
+        why = f"{each['type']} at {where!a:.60}" if where else each["type"]
+    return f"does not fit its annotation ({why})"
+
+
+def _parts(value: Any) -> dict[object, object] | None:
+    """What a value holds, by field or by position. `None` if it is to be taken as a whole."""
+    if is_model(type(value)):
+        fields: dict[object, object] = {n: getattr(value, n) for n in type(value).model_fields}
+        return fields | (value.model_extra or {}) | (value.__pydantic_private__ or {})
+    if _is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple | dict) and not isinstance(value, enum.Enum):
+        return dict(enumerate(value.items() if isinstance(value, dict) else value))
+    return None
+
+
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | enum.Enum)
+
+
+def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    yield path, value
+    for key, part in (_parts(value) or {}).items():
+        yield from _walk(part, f"{path}.{key}")
+
+
+def _derived_fields(value: object) -> Iterator[tuple[str, object, str]]:
+    for path, part in _walk(value):
+        if not _is_dataclass(part):
+            continue
+        for field in dataclasses.fields(part):
+            if not field.init:
+                yield f"{path}.{field.name}", part, field.name

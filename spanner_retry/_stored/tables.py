@@ -1,0 +1,220 @@
+"""How a feature describes a table of ours, and the DDL for that. See docs/reference/tables.md.
+
+Each feature has its own `Table`s, and `schema.py` lists them all. From those descriptions come the
+statements in each dialect, both to create the tables and to add whatever a database lacks.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .._core.client.own_rows import PREFIX
+
+Dialect = Literal["googlesql", "postgresql"]
+
+_TIMEOUT = 30
+
+
+class Column(NamedTuple):
+    name: str
+    type: Literal["text", "integer", "timestamp", "commit timestamp"]
+    length: int | None = None  # The most characters of a text, if it is limited.
+    is_nullable: bool = False
+
+
+class Index(NamedTuple):
+    name: str
+    key: tuple[str, ...]
+    stored: tuple[str, ...]
+
+
+class Expiry(NamedTuple):
+    """A row deletion policy."""
+
+    column: str
+    days: int
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of ours. Its first column is its key, and `format_version` has each row's format.
+
+    Old and new releases run side by side, so a row is written in the oldest format that can hold
+    it. That is `plain_format`, unless the row uses something that a later format brought.
+    """
+
+    name: str
+    columns: tuple[Column, ...]
+    plain_format: int
+    readable_formats: frozenset[int]
+    expiry: Expiry | None = None
+    indexes: tuple[Index, ...] = ()
+
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def can_read(self, format_version: int | str) -> bool:
+        return int(format_version) in self.readable_formats
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How one dialect spells the parts of our DDL."""
+
+    types: dict[str, str]
+    limited_text: str
+    commit_timestamp_option: str
+    key_in_column: bool  # Whether PRIMARY KEY follows the column, or else the table.
+    expiry: str
+    stored: str
+    add_stored: str
+    default_schema: str
+    commit_timestamps: str  # The query for the columns that can take one.
+
+
+DIALECTS = {
+    "googlesql": Syntax(
+        types={
+            "text": "STRING(MAX)",
+            "integer": "INT64",
+            "timestamp": "TIMESTAMP",
+            "commit timestamp": "TIMESTAMP",
+        },
+        limited_text="STRING({})",
+        commit_timestamp_option=" OPTIONS (allow_commit_timestamp = true)",
+        key_in_column=False,
+        expiry="ROW DELETION POLICY (OLDER_THAN({}, INTERVAL {} DAY))",
+        stored="STORING",
+        add_stored="ADD STORED COLUMN",
+        default_schema="",
+        commit_timestamps="column_options WHERE option_name = 'allow_commit_timestamp'",
+    ),
+    "postgresql": Syntax(
+        types={
+            "text": "text",
+            "integer": "bigint",
+            "timestamp": "timestamptz",
+            "commit timestamp": "spanner.commit_timestamp",
+        },
+        limited_text="varchar({})",
+        commit_timestamp_option="",
+        key_in_column=True,
+        expiry="TTL INTERVAL '{1} days' ON {0}",
+        stored="INCLUDE",
+        add_stored="ADD INCLUDE COLUMN",
+        default_schema="public",
+        commit_timestamps="columns WHERE spanner_type = 'spanner.commit_timestamp'",
+    ),
+}
+
+
+class Addition(NamedTuple):
+    what: str
+    statement: str
+
+
+class Found(NamedTuple):
+    """What a database has of our tables. A column is the name of its table or index and its own."""
+
+    expiries: dict[str, str | None]  # For each table, the text of its row deletion policy.
+    columns: set[tuple[str, str]]
+    commit_timestamps: set[tuple[str, str]]
+    index_columns: set[tuple[str, str]]
+
+
+def statements_to_create(tables: Iterable[Table], syntax: Syntax) -> list[str]:
+    return [each.statement for each in _additions(tables, Found({}, set(), set(), set()), syntax)]
+
+
+def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> list[Addition]:
+    """List what a database lacks of those tables.
+
+    Nothing is dropped, and a row deletion policy that differs from ours is left as it is.
+    """
+    with database.snapshot(multi_use=True) as snapshot:
+        found = look(lambda sql: snapshot.execute_sql(sql, timeout=_TIMEOUT), syntax)
+    return _additions(tables, found, syntax)
+
+
+def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
+    """Ask the information schema what there is of our tables."""
+
+    def ask(columns: str, source: str) -> set[Any]:
+        sql = (
+            f"SELECT {columns} FROM information_schema.{source} "
+            f"AND table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
+        )
+        return set(map(tuple, query(sql)))
+
+    return Found(
+        dict(ask("table_name, row_deletion_policy_expression", "tables WHERE TRUE")),
+        ask("table_name, column_name", "columns WHERE TRUE"),
+        ask("table_name, column_name", syntax.commit_timestamps),
+        ask("index_name, column_name", "index_columns WHERE TRUE"),
+    )
+
+
+def _additions(tables: Iterable[Table], found: Found, syntax: Syntax) -> list[Addition]:
+    parts = additions_to_table, _expiry_to_add, additions_to_indexes
+    return [each for table in tables for part in parts for each in part(table, found, syntax)]
+
+
+def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    for index in table.indexes:
+        if (index.name, index.key[0]) not in found.index_columns:
+            yield Addition(f"the index {index.name}", _create_index(table, index, syntax))
+            continue
+        for name in index.stored:
+            if (index.name, name) not in found.index_columns:
+                statement = f"ALTER INDEX {index.name} {syntax.add_stored} {name}"
+                yield Addition(f"the column {name} of the index {index.name}", statement)
+
+
+def additions_to_table(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    """Yield the statement that creates a table, or those that mend its columns."""
+    if table.name not in found.expiries:
+        yield Addition(f"the table {table.name}", _create_table(table, syntax))
+        return
+    alter = f"ALTER TABLE {table.name}"
+    for column in table.columns:
+        place, name = (table.name, column.name), f"{table.name}.{column.name}"
+        if place not in found.columns:  # Spanner adds no NOT NULL column to a table that exists.
+            definition = _definition(column._replace(is_nullable=True), syntax)
+            yield Addition(f"the column {name}", f"{alter} ADD COLUMN {definition}")
+        elif column.type == "commit timestamp" and place not in found.commit_timestamps:
+            change = syntax.commit_timestamp_option
+            change = f"SET{change}" if change else f"TYPE {syntax.types[column.type]}"
+            statement = f"{alter} ALTER COLUMN {column.name} {change}"
+            yield Addition(f"commit timestamps to the column {name}", statement)
+
+
+def _expiry_to_add(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    if table.expiry is not None and table.name in found.expiries and not found.expiries[table.name]:
+        statement = f"ALTER TABLE {table.name} ADD {syntax.expiry.format(*table.expiry)}"
+        yield Addition(f"the row deletion policy of {table.name}", statement)
+
+
+def _create_table(table: Table, syntax: Syntax) -> str:
+    columns = [f"  {_definition(column, syntax)}" for column in table.columns]
+    clauses = [] if table.expiry is None else [syntax.expiry.format(*table.expiry)]
+    if syntax.key_in_column:
+        columns[0] += " PRIMARY KEY"
+    else:
+        clauses.insert(0, f"PRIMARY KEY ({table.columns[0].name})")
+    body, tail = ",\n".join(columns), ",\n  ".join(clauses)
+    return f"CREATE TABLE IF NOT EXISTS {table.name} (\n{body}\n) {tail}".rstrip()
+
+
+def _create_index(table: Table, index: Index, syntax: Syntax) -> str:
+    return (
+        f"CREATE INDEX IF NOT EXISTS {index.name}\n"
+        f"  ON {table.name} ({', '.join(index.key)})\n"
+        f"  {syntax.stored} ({', '.join(index.stored)})"
+    )
+
+
+def _definition(column: Column, syntax: Syntax) -> str:
+    kind = syntax.limited_text.format(column.length) if column.length else syntax.types[column.type]
+    option = syntax.commit_timestamp_option if column.type == "commit timestamp" else ""
+    return f"{column.name} {kind}{'' if column.is_nullable else ' NOT NULL'}{option}"

@@ -1,0 +1,83 @@
+"""Django's `EmailMessage.send`, and so `send_mail`, waits for the commit like a hook.
+
+Reusable apps send their mail in the middle of a view, where their users cannot move it. A view that
+declines a request may mean its mail too, as when it reports an intruder and raises a 403.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .._core.guard.watch import watched
+from .._core.runtime.callables import class_names
+from .._core.state.attempt import Attempt, Stage
+from .._core.state.commit_state import CommitState
+from .._core.telemetry.report import Telemetry
+
+_DECLINES = (
+    "Http404",
+    "PermissionDenied",
+    "BadRequest",
+    "SuspiciousOperation",
+    "MultiPartParserError",
+)
+# These backends store the mail in the user's database, where it already shares the commit.
+_QUEUES = ("mailer.", "post_office.", "django_yubin.")
+
+
+def after_the_commit(send: Callable[..., int]) -> Callable[..., int]:
+    """Wrap `EmailMessage.send`, so that in a callback it queues a copy as a hook."""
+
+    @functools.wraps(send)
+    def send_or_queue(message: Any, /, *args: Any, **kwargs: Any) -> int:
+        watch = watched.get()
+        if watch is None or watch.attempt.stage is not Stage.CALLBACK or watch.attempt.is_read_only:
+            return send(message, *args, **kwargs)
+        # A log handler's mail about an error must go out even if nothing commits.
+        if watch.stack().is_plumbing() or _backend_of(message).startswith(_QUEUES):
+            return send(message, *args, **kwargs)
+        if not message.recipients():
+            return 0
+        message.message()  # Raises for a bad header now, where a view expects it.
+        hook = functools.partial(send, _as_it_is_now(message), *args, **kwargs)
+        watch.attempt.queue_hook(hook)
+        ending = functools.partial(_send_or_report, hook, watch.attempt, watch.telemetry)
+        watch.let_through.held_back[hook] = ending
+        return 1
+
+    return send_or_queue
+
+
+def _send_or_report(send: Callable[[], int], attempt: Attempt, telemetry: Telemetry) -> None:
+    """Send the mail of a call that ended in a 4xx, or else log it if nothing has committed."""
+    if attempt.was_declined and _ended_in_a_4xx(attempt):
+        send()
+    elif attempt.commit_state is not CommitState.COMMITTED:
+        telemetry.log_dropped_mail()
+
+
+def _ended_in_a_4xx(attempt: Attempt) -> bool:
+    ending: Any = attempt.result if attempt.error is None else attempt.error
+    names = class_names(type(ending))
+    # A whole view of Django REST Framework's returns the response that it made of its exception.
+    is_handled = "rest_framework.Response" in names and ending.exception
+    if is_handled or "rest_framework.APIException" in names:
+        return ending.status_code in range(400, 500)
+    return any([f"django.{name}" in names for name in _DECLINES])
+
+
+def _backend_of(message: Any) -> str:
+    from django.conf import settings
+
+    connection = getattr(message, "connection", None)
+    return str(type(connection).__module__ if connection else settings.EMAIL_BACKEND)
+
+
+def _as_it_is_now(message: Any) -> Any:
+    """Copy a message, which its sender may go on to change and to send to someone else."""
+    other = copy.copy(message)
+    for name, value in vars(message).items():
+        if isinstance(value, list | dict):
+            setattr(other, name, copy.copy(value))
+    return other

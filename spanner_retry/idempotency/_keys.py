@@ -1,0 +1,407 @@
+"""Running a callback, or a joined function, unless its key has been used.
+
+The key is read and written in the user's own transaction, so it is stored exactly if their work is.
+
+An attempt first reads the key. If it is there, the stored result is returned and nothing is
+committed. If not, the function runs, and its result is inserted with the Commit. Of two calls with
+one key, called *twins*, only one insert can succeed. The other call is aborted or refused, looks
+again, and finds that result.
+"""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import json
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from google.api_core import exceptions as api
+
+from .._core.client import Sender, own_rows
+from .._core.client.own_rows import COMMIT_TIMESTAMP, Insert
+from .._core.client.sessions import SessionLease, resend_until_answered
+from .._core.context import AttemptContext, current, this_attempt
+from .._core.overrides import OVERRIDES
+from .._core.participant import AttemptParticipant, Participant, Run
+from .._core.runtime import checks
+from .._core.runtime.drivers import Driver, Event, discard, run_to_end
+from .._core.runtime.interruptions import ignoring, raise_if_interruption
+from .._core.state.attempt import Attempt
+from .._core.state.schedule import Schedule
+from .._core.telemetry.report import Telemetry
+from .._stored.annotations import RETURN, AnnotationMismatch, annotation_of
+from .._stored.decoding import Decoder
+from .._stored.encoding import MOST_BYTES, Encoder, Unfit, hash_of_key
+from .._stored.tables import Column, Expiry, Table
+from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
+from ._fingerprints import Request, digest_of, of_call, of_value
+from ._settling import Marker
+
+DEFAULT_RETENTION = timedelta(days=7)
+_LONGEST_RETENTION = timedelta(days=36_500)
+_NEW = object()
+
+
+def retention_of(given: object) -> timedelta:
+    if given is None:
+        return DEFAULT_RETENTION
+    seconds = checks.seconds("idempotency_retention", given)
+    if seconds > _LONGEST_RETENTION.total_seconds():
+        raise ValueError(f"idempotency_retention must be at most 100 years, not {given!r}")
+    return timedelta(seconds=seconds)
+
+
+def _hash_of(key: object) -> str:
+    try:
+        return hash_of_key(key, "An idempotency key")
+    except TypeError as error:
+        raise_if_interruption(error)
+        raise TransactionUsageError(
+            f"{error}. Nothing was sent. If a request has no key, refuse it, or run it with "
+            "run_with_retry."
+        ) from None
+
+
+def _refusal(unfit: Unfit) -> TransactionUsageError:
+    return TransactionUsageError(f"{unfit.problem}. Nothing was sent. {unfit.fix}.")
+
+
+class _Keys(AttemptParticipant):
+    """The keys that one attempt uses, for its callback and the functions that join it, by hash."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        self.found: dict[str, KeyRow] = {}
+        self.absent: dict[str, Claim] = {}  # Those that it read and did not find.
+        self.new: dict[str, KeyRow] = {}
+        self.of_the_call = ""  # The others are those of joined functions.
+        # The first function that used each key, and an event that is set once it has ended.
+        self.first_uses: dict[str, tuple[weakref.ref[AttemptContext], Event]] = {}
+        self._sender, self._lease = context.sender, context.lease
+        self._telemetry = context.telemetry
+        context.attempt.expect_own_rows()
+
+    def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
+        rows = [row for key, row in self.new.items() if self.absent[key].is_to_store(attempt)]
+        return [Insert(KEYS.name, KeyRow._fields, rows)] if rows else []
+
+    async def attempt_declined(self, attempt: Attempt) -> None:
+        """Look for a duplicate before the call fails.
+
+        A twin may have committed one of its keys meanwhile, and be the cause.
+
+        An attempt can lose its locks without notice, and then read the twin's writes. Its Commit
+        can also fail on the user's own rows, before it gets to ours.
+        """
+        if not self.absent or self._lease is None:
+            return
+        was_refused = attempt.commit_sent_at is not None
+        try:
+            taken = [key for [key] in await self._read(self._lease, ["key_hash"], self.absent)]
+            if not was_refused and self.of_the_call in taken:
+                await self._take_twins_result(self._lease, attempt, self.of_the_call)
+        except Exception as error:
+            raise_if_interruption(error)
+            if attempt.fatal is not None:
+                return
+            if not (was_refused and isinstance(attempt.error, api.AlreadyExists)):
+                self._could_not_look(attempt, error)
+                return
+            taken = list(self.absent)  # The next attempt will look.
+        if taken and not attempt.is_duplicate:
+            cause = api.AlreadyExists("A key was taken") if attempt.error is None else attempt.error
+            attempt.retry_because("key_collision", "commit" if was_refused else "callback", cause)
+
+    async def _take_twins_result(self, lease: SessionLease, attempt: Attempt, key: str) -> None:
+        for row in await self._read(lease, KeyRow._fields, [key]):
+            result = self.absent[key].result_in(KeyRow(*row), attempt.give_up, _REUSED)
+            attempt.answer_as_a_duplicate(result)
+            self._telemetry.duplicate_found()
+
+    def _could_not_look(self, attempt: Attempt, error: Exception) -> None:
+        if attempt.error is None:
+            self._telemetry.log_cleanup_failure(error)
+            return
+        with ignoring(AttributeError):  # A frozen exception takes no note.
+            attempt.error.add_note(_COULD_NOT_LOOK)
+
+    async def _read(
+        self, lease: SessionLease, columns: Sequence[str], keys: Iterable[str]
+    ) -> list[Any]:
+        sender, now, limit = self._sender, self._sender.schedule.now, self._sender.schedule.limit
+
+        async def read(session: str) -> list[Any]:
+            until = (now() + limit) / 2  # One that hangs leaves time for another.
+            rows, _ = await own_rows.read_strongly(sender, session, KEYS.name, columns, keys, until)
+            return rows
+
+        return await resend_until_answered(read, sender, lease, lambda: limit, "settle")
+
+
+class Claim(Participant):
+    """A key, and the request that it is claimed for."""
+
+    most_bytes = MOST_BYTES  # Of its stored result.
+    is_reported = True  # Whether its call has spans, metrics and log records.
+
+    def __init__(
+        self,
+        key: object,
+        request: Callable[[], Request],
+        retention: timedelta,
+        fn: Callable[..., Any],
+    ) -> None:
+        self._annotation = annotation_of(fn, RETURN)
+        self.key_hash = _hash_of(key)
+        self._retention = retention
+        self._unfit: Unfit | None = None
+        try:
+            self._request = request()
+        except Unfit as unfit:
+            raise _refusal(unfit) from None
+
+    async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
+        self._take_fingerprint(sender.schedule)
+
+    def run_joined(self, run: Run, driver: Driver, txn: Any) -> Any:
+        """Do the same for a function that joins a call which is under way."""
+        attempt = this_attempt().attempt
+        try:
+            self._take_fingerprint(attempt.schedule)
+        except RetriesExhausted as error:
+            attempt.fail(error)
+            raise
+        return self.around(run, driver)(txn)
+
+    def around(self, run: Run, driver: Driver) -> Run:
+        """Wrap the function, so that it runs only if its key is new."""
+
+        def once(txn: Any) -> Any:
+            earlier = run_to_end(self._earlier_result(driver))
+            if earlier is not _NEW:
+                return earlier
+            try:
+                return self._keep(run(txn))
+            finally:
+                self._let_others_in()
+
+        async def once_async(txn: Any) -> Any:
+            earlier = await self._earlier_result(driver)
+            if earlier is not _NEW:
+                return earlier
+            try:
+                result = run(txn)
+                return self._keep(await result if inspect.isawaitable(result) else result)
+            finally:
+                self._let_others_in()
+
+        return once_async if driver.asynchronous else once
+
+    def to_store(self, result: Any) -> object:
+        """Return what a duplicate is to get."""
+        return result
+
+    def is_to_store(self, attempt: Attempt) -> bool:
+        """Tell whether the key goes with that attempt's Commit. If not, it stays free."""
+        return True
+
+    def older_request(self) -> Request:
+        """Return the request as keys before format 4 described it."""
+        return self._request
+
+    def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
+        """Rebuild the result in a key's row, or raise if that is for another request."""
+        if not KEYS.can_read(row.format_version):
+            raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
+        if row.fingerprint != self._fingerprint_in(int(row.format_version)):
+            raise fail(KeyReused(if_reused))
+        try:
+            return Decoder().decode(json.loads(row.result), self._annotation)
+        except AnnotationMismatch as mismatch:
+            fix = mismatch.fix or "Undo that change to the class, or give a new field a default"
+            raise fail(_unreadable(f"{mismatch}. {fix}")) from None
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            raise_if_interruption(error)
+            raise fail(_unreadable("cannot be decoded. Repair its row")) from error
+
+    def _take_fingerprint(self, schedule: Schedule) -> None:
+        self._check_deadline = schedule.check_deadline
+        try:
+            self._fingerprint = digest_of(self._request, schedule.check_deadline)
+        except Unfit as unfit:
+            self._unfit = unfit  # It may still be the repeat of an older key, unless this raises.
+            self._fingerprint_in(KeyFormat.EXTENDED)
+
+    def _fingerprint_in(self, version: int) -> str:
+        """Return the request's fingerprint as a row of that format would have it."""
+        if version == KeyFormat.WHOLE and self._unfit is not None:
+            raise this_attempt().attempt.misuse(self._unfit.problem, self._unfit.fix)
+        if version == KeyFormat.WHOLE:
+            return self._fingerprint
+        try:
+            request = self.older_request()
+            if version < KeyFormat.EXTENDED:
+                request = request._replace(full_name=request.name or "")
+            return digest_of(request, self._check_deadline, with_attributes=False)
+        except Unfit as unfit:
+            raise _refusal(unfit) from None
+
+    async def _earlier_result(self, driver: Driver) -> object:
+        """Return the key's stored result, or `_NEW`.
+
+        Of the functions that use one key in one attempt, the first reads it and the rest wait.
+        """
+        context = this_attempt()
+        attempt, keys = context.attempt, context.participant(_Keys, context)
+        mine = weakref.ref(context), Event()
+        user, ended = first_use = keys.first_uses.setdefault(self.key_hash, mine)
+        if first_use is mine:
+            try:
+                row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self.key_hash)
+                if row is None:
+                    self._fingerprint_in(KeyFormat.WHOLE)
+                    keys.absent[self.key_hash] = self
+                    if context.function is None:
+                        keys.of_the_call = self.key_hash
+                    return _NEW
+                keys.found[self.key_hash] = KeyRow(*row)
+            except BaseException:
+                ended.set()
+                raise
+            ended.set()
+        elif user() in context.enclosing and not ended.is_set:
+            raise attempt.misuse(
+                "A function used an idempotency key that its own caller is still using",
+                "Give each its own key",
+            )
+        else:
+            await driver.wait(ended, attempt.schedule.remaining)
+        return self._duplicate(context, keys)
+
+    def _duplicate(self, context: AttemptContext, keys: _Keys) -> object:
+        """Return the result from the row that this attempt has found, or is about to write."""
+        attempt = context.attempt
+        stored = keys.found.get(self.key_hash)
+        row = stored or keys.new.get(self.key_hash)
+        if row is None:
+            attempt.check_may_send()
+            raise attempt.misuse(
+                "An earlier function with this idempotency key failed in this transaction",
+                "Let its error end the transaction",
+            )
+        result = self.result_in(row, attempt.fail, _REUSED if stored else _REUSED_AT_ONCE)
+        if context.function is None:
+            attempt.found_to_be_a_duplicate()
+        context.telemetry.duplicate_found()
+        return result
+
+    def _keep(self, result: Any) -> Any:
+        """Encode the result, and add its row to the attempt's Commit."""
+        context = this_attempt()
+        attempt = context.attempt
+        attempt.raise_if_cannot_commit()  # What a callback returns after an abort does not count.
+        if attempt.wants_rollback:
+            return result
+        try:
+            encoder = Encoder("result", self.most_bytes)
+            text = encoder.text_of(encoder.encode(self.to_store(result), self._annotation))
+        except Unfit as unfit:
+            discard(result)
+            problem = f"A duplicate call could not be given this result: {unfit.problem}"
+            raise attempt.misuse(problem, unfit.fix) from None
+        expires = OVERRIDES.utc_now() + self._retention
+        row = KeyRow(self.key_hash, KeyFormat.WHOLE.value, self._fingerprint, text, expires)
+        context.participant(Marker, context)
+        context.participant(_Keys, context).new[self.key_hash] = row
+        return result
+
+    def _let_others_in(self) -> None:
+        context = current.get()  # An abandoned task is closed in someone else's context, or none.
+        keys = None if context is None else context.participants.find(_Keys)
+        if keys is not None and self.key_hash in keys.first_uses:
+            keys.first_uses[self.key_hash][1].set()
+
+
+class Keying:
+    """The options of a decorator that give each call its key."""
+
+    def __init__(self, key: Any, fingerprint: Any, retention: object) -> None:
+        if not callable(key) or not (fingerprint is None or callable(fingerprint)):
+            raise TransactionUsageError(
+                "On @transactional, idempotency_key must be given as a function of the call's "
+                'arguments, as in `lambda order_id: f"pay:{order_id}"`. So must an '
+                "idempotency_fingerprint, if there is one."
+            )
+        self._key, self._fingerprint, self._retention = key, fingerprint, retention_of(retention)
+
+    def claim(self, fn: Callable[..., Any], before: int, args: Any, kwargs: Any) -> Claim:
+        """Make the claim for one call of `fn`, which takes `before` of its arguments before `txn`."""
+
+        def request() -> Request:
+            if self._fingerprint is not None:
+                return of_value(self._fingerprint(*args, **kwargs))
+            return of_call(fn, args[:before], args[before:], kwargs)
+
+        return Claim(self._key(*args, **kwargs), request, self._retention, fn)
+
+
+_REUSED = (
+    "An earlier call with this idempotency key did commit, with other arguments or another "
+    "function. This call committed nothing. Use a new key for a new request."
+)
+_REUSED_AT_ONCE = (
+    "This transaction used one idempotency key twice, with other arguments or another function. "
+    "Nothing was committed. Give each request its own key."
+)
+_COULD_NOT_LOOK = (
+    "spanner_retry: this call committed nothing, but could not find out whether another with its "
+    "idempotency key had, which would explain this error. Call again with the same key to be sure."
+)
+
+
+def _unreadable(why: str) -> TransactionUsageError:
+    return TransactionUsageError(
+        "An earlier call with this idempotency key did commit, and this one committed nothing. "
+        f"The stored result {why}."
+    )
+
+
+# The table of keys. This is a stored format: see docs/reference/tables.md.
+
+
+class KeyFormat(enum.IntEnum):
+    """Keys are written in the last of these. The others are only read."""
+
+    PLAIN = 1
+    PYDANTIC = 2  # Its result is `$typed`.
+    EXTENDED = 3  # Its fingerprint has the function's module and class, or its result a later tag.
+    WHOLE = 4  # Its fingerprint has every attribute of an object, and a quicker hash of JSON.
+
+
+KEYS = Table(
+    "spanner_retry_keys",
+    (
+        Column("key_hash", "text", 64),
+        Column("format_version", "integer"),
+        Column("fingerprint", "text", 64),
+        Column("result", "text"),
+        Column("expires_at", "timestamp"),
+        Column("written_at", "commit timestamp"),
+    ),
+    plain_format=1,
+    readable_formats=frozenset(KeyFormat),
+    expiry=Expiry("expires_at", 0),
+)
+
+
+class KeyRow(NamedTuple):
+    """A row of `KEYS`."""
+
+    key_hash: str
+    format_version: int
+    fingerprint: str
+    result: str
+    expires_at: Any
+    written_at: Any = COMMIT_TIMESTAMP

@@ -1,0 +1,257 @@
+"""Durable hooks: side effects that are stored with their commit, and so survive a crash.
+
+`after_commit` of a `@durable` function adds a row to the attempt's Commit (`queueing.py`). Whoever
+then runs the hook first *leases* the row, by writing its own name and a time there, and renews that
+while the hook runs (`holder.py`). It deletes the row once the hook has succeeded (`delivery.py`).
+If it dies, the lease runs out and another takes over, so a message can be delivered twice but never
+lost.
+
+The call itself is the first holder, unless the hook opts out (`inline.py`). Any other message is
+left to a relay, which finds it by polling an index (`relay/`). `ordering.py` holds a message back
+until those before it with the same key have finished.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import dataclasses
+import math
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Self
+
+from .._api import databases
+from .._core import client
+from .._core.context import running_callbacks
+from .._core.overrides import Fake, Mocked
+from .._core.runtime import checks
+from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, Job, TaskJob, run_to_end
+from .._core.runtime.fork import reset_now_and_after_fork
+from .._orm import Orm
+from ..errors import TransactionUsageError
+from . import _registry as registry
+from ._delivery import HookCaller
+from ._frameworks import around_deliveries
+from ._relay.polling import Surveyor
+from ._relay.run import RelayRun
+from ._relay.state import Settings
+from ._rows import LONGEST_WAIT
+from ._store import Store
+from ._telemetry import OutboxTelemetry
+
+if TYPE_CHECKING:
+    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
+    from google.cloud.spanner_v1.database import Database
+
+from ..errors import GiveUp, RetryLater
+from ._delivery import current_delivery
+from ._registry import durable
+
+__all__ = ["GiveUp", "Relay", "RetryLater", "current_delivery", "durable"]
+
+
+_LONGEST_INTERVAL = 86_400.0
+
+
+class Relay:
+    """Delivers the messages of durable hooks, in no particular order. Start as many as you like.
+
+    Args:
+        database: What `run_with_retry` takes. For async use, also a database of `AsyncClient`.
+        concurrency: How many hooks may run at once.
+        poll_interval: The longest pause between two looks for new messages.
+        names: The durable names to deliver. By default, all that are registered.
+        shutdown_timeout: How long a stop waits for running hooks. By default, until they end.
+    """
+
+    def __init__(
+        self,
+        database: Database | AsyncDatabase | Orm,
+        *,
+        concurrency: int = 8,
+        poll_interval: checks.Duration = 1.0,
+        names: Iterable[str] | None = None,
+        shutdown_timeout: checks.Duration | None = None,
+    ) -> None:
+        self._settings = Settings(
+            checks.count("concurrency", concurrency, minimum=1),
+            min(checks.seconds("poll_interval", poll_interval), _LONGEST_INTERVAL),
+            math.inf
+            if shutdown_timeout is None
+            else checks.seconds("shutdown_timeout", shutdown_timeout, allow_zero=True),
+            None if names is None else _checked_names(names),
+        )
+        is_async = client.database_behind(database, asynchronous=True) is not None
+        self._database_driver: Driver = ASYNCIO if is_async else THREADED
+        self._database = found = databases.resolve(database, self._database_driver)[0]
+        if isinstance(found, Fake | Mocked):
+            raise TransactionUsageError(
+                "A Relay needs a real database. A FakeDatabase or a mock stores no message, and "
+                "runs each durable hook in the call that queues it."
+            )
+        self._telemetry = OutboxTelemetry(client.tracer_provider(found), found.name)
+        self._caller = HookCaller(around_deliveries(database))
+        reset_now_and_after_fork(self, Relay._forget_runs)
+        self._last_survey: Surveyor | None = None  # A drain's gauges last while it is kept.
+        self._was_stopped = False  # Before `run` could begin.
+
+    def _forget_runs(self) -> None:
+        self._runs: list[RelayRun] = []
+        self._blocks: list[tuple[RelayRun, Job]] = []  # One for each `with` that is open.
+
+    def __enter__(self) -> Self:
+        """Run it on a thread for the length of the block. Raises if the outbox cannot be read."""
+        self._require_a_synchronous_database()
+        run_to_end(self._enter(THREADED))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop it, and wait for the hooks that are running."""
+        run_to_end(self._exit())
+
+    async def __aenter__(self) -> Self:
+        """The same, with async hooks on the caller's event loop."""
+        await self._enter(ASYNCIO)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._exit()
+
+    async def _enter(self, driver: Driver) -> None:
+        self._was_stopped = False
+        run = self._new_run(driver, self._settings)
+        try:
+            await run.check()
+            job = driver.background_job(run.work)
+            contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
+        except BaseException:
+            self._forget(run)
+            raise
+        self._blocks.append((run, job))
+
+    async def _exit(self) -> None:
+        if self._blocks:  # A child that was forked inside the block has none.
+            run, job = self._blocks.pop()
+            run.stop()
+            await self._wait_for(run, job)
+
+    def run(self) -> None:
+        """Deliver messages until `stop()`. It waits out an outage of the database.
+
+        Raises at its start if it cannot read the outbox, as when the table is missing.
+        """
+        self._run_in_this_thread(self._settings)
+
+    async def run_async(self) -> None:
+        """`run`, with async hooks on the caller's event loop. Cancelling it is a `stop()`."""
+        run = self._new_run(ASYNCIO, self._settings)
+        await self._wait_for(run, TaskJob(run.work))
+
+    async def _wait_for(self, run: RelayRun, job: Job) -> None:
+        """Wait for a run to end. A cancellation stops it, and is raised once it has."""
+        cancelled = None
+        try:
+            contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
+            while job.is_running:
+                try:
+                    await job.join(None)
+                except asyncio.CancelledError as error:
+                    cancelled = error
+                    run.stop()
+            if cancelled is not None:
+                raise cancelled
+            job.raise_error()
+        finally:
+            run.stop()
+            self._forget(run)
+
+    def drain(self, *, advance: checks.Duration = 0) -> int:
+        """Deliver what is due now, once, and return how many deliveries succeeded.
+
+        Args:
+            advance: For tests. Also deliver what would be due within that time, after a delay or
+                a backoff.
+        """
+        return self._run_in_this_thread(self._settings_of_a_drain(advance))
+
+    async def drain_async(self, *, advance: checks.Duration = 0) -> int:
+        """Do as `drain` does, with async hooks on the caller's event loop.
+
+        Cancelling it is a `stop()`.
+        """
+        run = self._new_run(ASYNCIO, self._settings_of_a_drain(advance))
+        await self._wait_for(run, TaskJob(run.work))
+        return run.state.delivered
+
+    def _settings_of_a_drain(self, advance: checks.Duration) -> Settings:
+        seconds = min(checks.seconds("advance", advance, allow_zero=True), 2 * LONGEST_WAIT)
+        return dataclasses.replace(self._settings, drains=True, advance=timedelta(seconds=seconds))
+
+    def stop(self) -> None:
+        """Make a run or a drain return, once its running hooks have finished.
+
+        This returns at once, and is safe in a signal handler, a hook, or another thread.
+        """
+        self._was_stopped = not self._runs
+        for run in self._runs.copy():
+            run.stop()
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether it is running, has reached the database lately, and can take work."""
+        return any(run.is_healthy() for run in self._runs.copy())
+
+    def _require_a_synchronous_database(self) -> None:
+        if self._database_driver.asynchronous:
+            raise TransactionUsageError(
+                "This Relay has a database of AsyncClient. Use `async with`, run_async() or "
+                "drain_async(), or give it a database of the synchronous Client."
+            )
+
+    def _run_in_this_thread(self, settings: Settings) -> int:
+        self._require_a_synchronous_database()
+        run = self._new_run(THREADED, settings)
+        try:
+            # The caller's deadline and span are not ours.
+            contextvars.Context().run(run_to_end, run.work())
+        finally:
+            self._forget(run)
+        return run.state.delivered
+
+    def _new_run(self, driver: Driver, settings: Settings) -> RelayRun:
+        """Check that it may run here, and add a run that `stop()` will reach."""
+        if running_callbacks():
+            raise TransactionUsageError(
+                "A Relay cannot run inside a transaction callback. Run it after the call."
+            )
+        unknown = (self._settings.names or frozenset()) - registry.by_name.keys()
+        if unknown:
+            raise TransactionUsageError(
+                f"No @durable function is named {min(unknown)!r}. Correct the name, or import the "
+                f"module that defines it. The names here are {sorted(registry.by_name)}."
+            )
+        store = Store(self._database, self._database_driver)
+        run = RelayRun(settings, store, driver, self._caller, self._telemetry)
+        self._runs.append(run)
+        if self._was_stopped and not settings.drains:
+            run.stop()
+        return run
+
+    def _forget(self, run: RelayRun) -> None:
+        self._runs.remove(run)
+        if self._last_survey is not None:
+            self._last_survey.close()
+        self._last_survey = run.surveyor
+        self._was_stopped &= run.state.settings.drains
+
+
+def _checked_names(names: Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, Iterable):
+        raise TypeError(f"names must be a list of durable names, not {names!r}")
+    given = [names] if isinstance(names, str) else list(names)
+    for name in given:
+        checks.instance("Each of names", name, str)
+    if not given:
+        raise ValueError("names must have at least one name. Pass None to deliver all of them.")
+    return frozenset(map(str.strip, given))

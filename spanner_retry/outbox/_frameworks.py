@@ -1,0 +1,159 @@
+"""Doing for each delivery of a relay what a web framework does for each request.
+
+An ORM counts on its framework to renew its connections and its sessions between requests. A relay
+has no requests, so a hook would find a broken connection, or the session of the hook before it.
+"""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .._core.runtime.callables import class_names
+from .._core.runtime.interruptions import ignoring
+
+Hook = Callable[[], Any]
+
+_MAKE_SESSIONS = {"sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
+
+
+def around_deliveries(source: object) -> Callable[[Hook], Any]:
+    """Return the function through which a relay that was given `source` calls each hook."""
+    with_a_session = _session_keeper_for(source)
+    if with_a_session is None:
+        return _with_fresh_connections
+    return lambda hook: _with_fresh_connections(functools.partial(with_a_session, hook))
+
+
+# Django closes broken and old connections before and after each request.
+
+
+def _with_fresh_connections(hook: Hook) -> Any:
+    """Call a hook, and close Django's old connections before and after it."""
+    if "django.db" not in sys.modules:
+        return hook()
+    from django.conf import settings
+
+    if not settings.configured:
+        return hook()
+    _close_old_connections()
+    try:
+        result = hook()
+    finally:
+        _close_old_connections()
+    return _await_with_fresh_connections(result) if inspect.isawaitable(result) else result
+
+
+async def _await_with_fresh_connections(result: Awaitable[object]) -> object:
+    """Await an async hook, whose queries run on a thread of `sync_to_async`."""
+    from asgiref.sync import sync_to_async
+
+    await sync_to_async(_close_old_connections)()
+    try:
+        return await result
+    finally:
+        await sync_to_async(_close_old_connections)()
+
+
+def _close_old_connections() -> None:
+    from django.db import close_old_connections
+
+    with ignoring(Exception):  # A delivery that has succeeded must not be repeated for this.
+        close_old_connections()
+
+
+# A web framework gives each request a clean `scoped_session` of SQLAlchemy.
+
+
+def _session_keeper_for(source: object) -> Callable[[Hook], Any] | None:
+    """Return what gives a hook a session of its own, if `source` has a `scoped_session`."""
+    if _MAKE_SESSIONS.isdisjoint(class_names(type(source))):
+        return None
+    from .._sqlalchemy.binding import scoped_session_of
+
+    scoped = scoped_session_of(source)
+    if scoped is None:
+        return None
+    if "db" in scoped.session_factory.kw:  # Flask-SQLAlchemy has found its engine through the app.
+        app = sys.modules["flask"].current_app._get_current_object()
+        return functools.partial(_in_an_app_context, app)
+    return functools.partial(_with_its_own_session, scoped.registry)
+
+
+def _in_an_app_context(app: Any, hook: Hook) -> Any:
+    """Call a hook in a new Flask app context.
+
+    Each context has a session of its own, which is removed as the context ends.
+    """
+
+    async def awaiting(result: Awaitable[object]) -> object:
+        with app.app_context():
+            return await result
+
+    with app.app_context():
+        result = hook()
+    return awaiting(result) if inspect.isawaitable(result) else result
+
+
+def _with_its_own_session(registry: Any, hook: Hook) -> Any:
+    async def awaiting(result: Awaitable[object]) -> object:
+        with _OwnSession(registry) as session:
+            return await session.around_each_step(result)
+
+    with _OwnSession(registry) as session, session.in_scope():
+        result = hook()
+    return awaiting(result) if inspect.isawaitable(result) else result
+
+
+class _OwnSession:
+    """The session of one delivery. It is made when the hook first asks for it."""
+
+    def __init__(self, registry: Any) -> None:
+        self._registry = registry
+        self._session: Any = None
+
+    def __enter__(self) -> "_OwnSession":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._session is not None:
+            with ignoring(Exception):  # A delivery that has succeeded must not be repeated.
+                self._session.close()
+
+    @contextmanager
+    def in_scope(self) -> Iterator[None]:
+        other = self._swap(self._session)
+        try:
+            yield
+        finally:
+            self._session = self._swap(other)
+
+    @types.coroutine
+    def around_each_step(self, result: Awaitable[object]) -> Generator[Any, Any, object]:
+        """Await a hook with its session in scope.
+
+        Async hooks share a thread, and so a scope. Each has it only between two awaits.
+        """
+        steps = result.__await__()
+        resume = functools.partial(steps.send, None)
+        while True:
+            try:
+                with self.in_scope():
+                    waited_for = resume()
+            except StopIteration as finished:
+                return finished.value
+            try:
+                resume = functools.partial(steps.send, (yield waited_for))
+            except BaseException as error:
+                resume = functools.partial(steps.throw, error)
+
+    def _swap(self, session: Any) -> Any:
+        before = self._registry() if self._registry.has() else None
+        if session is None:
+            self._registry.clear()
+        else:
+            self._registry.set(session)
+        return before

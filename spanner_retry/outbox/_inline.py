@@ -1,0 +1,186 @@
+"""Delivering a durable hook in the call that queued it, right after the commit."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .._core import client
+from .._core.context import AttemptContext
+from .._core.deadlines import leave_shared_deadline
+from .._core.overrides import OVERRIDES
+from .._core.participant import AttemptParticipant
+from .._core.runtime import callables
+from .._core.runtime.drivers import Event, Job
+from .._core.runtime.interruptions import raise_if_interruption
+from .._core.state.attempt import Attempt
+from . import _rows as rows
+from ._delivery import MOST_OVERDUE_THREADS, HookCaller, deliver, delivery_depth
+from ._holder import Holder, next_renewal, wake_relays_of
+from ._messages import Durable, Message
+from ._store import Store
+from ._telemetry import OutboxTelemetry
+
+# How long a call waits for its rows to be removed. The removal goes on without it.
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
+_PAUSE = 0.25  # After a renewal that failed.
+_DEEPEST = 10  # A hook that this many deliveries have led to, one inside the next, is a relay's.
+
+
+_caller = HookCaller()
+
+
+def may_run_inline(durable: Durable) -> bool:
+    lacks_threads = durable.timeout and _caller.overdue_threads() >= MOST_OVERDUE_THREADS
+    return durable.inline and delivery_depth() < _DEEPEST and not lacks_threads
+
+
+def deliver_after_commit(
+    message: Message, context: AttemptContext, *, is_stored: bool
+) -> str | None:
+    """Queue the delivery as a hook, and return the name of its holder if it is stored."""
+    deliveries = context.participant(_LeasedDeliveries if is_stored else _Deliveries, context)
+    context.attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
+    return deliveries.add(message)
+
+
+class _Hook:
+    """Stands among the attempt's hooks for the delivery of one message."""
+
+    def __init__(self, deliveries: "_Deliveries", message: Message) -> None:
+        self.__qualname__ = callables.name_of(message.durable.fn)  # For its span.
+        self._deliveries = deliveries
+        self._message = message
+
+    def __call__(self) -> Any:
+        return self._deliveries.driver.run_or_return_awaitable(
+            self._deliveries.deliver(self._message)
+        )
+
+
+class _Deliveries(AttemptParticipant):
+    """The deliveries of one attempt. By itself, this serves a database that stores nothing."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        self._has_timed_out = False
+        self.driver, database = context.sender.driver, context.sender.database
+        self._telemetry = OutboxTelemetry(
+            client.tracer_provider(database), database.name, context.options.policy.error_messages
+        )
+
+    def add(self, message: Message) -> str | None:
+        """Returns the name under which the message is held."""
+        return None
+
+    async def deliver(self, message: Message) -> None:
+        await deliver(message, self._call, self._telemetry, can_be_interrupted=True)
+
+    async def _call(self, hook: Callable[[], Any], durable: Durable) -> object:
+        if durable.timeout is None and (durable.inline or self.driver.asynchronous):
+            return await self.driver.call_blocking(hook)  # A blocked loop could renew no lease.
+        return await _caller.call(self.driver, hook, durable, timed_out=self._note_a_timeout)
+
+    def _note_a_timeout(self, _thread_ended: Event | None) -> None:
+        self._has_timed_out = True
+
+
+class _LeasedDeliveries(_Deliveries):
+    """While the hooks run, a job renews the leases. After them, it records how each ended."""
+
+    def __init__(self, context: AttemptContext) -> None:
+        super().__init__(context)
+        self._holder = Holder(
+            rows.CALL + OVERRIDES.new_id(),
+            Store(context.sender.database, self.driver),
+            self._telemetry,
+        )
+        self._messages: list[Message] = []
+        self._hooks_are_over = Event()
+        self._keeper: Job | None = None
+        self._in_threads: list[Job] = []
+        self._longest_wait = _SHORTEST_WAIT
+
+    def add(self, message: Message) -> str:
+        self._messages.append(message)
+        return self._holder.name
+
+    def hooks_starting(self, attempt: Attempt) -> None:
+        if self._keeper is None:
+            for message in self._messages:
+                message.leased_at = attempt.commit_began
+                self._holder.held[message.id] = message
+            time_left = attempt.schedule.limit - OVERRIDES.clock()
+            self._longest_wait = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, time_left))
+            caller = None if self.driver.asynchronous else threading.current_thread()
+            self._keeper = self.driver.background_job(lambda: self._keep(caller))
+        self._keeper.start()
+
+    async def deliver(self, message: Message) -> None:
+        """Run a message's hook, unless its lease stays in doubt: a relay may have it by now."""
+        if message.has_ended:
+            return
+        until = OVERRIDES.clock() + self._longest_wait
+        while not message.may_start(OVERRIDES.clock()):
+            now = OVERRIDES.clock()
+            if message.is_lost or now >= until:
+                self._telemetry.lease_ran_short(message.durable.name, message.id)
+                self._longest_wait = max(0.0, until - now)
+                return
+            await self.driver.sleep(0.01)
+        run = functools.partial(super().deliver, message)
+        if self.driver.asynchronous and not callables.is_coroutine_function(message.durable.fn):
+            # A cancellation cannot stop its thread, so it must not end its lease.
+            job = self.driver.protected_job(run)
+            self._in_threads.append(job)
+            await job.wait(None)
+        else:
+            await run()
+        if self._has_timed_out:  # What hung once may hang again, and each time the caller waits.
+            for each in self._messages:
+                if each.started_at is None:
+                    each.hand_back(OVERRIDES.clock())
+            self._hooks_are_over.set()
+
+    async def hooks_ended(self) -> None:
+        assert self._keeper is not None
+        self._hooks_are_over.set()
+        if await self._keeper.finish(self._longest_wait) and self._holder.held:
+            await self._let_go()  # The job had no thread.
+
+    async def _keep(self, caller: threading.Thread | None) -> None:
+        """Renew the leases while the hooks run, and then record how each delivery ended."""
+        if threading.current_thread() is caller:
+            return  # No thread was to be had, as during interpreter shutdown.
+        leave_shared_deadline()
+        while self._holder.held:
+            wait = min(next_renewal(self._holder.held.values()) - OVERRIDES.clock(), _LONGEST_WAIT)
+            running = [job for job in self._in_threads if job.is_running]
+            if running and self._hooks_are_over.is_set:
+                await running[0].join(wait)
+            elif self._hooks_are_over.is_set:
+                await self._let_go()
+            elif await self.driver.wait(self._hooks_are_over, wait):
+                continue
+            if (
+                OVERRIDES.clock() >= next_renewal(self._holder.held.values())
+                and not await self._write()
+            ):
+                await self.driver.sleep(_PAUSE)
+
+    async def _let_go(self) -> None:
+        for message in self._messages:
+            message.hand_back(OVERRIDES.clock())
+        await self._write()
+        self._holder.held.clear()
+        if [each for each in self._messages if each.release and each.release.wait == 0]:
+            wake_relays_of(self._telemetry.database)
+
+    async def _write(self) -> bool:
+        try:
+            self._holder.limit_requests()
+            await self._holder.write()
+        except Exception as error:
+            raise_if_interruption(error)
+            self._telemetry.unreachable(error)
+            return False
+        return True

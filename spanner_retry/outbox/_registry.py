@@ -1,0 +1,273 @@
+"""`@durable`, and the names that a stored message can have run."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar, cast
+from uuid import UUID
+
+from .._core.context import AttemptContext
+from .._core.guard import side_effect
+from .._core.hooks import plain_hook_checks, store_with_the_commit
+from .._core.runtime import callables, checks
+from .._core.runtime.objects import layers_of
+from .._core.runtime.patches import wrap_once
+from ..backoff import Backoff, FullJitter
+from ..errors import TransactionUsageError
+from ._hidden_calls import refuse_a_hidden_call, stored_function_behind
+from ._messages import Durable
+from ._queueing import checked_delay, queue_durable
+from ._rows import LONGEST_WAIT
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEFAULT_BACKOFF = FullJitter(5, 2, 3600)
+_LONGEST_NAME = 128
+
+by_name: dict[str, Durable] = {}
+plain_hook_checks.append(refuse_a_hidden_call)
+
+
+def durable(
+    name: str,
+    *,
+    inline: bool = True,
+    lease: checks.Duration = 60.0,
+    max_deliveries: int = 20,
+    backoff: Backoff = _DEFAULT_BACKOFF,
+    timeout: checks.Duration | None = None,
+    delay: checks.Duration | Callable[..., checks.Duration] | None = None,
+    order_key: Callable[..., str | UUID | int] | None = None,
+) -> Callable[[F], F]:
+    """Mark a hook that runs at least once if its transaction commits, whatever crashes.
+
+    Args:
+        name: What is stored in place of the function, which is therefore free to move.
+        inline: Run it right after the commit. If false, only a `Relay` runs it.
+        lease: How long a message is left alone after the process that held it went silent.
+        max_deliveries: After this many failures the message is dead, and waits for an operator.
+        backoff: The wait between deliveries.
+        timeout: A delivery that takes longer has failed. An async hook is cancelled, and a sync
+            one is left running on its thread.
+        delay: How long after the commit it is due, or a function of the hook's arguments that
+            returns that. Only a `Relay` runs it.
+        order_key: A function of the hook's arguments. Messages with the same key, of any hook, are
+            delivered one at a time, in the order of their commits. Only a `Relay` runs them.
+    """
+    name = _checked_name(name)
+    checks.instance("inline", inline, bool)
+    checks.count("max_deliveries", max_deliveries, minimum=1)
+    checks.instance("backoff", backoff, Backoff)
+    seconds = checks.seconds("lease", lease)
+    if seconds > LONGEST_WAIT:
+        raise ValueError(f"lease must be at most a year, not {lease!r}")
+
+    _check_delay_and_order(delay, order_key)
+    inline = inline and delay is None and order_key is None
+    limit = None if timeout is None else min(checks.seconds("timeout", timeout), LONGEST_WAIT)
+
+    def decorate(fn: F) -> F:
+        if not callable(fn) or isinstance(fn, type | staticmethod):
+            raise TransactionUsageError("@durable marks a function. Put it right above the def.")
+        if callables.is_generator_function(fn):
+            raise TransactionUsageError("A generator function would never run. Remove the yield.")
+        import_ = getattr(inspect.unwrap(fn), "__globals__", {}).get("__spec__")
+        signature = callables.signature_of(fn, follow_wrapped=False)
+        if _takes_anything(signature):  # A decorator that passes its arguments on.
+            signature = callables.signature_of(fn)
+        options = inline, seconds, max_deliveries, backoff, limit, delay, order_key
+        new = Durable(name, fn, signature, *options, import_)
+        old = by_name.get(name)
+        if old is not None and not _is_same_function(old, new):
+            raise TransactionUsageError(
+                f"The durable name {name!r} is taken by {old.fn.__module__}."
+                f"{callables.name_of(old.fn)}. Give each function its own."
+            )
+        wrapper = side_effect(_own_wrapper(fn))
+        store_with_the_commit(wrapper, functools.partial(_queue_unless_replaced, new))
+        by_name[name] = new
+        watch_on_commit()
+        return cast(F, wrapper)
+
+    return decorate
+
+
+def _queue_unless_replaced(
+    given: Durable,
+    context: AttemptContext,
+    hook: functools.partial[Any],
+    call: functools.partial[Any],
+) -> None:
+    """Queue a message, unless its hook has since been defined for something else.
+
+    A relay runs the latest definition of a name. A factory may have given that other values.
+    """
+    latest = by_name.get(given.name, given)
+    if latest is not given and _is_made_for_something_else(given, latest):
+        raise context.attempt.misuse(
+            f"The durable hook {given.name!r} has been defined again with other values in its "
+            "closure, and a relay would run that definition in place of this one",
+            "Pass what differs as an argument of the hook, or give each definition its own name",
+        )
+    queue_durable(given, context, hook, call)
+
+
+def _is_made_for_something_else(one: Durable, other: Durable) -> bool:
+    """Tell whether two definitions of one name have captured different values.
+
+    A reload, or a script that is also imported, defines the same hook for the same purpose.
+    """
+    modules = [getattr(inspect.unwrap(each.fn), "__globals__", None) for each in (one, other)]
+    if one.import_ is not other.import_ or modules[0] is not modules[1]:
+        return False
+    return _captured_by(one.fn) != _captured_by(other.fn)
+
+
+def _captured_by(fn: Callable[..., Any]) -> list[object]:
+    """List what a function has captured. Text and numbers are compared, and the rest by id."""
+    layers = layers_of(fn)
+    values: list[object] = []
+    for layer in layers:
+        if type(layer) is FunctionType:
+            values += gc.get_referents(*layer.__closure__ or ())
+            values += [*(layer.__defaults__ or ()), *(layer.__kwdefaults__ or {}).values()]
+    own = set(map(id, layers))
+    return [v if type(v) in (str, int) else (id(v),) for v in values if id(v) not in own]
+
+
+def _checked_name(name: object) -> str:
+    if callable(name):
+        raise TransactionUsageError('@durable needs a name, as in @durable("send-receipt").')
+    checks.instance("name", name, str)
+    text = str.strip(cast(str, name))
+    if not (0 < len(text) <= _LONGEST_NAME and text.isprintable()):
+        raise ValueError(f"name must be 1 to {_LONGEST_NAME} printable characters, not {name!r}")
+    return text
+
+
+def _check_delay_and_order(delay: object, order_key: object) -> None:
+    """Refuse a `delay` or an `order_key` that could not work."""
+    if delay is not None and order_key is not None:
+        raise ValueError(
+            "delay and order_key cannot be combined, since a delayed message would hold back the "
+            "rest of its key. Leave out one of them."
+        )
+    if delay is not None and not callable(delay):
+        checked_delay(delay)
+    if order_key is not None and not callable(order_key):
+        raise TypeError(
+            "order_key must be a function of the hook's arguments, as in "
+            f"lambda customer, event: customer, not {order_key!r}"
+        )
+    if any(map(callables.is_coroutine_function, filter(callable, [delay, order_key]))):
+        raise TypeError("delay and order_key cannot be async. Pass a plain function.")
+
+
+def _takes_anything(signature: inspect.Signature) -> bool:
+    return all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values())
+
+
+def _is_same_function(old: Durable, new: Durable) -> bool:
+    """Tell whether a name is being registered again for the same function.
+
+    It may be defined again by a reload, by a factory, or by a script that is also imported.
+    """
+    first, second = inspect.unwrap(old.fn), inspect.unwrap(new.fn)
+    is_same_import = old.import_ is not None and old.import_ is new.import_
+    if not (isinstance(first, FunctionType) and isinstance(second, FunctionType)):
+        is_namesake = _full_name(first) == _full_name(second) is not None
+        return first == second or (is_namesake and not is_same_import)
+    if is_same_import:
+        return first.__code__ is second.__code__
+    same_file = first.__code__.co_filename == second.__code__.co_filename
+    same_module = same_file or first.__module__ == second.__module__
+    return same_module and first.__qualname__ == second.__qualname__
+
+
+def _full_name(fn: Any) -> str | None:
+    return f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else None
+
+
+def _own_wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that stands for this one hook, even if `fn` serves others or is marked already."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await fn(*args, **kwargs)
+
+    return functools.wraps(fn)(call_async if callables.is_coroutine_function(fn) else call)
+
+
+# Refusing a durable hook in a transaction of Django's own, which could not store it.
+
+
+def watch_on_commit() -> None:
+    """Start checking Django's `on_commit`.
+
+    This is done as a hook is defined, since such a program may never make a call of ours.
+    """
+    if "django" in sys.modules or _has_djangos_backend():
+        from django.db.backends.base.base import BaseDatabaseWrapper
+
+        wrap_once(BaseDatabaseWrapper, "on_commit", _refusing_a_durable_hook)
+        wrap_once(BaseDatabaseWrapper, "commit", _unless_a_hook_was_refused)
+
+
+@functools.cache
+def _has_djangos_backend() -> bool:
+    return importlib.util.find_spec("django_spanner") is not None
+
+
+class _Refused:
+    """Stands in Django's list of callbacks, so that it is forgotten with a rollback."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self) -> None:
+        raise TransactionUsageError(
+            f"The durable function {self._name} was passed to on_commit() under Django's own "
+            "atomic, which cannot store it, so a crash would lose it. Nothing was committed. Use "
+            "spanner_retry.django.atomic for that transaction, or AtomicRequestsMiddleware."
+        )
+
+
+def _refusing_a_durable_hook(on_commit: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(on_commit)
+    def wrapper(database: Any, func: Any, *args: Any, **kwargs: Any) -> None:
+        is_ours = hasattr(database.connection, "runs_in_an_attempt")
+        # A test case's block stands for no transaction at all.
+        blocks = [b for b in database.atomic_blocks if not getattr(b, "_from_testcase", False)]
+        name = stored_function_behind(func) if blocks and not is_ours else None
+        if name is not None:
+            refused = _Refused(name)
+            on_commit(database, refused)
+            refused()
+        on_commit(database, func, *args, **kwargs)
+
+    return wrapper
+
+
+def _unless_a_hook_was_refused(commit: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap Django's commit, so that it fails after a durable hook was refused.
+
+    The refusal may have been caught, as by `Signal.send_robust`.
+    """
+
+    @functools.wraps(commit)
+    def wrapper(database: Any) -> None:
+        for _, callback, *_ in database.run_on_commit:
+            if type(callback) is _Refused:
+                database.rollback()
+                callback()
+        commit(database)
+
+    return wrapper

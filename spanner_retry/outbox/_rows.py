@@ -1,0 +1,264 @@
+"""The tables of durable hooks, and where a message stands in them. See docs/reference/tables.md.
+
+A message is due at `written_at + wait_ms`. Each change of state sets `written_at` to its commit
+timestamp, so a host's clock has no say, and however late a Commit lands, its row enters the index
+ahead of every relay's cursor.
+"""
+
+import enum
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from .._core.client.own_rows import COMMIT_TIMESTAMP
+from .._stored.tables import Column, Expiry, Index, Table
+
+
+class Format(enum.IntEnum):
+    """The formats of a message. It is written in the oldest one that can hold it."""
+
+    PLAIN = 1
+    ORDERED = 2  # It has an order key.
+    PYDANTIC = 3  # An argument is `$typed`. This and the next are only read.
+    PYDANTIC_ORDERED = 4
+    EXTENDED = 5  # It has baggage, or a tag that the first format lacks.
+    EXTENDED_ORDERED = 6
+
+
+ORDERED_FORMATS = Format.ORDERED, Format.PYDANTIC_ORDERED, Format.EXTENDED_ORDERED
+
+BY_TIME = Index(
+    "spanner_retry_outbox_by_time",
+    key=("lane", "shard", "due_at", "written_at", "id"),
+    stored=("format_version", "name", "arguments_size", "wait_ms", "deliveries", "holder"),
+)
+
+OUTBOX = Table(
+    "spanner_retry_outbox",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("name", "text", 128),
+        Column("arguments", "text"),
+        Column("arguments_size", "integer"),
+        Column("traceparent", "text", is_nullable=True),
+        Column("created_at", "commit timestamp"),
+        Column("shard", "integer"),
+        Column("lane", "integer"),
+        Column("written_at", "commit timestamp"),
+        Column("wait_ms", "integer"),
+        Column("due_at", "timestamp", is_nullable=True),
+        Column("deliveries", "integer"),
+        Column("holder", "text", 64, is_nullable=True),
+        Column("last_error", "text", is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset(Format),
+    indexes=(BY_TIME,),
+)
+
+FLOORS = Table(
+    "spanner_retry_floors",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("empty_until", "timestamp"),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("empty_until", 30),
+)
+
+IN_ORDER = Index(
+    "spanner_retry_places_in_order",
+    key=("key_hash", "queued_at", "ordinal"),
+    stored=("format_version", "next_id"),
+)
+
+PLACES = Table(
+    "spanner_retry_places",
+    (
+        Column("id", "text", 32),
+        Column("format_version", "integer"),
+        Column("key_hash", "text", 64),
+        Column("queued_at", "commit timestamp"),
+        Column("ordinal", "text", 40),
+        Column("next_id", "text", 32, is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    indexes=(IN_ORDER,),
+)
+
+BLOCKING = Index("spanner_retry_lines_blocking", key=("blocks", "key_hash"), stored=("head_id",))
+
+LINES = Table(
+    "spanner_retry_lines",
+    (
+        Column("key_hash", "text", 64),
+        Column("format_version", "integer"),
+        Column("head_id", "text", 32, is_nullable=True),
+        Column("tail_id", "text", 32, is_nullable=True),
+        Column("blocks", "integer"),
+        Column("last_queued_at", "timestamp"),
+        Column("last_ordinal", "text", 40),
+        Column("emptied_at", "commit timestamp", is_nullable=True),
+    ),
+    plain_format=1,
+    readable_formats=frozenset({1}),
+    expiry=Expiry("emptied_at", 7),
+    indexes=(BLOCKING,),
+)
+
+
+# Where a message stands, and the writes that move it.
+
+
+Row = dict[str, Any]  # What to write, by column.
+
+SHARDS = 16
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+LONGEST_WAIT = 365 * 86_400.0
+CALL, RELAY = "call-", "relay-"  # How the name of a holder starts.
+IN_LINE = "line"  # The holder of an ordered message that has not had its turn.
+
+
+class Lane(enum.IntEnum):
+    """The part of the index that a row is in."""
+
+    PROMPT = 0  # Polled as soon as it is written.
+    DELAYED = 1  # Polled `DELAY` later, by when most leased rows have been deleted.
+    BY_DUE_TIME = 2  # It was polled before it was due, and is now ordered by `due_at`.
+    DEAD = 3  # Never polled.
+    BLOCKED = 4  # Never polled. It is behind another message with its order key.
+
+
+DELAY = timedelta(seconds=5)
+
+
+class Entry(NamedTuple):
+    """A row of the index, whose key is the first five fields."""
+
+    lane: int
+    shard: int
+    due_at: datetime | None
+    written_at: datetime
+    id: str
+    format_version: int
+    name: str
+    arguments_size: int
+    wait_ms: int
+    deliveries: int
+    holder: str | None
+
+    @classmethod
+    def of(cls, row: Sequence[Any]) -> "Entry":
+        """Read a row from the wire or from the client. Further columns are ignored."""
+        lane, shard, due_at, written_at, id_, version, name, size, wait, count, holder, *_ = row
+        key = int(lane), int(shard), due_at and moment(due_at), moment(written_at), id_
+        return cls(*key, int(version), name, int(size), int(wait), int(count), holder)
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.format_version in ORDERED_FORMATS
+
+    @property
+    def is_in_line(self) -> bool:
+        return self.is_ordered and self.holder == IN_LINE
+
+    @property
+    def wait(self) -> float:
+        return _bounded(self.wait_ms / 1000)
+
+    @property
+    def due(self) -> datetime:
+        return self.written_at + timedelta(seconds=self.wait)
+
+    @property
+    def polled_at(self) -> datetime:
+        """The time at which a relay's cursor reaches it."""
+        if self.due_at is not None:
+            return self.due_at
+        return self.written_at + DELAY if self.lane == Lane.DELAYED else self.written_at
+
+
+def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: float = 0) -> Row:
+    """Build the row of a new message, which nobody holds."""
+    return {
+        "id": id_,
+        "format_version": OUTBOX.plain_format,
+        "name": name,
+        "arguments": arguments,
+        "arguments_size": len(arguments),
+        "traceparent": traceparent,
+        "created_at": COMMIT_TIMESTAMP,
+        "shard": int(id_, 16) % SHARDS,
+        **_state(delay, deliveries=0, holder=None),
+    }
+
+
+def leased(row: Row, holder: str, lease: float) -> Row:
+    """A new row whose first delivery is under way."""
+    return row | _state(lease, deliveries=1, holder=holder)
+
+
+def in_line(row: Row) -> Row:
+    """A new row that has an order key. Releases that know no order leave its format alone."""
+    is_plain = row["format_version"] == Format.PLAIN
+    ordered = Format.ORDERED if is_plain else Format.EXTENDED_ORDERED
+    return row | {"format_version": ordered.value, "holder": IN_LINE}
+
+
+def extended(row: Row) -> Row:
+    return row | {"format_version": Format.EXTENDED.value}
+
+
+def blocked(id_: str) -> Row:
+    return {"id": id_, "lane": Lane.BLOCKED.value}
+
+
+def changed(
+    id_: str, wait: float | None, deliveries: int, holder: str | None, last_error: str | None
+) -> Row:
+    """Build the update of a message's state. With no `wait`, the message is dead."""
+    return {"id": id_, "due_at": None, "last_error": last_error, **_state(wait, deliveries, holder)}
+
+
+def dead(id_: str, deliveries: int, last_error: str) -> Row:
+    return changed(id_, wait=None, deliveries=deliveries, holder=None, last_error=last_error)
+
+
+def due_now(id_: str) -> Row:
+    """Build the update of an ordered message whose turn has come."""
+    return changed(id_, wait=0, deliveries=0, holder=None, last_error=None)
+
+
+def reindexed(entry: Entry) -> Row:
+    """Moves a row to where the cursors will be when it is due. Its state stays as it is.
+
+    No cursor passes a row that is not due until this has committed, so it needs no new timestamp.
+    """
+    return {"id": entry.id, "due_at": entry.due, "lane": Lane.BY_DUE_TIME.value}
+
+
+def moment(value: str | datetime) -> datetime:
+    return datetime.fromisoformat(value if isinstance(value, str) else value.isoformat())
+
+
+def on_the_wire(value: datetime) -> str:
+    return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def _state(wait: float | None, deliveries: int, holder: str | None) -> Row:
+    lane = Lane.DELAYED if wait and wait >= DELAY.total_seconds() else Lane.PROMPT
+    return {
+        "lane": (Lane.DEAD if wait is None else lane).value,
+        "written_at": COMMIT_TIMESTAMP,
+        "wait_ms": round(_bounded(wait or 0) * 1000),
+        "deliveries": deliveries,
+        "holder": holder,
+    }
+
+
+def _bounded(wait: float) -> float:
+    return min(max(0.0, wait), LONGEST_WAIT)
