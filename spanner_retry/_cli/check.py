@@ -25,7 +25,7 @@ from google.api_core.exceptions import PermissionDenied
 
 from .. import schema
 from .._api.run import run_with_retry
-from .._core import options
+from .._core import client, options
 from .._core.client import Sender, own_rows
 from .._core.client.own_rows import PREFIX
 from .._core.client.sessions import send_own_request
