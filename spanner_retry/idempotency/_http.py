@@ -31,6 +31,7 @@ from .._core.state.failures import is_ours
 from .._core.telemetry import logs
 from .._core.telemetry.report import Telemetry
 from .._stored.encoding import MOST_BYTES, hash_of_key
+from .._stored.old_formats import complete_old_answer
 from ..errors import (
     AfterCommitError,
     CommitOutcomeUnknown,
@@ -238,8 +239,7 @@ class _RequestClaim(keys.Claim):
         return fingerprints.of_value(self._description.before())
 
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
-        stored = super().result_in(row, fail, if_reused)
-        answer = Answer(**{"was_raised": stored["status"] >= 400} | stored)
+        answer = Answer(**complete_old_answer(super().result_in(row, fail, if_reused)))
         headers = [*_without_secrets(answer.headers), ("Idempotent-Replayed", "true")]
         return answer._replace(headers=headers)
 

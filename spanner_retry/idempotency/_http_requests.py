@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from .._core.runtime.interruptions import ignoring
 from .._stored.encoding import Unfit
+from .._stored.old_formats import parse_old_json_body
 from ..errors import TransactionUsageError
 from . import _fingerprints as fingerprints
 
@@ -117,4 +118,4 @@ def _number(text: str) -> object:
 
 
 def _of_json_before_format_4(body: bytes) -> object:
-    return of_parsed(json.loads(body, parse_float=Decimal, parse_int=Decimal))
+    return of_parsed(parse_old_json_body(body))

@@ -10,7 +10,6 @@ again, and finds that result.
 
 from __future__ import annotations
 
-import enum
 import inspect
 import json
 import weakref
@@ -35,6 +34,7 @@ from .._core.telemetry.report import Telemetry
 from .._stored.annotations import RETURN, AnnotationMismatch, annotation_of
 from .._stored.decoding import Decoder
 from .._stored.encoding import MOST_BYTES, Encoder, Unfit, hash_of_key
+from .._stored.old_formats import name_in_old_fingerprint
 from .._stored.tables import Column, Expiry, Table
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from ._fingerprints import Request, digest_of, of_call, of_value
@@ -43,6 +43,7 @@ from ._settling import Marker
 DEFAULT_RETENTION = timedelta(days=7)
 _LONGEST_RETENTION = timedelta(days=36_500)
 _NEW = object()
+_FORMAT = 4  # New keys are written in this format. `old_formats` explains the earlier ones.
 
 
 def retention_of(given: object) -> timedelta:
@@ -231,19 +232,20 @@ class Claim(Participant):
         try:
             self._fingerprint = digest_of(self._request, schedule.check_deadline)
         except Unfit as unfit:
-            self._unfit = unfit  # It may still be the repeat of an older key, unless this raises.
-            self._fingerprint_in(KeyFormat.EXTENDED)
+            # The request may repeat an older key. It is refused now only if no format can hold it.
+            self._unfit = unfit
+            self._fingerprint_in(_FORMAT - 1)
 
     def _fingerprint_in(self, version: int) -> str:
         """Return the request's fingerprint as a row of that format would have it."""
-        if version == KeyFormat.WHOLE and self._unfit is not None:
+        if version == _FORMAT and self._unfit is not None:
             raise this_attempt().attempt.misuse(self._unfit.problem, self._unfit.fix)
-        if version == KeyFormat.WHOLE:
+        if version == _FORMAT:
             return self._fingerprint
         try:
             request = self.older_request()
-            if version < KeyFormat.EXTENDED:
-                request = request._replace(full_name=request.name or "")
+            name = name_in_old_fingerprint(version, request.name or "", request.full_name)
+            request = request._replace(full_name=name)
             return digest_of(request, self._check_deadline, with_attributes=False)
         except Unfit as unfit:
             raise _refusal(unfit) from None
@@ -261,7 +263,7 @@ class Claim(Participant):
             try:
                 row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self.key_hash)
                 if row is None:
-                    self._fingerprint_in(KeyFormat.WHOLE)
+                    self._fingerprint_in(_FORMAT)
                     keys.absent[self.key_hash] = self
                     if context.function is None:
                         keys.of_the_call = self.key_hash
@@ -312,7 +314,7 @@ class Claim(Participant):
             problem = f"A duplicate call could not be given this result: {unfit.problem}"
             raise attempt.misuse(problem, unfit.fix) from None
         expires = OVERRIDES.utc_now() + self._retention
-        row = KeyRow(self.key_hash, KeyFormat.WHOLE.value, self._fingerprint, text, expires)
+        row = KeyRow(self.key_hash, _FORMAT, self._fingerprint, text, expires)
         context.participant(Marker, context)
         context.participant(_Keys, context).new[self.key_hash] = row
         return result
@@ -371,15 +373,6 @@ def _unreadable(why: str) -> TransactionUsageError:
 # The table of keys. This is a stored format: see docs/reference/tables.md.
 
 
-class KeyFormat(enum.IntEnum):
-    """Keys are written in the last of these. The others are only read."""
-
-    PLAIN = 1
-    PYDANTIC = 2  # Its result is `$typed`.
-    EXTENDED = 3  # Its fingerprint has the function's module and class, or its result a later tag.
-    WHOLE = 4  # Its fingerprint has every attribute of an object, and a quicker hash of JSON.
-
-
 KEYS = Table(
     "spanner_retry_keys",
     (
@@ -391,7 +384,7 @@ KEYS = Table(
         Column("written_at", "commit timestamp"),
     ),
     plain_format=1,
-    readable_formats=frozenset(KeyFormat),
+    readable_formats=frozenset({1, 2, 3, _FORMAT}),
     expiry=Expiry("expires_at", 0),
 )
 
