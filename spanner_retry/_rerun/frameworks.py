@@ -3,32 +3,32 @@
 Such an object belongs to one request, so it goes back whoever has changed it. `search` finds them,
 `note_for` knows each kind by the name of its class, and a `Memory` holds the copies. An object of
 any other kind is left alone.
+
+This module holds only the mechanism. Each framework's folder says how its own objects are copied,
+in a module that is imported when the first class of that framework is met.
 """
 
 import functools
 import gc
 import io
-import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.objects import container_base, fields_of, items_of
-from .files import Body, FilePosition
+from .files import FilePosition
 from .states import ITEMS, changed_parts, keeps_items_inside
-
-Note = Callable[["Memory", Any], None]  # Notes one object, of a kind that it knows.
 
 
 class Memory:
     """Copies of objects, and of the containers that they own, to be put back in place."""
 
     def __init__(self, files: dict[int, FilePosition], users_own: set[int]) -> None:
-        self.objects: dict[int, object] = {}  # All that are noted, by id.
-        self.files = files  # By the id of the stream. An upload's is added.
+        self.objects: dict[int, object] = {}  # Every object that is noted, by its id.
+        self.files = files  # The key is the id of a stream. Each upload adds its stream.
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self._users_own = users_own  # The ids of containers that others hold too.
@@ -44,7 +44,7 @@ class Memory:
             if note is not None:
                 if id(value) not in self.objects and not skip(value):
                     self.objects[id(value)] = value
-                    note(self, value)
+                    note.take(self, value)
             elif is_stored or id(value) not in self._users_own:
                 self.own(*self.copy(value), is_stored=is_stored)
 
@@ -71,10 +71,11 @@ class Memory:
         self._pending += [(each, is_stored) for each in owned]
 
     def restore(self) -> None:
+        """Put every container back as it was copied, between the frameworks' own steps."""
         for step in self.before_restoring:
             step()
         for container, state in self._containers.values():
-            # One that has not changed is not touched, in case another thread is reading it.
+            # An unchanged container is not touched, in case another thread is reading it.
             parts = changed_parts(state, ITEMS.copy(container))
             if parts and ITEMS.restore:
                 ITEMS.restore(container, state, parts)
@@ -82,18 +83,39 @@ class Memory:
             step()
 
 
-# How each kind is noted.
+# How each kind of object is noted.
 
 
-# Where an upload keeps its stream: in Django and Starlette, in a FieldFile, and in Werkzeug.
-_STREAM_NAMES = "file", "_file", "stream"
+class Note(NamedTuple):
+    """How to copy the objects of one class of a framework, and of its subclasses."""
+
+    take: Callable[[Memory, Any], None]
+    is_stored: bool = False  # True for a model instance or a session.
+    stream_names: tuple[str, ...] = ()  # The attributes in which an upload may keep its stream.
+
+
+MAPPED_CLASS = "sqlalchemy.<mapped>"  # The name for mapped classes, which share no base class.
+
+# For each framework's package, our module whose `NOTES` has a `Note` by the name of each class.
+_MODULES = {
+    "django": "django._notes",
+    "rest_framework": "django._notes",
+    "sqlalchemy": "_sqlalchemy.notes",
+    "flask": "_web.flask",
+    "werkzeug": "_web.flask",
+    "starlette": "_web.starlette",
+}
 
 
 @cached_by_class
 def note_for(kind: type) -> Note | None:
-    if hasattr(kind, "_sa_class_manager"):
-        return _mapped_object
-    return next(filter(None, map(_KINDS.get, class_names(kind))), None)
+    """Return the `Note` for a framework's class, or `None` for any other class."""
+    for name in [MAPPED_CLASS] if hasattr(kind, "_sa_class_manager") else class_names(kind):
+        module = _MODULES.get(name.partition(".")[0])
+        notes: dict[str, Note] = import_module(f"..{module}", __package__).NOTES if module else {}
+        if name in notes:
+            return notes[name]
+    return None
 
 
 @cached_by_class
@@ -103,19 +125,25 @@ def is_stream(kind: type) -> bool:
 
 def is_a_file(kind: type) -> bool:
     """Tell whether a class is a stream's or an upload's."""
-    return is_stream(kind) or note_for(kind) is _upload
+    return is_stream(kind) or bool(_stream_names(kind))
 
 
 def is_an_instance(value: object) -> bool:
-    """Tell whether a value is an instance of a Django or a SQLAlchemy model."""
-    return note_for(type(value)) in (_stored, _mapped_object)
+    """Tell whether a value is a session, or an instance of a Django or a SQLAlchemy model."""
+    note = note_for(type(value))
+    return note is not None and note.is_stored
 
 
 def stream_of(value: object) -> object:
     """Return the stream of a file or of an upload, or else `None`."""
-    while note_for(type(value)) is _upload:
-        value = next(iter([vars(value)[key] for key in _STREAM_NAMES if key in vars(value)]), None)
+    while names := _stream_names(type(value)):  # An upload may wrap another.
+        value = next(iter([vars(value)[name] for name in names if name in vars(value)]), None)
     return value if is_stream(type(value)) else None
+
+
+def _stream_names(kind: type) -> tuple[str, ...]:
+    note = note_for(kind)
+    return () if note is None else note.stream_names
 
 
 def current_requests() -> list[object]:
@@ -126,166 +154,28 @@ def current_requests() -> list[object]:
     return [flask.globals.request_ctx._get_current_object()]
 
 
-def _plain(memory: Memory, value: object) -> None:
+def note_attributes(memory: Memory, value: object) -> None:
+    """Note an object's attributes, and the containers and the frameworks' objects among them."""
     memory.own(*memory.copy(vars(value)))
 
 
-def _stored(memory: Memory, value: object) -> None:
+def note_stored(memory: Memory, value: object) -> None:
     """Note a model instance or a session, all of whose contents are written to a store."""
     memory.own(*memory.copy(vars(value)), is_stored=True)
     if container_base(type(value)):
         memory.own(*memory.copy(value), is_stored=True)
 
 
-def _validator(memory: Memory, value: object) -> None:
-    """Note a form or a serializer, and its clean data even if the user holds the same dict."""
-    _plain(memory, value)
-    memory.own(*map(vars(value).get, ["cleaned_data", "_validated_data"]), is_stored=True)
-
-
-def _mapped_object(memory: Memory, value: object) -> None:
-    from .._sqlalchemy.mapped import MappedState, state_if_free
-
-    state = state_if_free(value)
-    if state is not None:
-        snapshot = MappedState(state)
-        _stored(memory, value)
-        memory.own(*snapshot.related)
-        memory.after_restoring.append(functools.partial(snapshot.restore, state))
-
-
-def _view(memory: Memory, view: object) -> None:
-    """Remember a class-based view.
-
-    `as_view()` gives all requests the same containers, under names that the class has.
-    """
-    memory.copy(vars(view))
-    for name, value in vars(view).items():
-        if not (container_base(type(value)) and hasattr(type(view), name)):
-            memory.own(value)
-
-
-def _lazy_object(memory: Memory, lazy: object) -> None:
-    """Note a lazy object such as `request.user`. A lazy service is not made again."""
-    attributes = vars(lazy)
-    unloaded = sys.modules["django.utils.functional"].empty
-    if attributes["_wrapped"] is not unloaded:
-        memory.own(attributes["_wrapped"])
-        return
-    carried = search([attributes["_setupfunc"]], note_for)
-    sources = [each for each in carried if note_for(type(each))]
-    memory.own(*sources)  # The request caches its user too.
-
-    def unload() -> None:
-        if sources or note_for(type(attributes["_wrapped"])):
-            attributes["_wrapped"] = unloaded
-
-    memory.after_restoring.append(unload)
-
-
-def _django_request(memory: Memory, request: Any) -> None:
-    attributes = vars(request)
-    _body(memory, attributes, "_stream")
-    if "_files" not in attributes:  # A rerun will parse uploads of its own.
-        memory.before_restoring.append(request.close)
-    for name in attributes.keys() & {"META", "scope"}:  # What is in these is the server's.
-        memory.copy(attributes[name])
-    _plain(memory, request)
-
-
-def _werkzeug_request(memory: Memory, request: Any) -> None:
-    attributes = vars(request)
-    if "stream" in attributes:
-        _body(memory, attributes, "stream")
-    else:
-        _body(memory, request.environ, "wsgi.input")
-    if "files" not in attributes:
-        memory.before_restoring.append(request.close)
-    memory.copy(request.environ)
-    _plain(memory, request)
-
-
-def _starlette_request(memory: Memory, request: Any) -> None:
-    """Note a request of Starlette's. Its body can be received only once, so that is kept."""
-    attributes = vars(request)
-    request.state  # noqa: B018  It is made on first use, and the function's code may lead to it.
-    state = dict(request.scope["state"])  # What is in it may be the application's.
-    memory.own(request.scope.get("session"), attributes.get("_json"), is_stored=True)
-    was_parsed = "_json" in attributes
-    memory.own(*_uploads_of(request))
-    had_a_form = attributes.get("_form") is not None
-
-    def go_back() -> None:
-        request.scope["state"].update(state)  # A library may have added a flag, which stays.
-        if not was_parsed:
-            attributes.pop("_json", None)
-        for upload in [] if had_a_form else _uploads_of(request):
-            upload.file.seek(0)
-
-    memory.after_restoring.append(go_back)
-
-
-def _uploads_of(request: Any) -> list[Any]:
-    form = vars(request).get("_form")
-    return [] if form is None else [v for _, v in form.multi_items() if not isinstance(v, str)]
-
-
-def _body(memory: Memory, holder: dict[str, Any], name: str) -> None:
-    stream = holder.get(name)
-    if stream is not None and not getattr(stream, "closed", False):
-        holder[name] = body = stream if type(stream) is Body else Body(stream)
-        memory.before_restoring.append(body.mark())
-
-
-def _upload(memory: Memory, upload: Any) -> None:
-    _plain(memory, upload)
+def note_upload(memory: Memory, upload: object) -> None:
+    """Note an upload's attributes, and the position of its stream."""
+    note_attributes(memory, upload)
     stream = stream_of(upload)
     if stream is not None:
         memory.files[id(stream)] = FilePosition(stream)
-        if hasattr(type(upload), "temporary_file_path"):
-            memory.after_restoring.append(functools.partial(_bring_back_if_moved, stream))
 
 
-def _bring_back_if_moved(stream: Any) -> None:
-    """Write an upload's temporary file again, if the file has been moved.
-
-    Django's storage takes a large upload by moving its file, which we still have open.
-    """
-    if not stream.closed and not os.path.exists(stream.name):
-        with open(stream.name, "xb", opener=functools.partial(os.open, mode=0o600)) as copy:
-            stream.seek(0)
-            shutil.copyfileobj(stream, copy)
-
-
-_KINDS: dict[str, Note] = {
-    "django.HttpRequest": _django_request,
-    "django.SessionBase": _stored,
-    "django.BaseStorage": _plain,  # Of messages.
-    "django.SimpleLazyObject": _lazy_object,
-    "django.File": _upload,
-    "django.View": _view,
-    "django.BaseForm": _validator,
-    "django.BaseFormSet": _plain,
-    "django.ErrorList": _plain,
-    "django.Model": _stored,
-    "django.ModelState": _plain,
-    "django.QuerySet": _plain,
-    "django.RawQuerySet": _plain,
-    "django.Page": _plain,
-    "django.BaseManager": lambda memory, manager: memory.own(vars(manager).get("instance")),
-    "sqlalchemy.Row": lambda memory, row: memory.own(*row),
-    "rest_framework.Request": _plain,
-    "rest_framework.BaseSerializer": _validator,
-    "rest_framework.BindingDict": _plain,  # A serializer's fields.
-    "flask.RequestContext": _plain,
-    "flask.SessionMixin": _stored,
-    "werkzeug.Request": _werkzeug_request,
-    "werkzeug.FileStorage": _upload,
-    "starlette.Request": _starlette_request,
-    "starlette.Response": _plain,
-    "starlette.BackgroundTasks": _plain,
-    "starlette.UploadFile": _upload,
-}
+PLAIN = Note(note_attributes)
+STORED = Note(note_stored, is_stored=True)
 
 
 # Finding the values that a call was given, without running any code of theirs.
@@ -295,7 +185,7 @@ _KINDS: dict[str, Note] = {
 # may change, and it must be quick however large an argument is.
 DEEPEST = 5  # How many containers may be around a value.
 FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
-_OF_EACH_CONTAINER = 10  # At least so many, so that a long one does not hide those beside it.
+_OF_EACH_CONTAINER = 10  # The least read of each, so a long container hides no other.
 
 _DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
 

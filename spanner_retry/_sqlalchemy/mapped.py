@@ -3,7 +3,7 @@
 import copy
 from typing import Any, NamedTuple
 
-from sqlalchemy import ClauseElement, inspect
+from sqlalchemy import ClauseElement
 from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
@@ -11,12 +11,6 @@ from sqlalchemy.orm.collections import collection_adapter
 from .._rerun.states import keeps_items_inside
 
 _LOGS = "added_items", "deleted_items"
-
-
-def state_if_free(mapped: object) -> InstanceState[Any] | None:
-    """Return SQLAlchemy's state of an object, or `None` if a live session has the object."""
-    state: InstanceState[Any] | None = inspect(mapped, raiseerr=False)
-    return state if state is not None and state.session is None else None
 
 
 class MappedState:

@@ -10,7 +10,7 @@ import pytest
 from ..harness import ROOT
 
 FEATURES = "idempotency", "outbox", "schema", "_stored", "_orm", "_sqlalchemy", "django", "fastapi"
-FEATURES += "testing", "_cli"
+FEATURES += "testing", "_cli", "_web"
 
 
 def loaded_by(code, **variables):
@@ -46,6 +46,31 @@ assert look() == [[1]]
 """
     loaded = loaded_by(code, SPANNER_EMULATOR_HOST=spanner_emulator.host)
     assert "committed" in loaded and features_among(loaded) == set()
+
+
+def test_a_plain_call_beside_django_loads_only_the_guard_for_django():
+    pytest.importorskip("django")
+    loaded = loaded_by("""
+import django.conf
+from spanner_retry import run_with_retry
+from spanner_retry.testing import FakeDatabase
+run_with_retry(FakeDatabase(), lambda txn: None)
+""")
+    ours = {name.rpartition(".")[2] for name in loaded if name.startswith("spanner_retry.django.")}
+    assert ours == {"_guard", "_cache", "_mail"}
+    assert features_among(loaded) == {"django", "testing"}
+    assert "django.core.handlers.base" not in loaded
+
+
+def test_only_the_notes_of_a_framework_whose_object_is_met_are_loaded():
+    loaded = loaded_by("""
+import flask, sqlalchemy, starlette.responses
+from spanner_retry import run_with_retry
+from spanner_retry.testing import FakeDatabase
+run_with_retry(FakeDatabase(), lambda txn, response: None, starlette.responses.Response())
+""")
+    assert "spanner_retry._web.starlette" in loaded
+    assert not {"spanner_retry._web.flask", "spanner_retry._sqlalchemy.notes"} & loaded
 
 
 @pytest.mark.parametrize("name", ["idempotency.run_once", "schema.ddl"])

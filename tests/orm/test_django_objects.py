@@ -35,7 +35,7 @@ from django.views import View
 from rest_framework import serializers
 
 from spanner_retry import RetryPolicy, SideEffectError, TransactionUsageError, current_attempt
-from spanner_retry._rerun import files as body
+from spanner_retry._web import body
 from spanner_retry.django import atomic
 
 from ..docs.test_docs import BLOCKS
