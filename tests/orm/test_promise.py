@@ -96,7 +96,7 @@ def test_an_interruption_anywhere_leaves_nothing_behind(orm, sessions):
 
 
 @pytest.mark.parametrize("sessions", ["multiplexed"], indirect=True)
-def test_it_sends_no_more_rpcs_than_the_orm_whose_replay_is_left_on(orm, sessions):
+def test_a_call_sends_no_more_rpcs_than_the_plain_orm(orm, sessions):
     sent = []
     for run in orm.run, orm.plainly:
         forget_rpcs(orm.faults)
@@ -134,7 +134,7 @@ def test_threads_on_one_row_lose_no_update(orm):
 
 
 @pytest.mark.with_tables
-def test_keys_settling_and_durable_hooks(orm):
+def test_keys_settling_and_durable_hooks_work_through_an_orm(orm):
     mail = Mail(inline=False)
 
     def pay(handle, order):

@@ -29,19 +29,19 @@ def test_a_query_is_one_rpc_on_a_snapshot_and_outlives_a_lost_session(orm):
 
 
 @pytest.mark.parametrize("write", ["debit", "credit"])
-def test_a_write_is_refused(orm, write):
+def test_a_write_is_refused_in_a_read_only_call(orm, write):
     with pytest.raises(TransactionUsageError, match="read-only function sent DML"):
         read_with_retry(orm.database, getattr(orm, write))
     assert orm.balances() == UNTOUCHED
 
 
-def test_it_joins_a_transaction_and_sees_its_writes(orm):
+def test_a_reader_joins_a_transaction_and_sees_its_writes(orm):
     reader = transactional(orm.database, join=True, read_only=True)(balance)
     assert orm.run(lambda handle: (orm.execute(handle, DEBIT), reader(orm))[1]) == 90
 
 
 @pytest.mark.parametrize("write", ["debit", "credit"])
-def test_a_write_is_refused_when_it_has_joined_a_transaction_too(orm, write):
+def test_a_reader_that_has_joined_a_transaction_may_not_write(orm, write):
     reader = transactional(orm.database, join=True, read_only=True)(
         lambda h: getattr(orm, write)(h)
     )
@@ -56,7 +56,7 @@ def test_a_write_is_refused_when_it_has_joined_a_transaction_too(orm, write):
     assert orm.balances() == UNTOUCHED
 
 
-def test_its_caller_may_write_before_it_and_after_it(orm):
+def test_a_readers_caller_may_write_before_and_after_the_reader(orm):
     reader = transactional(orm.database, join=True, read_only=True)(balance)
     assert orm.run(lambda h: (orm.debit(h), reader(orm), orm.credit(h))[1]) == 90
     assert orm.balances() == MOVED_ONCE
@@ -113,7 +113,7 @@ def test_loading_a_collection_that_its_caller_has_added_to_is_no_write(orm):
 
 @pytest.mark.parametrize("orm", ["Session"], indirect=True)
 @pytest.mark.parametrize("when", ["no_autoflush", "before_flush"])
-def test_it_flushes_its_callers_changes_only_when_a_query_would(orm, when):
+def test_a_reader_flushes_its_callers_changes_only_when_a_query_would(orm, when):
     reader, seen = transactional(orm.database, join=True, read_only=True)(balance), []
 
     def debit(session):
@@ -129,7 +129,7 @@ def test_it_flushes_its_callers_changes_only_when_a_query_would(orm, when):
 
 
 @pytest.mark.parametrize("orm", ["Session", "Django"], indirect=True)
-def test_objects_can_be_used_afterwards(orm):
+def test_objects_can_be_used_after_a_read_only_call(orm):
     if hasattr(orm.database, "kw"):
         orm.database.kw["bind"].update_execution_options(read_only=True)
         alice = read_with_retry(orm.database, lambda session: session.get(alchemy.Account, "alice"))
@@ -155,7 +155,7 @@ def test_an_unread_queryset_may_not_be_returned(orm):
 
 @pytest.mark.parametrize("orm", ["Session"], indirect=True)
 @pytest.mark.parametrize("method", ["query", "execute", "scalars"])
-def test_nor_may_a_result_of_sqlalchemy(orm, method):
+def test_an_unread_result_of_sqlalchemy_may_not_be_returned(orm, method):
     def rows(session):
         return getattr(session, method)(asked)
 
@@ -186,7 +186,7 @@ class View:
 @pytest.mark.parametrize(
     "wrap", [lambda q: {"tags": q}, lambda q: [*range(2000), (1, [q])], Page, View]
 )
-def test_nor_may_one_be_returned_inside_something_else(orm, wrap):
+def test_an_unread_query_may_not_be_returned_inside_another_object(orm, wrap):
     def query(handle):
         if hasattr(handle, "query"):
             return handle.query(alchemy.Account)

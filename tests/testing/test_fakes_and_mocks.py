@@ -74,7 +74,7 @@ def test_a_mock_is_called_as_before_and_its_answer_returned(unit, mocked):
 
 
 @pytest.mark.parametrize("through", ["the function", "the decorator", "a lambda"])
-def test_if_it_runs_the_callback_the_last_runs_hooks_run(unit, mocked, through):
+def test_a_mock_that_runs_the_callback_gets_the_last_runs_hooks_run(unit, mocked, through):
     mocked.side_effect = runs_the_callback(times=2)
     if through == "the decorator":
         result = unit.finish(decorated(unit, unit.database, transaction_tag="t")(unit.transfer)())
@@ -85,7 +85,7 @@ def test_if_it_runs_the_callback_the_last_runs_hooks_run(unit, mocked, through):
     assert (result, unit.attempts, unit.receipts) == ("moved", [1, 2], [2])
 
 
-def test_and_the_guard_is_on(unit, mocked):
+def test_the_guard_is_on_when_a_mock_runs_the_callback(unit, mocked):
     mocked.side_effect = runs_the_callback()
 
     async def callback(txn):

@@ -34,12 +34,14 @@ def script(path):
     return path
 
 
-def test_with_no_emulator_it_says_how_to_get_one(bare_machine):
+def test_with_no_emulator_the_error_says_how_to_get_one(bare_machine):
     with pytest.raises(EmulatorUnavailable, match="gcloud components install"), Emulator():
         pass
 
 
-def test_the_order_in_which_it_looks(spanner_emulator, bare_machine, tmp_path, monkeypatch):
+def test_the_launcher_prefers_the_host_then_the_binary_then_path_then_gcloud(
+    spanner_emulator, bare_machine, tmp_path, monkeypatch
+):
     def starts(name):
         with pytest.raises(EmulatorUnavailable, match=f"I am {name}"), Emulator():
             pass
@@ -75,7 +77,7 @@ def test_real_spanner_is_refused_before_any_connection(monkeypatch):
         pass
 
 
-def test_it_stops_its_emulator_and_restores_the_environment():
+def test_leaving_the_block_stops_the_emulator_and_restores_the_environment():
     before = dict(os.environ)
     with Emulator("--log_requests=false") as emulator:
         assert os.environ["SPANNER_EMULATOR_HOST"] == emulator.host
@@ -84,7 +86,7 @@ def test_it_stops_its_emulator_and_restores_the_environment():
     assert dict(os.environ) == before
 
 
-def test_its_client_looks_up_no_host_and_a_kill_leaves_no_emulator():
+def test_the_kits_client_looks_up_no_host_and_a_kill_leaves_no_emulator():
     code = """
 import socket, sys
 elsewhere, look_up = [], socket.getaddrinfo
@@ -126,7 +128,7 @@ def test_testcontainers_says_where_the_container_is(monkeypatch, host, published
     container.stop.assert_called_once()
 
 
-def test_its_instance_can_be_reloaded(spanner_emulator):
+def test_the_emulators_instance_can_be_reloaded(spanner_emulator):
     instance = spanner_emulator.create_database()._instance
     instance.reload()
     assert instance.display_name == instance.instance_id

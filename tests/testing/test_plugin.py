@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.long
-def test_it_is_inert_until_used(pytester, monkeypatch):
+def test_the_plugin_is_inert_until_used(pytester, monkeypatch):
     monkeypatch.delenv("SPANNER_EMULATOR_HOST", raising=False)
     pytester.makepyfile("""
         import inspect, os, sys
@@ -33,7 +33,7 @@ def test_it_is_inert_until_used(pytester, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_users_suite(pytester, spanner_emulator):
+def test_a_users_suite_runs_on_the_plugins_fixtures(pytester, spanner_emulator):
     pytester.makepyfile("""
         import pytest
         from spanner_retry import run_with_retry

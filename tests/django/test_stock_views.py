@@ -11,7 +11,7 @@ from ..harness import mostly_long
 
 pytest.importorskip("django")
 
-from . import django_app  # noqa: F401  # isort: skip
+from ..orm import django_app  # noqa: F401  # isort: skip
 from django.contrib.auth.models import Group, User
 from django.contrib.auth.tokens import default_token_generator
 from django.contrib.contenttypes.models import ContentType
@@ -26,9 +26,9 @@ from django.test import Client, RequestFactory, override_settings
 
 from spanner_retry.django import atomic
 
-from .shop import urls
-from .shop.kit import OURS, all_models, atomic_requests, spanner_ddl  # noqa: F401
-from .shop.models import Invoice, Wallet
+from ..orm.shop import urls
+from ..orm.shop.kit import OURS, all_models, atomic_requests, spanner_ddl  # noqa: F401
+from ..orm.shop.models import Invoice, Wallet
 
 pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
 
@@ -196,7 +196,9 @@ def observe(scenario, before_the_request=lambda: None):
     ),
 )
 @override_settings(ROOT_URLCONF=urls, FILE_UPLOAD_MAX_MEMORY_SIZE=1000)
-def test_two_aborts_change_nothing(orm, name, by, caplog, monkeypatch, spanner_no_backoff):
+def test_two_aborts_change_nothing_in_a_stock_view(
+    orm, name, by, caplog, monkeypatch, spanner_no_backoff
+):
     scenario = (CONVERTED | UNCHANGED)[name]
     with atomic_requests() if by == "middleware" else contextlib.nullcontext():
         expected = observe(scenario)

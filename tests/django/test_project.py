@@ -57,7 +57,7 @@ def test_migrate_creates_the_tables_on_each_alias(run, direct, spanner_emulator)
     assert (tables_of(direct), tables_of(other)) == (6, 6)
 
 
-def test_and_with_migrations_turned_off(run, direct):
+def test_migrate_creates_the_tables_with_migrations_turned_off(run, direct):
     run("django", "migrate", "--run-syncdb", MIGRATION_MODULES={"spanner_retry": None})
     Mail(inline=False).queue(direct, "the table is whole")
     assert tables_of(direct) == 6
@@ -65,7 +65,7 @@ def test_and_with_migrations_turned_off(run, direct):
 
 @pytest.mark.with_tables
 @pytest.mark.long
-def test_the_commands(run, direct):
+def test_manage_py_runs_the_relay_and_outbox_commands(run, direct):
     mail = Mail(inline=False)
     mail.queue(direct, "alice", "bob")
     status = run("django", "spanner_retry", "outbox", "status", "--json", "--settings=settings")
@@ -82,19 +82,19 @@ def test_the_commands(run, direct):
 
 @pytest.mark.parametrize("has_app", [True, False])
 @pytest.mark.long
-def test_a_projects_own_tests(run, has_app):
+def test_a_projects_own_test_cases_pass(run, has_app):
     selection = [] if has_app else ["-k", "not flush"]
     output = run("pytest", "-q", "-p", "no:cacheprovider", "checks.py", *selection, HAS_APP=has_app)
     assert f"{16 if has_app else 14} passed" in output
 
 
 @pytest.mark.long
-def test_django_cachalot(run):
+def test_django_cachalot_follows_our_transactions(run):
     run("scripts", "cache", CACHE="cachalot")
 
 
 @pytest.mark.long
-def test_django_cacheops(run):
+def test_django_cacheops_follows_our_transactions(run):
     with servers.real_redis() as url:
         run("scripts", "cache", CACHE="cacheops", CACHEOPS_REDIS=url)
 

@@ -26,8 +26,8 @@ from spanner_retry.idempotency import run_once
 from .. import harness
 from ..docs.test_docs import BLOCKS
 from ..harness import MOVED_ONCE, UNTOUCHED
-from . import alchemy
-from .alchemy import Account, Order, Tag, engine_for
+from ..orm import alchemy
+from ..orm.alchemy import Account, Order, Tag, engine_for
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_a_new_object_from_outside_is_stored_whole_by_a_retry(orm, at):
     assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[2], [3], [4]]
 
 
-def test_so_is_a_change_to_a_detached_one_and_its_deletion(orm):
+def test_a_retry_stores_a_detached_objects_change_and_deletion(orm):
     alice, bob = orm.run(lambda session: [session.get(Account, id) for id in UNTOUCHED])
     alice.balance = 5
     orm.faults.abort("commit")
@@ -143,7 +143,7 @@ def test_detached_objects_in_rows_are_put_back(orm):
     assert orm.balances() == {"alice": 110, "bob": 10}
 
 
-def test_one_that_is_out_of_reach_and_was_changed_by_an_aborted_attempt_is_refused(orm):
+def test_an_object_out_of_reach_that_an_aborted_attempt_changed_is_refused(orm):
     service = types.SimpleNamespace(carol=Account(id="carol", balance=0))
 
     def callback(session):
@@ -259,7 +259,7 @@ def test_a_mistake_commits_nothing_even_if_it_is_caught(orm, mistake, words):
     assert (orm.balances(), orm.receipts, "after_commit" in events) == (UNTOUCHED, [], False)
 
 
-def test_a_rollback_before_any_statement_is_no_success_either(orm):
+def test_a_rollback_before_any_statement_is_no_success(orm):
     with pytest.raises(TransactionUsageError, match="rolled back"):
         orm.run(lambda session: (session.add(Tag(id=1)), session.rollback()))
 
@@ -320,7 +320,7 @@ def test_the_engines_isolation_level_applies_unless_the_call_names_one(orm, span
         orm.run(lambda session: (orm.debit(session), transactional(maker, join=True)(orm.debit)()))
 
 
-def test_so_do_its_role_and_its_tags_but_not_autocommit(orm, spanner_database):
+def test_the_engines_role_and_tags_apply_but_not_autocommit(orm, spanner_database):
     engine = engine_for(spanner_database, {"database_role": "clerk"}, isolation_level="AUTOCOMMIT")
     tagged = engine.execution_options(transaction_tag="pay", request_tag="debit")
     run_with_retry(tagged, lambda connection: alchemy.EngineBank.debit(orm, connection))
@@ -353,7 +353,7 @@ def test_an_object_that_is_changed_before_it_is_added_is_put_back(orm, is_detach
     assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [3]]
 
 
-def test_so_is_a_collection_that_was_empty_or_is_never_loaded(orm):
+def test_an_empty_or_unloaded_collection_is_put_back(orm):
     order = Order(id=1)
     order.more_tags.add(Tag(id=1))
     assert order.tags == []

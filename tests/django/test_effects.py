@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("django")
 
-from .django_app import Account  # isort: skip
+from ..orm.django_app import Account  # isort: skip
 from asgiref.sync import async_to_sync
 from django.core import mail
 from django.core.cache import cache, caches
@@ -43,7 +43,7 @@ from spanner_retry.testing import FakeDatabase
 
 from .. import servers
 from ..harness import MOVED_ONCE, UNTOUCHED
-from .shop.kit import OURS, atomic_requests, serving
+from ..orm.shop.kit import OURS, atomic_requests, serving
 
 with_django = pytest.mark.parametrize("orm", ["Django"], indirect=True)
 
@@ -139,7 +139,7 @@ def test_a_message_goes_as_it_was_when_it_was_sent(outbox):
 
 
 @pytest.mark.parametrize("fail_silently", [False, True])
-def test_fail_silently_holds(fail_silently):
+def test_fail_silently_applies_to_mail_that_waited(fail_silently):
     with servers.serve(servers.Smtp) as server:  # It does not answer DATA as it should.
         host, port = server.server_address
         smtp = "django.core.mail.backends.smtp.EmailBackend"
@@ -151,7 +151,7 @@ def test_fail_silently_holds(fail_silently):
     assert [line for line in server.received if line.lower() == b"data\r\n"] == [b"data\r\n"]
 
 
-def test_but_a_log_handlers_mail_does_not_wait_and_a_read_sends_none(outbox):
+def test_a_log_handlers_mail_does_not_wait_and_a_read_sends_none(outbox):
     (logger := logging.Logger("app")).addHandler(AdminEmailHandler())
     with override_settings(ADMINS=[("", "admin@example.com")]), pytest.raises(ZeroDivisionError):
         aborted_twice(lambda: (logger.error("Broken"), 1 / 0))
@@ -355,7 +355,7 @@ def a_task():
     mail.outbox.append("ran")
 
 
-def test_a_task_of_django_6(outbox):
+def test_enqueueing_a_django_task_is_a_side_effect(outbox):
     task = pytest.importorskip("django.tasks").task(a_task)
     for enqueue in lambda: task.enqueue(), lambda: async_to_sync(task.aenqueue)():
         with pytest.raises(SideEffectError, match="enqueueing a Django task"):
@@ -366,7 +366,7 @@ def test_a_task_of_django_6(outbox):
 
 @with_django
 @pytest.mark.parametrize("under", ["our atomic", "Django's own", "an allowed block"])
-def test_a_view_that_charges_under_warn(orm, outbox, under):
+def test_a_view_that_charges_under_warn_is_rerun_only_if_allowed(orm, outbox, under):
     def check_out(request):
         with allow_side_effects() if under == "an allowed block" else contextlib.nullcontext():
             side_effect(lambda: outbox.append("charge"))()

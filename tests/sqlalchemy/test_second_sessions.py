@@ -17,7 +17,7 @@ from spanner_retry import (
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import MOVED_ONCE, UNTOUCHED
-from .alchemy import Account, Tag
+from ..orm.alchemy import Account, Tag
 
 with_an_engine = pytest.mark.parametrize("orm", ["Engine"], indirect=True)
 
@@ -42,7 +42,7 @@ def test_a_session_on_the_calls_connection_is_whole_or_refused(orm, ends_with):
 
 @with_an_engine
 @pytest.mark.parametrize("name", ["exec", "query", "add"])
-def test_a_connection_that_is_taken_for_a_session(orm, name):
+def test_a_connection_used_as_a_session_names_the_fix(orm, name):
     with pytest.raises(AttributeError, match=r"pass sessionmaker\(engine\)"):
         orm.run(lambda session: getattr(session, name))
 

@@ -13,7 +13,7 @@ from ..wire_faults import forget_rpcs
 
 pytest.importorskip("django")
 
-from .django_app import Account  # isort: skip
+from ..orm.django_app import Account  # isort: skip
 from django import forms
 from django.contrib import messages
 from django.contrib.auth.middleware import AuthenticationMiddleware
@@ -40,9 +40,9 @@ from spanner_retry.django import atomic
 
 from ..docs.test_docs import BLOCKS
 from ..harness import UNTOUCHED
-from .shop import models
-from .shop.kit import serving, spanner_ddl  # noqa: F401
-from .shop.models import Document, Invoice, Wallet
+from ..orm.shop import models
+from ..orm.shop.kit import serving, spanner_ddl  # noqa: F401
+from ..orm.shop.models import Document, Invoice, Wallet
 
 pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
 
@@ -70,7 +70,7 @@ def a_request(**files):
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
-def test_a_queryset(orm, abort, is_loaded):
+def test_the_instances_of_a_queryset_are_put_back(orm, abort, is_loaded):
     @atomic
     def add_ten(accounts):
         for account in accounts:
@@ -104,7 +104,7 @@ def add_ten_to(items):
     ],
     ids=["generator", "iterator", "values", "items", "page of a list", "page"],
 )
-def test_instances_in_something_else(orm, abort, items):
+def test_instances_in_a_container_or_an_iterator_are_put_back(orm, abort, items):
     given = items(Account.objects.order_by("id"))
     abort()
     add_ten_to(given)
@@ -194,7 +194,7 @@ def test_a_serializers_data_may_be_popped(orm, abort, way):
 
 
 @pytest.mark.parametrize("way", ["self", "partial", "closure", "container", "lazy", "helper"])
-def test_an_instance_however_it_gets_there(orm, abort, way):
+def test_an_instance_is_put_back_however_the_function_reaches_it(orm, abort, way):
     def debit(account):
         if account.balance == 100:  # A retry that found 90 would skip the work.
             account.balance -= 10
@@ -216,7 +216,7 @@ def test_an_instance_however_it_gets_there(orm, abort, way):
     assert orm.balances()["alice"] == 90
 
 
-def test_related_instances_and_a_deletion(orm, abort):
+def test_related_and_deleted_instances_are_put_back(orm, abort):
     Invoice.objects.create(wallet=Wallet.objects.create(owner="ann", balance=0), amount=5)
     wallet = Wallet.objects.prefetch_related("invoice_set").get()
 
@@ -232,7 +232,7 @@ def test_related_instances_and_a_deletion(orm, abort):
     assert (Wallet.objects.get().balance, Invoice.objects.count()) == (5, 0)
 
 
-def test_it_is_as_stale_as_it_was(orm, abort):
+def test_an_instance_that_is_put_back_is_not_reloaded(orm, abort):
     alice = Account.objects.get(id="alice")
     Account.objects.filter(id="alice").update(balance=50)
     abort()
@@ -375,7 +375,7 @@ def test_a_view_may_choose_its_upload_handlers(orm, abort, server):
 
 @pytest.mark.parametrize("size", [10, 3000])
 @override_settings(FILE_UPLOAD_MAX_MEMORY_SIZE=1000)
-def test_an_upload_that_was_parsed_before_the_call(orm, abort, size):
+def test_an_upload_parsed_before_the_call_is_rewound(orm, abort, size):
     request = a_request(f=b"x" * size)
     request.FILES["f"].read(2)
     abort()

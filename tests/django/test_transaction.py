@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("django")
 
-from .django_app import Account  # isort: skip
+from ..orm.django_app import Account  # isort: skip
 from asgiref.sync import sync_to_async
 from django.db import DatabaseError, connection, transaction
 from django.db.models.signals import post_save
@@ -75,7 +75,7 @@ def test_functions_that_join_a_plain_call_share_one_block(orm, blocks, spanner_d
     assert (blocks, orm.balances()["alice"]) == (["begin", "commit"], 80)
 
 
-def test_one_that_joins_from_another_thread_leaves_no_block_open_there(
+def test_a_function_that_joins_from_another_thread_leaves_no_block_open(
     orm, blocks, spanner_database
 ):
     def callback(txn):
@@ -129,12 +129,12 @@ def test_the_outermost_function_may_ask_for_a_rollback(orm):
     assert (len(orm.wire("rollback")), orm.table("SELECT 1 FROM spanner_retry_keys")) == (2, [])
 
 
-def test_it_may_change_its_mind(orm):
+def test_a_request_for_a_rollback_can_be_withdrawn(orm):
     atomic(lambda: (orm.transfer(connection), *map(transaction.set_rollback, [True, False])))()
     assert orm.balances() == MOVED_ONCE
 
 
-def test_but_not_to_commit_what_a_failed_block_has_left(orm):
+def test_set_rollback_false_cannot_commit_what_a_failed_block_left(orm):
     @atomic
     def callback():
         with contextlib.suppress(LookupError), transaction.atomic():
@@ -162,13 +162,13 @@ def swallow_and_roll_back(step):
         lambda: connection.cursor().execute("SELECT * FROM Nowhere"),
     ],
 )
-def test_nor_after_a_swallowed_database_error(orm, step):
+def test_set_rollback_is_refused_after_a_swallowed_database_error(orm, step):
     with pytest.raises(TransactionUsageError, match="rolled back") as caught:
         atomic(lambda: (orm.debit(), swallow_and_roll_back(step)))()
     assert caught.value.__cause__ is not None
 
 
-def test_nor_a_function_that_has_joined_a_plain_call(orm, spanner_database):
+def test_set_rollback_is_refused_in_a_function_that_joined(orm, spanner_database):
     with pytest.raises(TransactionUsageError, match="rolled back"):
         run_with_retry(spanner_database, lambda txn: atomic(transaction.set_rollback)(True))
 
@@ -196,7 +196,7 @@ def test_a_durable_hook_under_djangos_own_atomic_is_refused(orm, wrap, is_caught
 
 @pytest.mark.with_tables
 @pytest.mark.parametrize("robust", [False, True])
-def test_and_so_is_a_lambda_around_one_under_ours(orm, robust):
+def test_a_lambda_around_a_durable_hook_is_refused_under_our_atomic(orm, robust):
     mail = Mail()
     with pytest.raises(TransactionUsageError, match="A plain hook would call"):
         atomic(lambda: transaction.on_commit(lambda: mail.send("bob"), robust=robust))()

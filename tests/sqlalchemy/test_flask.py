@@ -15,7 +15,7 @@ from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import DEBIT, UNTOUCHED
-from . import alchemy
+from ..orm import alchemy
 
 db = SQLAlchemy()
 
@@ -91,7 +91,7 @@ def test_a_plain_scoped_session_is_put_back_however_the_call_ends(orm, error):
         lambda: db.session.execute(sa.text(DEBIT)),
     ],
 )
-def test_one_with_unsaved_changes_is_refused(app, orm, change):
+def test_a_scoped_session_with_unsaved_changes_is_refused(app, orm, change):
     change()
     with pytest.raises(TransactionUsageError, match="unsaved changes"):
         run_with_retry(db.session, orm.transfer)
@@ -102,7 +102,7 @@ def test_one_with_unsaved_changes_is_refused(app, orm, change):
 
 @pytest.mark.parametrize("changes_it", [False, True])
 @pytest.mark.usefixtures("spanner_no_backoff")
-def test_an_object_that_it_loaded_earlier_may_be_read_and_not_changed(app, orm, changes_it):
+def test_an_object_that_db_session_loaded_earlier_may_be_read_and_not_changed(app, orm, changes_it):
     bob = Account.query.get("bob")
 
     def callback(session):
@@ -154,7 +154,9 @@ def test_a_write_through_model_query_is_stored_or_refused(
 
 @pytest.mark.parametrize("is_parsed", [False, True])
 @pytest.mark.parametrize("size", [10, 600_000])
-def test_the_current_requests_uploads_and_session(app, orm, spanner_database, is_parsed, size):
+def test_the_current_requests_uploads_and_session_are_put_back(
+    app, orm, spanner_database, is_parsed, size
+):
     def callback(txn):
         flask.session["cart"].append(flask.request.form["item"])
         flask.flash("Saved")
@@ -185,13 +187,13 @@ class Socket:
 
 
 @pytest.mark.parametrize("read", [lambda r: r.json.pop("n"), lambda r: int(r.stream.read()[5:-1])])
-def test_and_its_body(app, orm, read):
+def test_the_current_requests_body_is_read_again(app, orm, read):
     with app.test_request_context(json={"n": 7}) as context:
         context.request.environ["wsgi.input"] = Socket(b'{"n": 7}')
         assert run_with_retry(FakeDatabase(aborts=2), lambda txn: read(flask.request)) == 7
 
 
-def test_the_extension_itself_is_refused(orm):
+def test_the_flask_sqlalchemy_extension_is_refused_as_a_database(orm):
     with pytest.raises(TransactionUsageError, match=r"Pass db\.session"):
         run_with_retry(db, orm.transfer)
 

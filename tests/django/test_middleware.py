@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("django")
 
-from .django_app import Account  # isort: skip
+from ..orm.django_app import Account  # isort: skip
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
 from django.http import HttpResponse
@@ -20,7 +20,7 @@ from spanner_retry import RetriesExhausted, RetryPolicy, current_attempt
 from spanner_retry.django import atomic
 
 from ..harness import MOVED_ONCE, UNTOUCHED
-from .shop.kit import OURS, atomic_requests, serving
+from ..orm.shop.kit import OURS, atomic_requests, serving
 
 pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
 
@@ -61,7 +61,7 @@ def where(request):
     return HttpResponse(f"{connection.in_atomic_block} {current_attempt() is not None}")
 
 
-def test_it_covers_what_the_setting_covers(orm):
+def test_the_middleware_covers_what_atomic_requests_covers(orm):
     exempt = transaction.non_atomic_requests(lambda request: where(request))
     for view, middleware, expected in [
         (where, [OURS], b"True True"),
@@ -126,7 +126,7 @@ def test_a_view_that_is_under_our_atomic_keeps_its_options(orm, make):
         Client().get("/")
 
 
-def test_its_other_methods_are_still_covered(orm):
+def test_the_middleware_covers_the_undecorated_methods_of_a_view(orm):
     view = type("V", (View,), {"post": once(count), "get": staticmethod(where)}).as_view()
     with serving(view), atomic_requests(OURS):
         assert Client().get("/").content == b"True True"

@@ -29,9 +29,9 @@ from spanner_retry.django import atomic
 
 from ..docs.test_docs import BLOCKS
 from ..harness import MOVED_ONCE, UNTOUCHED
+from ..orm import django_app
+from ..orm.django_app import Account
 from ..outbox.kit import Mail, stored
-from . import django_app
-from .django_app import Account
 
 pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
 
@@ -61,7 +61,7 @@ def test_atomic_passes_no_argument_retries_and_joins(orm):
 
 
 @pytest.mark.with_tables
-def test_it_takes_an_idempotency_key(orm):
+def test_atomic_takes_an_idempotency_key(orm):
     @atomic(idempotency_key=lambda order: order)
     def pay(order):
         return orm.transfer(connection)
@@ -70,7 +70,9 @@ def test_it_takes_an_idempotency_key(orm):
 
 
 @pytest.mark.parametrize("atomic_requests", [False, True])
-def test_a_view(orm, monkeypatch, atomic_requests):
+def test_an_atomic_view_is_retried_or_refused_under_djangos_atomic_requests(
+    orm, monkeypatch, atomic_requests
+):
     @method_decorator(atomic, name="post")
     class Move(View):
         def post(self, request):

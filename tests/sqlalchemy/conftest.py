@@ -1,0 +1,1 @@
+from ..orm.conftest import orm  # noqa: F401
