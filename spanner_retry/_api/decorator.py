@@ -8,17 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from types import FunctionType, MethodType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Concatenate,
-    ParamSpec,
-    Protocol,
-    TypeVar,
-    cast,
-    overload,
-)
-from uuid import UUID
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol, TypeVar, Unpack, cast, overload
 
 from .._core.call import Call
 from .._core.children import MustBeAwaited
@@ -33,28 +23,26 @@ from .._core.options import (
     parse_for_a_read,
     right_place_for,
 )
-from .._core.overrides import Fake
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
 from . import databases
 from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_call
+from .typed import A, DecoratorOptions, P, R
 
 if TYPE_CHECKING:
-    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
-    from google.cloud.spanner_v1._async.snapshot import Snapshot as AsyncSnapshot
-    from google.cloud.spanner_v1._async.transaction import Transaction as AsyncTransaction
-    from google.cloud.spanner_v1.database import Database
-    from google.cloud.spanner_v1.snapshot import Snapshot
-    from google.cloud.spanner_v1.transaction import Transaction
-
-    from .._orm import Binding, Handle, Orm
+    from .._orm import Binding, Handle
     from ..idempotency._keys import Claim, Keying
+    from .typed import AsyncDb, Db
 
-P = ParamSpec("P")
-R = TypeVar("R")
-S = TypeVar("S")
-H = TypeVar("H", bound="Transaction | AsyncTransaction | Snapshot | AsyncSnapshot | Handle")
+
+class _TransactionOrSnapshot(Protocol):
+    """The client's classes by their shape, since pyright takes the async ones for `Any`."""
+
+    def partition_read(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+H = TypeVar("H", bound="_TransactionOrSnapshot | Handle")
 
 
 class _Decorator(Protocol):
@@ -64,19 +52,12 @@ class _Decorator(Protocol):
     def __call__(self, f: Callable[Concatenate[H, P], R], /) -> Callable[P, R]: ...
     @overload
     def __call__(
-        self, f: Callable[Concatenate[S, H, P], R], /
-    ) -> Callable[Concatenate[S, P], R]: ...
+        self, f: Callable[Concatenate[A, H, P], R], /
+    ) -> Callable[Concatenate[A, P], R]: ...
 
 
 def transactional(
-    database: Database | AsyncDatabase | Orm | Fake | Callable[..., Any],
-    *,
-    join: bool = False,
-    read_only: bool = False,
-    idempotency_key: Callable[..., str | UUID | int] | None = None,
-    idempotency_fingerprint: Callable[..., object] | None = None,
-    idempotency_retention: checks.Duration | None = None,
-    **options: Any,
+    database: Db | AsyncDb | Callable[..., Any], **options: Unpack[DecoratorOptions]
 ) -> _Decorator:
     """Turn `f(txn, *args, **kwargs)` into `f(*args, **kwargs)`, run as one transaction.
 
@@ -85,25 +66,29 @@ def transactional(
     Args:
         database: What `run_with_retry` takes, or a callable that returns that for each call. On a
             method, the callable may take the instance.
-        join: Inside a callback on the same database, run as part of that attempt.
-        read_only: Run it as `read_with_retry` does, whose options it then takes.
-        idempotency_key: A function of the call's arguments. A call whose key has been used
-            returns the earlier result, as with `idempotency.run_once`.
-        idempotency_fingerprint: A function of the call's arguments, whose value stands for the
-            request in place of them.
-        idempotency_retention: For how long at least a key is kept. 7 days by default.
-        options: Those of `run_with_retry`. `contention_key` may also be a function of the
-            call's arguments.
+        options: Those of `run_with_retry`, where `contention_key` may also be a function of the
+            call's arguments, and these:
+
+            - `join`: Inside a callback on the same database, run as a part of its attempt.
+            - `read_only`: Run as `read_with_retry` does, and take its options.
+            - `idempotency_key`: A function of the call's arguments. A call whose key has been used
+              returns the earlier result, as with `idempotency.run_once`.
+            - `idempotency_fingerprint`: A function of the call's arguments, whose value stands
+              for the request in their place.
+            - `idempotency_retention`: For how long at least a key is kept, 7 days by default.
+
+    Raises:
+        TransactionUsageError: An option is unknown, or the function has no parameter for `txn`.
+            The decorated function raises what `run_with_retry` does.
+
+    Example:
+        @transactional(database)
+        def rename(txn, account, name):
+            txn.update("accounts", ["id", "name"], [[account, name]])
+
+        rename("alice", "Alice")
     """
-    make = transactional_of(
-        database,
-        join=join,
-        read_only=read_only,
-        idempotency_key=idempotency_key,
-        idempotency_fingerprint=idempotency_fingerprint,
-        idempotency_retention=idempotency_retention,
-        **options,
-    )
+    make = transactional_of(database, **options)
     return cast(_Decorator, lambda f, /: make(f).wrapper())
 
 
@@ -290,7 +275,7 @@ class Transactional:
 
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:
-    """The signature that callers see, and the number of arguments that come before `txn`."""
+    """Return the signature that callers see, and the number of arguments that come before `txn`."""
     signature = callables.signature_of(f)
     parameters = list(signature.parameters.values())
     before = int(bool(parameters) and parameters[0].name in ("self", "cls"))

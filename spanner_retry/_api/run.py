@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Set
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar, cast, overload
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Set
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast, overload
 
 from .._core import client, guard, options
 from .._core.call import Call
@@ -21,17 +21,12 @@ from ..errors import TransactionUsageError
 from . import databases
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
+from .typed import A, P, R, Ts, V
 
 if TYPE_CHECKING:
-    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
-    from google.cloud.spanner_v1.database import Database
-
-    from .._orm import Binding, Orm
+    from .._orm import Binding
     from ..idempotency._keys import Claim
-
-
-P = ParamSpec("P")
-R = TypeVar("R")
+    from .typed import AsyncDb, Db, Policy, ReadOptions, Takes, TakesFirst, WriteOptions
 
 
 class Joined(NamedTuple):
@@ -43,7 +38,7 @@ class Joined(NamedTuple):
 def runs_its_call(
     prepare_call: Callable[P, Awaitable[Call | Joined]],
 ) -> Callable[P, Coroutine[Any, Any, Any]]:
-    """Turns a function that prepares a `Call` into an async entry point, which also runs it.
+    """Turn a function that prepares a `Call` into an async entry point, which also runs it.
 
     It is a decorator so that no frame of ours stands between the `try` and the caller.
     """
@@ -64,66 +59,227 @@ def runs_its_call(
     return run
 
 
+@overload
+def run_with_retry(database: Db, fn: Takes[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+@overload
 def run_with_retry(
-    database: Database | Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
-) -> R:
-    """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and return its result.
+    database: Db, fn: Callable[[Any, *Ts], R], /, *args: *Ts, **options: Unpack[WriteOptions]
+) -> R: ...
+@overload
+def run_with_retry(
+    database: Db, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+def run_with_retry(
+    database: Db, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+def run_with_retry(
+    database: Db,
+    fn: Callable[..., R],
+    /,
+    *args: Any,
+    contention_key: Hashable | Set[Any],
+    **kwargs: Any,
+) -> R: ...
+@overload
+def run_with_retry(
+    database: Db, fn: Callable[..., R], /, *args: Any, transaction_tag: str, **kwargs: Any
+) -> R: ...
+def run_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and again if Spanner aborts it.
 
-    Replaces `database.run_in_transaction(fn, *args, **kwargs)`. It takes the client's options,
-    plus `policy` and `contention_key`; every other argument goes to `fn`. Given a SQLAlchemy
-    `sessionmaker` or `Engine`, or a Django connection, `fn` gets a session or a connection.
+    It replaces `database.run_in_transaction(fn, *args, **kwargs)`.
+
+    Args:
+        database: A Spanner `Database`. Given a SQLAlchemy `sessionmaker` or `Engine`, or a Django
+            connection, `fn` gets a session or a connection in place of `txn`.
+        fn: The transaction's work. It may run several times, so it should leave side effects to
+            `after_commit`.
+        args: More arguments for `fn`.
+        kwargs: `policy` is a `RetryPolicy`. Calls with an equal `contention_key` take turns in this
+            process. The client's options, such as `transaction_tag` and `timeout_secs`, work as
+            they do there. Every other keyword goes to `fn`.
+
+    Returns:
+        What `fn` returned in the attempt that committed.
 
     Raises:
-        RetriesExhausted: Out of time, attempts or budget. Nothing was committed.
+        RetriesExhausted: The call ran out of time, attempts or budget. Nothing was committed.
         CommitOutcomeUnknown: A Commit got no definite answer.
         AfterCommitError: The transaction committed, and a hook raised.
+        TransactionUsageError: The call cannot be run safely as it is written.
+
+    Example:
+        def rename(txn, account, name):
+            txn.update("accounts", ["id", "name"], [[account, name]])
+            after_commit(print, "renamed")
+
+        run_with_retry(database, rename, "alice", "Alice")
     """
     return cast(R, run_in_this_thread(prepare(THREADED, database, fn, args, kwargs)))
 
 
 @overload
 async def run_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
+    database: AsyncDb, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
 ) -> R: ...
 @overload
 async def run_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: AsyncDb,
+    fn: Callable[[Any, *Ts], Awaitable[R]],
+    /,
+    *args: *Ts,
+    **options: Unpack[WriteOptions],
 ) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb, fn: Callable[..., Awaitable[R]], /, *, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb,
+    fn: TakesFirst[A, Awaitable[R]],
+    a: A,
+    /,
+    *args: Any,
+    policy: Policy,
+    **kwargs: Any,
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb,
+    fn: Callable[..., Awaitable[R]],
+    /,
+    *args: Any,
+    contention_key: Hashable | Set[Any],
+    **kwargs: Any,
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb,
+    fn: Callable[..., Awaitable[R]],
+    /,
+    *args: Any,
+    transaction_tag: str,
+    **kwargs: Any,
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb, fn: Callable[[Any, *Ts], V], /, *args: *Ts, **options: Unpack[WriteOptions]
+) -> V: ...
 @runs_its_call
 async def run_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    database: AsyncDb, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`run_with_retry` for a database of `AsyncClient`. Hooks may be sync or async."""
+    """Await `fn(txn, *args, **kwargs)` in a read-write transaction, and again if it is aborted.
+
+    Args:
+        database: A database of the client's `AsyncClient`.
+        fn: The transaction's work, usually a coroutine function. Its hooks may be sync or async.
+        args: More arguments for `fn`.
+        kwargs: The options of `run_with_retry`. Every other keyword goes to `fn`.
+
+    Raises:
+        RetriesExhausted: The call ran out of time, attempts or budget. Nothing was committed.
+        CommitOutcomeUnknown: A Commit got no definite answer.
+        AfterCommitError: The transaction committed, and a hook raised.
+        TransactionUsageError: The call cannot be run safely as it is written.
+
+    Example:
+        async def close_all(txn):
+            return await txn.execute_update("UPDATE accounts SET open = FALSE WHERE TRUE")
+
+        closed = await run_with_retry_async(database, close_all)
+    """
     return prepare(ASYNCIO, database, fn, args, kwargs)
 
 
+@overload
+def read_with_retry(database: Db, fn: Takes[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+@overload
 def read_with_retry(
-    database: Database | Orm | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
-) -> R:
+    database: Db, fn: Callable[[Any, *Ts], R], /, *args: *Ts, **options: Unpack[ReadOptions]
+) -> R: ...
+@overload
+def read_with_retry(
+    database: Db, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+def read_with_retry(
+    database: Db, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
+) -> R: ...
+def read_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """Run `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
 
-    It has the deadline and the retries of `run_with_retry`. Its options are `policy`, and the
-    client's `exact_staleness` or `read_timestamp`; every other argument goes to `fn`.
+    Args:
+        database: What `run_with_retry` takes.
+        fn: The reads. It runs again after a passing fault, within the policy's deadline.
+        args: More arguments for `fn`.
+        kwargs: `policy`, and the client's `exact_staleness` or `read_timestamp`. Every other
+            keyword goes to `fn`.
 
     Raises:
-        RetriesExhausted: Out of time, attempts or budget.
+        RetriesExhausted: The call ran out of time, attempts or budget.
+        TransactionUsageError: `fn` tried to write, or an option does not fit a read.
+
+    Example:
+        def total(snapshot):
+            return snapshot.execute_sql("SELECT SUM(balance) FROM accounts").one()[0]
+
+        read_with_retry(database, total, exact_staleness=10)
     """
     return cast(R, run_in_this_thread(_prepare_to_read(THREADED, database, fn, args, kwargs)))
 
 
 @overload
 async def read_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
+    database: AsyncDb, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
 ) -> R: ...
 @overload
 async def read_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: AsyncDb,
+    fn: Callable[[Any, *Ts], Awaitable[R]],
+    /,
+    *args: *Ts,
+    **options: Unpack[ReadOptions],
+) -> R: ...
+@overload
+async def read_with_retry_async(
+    database: AsyncDb, fn: Callable[..., Awaitable[R]], /, *, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+async def read_with_retry_async(
+    database: AsyncDb,
+    fn: TakesFirst[A, Awaitable[R]],
+    a: A,
+    /,
+    *args: Any,
+    policy: Policy,
+    **kwargs: Any,
 ) -> R: ...
 @runs_its_call
 async def read_with_retry_async(
-    database: AsyncDatabase | Fake, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    database: AsyncDb, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`read_with_retry` for a database of `AsyncClient`."""
+    """Await `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
+
+    Args:
+        database: A database of the client's `AsyncClient`.
+        fn: A coroutine function that reads.
+        args: More arguments for `fn`.
+        kwargs: The options of `read_with_retry`. Every other keyword goes to `fn`.
+
+    Raises:
+        RetriesExhausted: The call ran out of time, attempts or budget.
+        TransactionUsageError: `fn` tried to write, or an option does not fit a read.
+
+    Example:
+        async def names(snapshot):
+            return [row[0] async for row in await snapshot.execute_sql("SELECT name FROM accounts")]
+
+        await read_with_retry_async(database, names)
+    """
     return _prepare_to_read(ASYNCIO, database, fn, args, kwargs)
 
 
@@ -244,7 +400,7 @@ def _prepare_to_read(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Call:
-    """The same for a read-only entry point."""
+    """Check the arguments of a read-only entry point, and put its call together."""
     check_callback(fn, driver)
     not_for_reads = options.RESERVED | options.KEY_OPTIONS | options.SINGLE_READ_BOUNDS
     misplaced = not_for_reads & kwargs.keys()

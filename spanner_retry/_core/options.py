@@ -108,7 +108,7 @@ def contention_keys(key: object) -> frozenset[Hashable]:
 
 
 def right_place_for(keyword: str) -> str | None:
-    """Advice on a setting of ours that was given where it does not belong."""
+    """Return advice on a setting of ours that was given where it does not belong."""
     if keyword in _POLICY_FIELDS:
         return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
     if keyword in SINGLE_READ_BOUNDS:
@@ -124,7 +124,17 @@ def right_place_for(keyword: str) -> str | None:
 
 
 def set_default_policy(policy: RetryPolicy | None) -> None:
-    """Set the policy of every later call that names none. `None` restores the built-in one."""
+    """Set the policy of every later call that names none.
+
+    Args:
+        policy: The new default, for the whole process. `None` restores the built-in one.
+
+    Raises:
+        TypeError: `policy` is not a `RetryPolicy`.
+
+    Example:
+        set_default_policy(RetryPolicy(deadline=5))
+    """
     global _defaults
     if policy is not None:
         checks.instance("policy", policy, RetryPolicy)

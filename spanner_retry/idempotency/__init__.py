@@ -4,9 +4,8 @@ Two things can make a sound transaction happen twice. A client can send its requ
 Commit can get no answer, so that nobody knows whether to repeat it. Both are solved by a row that
 is written in the user's own commit, and so exists exactly if their work does.
 
-For the first, that row holds a key, a fingerprint of the request and the result (`keys.py`). For
-the second, it is a marker with a random id (`settling.py`). `http.py` builds an endpoint on top of
-keys.
+For the first, that row holds a key, a fingerprint of the request and the result (`_keys.py`). For
+the second, it is a marker with a random id (`_settling.py`). The endpoints are built on keys.
 """
 
 from __future__ import annotations
@@ -14,77 +13,151 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
-from uuid import UUID
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from .._api import databases
 from .._api.run import prepare, run_in_this_thread, runs_its_call, take_options
+from .._api.typed import A, P, R, Ts, V
 from .._core.call import Call
-from .._core.overrides import Fake
 from .._core.runtime.drivers import ASYNCIO, THREADED, Driver
-from .._orm import Orm
 from ..errors import KeyReused, TransactionUsageError
 from . import _fingerprints as fingerprints
 from . import _keys as keys
 from ._settling import resolve_commit
 
 if TYPE_CHECKING:
-    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
-    from google.cloud.spanner_v1.database import Database
+    from .._api.typed import AsyncDb, Db, Key, KeyOptions, Policy, Takes, TakesFirst
 
 __all__ = ["KeyReused", "resolve", "resolve_async", "run_once", "run_once_async"]
 
-R = TypeVar("R")
-Key = str | UUID | int
 
-
+@overload
 def run_once(
-    database: Database | Orm | Fake,
+    database: Db, key: Key, fn: Takes[P, R], /, *args: P.args, **kwargs: P.kwargs
+) -> R: ...
+@overload
+def run_once(
+    database: Db,
     key: Key,
-    fn: Callable[..., R],
+    fn: Callable[[Any, *Ts], R],
     /,
-    *args: Any,
-    **kwargs: Any,
-) -> R:
-    """`run_with_retry`, unless a call with this key has committed: then return that one's result.
+    *args: *Ts,
+    **options: Unpack[KeyOptions],
+) -> R: ...
+@overload
+def run_once(
+    database: Db, key: Key, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
+) -> R: ...
+@overload
+def run_once(
+    database: Db, key: Key, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
+) -> R: ...
+def run_once(database: Db, key: Key, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """Run `fn` as `run_with_retry` does, or return the result of an earlier call with this key.
 
-    It also takes `idempotency_retention`, for how long at least the key is kept (7 days), and
-    `idempotency_fingerprint`, a value that stands for the request in place of `fn` and its
-    arguments.
+    Args:
+        database: What `run_with_retry` takes. It needs the tables of `spanner_retry.schema`.
+        key: What identifies the request, such as a client's `Idempotency-Key`.
+        fn: The transaction's work. Its result is stored in the same commit.
+        args: More arguments for `fn`.
+        kwargs: The options of `run_with_retry`, and two more. `idempotency_retention` is for how
+            long at least the key is kept, 7 days by default. `idempotency_fingerprint` is a value
+            that stands for the request in place of `fn` and its arguments.
 
     Raises:
         KeyReused: The key was used for another request, which did commit.
+        TransactionUsageError: The request cannot be compared, or the result cannot be stored.
+        RetriesExhausted: The call ran out of time, attempts or budget. Nothing was committed.
+
+    Example:
+        receipt = run_once(database, request_id, pay, "alice", 10)
     """
     return cast(R, run_in_this_thread(_prepare(THREADED, database, key, fn, args, kwargs)))
 
 
 @overload
 async def run_once_async(
-    database: AsyncDatabase | Fake,
+    database: AsyncDb, key: Key, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
+) -> R: ...
+@overload
+async def run_once_async(
+    database: AsyncDb,
+    key: Key,
+    fn: Callable[[Any, *Ts], Awaitable[R]],
+    /,
+    *args: *Ts,
+    **options: Unpack[KeyOptions],
+) -> R: ...
+@overload
+async def run_once_async(
+    database: AsyncDb,
     key: Key,
     fn: Callable[..., Awaitable[R]],
     /,
-    *args: Any,
+    *,
+    policy: Policy,
     **kwargs: Any,
 ) -> R: ...
 @overload
 async def run_once_async(
-    database: AsyncDatabase | Fake, key: Key, fn: Callable[..., R], /, *args: Any, **kwargs: Any
+    database: AsyncDb,
+    key: Key,
+    fn: TakesFirst[A, Awaitable[R]],
+    a: A,
+    /,
+    *args: Any,
+    policy: Policy,
+    **kwargs: Any,
 ) -> R: ...
+@overload
+async def run_once_async(
+    database: AsyncDb,
+    key: Key,
+    fn: Callable[[Any, *Ts], V],
+    /,
+    *args: *Ts,
+    **options: Unpack[KeyOptions],
+) -> V: ...
 @runs_its_call
 async def run_once_async(
-    database: AsyncDatabase | Fake, key: Key, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    database: AsyncDb, key: Key, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`run_once` for a database of `AsyncClient`."""
+    """Await `fn` as `run_with_retry_async` does, or return the result of an earlier call.
+
+    Args:
+        database: A database of the client's `AsyncClient`.
+        key: What identifies the request.
+        fn: The transaction's work. Its result is stored in the same commit.
+        args: More arguments for `fn`.
+        kwargs: The options of `run_once`. Every other keyword goes to `fn`.
+
+    Raises:
+        KeyReused: The key was used for another request, which did commit.
+        TransactionUsageError: The request cannot be compared, or the result cannot be stored.
+        RetriesExhausted: The call ran out of time, attempts or budget. Nothing was committed.
+
+    Example:
+        receipt = await run_once_async(database, request_id, pay, "alice", 10)
+    """
     return _prepare(ASYNCIO, database, key, fn, args, kwargs)
 
 
-def resolve(database: Database | Orm, commit_id: str) -> datetime | None:
-    """The timestamp of an unknown commit, or `None` once it can never commit. No hook runs.
+def resolve(database: Db, commit_id: str) -> datetime | None:
+    """Find out whether a Commit that got no answer has committed. No hook runs.
+
+    Args:
+        database: The database of the call that raised `CommitOutcomeUnknown`.
+        commit_id: That error's `commit_id`, which it has under `RetryPolicy(settle_commits=True)`.
+
+    Returns:
+        The commit's timestamp, or `None` if it has not committed and now never can.
 
     Raises:
         CommitOutcomeUnknown: The database is still out of reach. Ask again later.
         TransactionUsageError: The id is malformed, from another database, or expired.
+
+    Example:
+        has_committed = resolve(database, error.commit_id) is not None
     """
     found, _ = databases.resolve(database, THREADED)
     return cast(
@@ -93,8 +166,20 @@ def resolve(database: Database | Orm, commit_id: str) -> datetime | None:
     )
 
 
-async def resolve_async(database: AsyncDatabase, commit_id: str) -> datetime | None:
-    """`resolve` for a database of `AsyncClient`."""
+async def resolve_async(database: AsyncDb, commit_id: str) -> datetime | None:
+    """Find out whether a Commit that got no answer has committed, as `resolve` does.
+
+    Args:
+        database: A database of the client's `AsyncClient`.
+        commit_id: The `commit_id` of a `CommitOutcomeUnknown`.
+
+    Raises:
+        CommitOutcomeUnknown: The database is still out of reach. Ask again later.
+        TransactionUsageError: The id is malformed, from another database, or expired.
+
+    Example:
+        has_committed = await resolve_async(database, error.commit_id) is not None
+    """
     found, _ = databases.resolve(database, ASYNCIO)
     return await resolve_commit(ASYNCIO, found, commit_id)
 

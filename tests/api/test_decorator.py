@@ -84,8 +84,10 @@ def test_mistakes_show_at_decoration():
 
 
 @pytest.mark.long
-def test_mypy_keeps_argument_and_return_types():
+@pytest.mark.parametrize("checker", [["mypy"], ["pyright", "--pythonpath", sys.executable]])
+def test_type_checkers_accept_right_calls_and_reject_wrong_ones(checker, monkeypatch):
+    monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # Or it asks PyPI for its version.
     root = Path(__file__).parents[2]
-    command = [sys.executable, "-m", "mypy", "tests/api/typing_cases.py"]
+    command = [sys.executable, "-m", *checker, "tests/api/typing_cases.py"]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -1,4 +1,6 @@
-"""Checked by mypy, and never run. An ignore that is not needed is an error."""
+"""Checked by mypy and pyright, and never run. An ignore that is not needed is an error."""
+
+# pyright: reportUnnecessaryTypeIgnoreComment=true
 
 from datetime import timedelta
 from typing import assert_type, cast
@@ -13,12 +15,15 @@ from sqlalchemy.orm import Session, sessionmaker
 from spanner_retry import (
     RetryPolicy,
     after_commit,
+    read_with_retry,
+    read_with_retry_async,
     run_with_retry,
     run_with_retry_async,
     side_effect,
     transactional,
 )
 from spanner_retry.django import atomic
+from spanner_retry.idempotency import run_once, run_once_async
 from spanner_retry.outbox import Relay, durable
 
 database = cast(Database, None)
@@ -54,6 +59,10 @@ def in_a_session(session: Session, account: str) -> int:
 
 
 class Repository:
+    @transactional(sessionmaker(engine))
+    def with_a_session(self, session: Session, account: str) -> int:
+        return 0
+
     @transactional(engine)
     def method(self, connection: Connection, account: str) -> bool:
         return True
@@ -96,17 +105,155 @@ async def uses() -> None:
     assert_type(await run_with_retry_async(async_database, plain_async), int)
     assert_type(send("alice"), int)
     assert_type(in_a_session("alice") + view("alice") + other_view("alice") + receipt("a"), int)
+    assert_type(Repository().with_a_session("alice"), int)
     assert_type(Repository().method("alice"), bool)
     assert_type(run_with_retry(sessionmaker(engine), plain) + Relay(engine).drain(), int)
 
     in_a_session(1)  # type: ignore[arg-type]
     view(1)  # type: ignore[arg-type]
     after_commit(receipt, 1)  # type: ignore[arg-type]
-    run_with_retry(Session(), plain)  # type: ignore[arg-type]
+    run_with_retry(Session(), plain)  # type: ignore
     function("alice", amount="1")  # type: ignore[arg-type]
     function("alice")  # type: ignore[call-arg]
     await coroutine(1)  # type: ignore[arg-type]
     Service().method("1")  # type: ignore[arg-type]
     await Service().async_method()  # type: ignore[call-arg]
     after_commit(send, 1)  # type: ignore[arg-type]
-    run_with_retry(async_database, plain)  # type: ignore[arg-type]
+
+
+def pay(txn: Transaction, amount: int, note: str = "") -> str:
+    return ""
+
+
+async def pay_async(txn: AsyncTransaction, amount: int, note: str = "") -> str:
+    return ""
+
+
+fast = RetryPolicy(deadline=1)
+
+
+def calls_of_run_with_retry() -> None:
+    assert_type(run_with_retry(database, pay, 10), str)
+    assert_type(run_with_retry(database, pay, amount=10), str)
+    assert_type(run_with_retry(database, pay, 10, transaction_tag="t"), str)
+    assert_type(run_with_retry(database, pay, 10, policy=fast), str)
+    assert_type(run_with_retry(database, pay, amount=10, policy=fast), str)
+    assert_type(run_with_retry(database, pay, 10, note="n", policy=fast), str)
+    assert_type(run_with_retry(database, pay, 10, note="n", contention_key={"a", "b"}), str)
+    assert_type(run_with_retry(database, pay, amount=10, transaction_tag="t"), str)
+
+    run_with_retry(database, pay, "ten")  # type: ignore
+    run_with_retry(database, pay)  # type: ignore
+    run_with_retry(database, pay, amout=1)  # type: ignore
+    run_with_retry(database, pay, 10, policy="fast")  # type: ignore
+    run_with_retry(database, pay, "ten", policy=fast)  # type: ignore
+    run_with_retry(database, pay, 10, polcy=fast)  # type: ignore
+
+
+async def calls_of_run_with_retry_async() -> None:
+    assert_type(await run_with_retry_async(async_database, pay_async, 10), str)
+    assert_type(await run_with_retry_async(async_database, pay_async, amount=10), str)
+    assert_type(await run_with_retry_async(async_database, pay_async, 10, timeout_secs=3), str)
+    assert_type(await run_with_retry_async(async_database, pay_async, 10, policy=fast), str)
+    assert_type(await run_with_retry_async(async_database, pay_async, amount=10, policy=fast), str)
+    assert_type(
+        await run_with_retry_async(async_database, pay_async, 10, note="n", policy=fast), str
+    )
+    assert_type(
+        await run_with_retry_async(
+            async_database, pay_async, 10, note="n", contention_key={"a", "b"}
+        ),
+        str,
+    )
+    assert_type(
+        await run_with_retry_async(async_database, pay_async, amount=10, transaction_tag="t"), str
+    )
+    assert_type(await run_with_retry_async(async_database, pay, 10), str)
+
+    await run_with_retry_async(async_database, pay_async, "ten")  # type: ignore
+    await run_with_retry_async(async_database, pay_async)  # type: ignore
+    await run_with_retry_async(async_database, pay_async, amout=1)  # type: ignore
+    await run_with_retry_async(async_database, pay_async, 10, policy="fast")  # type: ignore
+    await run_with_retry_async(async_database, pay_async, "ten", policy=fast)  # type: ignore
+    await run_with_retry_async(async_database, pay_async, 10, polcy=fast)  # type: ignore
+
+
+def calls_of_read_with_retry() -> None:
+    assert_type(read_with_retry(database, pay, 10), str)
+    assert_type(read_with_retry(database, pay, amount=10), str)
+    assert_type(read_with_retry(database, pay, 10, exact_staleness=10), str)
+    assert_type(read_with_retry(database, pay, 10, policy=fast), str)
+    assert_type(read_with_retry(database, pay, amount=10, policy=fast), str)
+    assert_type(read_with_retry(database, pay, 10, note="n", policy=fast), str)
+
+    read_with_retry(database, pay, "ten")  # type: ignore
+    read_with_retry(database, pay)  # type: ignore
+    read_with_retry(database, pay, amout=1)  # type: ignore
+    read_with_retry(database, pay, 10, policy="fast")  # type: ignore
+    read_with_retry(database, pay, "ten", policy=fast)  # type: ignore
+    read_with_retry(database, pay, 10, polcy=fast)  # type: ignore
+
+
+async def calls_of_read_with_retry_async() -> None:
+    assert_type(await read_with_retry_async(async_database, pay_async, 10), str)
+    assert_type(await read_with_retry_async(async_database, pay_async, amount=10), str)
+    assert_type(await read_with_retry_async(async_database, pay_async, 10, exact_staleness=10), str)
+    assert_type(await read_with_retry_async(async_database, pay_async, 10, policy=fast), str)
+    assert_type(await read_with_retry_async(async_database, pay_async, amount=10, policy=fast), str)
+    assert_type(
+        await read_with_retry_async(async_database, pay_async, 10, note="n", policy=fast), str
+    )
+
+    await read_with_retry_async(async_database, pay_async, "ten")  # type: ignore
+    await read_with_retry_async(async_database, pay_async)  # type: ignore
+    await read_with_retry_async(async_database, pay_async, amout=1)  # type: ignore
+    await read_with_retry_async(async_database, pay_async, 10, policy="fast")  # type: ignore
+    await read_with_retry_async(async_database, pay_async, "ten", policy=fast)  # type: ignore
+    await read_with_retry_async(async_database, pay_async, 10, polcy=fast)  # type: ignore
+
+
+def calls_of_run_once() -> None:
+    assert_type(run_once(database, "key", pay, 10), str)
+    assert_type(run_once(database, "key", pay, amount=10), str)
+    assert_type(run_once(database, "key", pay, 10, idempotency_retention=60), str)
+    assert_type(run_once(database, "key", pay, 10, policy=fast), str)
+    assert_type(run_once(database, "key", pay, amount=10, policy=fast), str)
+    assert_type(run_once(database, "key", pay, 10, note="n", policy=fast), str)
+
+    run_once(database, "key", pay, "ten")  # type: ignore
+    run_once(database, "key", pay)  # type: ignore
+    run_once(database, "key", pay, amout=1)  # type: ignore
+    run_once(database, "key", pay, 10, policy="fast")  # type: ignore
+    run_once(database, "key", pay, "ten", policy=fast)  # type: ignore
+    run_once(database, "key", pay, 10, polcy=fast)  # type: ignore
+
+
+async def calls_of_run_once_async() -> None:
+    assert_type(await run_once_async(async_database, "key", pay_async, 10), str)
+    assert_type(await run_once_async(async_database, "key", pay_async, amount=10), str)
+    assert_type(
+        await run_once_async(async_database, "key", pay_async, 10, idempotency_fingerprint=[1]), str
+    )
+    assert_type(await run_once_async(async_database, "key", pay_async, 10, policy=fast), str)
+    assert_type(await run_once_async(async_database, "key", pay_async, amount=10, policy=fast), str)
+    assert_type(
+        await run_once_async(async_database, "key", pay_async, 10, note="n", policy=fast), str
+    )
+    assert_type(await run_once_async(async_database, "key", pay, 10), str)
+
+    await run_once_async(async_database, "key", pay_async, "ten")  # type: ignore
+    await run_once_async(async_database, "key", pay_async)  # type: ignore
+    await run_once_async(async_database, "key", pay_async, amout=1)  # type: ignore
+    await run_once_async(async_database, "key", pay_async, 10, policy="fast")  # type: ignore
+    await run_once_async(async_database, "key", pay_async, "ten", policy=fast)  # type: ignore
+    await run_once_async(async_database, "key", pay_async, 10, polcy=fast)  # type: ignore
+
+
+def options_of_decorators() -> None:
+    transactional(database, join=True, contention_key=lambda account: account, timeout_secs=2)
+    transactional(database, read_only=True, exact_staleness=timedelta(seconds=10))
+    transactional(database, idempotency_key=lambda request: request.id)
+
+    transactional(database, policy="fast")  # type: ignore
+    transactional(database, joins=True)  # type: ignore
+    transactional(database, idempotency_key="key")  # type: ignore
