@@ -64,7 +64,7 @@ class Shop:
         return paid()
 
 
-class Child(Shop):
+class Branch(Shop):
     pass
 
 
@@ -235,26 +235,26 @@ FUNCTIONS = {
     "plain": pay,
     "variadic": pay_all,
     "partial": functools.partial(pay_in, "eur", memo="rent"),
-    "partial_of_an_unbound_method": functools.partial(Shop.pay, Child()),
+    "partial_of_an_unbound_method": functools.partial(Shop.pay, Branch()),
     "bound_method": Shop().pay,
-    "inherited_method": Child().pay,
-    "class_method": Child.pay_as_a_class,
-    "static_method": Child.pay_statically,
+    "inherited_method": Branch().pay,
+    "class_method": Branch.pay_as_a_class,
+    "static_method": Branch.pay_statically,
     "callable_instance": Till(),
     "closure": closure([]),
     "lambda": lambda txn, amount: pay(txn, amount),
     "decorated_with_wraps": with_wraps(pay),
     "decorated_with_update_wrapper": UpdatedHolder(pay),
     "decorated_without_wraps": without_wraps(pay),
-    "method_decorated_with_wraps": with_wraps(Child().pay),
+    "method_decorated_with_wraps": with_wraps(Branch().pay),
     "wraps_over_no_wraps": with_wraps(without_wraps(pay)),
     "no_wraps_over_wraps": without_wraps(with_wraps(pay)),
     "closure_passes_on_by_position": by_position(pay),
     "closure_passes_on_by_keyword": by_keyword(pay),
     "closure_passes_on_to_two": to_both(refund, pay),
     "closure_passes_on_to_a_partial": by_position(functools.partial(Shop.pay, Shop())),
-    "closure_passes_on_to_a_bound_method": by_position(Child().pay),
-    "closure_passes_on_to_a_method_of_its_object": to_a_method_of(Child()),
+    "closure_passes_on_to_a_bound_method": by_position(Branch().pay),
+    "closure_passes_on_to_a_method_of_its_object": to_a_method_of(Branch()),
     "closure_passes_on_to_a_callable_instance": by_position(Till()),
     "closure_passes_on_only_the_transaction": with_only_the_transaction(pay_all),
     "closure_passes_on_all_but_the_transaction": without_the_transaction(pay),
