@@ -11,7 +11,6 @@ from google.api_core.exceptions import Aborted
 
 from spanner_retry import run_with_retry, run_with_retry_async
 from spanner_retry.testing import Emulator, FaultProxy
-from tests.wire_faults import inject
 
 from . import report
 from .counter import Tally, fresh_counter, increment, increment_async
@@ -92,7 +91,7 @@ def with_retry_info(emulator, database, name):
             raise
 
     with FaultProxy(emulator.host) as proxy:
-        inject(proxy, "any", advise, times=None)
+        proxy._inject("any", advise, times=None)
         return threads(emulator, database, name, via=proxy.host)
 
 

@@ -10,7 +10,6 @@ from statistics import median
 from spanner_retry import after_commit, run_with_retry, schema
 from spanner_retry.outbox import Relay, durable
 from spanner_retry.testing import FaultProxy
-from tests.wire_faults import rpcs_seen
 
 from . import report
 
@@ -42,7 +41,7 @@ def peak_memory(database, size):
 def rpcs(emulator, database, size):
     with FaultProxy(emulator.host) as proxy:
         seconds(emulator.connect(database, via=proxy.host), size)
-        return len(rpcs_seen(proxy))
+        return len(proxy._log)
 
 
 def latencies(emulator):

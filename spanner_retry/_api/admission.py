@@ -107,7 +107,7 @@ class HealthGate(Participant):
         self._monitor._update(lambda states: states.end_ping(epoch, passed))
 
     async def _is_answered(self) -> bool:
-        """Whether a read that takes no lock gets an answer."""
+        """Ping the database with a read that takes no lock, and tell whether it answered."""
         lease = self._ping_lease = SessionLease(self._sender)
         try:
             session = await lease.session()

@@ -23,7 +23,7 @@ _LOOK_AGAIN = 0.25  # The head of a line can change to one that will never leave
 
 
 class QueueEntry(Participant):
-    """One call's place in the line of each of its keys, which it keeps over all its attempts."""
+    """One call's position in the line of each of its keys, which it keeps over all its attempts."""
 
     def __init__(self, contention_keys: Iterable[Hashable]) -> None:
         self._contention_keys = contention_keys
@@ -63,7 +63,7 @@ class QueueEntry(Participant):
                 await driver.wait(self._turn, min(seconds_left, schedule.remaining, _LOOK_AGAIN))
 
     def _leave(self) -> None:
-        """Give up every place in the queue. Safe to repeat, and to call without having waited."""
+        """Leave every line. Safe to repeat, and to call without having waited."""
         with _queue.lock:
             for key in self._keys:
                 line = _queue.lines.get(key)

@@ -137,7 +137,7 @@ def _in_a_snapshot(snapshot: Any, driver: Driver) -> Callable[..., Any]:
 
 
 def is_factory(value: Any) -> bool:
-    """Whether `value` is to be called for a database. Mocks and proxies are callable too."""
+    """Tell whether `value` is to be called for a database. A mock or a proxy is not."""
     if not callable(value) or _kind_of(type(value)) is not None:
         return False
     if callables.is_mock_object(value):

@@ -21,7 +21,7 @@ from .._core.options import (
     contention_keys,
     parse,
     parse_for_a_read,
-    right_place_for,
+    advice_on,
 )
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import ASYNCIO, THREADED
@@ -105,7 +105,7 @@ def transactional_of(
     """Check the options of a decorator, and return what applies them to a function."""
     unknown = options.keys() - RESERVED - READ_OPTIONS
     if unknown:
-        advice = right_place_for(min(unknown))
+        advice = advice_on(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
             + (advice or f"Its options are {', '.join(sorted(RESERVED | DECORATOR_OPTIONS))}.")

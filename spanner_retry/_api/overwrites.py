@@ -60,8 +60,8 @@ class _Write:
         columns = _lower(self.columns)
         if not set(_lower(table.key)) <= set(columns):
             return []
-        places = list(map(columns.index, _lower(table.key)))
-        keys = [tuple([row[place] for place in places]) for row in self.fields.values]
+        indexes = list(map(columns.index, _lower(table.key)))
+        keys = [tuple([row[index] for index in indexes]) for row in self.fields.values]
         return [key for key in keys if COMMIT_TIMESTAMP not in key]
 
     def ranges(self, table: _Table) -> list[dict[str, list[Any]]]:

@@ -67,7 +67,7 @@ def parse_for_a_read(options: Mapping[str, Any]) -> Options:
     given = {name: value for name, value in options.items() if value is not None}
     bounds = given.keys() & SINGLE_READ_BOUNDS
     if bounds:
-        raise TransactionUsageError(f"{right_place_for(min(bounds))} Nothing was sent.")
+        raise TransactionUsageError(f"{advice_on(min(bounds))} Nothing was sent.")
     unfit = given.keys() - READ_OPTIONS
     if unfit:
         raise TransactionUsageError(
@@ -107,7 +107,7 @@ def contention_keys(key: object) -> frozenset[Hashable]:
         ) from None
 
 
-def right_place_for(keyword: str) -> str | None:
+def advice_on(keyword: str) -> str | None:
     """Return advice on a setting of ours that was given where it does not belong."""
     if keyword in _POLICY_FIELDS:
         return f"`{keyword}` is a field of RetryPolicy: pass policy=RetryPolicy({keyword}=...)."
@@ -188,7 +188,7 @@ class Callback:
         if type(error) is not TypeError:
             return
         for name in self.kwargs:
-            advice = right_place_for(name)
+            advice = advice_on(name)
             if advice and f"unexpected keyword argument '{name}'" in str(error):
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
 

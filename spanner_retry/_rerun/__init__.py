@@ -1,7 +1,7 @@
-"""The clean slate: a rerun finds the function's data as the first attempt found it.
+"""Making a rerun find the function's data as the first attempt found it.
 
 Spanner undoes an aborted attempt's writes, but not what it did in memory. We undo that, without
-undoing another thread's change. There are three kinds of data, and `clean_slate` joins them:
+undoing another thread's change. There are three kinds of data, and `reruns` joins them:
 
 - The function's own. `survey` reads from its code what it may change, `notes` copies that, and
   `verdict` decides what goes back. That is a guess, so `checks` holds the rerun against it, and

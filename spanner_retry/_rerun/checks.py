@@ -134,10 +134,10 @@ def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> l
         lost[id(item)] -= 1
         if lost[id(item)] < 0:
             result.append(item)
-    for place, item in enumerate(after):
+    for index, item in enumerate(after):
         kept[id(item)] -= 1
         if kept[id(item)] < 0:
-            result.insert(place, item)
+            result.insert(index, item)
     return result
 
 

@@ -50,7 +50,7 @@ class Difference(NamedTuple):
         if self.growth:
             return {None: (self.before, self.after)}
         pairs = enumerate(zip(self.before, self.after, strict=True))
-        return {place: pair for place, pair in pairs if not is_same(*pair)}
+        return {index: pair for index, pair in pairs if not is_same(*pair)}
 
     def at(self, parts: Set[Any]) -> "Difference":
         return self._replace(parts=set(parts))

@@ -1,4 +1,4 @@
-"""One call's reruns: its data is noted before an attempt, put back before its rerun, and then checked."""
+"""One call's reruns: its data is copied before an attempt, put back for a rerun, and checked."""
 
 import inspect
 from collections.abc import Iterator

@@ -71,7 +71,7 @@ class Survey:
 
 
 def way_of(path: Path) -> Way:
-    """Return a key that is equal for two bound paths to one place, from any functions."""
+    """Return a key that is equal for two bound paths to one object, from any functions."""
     return path.root.source, path.steps
 
 

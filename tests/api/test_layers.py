@@ -65,7 +65,7 @@ class TestJoin:
 
         return debit
 
-    def test_it_shares_the_attempt_and_its_hooks(self, bank, debit):
+    def test_a_joined_function_shares_the_attempt_and_its_hooks(self, bank, debit):
         bank.faults.abort()
 
         async def pay(txn):
@@ -184,7 +184,7 @@ class TestJoin:
         with pytest.raises(TransactionUsageError, match="Make both functions async"):
             asyncio_bank.run(lambda txn: transfer())
 
-    def test_it_joins_its_own_database_through_another(self, bank, debit):
+    def test_a_function_joins_its_own_database_through_a_call_on_another(self, bank, debit):
         other = Bank(FakeDatabase(), None, None, bank.loop)
         with pytest.raises(SideEffectError, match="another Spanner database"):
             other.run(lambda txn: debit())
@@ -210,7 +210,7 @@ class TestDeadline:
             assert bank.run(remaining) == 6
         assert bank.run(remaining) == 30
 
-    def test_it_only_ever_shortens(self, bank, clock):
+    def test_a_shared_deadline_only_ever_shortens_a_calls_own(self, bank, clock):
         with deadline(100):
             assert bank.run(remaining) == 30
             with deadline(5), deadline(50):
@@ -222,7 +222,7 @@ class TestDeadline:
             bank.run(bank.transfer, contention_key="k")
         assert (caught.value.reason, caught.value.attempts, bank.wire()) == ("deadline", 0, [])
 
-    def test_it_bounds_a_hang_without_blaming_the_database(self, bank):
+    def test_a_shared_deadline_bounds_a_hang_without_blaming_the_database(self, bank):
         bank.faults.hang("dml")
         monitor = HealthMonitor(window=1)
         with deadline(0.3), pytest.raises(RetriesExhausted):
@@ -230,7 +230,7 @@ class TestDeadline:
         assert bank.elapsed < 0.3 + SLACK
         assert monitor.state is Health.NORMAL
 
-    def test_it_follows_tasks_until_the_block_exits(self, asyncio_bank, clock):
+    def test_a_shared_deadline_follows_tasks_until_the_block_exits(self, asyncio_bank, clock):
         async def background(first_done, block_exited):
             during = await asyncio_bank.call(remaining)
             first_done.set()

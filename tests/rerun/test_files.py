@@ -138,7 +138,7 @@ def test_one_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path)
             twice_aborted.run(callback, pipe if why == "pipe" else file)
 
 
-def test_unless_it_is_only_written_or_each_attempt_starts_it_anew(twice_aborted, path):
+def test_a_file_is_allowed_if_it_is_only_written_or_each_attempt_starts_it_anew(twice_aborted, path):
     def callback(txn, log, out):
         print("attempt", file=log)
         out.seek(0), out.truncate(), shutil.copyfileobj(io.BytesIO(TEXT), out)
@@ -287,7 +287,7 @@ def test_an_upload_in_self_goes_back(twice_aborted):
         assert twice_aborted.run(Importer(FileStorage(file, "name")).reads) == TEXT.split()
 
 
-def test_so_does_one_that_an_object_yields_from(twice_aborted):
+def test_a_file_that_an_object_yields_from_is_rewound(twice_aborted):
     assert twice_aborted.run(Importer(io.StringIO(TEXT.decode())).loops_over_itself) == WORDS
 
 
@@ -296,7 +296,7 @@ def test_a_global_one_may_be_read_if_each_attempt_starts_it_anew(twice_aborted, 
     assert twice_aborted.run(lambda txn: SHARED.starts_anew(txn)) == WORDS
 
 
-def test_but_not_if_it_reads_before_it_does_so(twice_aborted, monkeypatch):
+def test_a_global_file_that_is_read_before_the_seek_refuses_the_rerun(twice_aborted, monkeypatch):
     monkeypatch.setattr(SHARED, "file", io.StringIO(TEXT.decode()))
     with pytest.raises(TransactionUsageError, match="StringIO in `SHARED`"):
         twice_aborted.run(lambda txn: SHARED.peeks(txn))
@@ -309,7 +309,7 @@ def test_an_object_may_open_its_file_in_each_attempt_or_load_it_once(twice_abort
 
 
 @pytest.mark.parametrize("way", ["remembers_the_header", "closes_it"])
-def test_but_not_close_it_or_remember_a_part_of_it(twice_aborted, way):
+def test_an_object_that_closes_its_file_or_remembers_a_part_refuses_the_rerun(twice_aborted, way):
     with pytest.raises(TransactionUsageError, match="StringIO in `self`"):
         twice_aborted.run(getattr(Importer(io.StringIO(TEXT.decode())), way))
 

@@ -164,7 +164,7 @@ def test_a_helper_that_is_not_read_may_not_drain_a_list_in_self_and_finds_its_fi
     assert run(Importer("load").run) == "a"
 
 
-def test_also_on_a_thread_of_asyncio():
+def test_a_change_made_through_to_thread_is_put_back():
     async def callback(txn, payment, rows):
         return await asyncio.to_thread(take_fee, payment), await asyncio.to_thread(rows.pop)
 
@@ -172,7 +172,7 @@ def test_also_on_a_thread_of_asyncio():
     assert asyncio.run(call) == (97, 3)
 
 
-def test_and_through_a_records_method_that_is_called_as_a_function():
+def test_a_change_made_by_a_records_method_called_as_a_function_is_put_back():
     run(lambda txn, order: functools.partial(Order.add_fee, order)(), order := Order(100))
     assert order.total == 103
 
@@ -248,7 +248,7 @@ def test_a_shared_iterator_may_not_be_handed_to_what_drains_it():
     refused("service", lambda txn: txn.insert("Ledger", ["Id"], service.rows))
 
 
-def test_unless_each_attempt_makes_it_anew():
+def test_an_iterator_in_self_is_allowed_if_each_attempt_makes_it_anew():
     class Report:
         def run(self, txn):
             self.rows = iter([1, 2])

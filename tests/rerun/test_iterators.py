@@ -163,7 +163,7 @@ def test_one_that_cannot_be_replayed_refuses_only_a_rerun(source):
         run_with_retry(FakeDatabase(aborts=1), callback, source())
 
 
-def test_and_so_does_a_result_stream(threads_bank):
+def test_a_result_stream_that_was_read_refuses_the_rerun(threads_bank):
     threads_bank.faults.abort()
     with threads_bank.direct.snapshot() as snapshot, pytest.raises(TransactionUsageError):
         threads_bank.run(
@@ -223,7 +223,7 @@ def test_a_generator_that_did_a_part_of_the_work_is_not_replayed(threads_bank, w
     assert bank.balances()["bob"] == 10
 
 
-def test_but_work_that_goes_on_beside_a_generator_is_not_its_own(asyncio_bank):
+def test_work_that_goes_on_beside_a_generator_does_not_bar_its_replay(asyncio_bank):
     async def ids():
         for key in IDS:
             await asyncio.sleep(0.02)
@@ -242,7 +242,7 @@ def test_but_work_that_goes_on_beside_a_generator_is_not_its_own(asyncio_bank):
     assert stored(asyncio_bank) == IDS
 
 
-def test_and_nor_is_a_call_of_its_own_on_another_database(threads_bank):
+def test_a_generator_that_reads_another_database_is_replayed(threads_bank):
     other = FakeDatabase()
     threads_bank.faults.abort()
     threads_bank.run(load, (read_with_retry(other, lambda _, key: key, key) for key in IDS))

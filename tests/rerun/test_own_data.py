@@ -325,7 +325,7 @@ class TestWhenWeCannotTell:
     def test_a_container_with_an_index_of_its_own(self):
         refused("values", increase, SortedDict({0: 0}))
 
-    def test_but_only_if_it_has_changed(self):
+    def test_state_that_cannot_go_back_refuses_no_rerun_if_it_has_not_changed(self):
         order = Order()
         assert run(lambda txn: (order.with_tax(), order.label, take_three(order)))[0] == 200
 
@@ -381,13 +381,13 @@ class TestWhatIsShared:
     def test_taking_from_it_refuses_the_rerun(self, name):
         refused("self", getattr(Service(), name))
 
-    def test_and_so_does_taking_from_a_global(self):
+    def test_taking_from_a_global_list_refuses_the_rerun(self):
         PENDING[:] = [1]
         refused("PENDING", lambda txn: PENDING and PENDING.pop())
         run(lambda txn: PENDING.append(1))
         assert PENDING == [1, 1, 1]
 
-    def test_unless_a_hook_gives_it_back(self):
+    def test_a_service_may_be_drained_if_a_rollback_hook_refills_it(self):
         assert run(Service().drain_and_give_back) == 2
 
     def test_what_a_rollback_hook_was_given_is_left_to_it(self):
@@ -453,7 +453,7 @@ class TestWhatIsShared:
             threads_bank.run(callback, policy=RetryPolicy(backoff=Fixed(0)))
         assert log == ["mine", "another's", "mine"]
 
-    def test_but_not_with_a_call_that_it_makes_or_that_has_ended(self):
+    def test_an_argument_is_not_shared_with_an_inner_call_or_one_that_has_ended(self):
         def callback(txn, order):
             order.total -= 3
             read_with_retry(FakeDatabase(), lambda snapshot, order: order.total, order)
@@ -499,7 +499,7 @@ class TestWhatCarriesOver:
         run(callback, policy=RetryPolicy(**options.get(by, {"side_effects": by})))
         assert (tmp_path / "charges").read_text() == "x"
 
-    def test_but_not_under_a_policy_that_let_nothing_through(self):
+    def test_data_goes_back_under_a_lenient_policy_that_let_nothing_through(self):
         policy = RetryPolicy(side_effects="warn", allow_modules="redis")
         assert run(lambda txn, rows: side_effect and drain(txn, rows), [1], policy=policy) == [1]
 
@@ -530,7 +530,7 @@ class TestIterators:
     def test_one_inside_a_dict_is_refused(self, read):
         refused("data", read, {"ids": iter([1])})
 
-    def test_unless_the_function_leaves_it_alone(self):
+    def test_an_iterator_in_a_dict_is_allowed_if_it_is_not_read(self):
         assert run(lambda txn, data: data["n"], {"ids": iter([1]), "n": 7}) == 7
 
     def test_a_service_may_draw_ids_from_one_but_not_drain_it(self):

@@ -93,8 +93,8 @@ class Walk:
         self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
         self._scanned: set[int] = set()
         self._steps = 0
-        places, role = range(len(objects.before) + len(objects.after)), Role.GIVEN
-        positional = [_given("", None, _argument, place, role) for place in places]
+        indexes, role = range(len(objects.before) + len(objects.after)), Role.GIVEN
+        positional = [_given("", None, _argument, index, role) for index in indexes]
         positional.insert(len(objects.before), _given("txn", None, _nothing, None, Role.NOTHING))
         keywords = {name: _given(name, None, _argument, name, role) for name in objects.kwargs}
         self.arguments = Arguments(positional, keywords)
@@ -334,8 +334,8 @@ def _enter(
             scopes.append(scope)
         names = names or parameters_announced_by(layer)
         if names and DROPPED_PARAMETER in names:
-            place, names = names.index(DROPPED_PARAMETER), None
-            del positional[place : place + 1]
+            index, names = names.index(DROPPED_PARAMETER), None
+            del positional[index : index + 1]
     return scopes
 
 
