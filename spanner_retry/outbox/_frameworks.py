@@ -1,7 +1,10 @@
-"""Doing for each delivery of a relay what a web framework does for each request.
+"""What durable hooks need of Django and SQLAlchemy. Neither is imported before the program does.
 
-An ORM counts on its framework to renew its connections and its sessions between requests. A relay
-has no requests, so a hook would find a broken connection, or the session of the hook before it.
+An ORM counts on its web framework to renew its connections and its sessions between requests. A
+relay has no requests, so it does that work around each delivery. Otherwise a hook would find a
+broken connection, or the session of the hook before it.
+
+Django's own `atomic` cannot store a durable hook, so its `on_commit` is made to refuse one.
 """
 
 import functools
@@ -18,6 +21,36 @@ from .._core.runtime.interruptions import ignoring
 Hook = Callable[[], Any]
 
 _MAKE_SESSIONS = {"sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
+_DJANGOS_BACKEND = "django.db.backends.base.base"  # Every backend of Django imports this module.
+
+
+def watch_on_commit() -> None:
+    """Have Django's `on_commit` refuse durable hooks, now or once the program imports Django.
+
+    This cannot wait for a call of ours, since a program with that mistake may never make one.
+    """
+    if _DJANGOS_BACKEND in sys.modules:
+        _patch_on_commit()
+    elif _DjangoWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, _DjangoWatcher)
+
+
+class _DjangoWatcher:
+    """An import finder that finds nothing, and only notices Django loading a database backend."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == _DJANGOS_BACKEND:
+            # The class to patch does not exist yet. Every transaction needs a connection first.
+            from django.db.backends.signals import connection_created
+
+            connection_created.connect(_patch_on_commit)
+
+
+def _patch_on_commit(**_signal: object) -> None:
+    from ..django._on_commit import patch
+
+    patch()
 
 
 def around_deliveries(source: object) -> Callable[[Hook], Any]:

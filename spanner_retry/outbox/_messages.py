@@ -123,10 +123,8 @@ class Message:
 _Convert = Callable[[str, object, object, Expected], object]
 
 
-def encode_call(
-    call: functools.partial[Any], fn: Any, signature: inspect.Signature
-) -> tuple[str, bool]:
-    """Return the text, and whether the first format is too old for it."""
+def encode_call(call: functools.partial[Any], fn: Any, signature: inspect.Signature) -> str:
+    """Encode a hook's arguments and the current baggage as the text that a message stores."""
     encoder = Encoder("the message")
 
     def encode(part: str, key: object, value: object, annotation: Expected) -> object:
@@ -138,9 +136,7 @@ def encode_call(
         kwargs = {"$dict": list(kwargs.items())}
     stored = {"args": args, "kwargs": kwargs}
     entries = current_baggage()
-    if entries:
-        return encoder.text_of({"baggage": entries, **stored}), True
-    return encoder.text_of(stored), encoder.needs_a_later_format
+    return encoder.text_of({"baggage": entries, **stored} if entries else stored)
 
 
 def baggage_in(text: str) -> dict[str, object]:

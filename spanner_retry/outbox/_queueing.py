@@ -35,7 +35,7 @@ def queue_durable(
     It is leased to this call if it is to run inline, and waits in line if it has an order key.
     """
     attempt = context.attempt
-    arguments, is_extended = _checked_arguments(durable, context, call)
+    arguments = _checked_arguments(durable, context, call)
     delay = _option(durable, "delay", checked_delay, attempt, call) or 0
     key_hash = _option(durable, "order_key", _hash_of_order_key, attempt, call)
     if OVERRIDES.collect_hooks is not None:
@@ -44,7 +44,6 @@ def queue_durable(
     new_rows = context.participant(_NewRows, context)
     message = Message(new_rows.new_id(), durable, arguments, context.telemetry.traceparent)
     row = rows.new(message.id, durable.name, arguments, message.traceparent, delay)
-    row = rows.extended(row) if is_extended else row
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
     if not is_stored or inline.may_run_inline(durable):
         holder = inline.deliver_after_commit(message, context, is_stored=is_stored)
@@ -110,7 +109,7 @@ def _call_with_arguments_of(
 
 def _checked_arguments(
     durable: Durable, context: AttemptContext, call: functools.partial[Any]
-) -> tuple[str, bool]:
+) -> str:
     """Check that the hook can take its arguments, and return what `encode_call` gives."""
     attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):

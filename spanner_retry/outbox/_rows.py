@@ -13,19 +13,9 @@ from typing import Any, NamedTuple
 from .._core.client.own_rows import COMMIT_TIMESTAMP
 from .._stored.tables import Column, Expiry, Index, Table
 
-
-class Format(enum.IntEnum):
-    """The formats of a message. It is written in the oldest one that can hold it."""
-
-    PLAIN = 1
-    ORDERED = 2  # It has an order key.
-    PYDANTIC = 3  # An argument is `$typed`. This and the next are only read.
-    PYDANTIC_ORDERED = 4
-    EXTENDED = 5  # It has baggage, or a tag that the first format lacks.
-    EXTENDED_ORDERED = 6
-
-
-ORDERED_FORMATS = Format.ORDERED, Format.PYDANTIC_ORDERED, Format.EXTENDED_ORDERED
+# New messages are written in these two formats. Formats 1 to 4 are only read. They have the same
+# columns and fewer tags in their arguments, and the even ones have an order key.
+PLAIN_FORMAT, ORDERED_FORMAT = 5, 6
 
 BY_TIME = Index(
     "spanner_retry_outbox_by_time",
@@ -52,8 +42,8 @@ OUTBOX = Table(
         Column("holder", "text", 64, is_nullable=True),
         Column("last_error", "text", is_nullable=True),
     ),
-    plain_format=1,
-    readable_formats=frozenset(Format),
+    plain_format=PLAIN_FORMAT,
+    readable_formats=frozenset({1, 2, 3, 4, PLAIN_FORMAT, ORDERED_FORMAT}),
     indexes=(BY_TIME,),
 )
 
@@ -160,7 +150,7 @@ class Entry(NamedTuple):
 
     @property
     def is_ordered(self) -> bool:
-        return self.format_version in ORDERED_FORMATS
+        return self.format_version in (2, 4, ORDERED_FORMAT)
 
     @property
     def is_in_line(self) -> bool:
@@ -203,14 +193,8 @@ def leased(row: Row, holder: str, lease: float) -> Row:
 
 
 def in_line(row: Row) -> Row:
-    """A new row that has an order key. Releases that know no order leave its format alone."""
-    is_plain = row["format_version"] == Format.PLAIN
-    ordered = Format.ORDERED if is_plain else Format.EXTENDED_ORDERED
-    return row | {"format_version": ordered.value, "holder": IN_LINE}
-
-
-def extended(row: Row) -> Row:
-    return row | {"format_version": Format.EXTENDED.value}
+    """Give a new row the format and the holder of a message that has an order key."""
+    return row | {"format_version": ORDERED_FORMAT, "holder": IN_LINE}
 
 
 def blocked(id_: str) -> Row:

@@ -28,7 +28,7 @@ def test_a_delay_counts_from_the_commit_and_uses_no_delivery(bank):
     with relaying(bank.direct):
         eventually(lambda: arrived)
     assert arrived[0] >= created_at.timestamp() + 0.6
-    assert (format_version, mail.numbers) == (1, [1])
+    assert (format_version, mail.numbers) == (5, [1])
 
 
 def test_it_may_depend_on_the_arguments_and_waits_without_being_overdue(direct, capsys):

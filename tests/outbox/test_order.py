@@ -84,7 +84,7 @@ def test_hooks_share_keys_and_the_call_sends_nothing_more(bank):
 
     bank.faults.abort("commit")
     bank.run(callback)
-    methods = [rpc.method for rpc in bank.wire() if "session" not in rpc.places]
+    methods = [rpc.method for rpc in bank.wire() if "session" not in rpc.kinds]
     assert (methods, sent) == (["BeginTransaction", "Commit"] * 2, [])
     assert Relay(bank.direct).drain() == 6 and sent == ["created", "paid"] * 3
 

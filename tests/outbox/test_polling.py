@@ -48,7 +48,7 @@ def test_an_idle_relay_only_reads_and_never_the_same_span_twice(threads_bank):
     bank = threads_bank
     with relaying(bank.database):
         eventually(lambda: len(spans(bank)) > 8)
-    sent = [rpc for rpc in bank.wire() if "session" not in rpc.places]
+    sent = [rpc for rpc in bank.wire() if "session" not in rpc.kinds]
     assert all(rpc.request.transaction.single_use.read_only.strong for rpc in sent)
     starts, ends = zip(*spans(bank), strict=True)
     assert all(end <= start for end, start in zip(ends, starts[1:], strict=False))

@@ -67,7 +67,7 @@ def test_baggage_is_stored_and_restored(direct, is_async):
     run_with_retry(direct, lambda txn: after_commit(marked, 2))
     with pytest.raises(TransactionUsageError, match="baggage is over 8 KiB"):
         queue(3, "x" * 8192)
-    assert stored(direct, "format_version") == [2, 6]
+    assert stored(direct, "format_version") == [6, 6]
     Relay(direct, concurrency=1).drain()
     assert seen == [(1, {"tenant": "añn"}), (2, {})]
 
