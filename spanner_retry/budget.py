@@ -10,7 +10,23 @@ _SLOTS = 20
 
 
 class RetryBudget:
-    """Keeps retries and resends at or under `ratio` x calls + `reserve` in any `window`."""
+    """A cap on the retries and resends of all the calls that share this budget.
+
+    In any `window`, they stay at or under `ratio` x calls + `reserve`. A call that is denied a
+    retry raises `RetriesExhausted`, with the reason `"budget"`.
+
+    Args:
+        ratio: The retries that each call adds to the allowance.
+        reserve: The retries that are allowed however few calls there are.
+        window: How long a call or a retry counts, in seconds or as a `timedelta`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is negative, or `window` is zero.
+
+    Example:
+        policy = RetryPolicy(budget=RetryBudget(ratio=0.2))
+    """
 
     def __init__(
         self, ratio: float = 0.1, reserve: int = 10, window: checks.Duration = 60.0
@@ -35,6 +51,7 @@ class RetryBudget:
             self._calls.add(now)
 
     def _try_retry(self, now: float) -> bool:
+        """Take one retry from the allowance, and return whether there was one."""
         with self._lock:
             allowance = self._ratio * self._calls.total(now) + self._reserve
             granted = self._retries.total(now) + 1 <= allowance

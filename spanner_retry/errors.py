@@ -1,4 +1,4 @@
-"""What a call can raise.
+"""The errors that a call can raise, and the two that a durable hook raises to the relay.
 
 None of these is a Google API error, so a retry layer above never mistakes one for a transient
 failure. No message quotes the server, whose own messages can hold row keys.
@@ -17,7 +17,7 @@ _ADVICE = "Queue it with after_commit(fn, ...)."
 
 
 class SpannerRetryError(Exception):
-    """The base of every error of this package."""
+    """The base of every error of this package. All of them survive `pickle`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: _picklable(value) for name, value in vars(self).items()}
@@ -25,9 +25,22 @@ class SpannerRetryError(Exception):
 
 
 class RetriesExhausted(SpannerRetryError):
-    """The call ran out of time, attempts or budget. The last error is the `__cause__`.
+    """The call ran out of time, attempts or budget. Nothing was committed.
 
-    `table` and `column` are where its attempts most often lost to another, if Spanner said.
+    The last error is the `__cause__`.
+
+    Attributes:
+        reason: What ran out: `"deadline"`, `"attempts"` or `"budget"`.
+        attempts: How many attempts were started.
+        elapsed: The seconds since the call began.
+        table: The table or index on which the attempts lost most conflicts, if Spanner named one.
+        column: The column of those conflicts, if Spanner named one.
+
+    Example:
+        try:
+            run_with_retry(database, transfer, amount=10)
+        except RetriesExhausted as error:
+            print(f"Out of {error.reason} after {error.attempts} attempts")
     """
 
     def __init__(
@@ -50,12 +63,12 @@ class RetriesExhausted(SpannerRetryError):
             ),
             "budget": ("retry budget", "Many calls are failing: shed load and come back later."),
         }[reason]
-        place = f"column {column} in table {table}" if column else f"table {table}"
+        location = f"column {column} in table {table}" if column else f"table {table}"
         conflict = ""
         if table:
             conflict = (
-                f"It kept losing to other transactions over {place}. To make them wait instead, "
-                "read just the columns that you will write, exclusively: "
+                f"It kept losing to other transactions over {location}. To make them wait "
+                "instead, read just the columns that you will write, exclusively: "
                 f"@{{LOCK_SCANNED_RANGES=exclusive}} SELECT {column or '...'} FROM {table} "
                 "WHERE ... (in PostgreSQL, /*@ lock_scanned_ranges=exclusive */). "
             )
@@ -71,7 +84,24 @@ class RetriesExhausted(SpannerRetryError):
 
 
 class CommitOutcomeUnknown(SpannerRetryError):
-    """A Commit was sent and got no definite answer."""
+    """A Commit was sent and got no definite answer, so it may have been applied.
+
+    No hook ran. Find out whether the transaction committed before you run it again.
+
+    Attributes:
+        database: The full name of the database.
+        session: The full name of the session that sent the Commit.
+        transaction_id: Spanner's id of the transaction.
+        transaction_tag: The call's `transaction_tag`, if it had one.
+        sent_at: When the Commit was first sent, by this machine's clock.
+        commit_id: What to pass to `idempotency.resolve`, or `None` if the Commit had no marker.
+
+    Example:
+        try:
+            run_with_retry(database, transfer, amount=10)
+        except CommitOutcomeUnknown as error:
+            flag_for_review(error.commit_id, error.sent_at)
+    """
 
     def __init__(
         self,
@@ -99,7 +129,19 @@ class CommitOutcomeUnknown(SpannerRetryError):
 
 
 class AfterCommitError(SpannerRetryError):
-    """The transaction committed, and at least one hook raised."""
+    """The transaction committed, and at least one hook raised. Do not run it again.
+
+    Attributes:
+        result: What the callback returned.
+        errors: What the hooks raised, in order. The first is also the `__cause__`.
+        commit_timestamp: The time of the commit, or `None` if the callback needed no Commit.
+
+    Example:
+        try:
+            receipt = run_with_retry(database, transfer, amount=10)
+        except AfterCommitError as error:
+            receipt = error.result
+    """
 
     def __init__(
         self, result: Any, errors: Sequence[Exception], commit_timestamp: datetime | None
@@ -115,7 +157,16 @@ class AfterCommitError(SpannerRetryError):
 
 
 class SideEffectError(SpannerRetryError):
-    """The guard stopped a side effect inside a callback, or the rerun that would repeat one."""
+    """The guard stopped a side effect in a callback, or a rerun that would repeat one.
+
+    Nothing was committed, even if the callback caught this error. Queue the effect with
+    `after_commit`, or put it under `allow_side_effects()` if it is safe to repeat.
+
+    Attributes:
+        what: The kind of effect, such as "network traffic".
+        filename: The file of your code that caused the effect.
+        lineno: The line in that file.
+    """
 
     def __init__(
         self,
@@ -143,7 +194,7 @@ class SideEffectError(SpannerRetryError):
 
 
 class TransactionUsageError(SpannerRetryError):
-    """The API was misused. The message has the fix."""
+    """The API was misused. The message says how to fix the mistake."""
 
 
 class KeyReused(SpannerRetryError):
@@ -151,7 +202,15 @@ class KeyReused(SpannerRetryError):
 
 
 class GiveUp(SpannerRetryError):
-    """Raised by a durable hook, makes its message dead at once. `reason` is stored with it."""
+    """Raise this from a durable hook to make its message dead at once.
+
+    Args:
+        reason: Why no further delivery can help. Its text is stored with the message.
+
+    Example:
+        if response.status_code == 410:
+            raise GiveUp("The subscriber is gone")
+    """
 
     def __init__(self, reason: object) -> None:
         self.reason = str(reason)
@@ -159,10 +218,18 @@ class GiveUp(SpannerRetryError):
 
 
 class RetryLater(SpannerRetryError):
-    """Raised by a durable hook, makes its message due again then, and uses up no delivery.
+    """Raise this from a durable hook to postpone its message, without using up a delivery.
 
-    `seconds` may be the text of a Retry-After header, which is a number or a date. The wait is kept
-    between a second and a year.
+    Args:
+        seconds: How long to wait: a number, a `timedelta`, or the text of a Retry-After header,
+            which is a number or a date. The wait is kept between a second and a year.
+
+    Raises:
+        ValueError: `seconds` is none of those.
+
+    Example:
+        if response.status_code == 429:
+            raise RetryLater(response.headers["Retry-After"])
     """
 
     def __init__(self, seconds: float | timedelta | str) -> None:
@@ -188,7 +255,18 @@ def _seconds_until(http_date: object) -> float:
 
 
 class DatabaseUnhealthy(SpannerRetryError):
-    """The health monitor refused the call. `state` is a `Health`."""
+    """The policy's health monitor refused the call. Nothing was committed.
+
+    Attributes:
+        state: `Health.DEGRADED` or `Health.HALTED`.
+        since: When the monitor entered that state.
+
+    Example:
+        try:
+            run_with_retry(database, transfer, amount=10, policy=policy)
+        except DatabaseUnhealthy:
+            return Response(status=503)
+    """
 
     def __init__(self, state: enum.Enum, since: datetime) -> None:
         super().__init__(
@@ -200,16 +278,16 @@ class DatabaseUnhealthy(SpannerRetryError):
 
 
 def _restore(kind: type[SpannerRetryError], args: tuple[Any, ...]) -> SpannerRetryError:
-    """Rebuild a pickled error. Its constructor takes other arguments than its `args`."""
+    """Rebuild a pickled error without its constructor, which does not take the error's `args`."""
     error = kind.__new__(kind)
     error.args = args
     return error
 
 
 def _picklable(value: Any) -> Any:
-    """Return the value, or its repr if it cannot be pickled.
+    """Return the value, or its repr if the value cannot be pickled.
 
-    A hook's odd error must not hide that the commit happened.
+    A hook's error that cannot be pickled must not hide from the caller that the commit happened.
     """
     try:
         pickle.loads(pickle.dumps(value))

@@ -1,7 +1,7 @@
 """A health state shared between calls, so that retries do not feed an outage.
 
 A `HealthMonitor` is what a user holds. It keeps a lock around `HealthStates`, which has the rules,
-and tells `on_change` of each transition. A call meets it through `_api/admission.py`.
+and tells `on_change` of each transition. `_api/admission.py` asks the monitor before each call.
 """
 
 from __future__ import annotations
@@ -29,10 +29,18 @@ __all__ = ["Health", "HealthEvent", "HealthMonitor"]
 
 T = TypeVar("T")
 
-_HEAD_START = 0.05  # So that a quick `on_change` is done by the time that its call returns.
+_HEAD_START = 0.05  # Seconds that a call waits for `on_change`, so that a quick one finishes first.
 
 
 class Health(enum.Enum):
+    """The state of a `HealthMonitor`.
+
+    Attributes:
+        NORMAL: Every call runs.
+        DEGRADED: Essential calls run, and a few others as probes. The rest are refused.
+        HALTED: Every call is refused, until a ping is answered and `reconcile` agrees.
+    """
+
     NORMAL = "normal"
     DEGRADED = "degraded"
     HALTED = "halted"
@@ -40,7 +48,15 @@ class Health(enum.Enum):
 
 @dataclass(frozen=True)
 class HealthEvent:
-    """What `on_change` gets. `failures` counts the failed calls of this incident."""
+    """A monitor's change of state, as `on_change` receives it.
+
+    Attributes:
+        state: The new state.
+        since: When the state changed.
+        failures: How many calls have failed in this incident.
+        last_error: The error of the latest failed call.
+        last_success: When a call last got an answer from the database.
+    """
 
     state: Health
     since: datetime
@@ -60,6 +76,14 @@ class HealthMonitor:
             runs on a thread of its own.
         reconcile: Called with no arguments when a HALTED database answers again. Traffic
             stays shut if it raises or returns `False`.
+
+    Raises:
+        TypeError: An argument has the wrong type, or a function has the wrong parameters.
+        ValueError: A number is out of range.
+
+    Example:
+        monitor = HealthMonitor(on_change=lambda event: print(event.state))
+        policy = RetryPolicy(health=monitor)
     """
 
     def __init__(
@@ -83,19 +107,26 @@ class HealthMonitor:
         )
         self._on_change = on_change
         self._reconcile = reconcile
-        self._databases: set[str] = set()  # Those that its calls have used.
+        self._databases: set[str] = set()  # The names of the databases that its calls have used.
         reset_now_and_after_fork(self, HealthMonitor._forget_other_threads)
 
     @property
     def state(self) -> Health:
+        """The current state: NORMAL, DEGRADED or HALTED."""
         self._update(HealthStates.tick)
         return self._states.state
 
     def resume(self) -> None:
-        """Go to NORMAL now, without a probe and without `reconcile`."""
+        """Go to NORMAL now, without a probe and without `reconcile`.
+
+        Example:
+            if monitor.state is Health.HALTED and books_were_checked():
+                monitor.resume()
+        """
         self._update(HealthStates.resume)
 
     def _report_for(self, database: str) -> None:
+        """Include a database in the gauge of this monitor's state."""
         if database not in self._databases:
             metrics.add_gauge_source(self, HealthMonitor._read_gauge)
             self._databases.add(database)
@@ -107,6 +138,7 @@ class HealthMonitor:
         return [(database, level) for database in list(self._databases)]
 
     def _forget_other_threads(self) -> None:
+        """Drop the lock and the work that another thread may have had at a fork."""
         self._lock = threading.Lock()
         self._announcer = _Announcer(self._on_change)
         self._states.forget_ping()
@@ -174,6 +206,8 @@ _GOOD_PROBES_TO_RECOVER = 5
 
 
 class Admission(enum.Enum):
+    """What a monitor decides about one call."""
+
     RUN = enum.auto()
     REFUSE = enum.auto()
     PING = enum.auto()  # This caller, alone, sends the read-only probe and reports back.
@@ -187,8 +221,8 @@ class HealthStates:
     ) -> None:
         self.state = Health.NORMAL
         self.since = datetime.now(UTC)
-        self.epoch = 0  # Changes with the state. Reports from an earlier one are stale.
-        self.events: list[HealthEvent] = []  # For the owner to take.
+        self.epoch = 0  # Grows with each change of state, so that stale reports can be told.
+        self.events: list[HealthEvent] = []  # The transitions that the monitor has yet to announce.
         self._window = window
         self._degraded_ratio = degraded_ratio
         self._halt_after = halt_after
@@ -204,11 +238,15 @@ class HealthStates:
         self._last_probe = self._halt_at = clock()
 
     def tick(self) -> None:
+        """Go to HALTED if a certain outage has lasted for `halt_after`."""
         if self._overdue() and self._outage_is_certain:
             self._enter(Health.HALTED)
 
     def admit(self, ping_is_lost: Callable[[], bool], *, essential: bool) -> Admission:
-        """Decide on a call. If it is to ping, `ping_is_lost` tells whether it will never report."""
+        """Decide whether a call runs, is refused, or first pings the database.
+
+        If the call is to ping, `ping_is_lost` later tells whether the call died without reporting.
+        """
         self.tick()
         if self.state is Health.NORMAL:
             return Admission.RUN
@@ -220,13 +258,13 @@ class HealthStates:
         if is_pinging or self._clock() < due:
             return Admission.REFUSE
         self._last_probe = self._clock()
-        # Timeouts alone may be one hot row, so they halt only once a ping has failed too.
+        # One hot row can cause timeouts, so those lead to HALTED only if a ping fails too.
         must_ping = self.state is Health.HALTED or self._overdue()
         self._ping_is_lost = ping_is_lost if must_ping else None
         return Admission.PING if must_ping else Admission.RUN
 
     def record(self, epoch: int, verdict: Verdict, error: BaseException | None) -> None:
-        """Count how a call went. One that began in an earlier state no longer counts."""
+        """Count how a call went, unless the call began in an earlier state."""
         failed = verdict is not Verdict.ANSWERED
         if failed:
             self._last_error = error
@@ -270,11 +308,12 @@ class HealthStates:
         self._enter(Health.NORMAL)
 
     def _overdue(self) -> bool:
+        """Return whether DEGRADED has lasted for `halt_after`, with no sign of recovery."""
         recovering = self._good_probes > 0
         return self.state is Health.DEGRADED and not recovering and self._clock() >= self._halt_at
 
     def _enter(self, state: Health) -> None:
-        """Move to that state, start counting anew, and leave an event for the owner."""
+        """Move to `state`, start counting anew, and leave an event for the monitor."""
         if state is self.state:
             return
         self.state, self.since = state, datetime.now(UTC)

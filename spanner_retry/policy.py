@@ -19,7 +19,7 @@ class RetryPolicy:
     """How long and how often a call tries. Durations are seconds or `timedelta`.
 
     Args:
-        deadline: Bounds all that the call waits for. No Commit is first sent after it.
+        deadline: Bounds all that the call waits for. Past the deadline, no new Commit is sent.
         grace: Time past the deadline for a Commit already sent, or a Rollback.
         max_attempts: How often the callback may run. `None` leaves that to the deadline.
         backoff: The wait between attempts.
@@ -31,10 +31,18 @@ class RetryPolicy:
         allow_modules: Modules whose I/O the guard lets through, with their submodules.
         retry_on: Errors of the callback after which it is rolled back and run again: an exception
             class, a tuple of them, or a function that is given the error.
-        settle_commits: Write a marker row with each Commit, by which one that gets no answer is
-            settled. It needs the tables of `spanner_retry.schema`.
+        settle_commits: Write a marker row with each Commit, and look for that row if the Commit
+            gets no answer. This needs the tables of `spanner_retry.schema`.
         error_messages: Put the messages of errors on spans and in logs. They can hold row keys
             and other data of yours.
+
+    Raises:
+        TypeError: A setting has the wrong type. The message names the setting.
+        ValueError: A setting is out of range, or is not one of its choices.
+
+    Example:
+        policy = RetryPolicy(deadline=5, hook_errors="log")
+        run_with_retry(database, transfer, amount=10, policy=policy)
     """
 
     deadline: float
@@ -114,7 +122,7 @@ def _module_names(given: object) -> tuple[str, ...]:
 
 
 def _errors_to_retry(given: object) -> _Classes | _Predicate:
-    """Check `retry_on`, and return a tuple of classes or the function."""
+    """Check `retry_on`, and return it as a tuple of classes or as a function."""
     if callable(given) and not isinstance(given, type):
         if callables.accepts(given, 1) is False or callables.is_coroutine_function(given):
             raise TypeError(f"retry_on must be a plain function of one argument, not {given!r}")

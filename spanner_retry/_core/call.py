@@ -1,8 +1,8 @@
 """One call from end to end: its session, its attempts and its hooks.
 
 The host program can raise into a call at any line, so no cleanup hangs on a `finally` block.
-What the call holds is kept on it, and `_wind_up` lets go of whatever it finds there. Each step of
-that is safe to repeat, so after an interruption it is simply started again.
+Each resource is kept in a field of the `Call`, and `_wind_up` releases whatever it finds there.
+Every step of `_wind_up` is safe to repeat, so after an interruption it is simply started again.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ from .state.commit_state import CommitState
 from .state.outcome import Outcome, add_notes, outcome_of
 from .telemetry.report import Telemetry
 
-_MOST_ERRORS = 20  # Near the recursion limit, even the way out can keep failing.
+# Winding up stops after this many errors. Near the recursion limit, it could fail forever.
+_MOST_ERRORS = 20
 
 
 class Call:
@@ -91,7 +92,7 @@ class Call:
         self._started = False
         self._handled_before = sys.exception()
 
-        # What the call holds.
+        # These are the resources that the call holds, and that `_wind_up` deals with.
         self._lease: SessionLease | None = None
         self._transaction: client.BaseTransaction | None = None
         self._context: AttemptContext | None = None
@@ -100,8 +101,8 @@ class Call:
     async def run(self, error: BaseException | None = None) -> None:
         """Run the attempts and then wind up, leaving the ending in `outcome`.
 
-        It raises nothing of its own accord. An interruption that does get out can be passed back as
-        `error`, and the call then goes on winding up.
+        A failure of the call is stored in `outcome`, and is not raised. If an interruption does
+        escape from this method, pass it back as `error`, and the call goes on winding up.
         """
         errors = 0
         while True:
@@ -153,6 +154,7 @@ class Call:
                 )
 
     async def _start(self) -> None:
+        """Open the call's span, and let each participant delay or refuse the call."""
         self._telemetry.call_started()
         self._schedule.check_deadline()
         for participant in self._participants.all():
@@ -163,6 +165,7 @@ class Call:
         return await self._lease.session()
 
     def _open_transaction(self, session: Any) -> client.BaseTransaction:
+        """Build the attempt's transaction. No request is sent yet."""
         attempt, options = self._attempt, self._options.for_the_client
         client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
         kind = client.Snapshot if attempt.is_read_only else client.Transaction
@@ -176,7 +179,7 @@ class Call:
         )
 
     def _context_of(self, attempt: Attempt, transaction: client.BaseTransaction) -> AttemptContext:
-        """Build what the callback and its children will find in `current`."""
+        """Build the context that the callback and its children will find in `current`."""
         self._participants = self._participants.for_the_next_attempt()
         return AttemptContext(
             attempt,
@@ -190,14 +193,14 @@ class Call:
         )
 
     async def _run_attempt(self, session: Any) -> None:
-        """Run the callback once, commit if it may, and close the transaction.
+        """Run the callback once, commit if nothing forbids that, and close the transaction.
 
         Whatever goes wrong is recorded on the attempt. Only an interruption is raised.
         """
         previous = self._attempt
         attempt = self._attempt = previous.successor(session.name)
         self._hooks = None
-        if may_store_hooks():  # The callback may queue one after its last statement.
+        if may_store_hooks():  # The callback may queue a durable hook after its last statement.
             attempt.expect_own_rows()
         self._telemetry.attempt_started()
         try:
@@ -225,6 +228,7 @@ class Call:
                 await participant.attempt_declined(attempt)
 
     def _rows_to_commit(self) -> list[Insert]:
+        """Collect the rows that the participants want the Commit to carry."""
         participants = self._participants.all()
         return [rows for each in participants for rows in each.rows_to_commit(self._attempt)]
 
@@ -250,7 +254,7 @@ class Call:
         self._transaction = None
 
     async def _wind_up(self) -> None:
-        """Let go of all that the call holds, run its hooks, and decide its outcome."""
+        """Release all that the call holds, run its hooks, and decide its outcome."""
         steps = self._close_attempt, self._release, self._do_what_was_held_back
         for step in *steps, self._run_hooks, self._tell_of_the_end:
             try:
@@ -260,16 +264,17 @@ class Call:
                 self._telemetry.log_cleanup_failure(error)
         self.outcome = outcome = outcome_of(self._attempt, is_last=True)
         self._telemetry.call_ended(outcome)
-        # Last, so that it is done once.
+        # Adding notes is not safe to repeat, so it comes last.
         add_notes(self._attempt, outcome, self._handled_before, sys.exception())
 
     async def _tell_of_the_end(self) -> None:
+        """Tell the schedule and the participants that the hooks have run."""
         self._schedule.call_ended()
         for participant in self._participants.all():
             await participant.call_ended()
 
     async def _release(self) -> None:
-        """End the attempt's span, return the session, and have the participants let go too."""
+        """End the attempt's span, return the session, and tell the participants to release too."""
         if self._telemetry.in_attempt:
             self._telemetry.attempt_ended(outcome_of(self._attempt))
         if self._lease is not None:
@@ -278,7 +283,7 @@ class Call:
             await participant.attempts_ended(self._attempt)
 
     async def _do_what_was_held_back(self) -> None:
-        """Do what the guard kept from the last attempt. Hooks come later, and find it done."""
+        """Carry out the effects that the guard put off in the last attempt, before any hook."""
         held_back = {} if self._context is None else self._context.let_through.held_back
         for key in list(held_back):
             try:
@@ -288,7 +293,7 @@ class Call:
                 self._telemetry.log_cleanup_failure(error)
 
     async def _run_hooks(self) -> None:
-        """Run the hooks that the latest attempt's ending calls for, or those that are left."""
+        """Run the commit hooks or the rollback hooks of the latest attempt, if any are left."""
         attempt, context = self._attempt, self._context
         if context is None or context.attempt is not attempt:
             return
@@ -321,10 +326,10 @@ _LAZY = CoroutineType, GeneratorType, AsyncGeneratorType
 
 @guard.boundary
 async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -> None:
-    """Run the callback under the guard, and tell the attempt how it ended.
+    """Run the callback under the guard, and tell the attempt how the callback ended.
 
-    Only an interruption is raised. The callback's error is kept, since a StopIteration cannot leave
-    a coroutine unchanged.
+    Only an interruption is raised. The callback's own error is stored on the attempt, since Python
+    would turn a StopIteration into a RuntimeError on its way out of this coroutine.
     """
     attempt, policy = context.attempt, context.options.policy
     schedule, watch = attempt.schedule, None
@@ -349,13 +354,13 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         async with driver.time_limit() as timer:
             if timer is not None:
                 alarm = asyncio.get_running_loop().call_later(
-                    schedule.remaining, _ring, timer, attempt
+                    schedule.remaining, _cancel_at_deadline, timer, attempt
                 )
             result = callback(context.transaction.txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 result = await result
             told = 0
-            while told < len(context.participants):  # Telling one can bring in another.
+            while told < len(context.participants):  # One participant may add another meanwhile.
                 await context.participants.all()[told].callback_returned(result, attempt)
                 told += 1
     except Exception as raised:
@@ -364,7 +369,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
     finally:
         if alarm is not None:
             alarm.cancel()
-        with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+        # `reset` fails if an abandoned task is closed in another context.
+        with suppress(ValueError):
             current.reset(tokens[0])
             guard.watched.reset(tokens[1])
     attempt.callback_ended(result, error)
@@ -382,15 +388,19 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
         _raise_buried_interruption(related(error, stop_at=already_handling), cancellation)
 
 
-def _ring(timer: asyncio.Timeout, attempt: Attempt) -> None:
-    """Cancel an async callback at its deadline, or later if its transaction's id is on its way."""
+def _cancel_at_deadline(timer: asyncio.Timeout, attempt: Attempt) -> None:
+    """Cancel an async callback at its deadline.
+
+    If the transaction's id is on its way, wait a little longer, since a Rollback needs the id.
+    """
     schedule = attempt.schedule
     more = schedule.begin_limit - schedule.now() if attempt.is_beginning else 0
-    with ignoring(RuntimeError):  # The callback has just ended.
+    with ignoring(RuntimeError):  # `reschedule` fails if the callback has just ended.
         timer.reschedule(asyncio.get_running_loop().time() + more)
 
 
 def _refuse_lazy_result(result: object, attempt: Attempt) -> None:
+    """Fail an attempt whose callback returned a coroutine or a generator, which has not run."""
     if inspect.iscoroutine(result):
         discard(result)
         attempt.misuse(
@@ -420,9 +430,9 @@ def _consult_retry_on(error: Exception, attempt: Attempt, policy: RetryPolicy) -
 def _raise_buried_interruption(
     errors: list[BaseException], cancellation: Cancellation | None
 ) -> None:
-    """Raise an interruption that was unwinding the callback when a `finally` block failed."""
+    """Raise an interruption that a later error has replaced, as in a `finally` block."""
     for error in errors:
-        # A cancellation may be the callback's own, as of a timeout around one statement.
+        # A cancellation is judged below, since it may come from the callback's own timeout.
         if not isinstance(error, CancelledError | GeneratorExit) and is_interruption(error):
             raise error
     cancelled = None if cancellation is None else cancellation.hidden_in(errors)

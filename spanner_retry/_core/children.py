@@ -5,12 +5,12 @@ another child did. It runs in the callback's attempt and under its guard, so it 
 queue hooks, and has its side effects stopped. The wrappers further down notice each start.
 
 When the callback returns, each child must have ended, and must not have failed unnoticed.
-Otherwise a Commit could hold half of the work. One that was cancelled, or that a cancelled one
-started, need not have ended unless it has written. A child that is left running stays under the
-guard for as long as it runs, since every attempt would start another like it.
+Otherwise a Commit could hold half of the work. A child that was cancelled, or whose parent was,
+need not have ended unless it has written. A child that is left running stays under the guard for as
+long as it runs, since every attempt would start another like it.
 
 Some work only happens to be started during a callback, as a client's or a log handler's worker is.
-The stack at its start tells whose it is:
+The stack at the start of the work tells who owns the work:
 
 | Started by                                     | Can join        | Guarded          | Must end |
 |------------------------------------------------|-----------------|------------------|----------|
@@ -40,17 +40,20 @@ from .runtime.drivers import Driver
 from .runtime.patches import Installer, Patch
 from .state.attempt import Attempt, Stage, work_listeners
 
-# A thread that has handed over its result, as through a queue, needs a moment more to end.
+# Seconds to wait for a thread to end. It may have handed over its result just before its last line.
 _LAST_MOMENT = 0.025
-_MOST_FRAMES = 200  # Tasks can start tasks without end.
-# A frame of these holds an error for whoever takes the result, and has not handled it.
+_MOST_FRAMES = 200  # A child keeps no more of its stack, since tasks can start tasks without end.
+# These packages catch an error only to keep it for whoever takes the result, which is no handling.
 _RUNNERS = ("threading", "concurrent", "multiprocessing", "asyncio", "spanner_retry")
 
 running_child: ContextVar["Child | None"] = ContextVar("spanner_retry.child", default=None)
 
 
 class Carrying:
-    """A block that runs in the given attempt, under the given guard, as the given child."""
+    """A context manager that sets the attempt, the guard and the child for a block.
+
+    With no arguments, the block runs outside any attempt.
+    """
 
     def __init__(
         self,
@@ -70,14 +73,14 @@ class Carrying:
 
     def __exit__(self, *_: object) -> None:
         for token in self._tokens:
-            self._values[token.var] = token.var.get()  # For a task that enters it again.
+            self._values[token.var] = token.var.get()  # A task re-enters at each step, with these.
             token.var.reset(token)
 
 
 class Child:
     """A thread, a timer, a job or a task that a callback has started.
 
-    `kind` is what a message calls it. `stack` is that of the code which is starting it.
+    `kind` is the word for the child in messages. `stack` is that of the code which starts it.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class Child:
         self._siblings: list[Child] = context.children
         self.site = stack.site()
         self.outermost: list[FrameType | None] = []  # The frames at the root of a task.
-        # A library that starts work takes the result itself, and raises in its own way.
+        # A library that starts work also reports its errors, so we check only the user's work.
         self._reports_to_the_user = stack.is_started_by_the_user()
 
         watch = guard.watched.get()
@@ -107,7 +110,7 @@ class Child:
         is_the_callbacks = not is_allowed and (self._reports_to_the_user or not is_daemon)
         self.must_end = is_the_callbacks and watch is not None
         self._context = context if is_the_callbacks or not is_daemon else None
-        # It may join while the callback runs, but may also make a transaction of its own.
+        # An allowed thread or job may join the callback, but may also run its own transaction.
         self.is_apart = is_allowed and kind != "task"
         self._watch = None
         if watch is not None and not (is_allowed and is_daemon):
@@ -116,10 +119,11 @@ class Child:
             )
 
     def entered(self) -> Carrying:
+        """Return a context manager under which code runs as this child."""
         return Carrying(self._context, self._watch, self)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn` as this child, on whichever thread this is."""
+        """Call `fn` as this child on the current thread, and remember its first error."""
         with self.entered():
             try:
                 return fn(*args, **kwargs)
@@ -129,6 +133,7 @@ class Child:
                 raise
 
     def started(self, has_ended: Callable[[], bool]) -> None:
+        """Register this child with its attempt. `has_ended` tells when its work is over."""
         self._has_ended = has_ended
         self._siblings.append(self)
 
@@ -136,24 +141,26 @@ class Child:
         return self._has_ended()
 
     def is_left_behind(self) -> bool:
+        """Return whether this child has to end with the callback, and is still running."""
         return self.must_end and not self._has_ended()
 
     def is_abandoned(self) -> bool:
-        """Tell whether the callback has given up on this work, which has written nothing."""
+        """Return whether this child or an ancestor was cancelled, and it has written nothing."""
         child: Child | None = self
         while child is not None and not child.was_cancelled():
             child = child.parent
         return child is not None and not self.has_written
 
     def is_ending(self) -> bool:
-        """Tell whether the callback has done its part to end this work."""
+        """Return whether this child has ended, or the callback has given up on it."""
         return self._has_ended() or self.is_abandoned()
 
     def needs_a_moment(self) -> bool:
+        """Return whether a brief wait might let this child end."""
         return self.is_left_behind() and not self.is_abandoned()
 
     def check(self, failures: "_Failures") -> None:
-        """Fail the attempt unless this has ended well."""
+        """Fail the attempt if this child is still running, or has failed unnoticed."""
         if self.must_end and not self.is_ending():
             self._left_running()
         elif self._reports_to_the_user and (self.must_end or self.has_written):
@@ -167,10 +174,11 @@ class Child:
                 ).__cause__ = error
 
     def failure(self) -> BaseException | None:
+        """Return the error that this child ended with, if any."""
         return self._error
 
     def _is_excused(self, failures: "_Failures") -> bool:
-        """Tell whether an uncaught error in this work may be ignored.
+        """Return whether an uncaught error in this child may be ignored.
 
         Work that wrote is never excused. We cannot tell code that inspects the results of `gather`
         from code that drops them, and dropping one would commit half of the transaction.
@@ -182,6 +190,7 @@ class Child:
         return is_seen or isinstance(self.failure(), SystemExit) or self.is_abandoned()
 
     def _left_running(self) -> None:
+        """Fail the attempt because this child still runs, or under "warn" only log that."""
         if self._watch is not None and self._watch.mode == "warn":
             self._watch.warn(f"a {self.kind} that outlives its callback", self.site)
             return
@@ -205,9 +214,10 @@ class _Failures:
         self.sites_of_caught_ones = {each.site for each, error in failed if self.was_caught(error)}
 
     def was_caught(self, error: BaseException) -> bool:
-        """Tell whether an `except` has handled an error.
+        """Return whether an `except` clause has handled an error.
 
-        A traceback begins at the last frame that its error reached.
+        A traceback begins at the last frame that its error reached. The error is unhandled if that
+        frame is the root of a task, or belongs to the code that runs threads and tasks.
         """
         if error.__traceback__ is None:
             return True
@@ -217,20 +227,20 @@ class _Failures:
 
 
 def child_of(attempt: Attempt) -> Child | None:
-    """The child of that attempt in which the running code is."""
+    """Return the child of `attempt` that the running code belongs to, if any."""
     child = running_child.get()
     return child if child is not None and child.attempt is attempt else None
 
 
 def is_apart() -> bool:
-    """Whether the running code is a thread or a job that was started with the guard lifted."""
+    """Return whether the running code is a thread or a job started with the guard lifted."""
     context = current.get()
     child = None if context is None else child_of(context.attempt)
     return child is not None and child.is_apart
 
 
 def is_in_a_callback(context: AttemptContext) -> bool:
-    """Whether the running code is that attempt's callback, or a child which that left behind."""
+    """Return whether the running code is the context's callback, or a child left behind."""
     if context.attempt.stage is Stage.CALLBACK:
         return True
     child = child_of(context.attempt)
@@ -246,7 +256,7 @@ def note_a_write() -> None:
 
 
 async def check_children(context: AttemptContext, driver: Driver) -> None:
-    """Fail an attempt that could otherwise commit, unless each of its children has ended well."""
+    """Fail an attempt that could otherwise commit, if a child still runs or failed unnoticed."""
     attempt, children = context.attempt, context.children
     if attempt.error is None and attempt.may_commit and attempt.unresolved_failure is None:
         until = time.monotonic() + _LAST_MOMENT
@@ -269,7 +279,7 @@ Start = Callable[..., Any]
 
 
 class _Task(Child):
-    """A task. Its error is read from the task, so its coroutine stays as it was given."""
+    """A child that is a task. We read its error from the task, and need not wrap its coroutine."""
 
     _task: asyncio.Task[Any]
 
@@ -277,7 +287,8 @@ class _Task(Child):
         self.outermost = [getattr(coroutine, "cr_frame", None)]
         with self.entered():
             self._task = task = create()
-        self.outermost.append(getattr(task.get_coro(), "cr_frame", None))  # A factory's wrapper.
+        # A task factory may have wrapped the coroutine in another.
+        self.outermost.append(getattr(task.get_coro(), "cr_frame", None))
         self.was_cancelled = lambda: task.cancelling() > 0 or task.cancelled()
         self.started(task.done)
         return task
@@ -286,21 +297,24 @@ class _Task(Child):
         return self.was_cancelled() or super().is_ending()
 
     def needs_a_moment(self) -> bool:
-        return False  # Whatever woke the callback, the task has run on to its next `await`.
+        return False  # A task that woke the callback has already run on to its next `await`.
 
     def failure(self) -> BaseException | None:
         task = self._task
         if not task.done() or task.cancelled():
             return None
         if self._error is None:
-            was_retrieved = _was_retrieved(task)  # Before we retrieve it ourselves.
+            was_retrieved = _was_retrieved(task)  # Ask first, since `exception()` sets this.
             self.was_looked_at = lambda: was_retrieved
             self._error = task.exception()
         return self._error
 
 
 class _CarriedCoroutine(Coroutine[Any, Any, Any]):
-    """The coroutine of a task that was given a context, which other tasks may be using too."""
+    """A coroutine that runs as a child during each of its steps, and only then.
+
+    This is for a task that was given a `Context`, which other tasks may be using too.
+    """
 
     def __init__(self, coroutine: Any, carrying: Carrying) -> None:
         self._coroutine, self._carrying = coroutine, carrying
@@ -327,12 +341,15 @@ class _CarriedCoroutine(Coroutine[Any, Any, Any]):
 
 
 def _was_retrieved(future: asyncio.Future[Any]) -> bool:
-    """Whether anyone has asked for its error. asyncio has no public way to say, so we err to no."""
+    """Return whether anyone has asked for a future's error.
+
+    asyncio has no public way to say. If its private attribute is gone, the answer is no.
+    """
     return not getattr(future, "_log_traceback", True)
 
 
 class _UnstartedCall(Child):
-    """The coroutine of a function that is to join. Until it is awaited, none of it runs."""
+    """A child for the coroutine of a joining function, which fails if it is never awaited."""
 
     def start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
@@ -348,9 +365,10 @@ class _UnstartedCall(Child):
 
 
 class MustBeAwaited(StandIn):
-    """An `async def` that joins. To `inspect`, `pickle` and a class, it is that function.
+    """A wrapper of an `async def` that joins, which notices a call that is never awaited.
 
-    A real one would run none of our code if its caller forgot the `await`.
+    To `inspect`, `pickle` and a class, it looks like the function. A wrapper that was itself an
+    `async def` would run none of our code if its caller forgot the `await`.
     """
 
     def __init__(self, fn: Start, name: str) -> None:
@@ -379,12 +397,17 @@ class MustBeAwaited(StandIn):
 
 
 def _stack(context: AttemptContext) -> guard.Stack:
+    """Capture the current stack, followed by the stack that started the running child."""
     parent = child_of(context.attempt)
     return guard.Stack("", context.package, parent.frames if parent else ())
 
 
 def _starter(start_a_child: Start) -> Callable[[Start], Start]:
-    """Makes a patch's `wrap`. In a callback, it passes the start to `start_a_child`."""
+    """Turn `start_a_child` into the `wrap` of a patch on a function that starts work.
+
+    In a callback, the wrapper calls `start_a_child` with the original function, the context, the
+    stack and the arguments. Anywhere else, it calls the original function.
+    """
 
     def wrap(start: Start) -> Start:
         @functools.wraps(start)
@@ -407,21 +430,21 @@ def _starter(start_a_child: Start) -> Callable[[Start], Start]:
 
 @_starter
 def _thread(start: Start, context: AttemptContext, stack: guard.Stack, thread: Any) -> None:
-    """Start a thread, whose `run` is shadowed to run as the child."""
+    """Start a thread as a child, by shadowing its `run` method."""
     if thread.ident is not None:
-        start(thread)  # It raises, since a thread is started only once.
+        start(thread)  # This raises Python's own error, since a thread can be started only once.
     child = Child("thread", context, stack, is_daemon=thread.daemon)
     run = thread.run
 
     def run_as_a_child(_thread: object) -> None:
-        vars(thread).pop("run", None)  # It would keep the attempt alive.
+        vars(thread).pop("run", None)  # The shadow would keep the attempt alive.
         child.run(run)
 
     def has_ended() -> bool:
         was_cancelled = isinstance(thread, threading.Timer) and thread.finished.is_set()
         return not thread.is_alive() or (was_cancelled and thread is not threading.current_thread())
 
-    thread.run = MethodType(run_as_a_child, thread)  # Sentry wraps it as a method.
+    thread.run = MethodType(run_as_a_child, thread)  # Sentry expects `run` to be a method.
     with Carrying():
         start(thread)
     child.started(has_ended)
@@ -438,10 +461,11 @@ def _job(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Submit a job to an executor."""
+    """Submit a job to an executor, as a child."""
     child = Child("job", context, stack, is_daemon=False)
     job = functools.partial(fn, *args, **kwargs)
-    if type(getattr(job.func, "__self__", None)) is Context:  # As `to_thread` gives it one.
+    # `to_thread` submits `Context.run`, so the child must be entered inside that context.
+    if type(getattr(job.func, "__self__", None)) is Context:
         job = functools.partial(job.func, child.run, *job.args, **job.keywords)
     with Carrying():
         future = submit(executor, functools.partial(child.run, job))
@@ -504,8 +528,9 @@ def _task(
     coro: Any,
     **kwargs: Any,
 ) -> Any:
-    """Create a task."""
-    if type(coro).__name__ == "async_generator_athrow":  # The loop closes an abandoned generator.
+    """Create a task as a child."""
+    # With such a task the loop closes an abandoned generator, which is no work of the callback's.
+    if type(coro).__name__ == "async_generator_athrow":
         return create(loop, coro, **kwargs)
     child = _Task("task", context, stack, is_daemon=False)
     if kwargs.get("context") is not None and asyncio.iscoroutine(coro):
@@ -517,6 +542,7 @@ def _task(
 def _task_on_another_loop(
     run: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `asyncio.run_coroutine_threadsafe`, with its task as a child."""
     child = Child("task", context, stack, is_daemon=False)
     with child.entered():
         return _following(run(*args, **kwargs), child)
@@ -526,7 +552,7 @@ def _task_on_another_loop(
 def _timer_of_a_loop(
     schedule: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Schedule a function for later, as `loop.call_later` does."""
+    """Run `loop.call_later` or `loop.call_at`, with the user's timer as a child."""
     if len(args) < 3 or not stack.is_called_by_the_user():  # A sleep or a timeout is no work.
         return schedule(*args, **kwargs)
     loop, time, callback, *arguments = args
@@ -544,7 +570,7 @@ def _timer_of_a_loop(
 
 
 def _following(future: Future[Any], child: Child) -> Future[Any]:
-    """Have `child` end with the future, and take in the callbacks that are added to it."""
+    """Make `child` end with the future, and run the future's done-callbacks as `child`."""
     exception, add_done_callback = future.exception, future.add_done_callback
 
     askers: list[bool] = []

@@ -27,11 +27,11 @@ class JoinedFunction:
     name: str
     isolation_level: object
     is_read_only: bool = False
-    staleness: dict[str, Any] = field(default_factory=dict)  # Its options for a snapshot.
+    staleness: dict[str, Any] = field(default_factory=dict)  # The function's snapshot options.
 
 
 def running_callbacks() -> list[AttemptContext]:
-    """List the callbacks that this code is inside of, innermost first."""
+    """List the callbacks that the running code is inside of, innermost first."""
     innermost = current.get()
     if innermost is None:
         return []
@@ -41,9 +41,9 @@ def running_callbacks() -> list[AttemptContext]:
 
 @dataclass(eq=False)
 class AttemptContext:
-    """All that code inside a callback, or a feature, can reach of its attempt.
+    """Everything about an attempt that a feature, or code in the callback, can reach.
 
-    A function that joins gets a copy, which shares all but its `function` and its `turns`.
+    A function that joins gets a copy, which shares all but `function`, `enclosing` and `turns`.
     """
 
     attempt: Attempt
@@ -51,16 +51,17 @@ class AttemptContext:
     options: Options
     telemetry: Telemetry
     sender: Sender
-    lease: SessionLease | None  # A stand-in for a database has no sessions.
-    package: str  # The one that the callback is defined in.
+    lease: SessionLease | None  # `None` for a fake or a mock of a database, which has no sessions.
+    package: str  # The top-level package in which the callback is defined.
     participants: Participants  # Shared with the functions that join.
     enclosing: list[AttemptContext] = field(default_factory=running_callbacks)
     function: JoinedFunction | None = None
-    children: list[Any] = field(default_factory=list)  # Of `Child`, and shared likewise.
-    turns: list[Event] = field(default_factory=list)  # Of the functions that are joining this one.
-    let_through: LetThrough = field(default_factory=LetThrough)  # By the guard.
+    children: list[Any] = field(default_factory=list)  # A `Child` for each thread or task started.
+    # Functions that join at the same time take turns. Each has an event here.
+    turns: list[Event] = field(default_factory=list)
+    let_through: LetThrough = field(default_factory=LetThrough)  # What the guard has allowed.
     is_rolled_back: bool = False  # Whether this is the context of `after_rollback` hooks.
-    thread: int = field(default_factory=threading.get_ident)  # On which the call was made.
+    thread: int = field(default_factory=threading.get_ident)  # The thread that made the call.
 
     @property
     def asynchronous(self) -> bool:
@@ -68,11 +69,11 @@ class AttemptContext:
 
     @property
     def is_read_only(self) -> bool:
-        """Whether the call is, or the function that has joined it."""
+        """Whether the call, or the function that has joined the call, is read-only."""
         return self.attempt.is_read_only or bool(self.function and self.function.is_read_only)
 
     def participant(self, kind: type[P], *arguments: object) -> P:
-        """Return the participant of that class. If there is none, `kind(*arguments)` joins now."""
+        """Return the participant of class `kind`. If there is none, add `kind(*arguments)`."""
         found = self.participants.find(kind)
         if found is not None:
             return found
@@ -86,6 +87,7 @@ class AttemptContext:
             return found
 
     def joined_by(self, function: JoinedFunction) -> AttemptContext:
+        """Return the context for a function that joins this attempt."""
         return replace(self, function=function, enclosing=running_callbacks(), turns=[])
 
 
@@ -100,7 +102,7 @@ def this_attempt() -> AttemptContext:
 
 
 class EachAttempt(Participant):
-    """Has a new `kind(context, *arguments)` join each attempt of a call."""
+    """A participant that adds a new `kind(context, *arguments)` to each attempt of a call."""
 
     def __init__(self, kind: type[Participant], *arguments: object) -> None:
         self._kind = kind
@@ -116,10 +118,12 @@ class EachAttempt(Participant):
 
 
 def runs_on(database_name: str) -> bool:
+    """Return whether the running code is inside a callback on the named database."""
     return database_name in [context.attempt.database for context in running_callbacks()]
 
 
 def nested_transaction() -> TransactionUsageError:
+    """Build the error for a transaction that is started inside another on one database."""
     return TransactionUsageError(
         "A nested transaction was started on the same database, and nothing was sent. Pass `txn` "
         "to the inner function, decorate it with @transactional(database, join=True), or start "

@@ -1,4 +1,4 @@
-"""Time that several calls share."""
+"""`deadline()`, which bounds several calls together, and the schedule that each call gets."""
 
 import functools
 import logging
@@ -23,7 +23,10 @@ from .telemetry import logs
 
 @dataclass(eq=False)
 class _Block:
-    ends: float  # Changed when the block exits, for the tasks that took a copy of the context.
+    """One entry into a `with deadline(...)` block."""
+
+    # Becomes infinite at the block's exit, which frees the tasks that copied the context.
+    ends: float
     was_used: bool = False
 
 
@@ -31,9 +34,9 @@ _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("spanner_retry.deadlines", 
 
 
 class _Deadline:
-    """What `deadline()` returns.
+    """The context manager that `deadline()` returns.
 
-    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    A `@contextmanager` could also be used as a decorator, and would not bound an `async def`.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -55,7 +58,7 @@ class _Deadline:
             _warn_of_a_lost_deadline(sys._getframe(1).f_code)
 
 
-@functools.lru_cache(maxsize=128)  # Once for each function.
+@functools.lru_cache(maxsize=128)  # The cache limits the warning to once for each function.
 def _warn_of_a_lost_deadline(code: CodeType) -> None:
     message = (
         "the deadline() in %(function)s bounded nothing, because its block began and ended in "
@@ -66,10 +69,24 @@ def _warn_of_a_lost_deadline(code: CodeType) -> None:
 
 
 def deadline(seconds: checks.Duration) -> AbstractContextManager[None]:
-    """Bound all the calls in a `with` block together, those in tasks that it starts too.
+    """Bound all the calls in a `with` block together, including those in tasks that it starts.
 
-    It only ever shortens a call's own deadline. With no time left, as when `seconds` is 0 or less,
-    a call sends nothing and raises `RetriesExhausted`.
+    The block only ever shortens a call's own deadline. With no time left, a call sends nothing and
+    raises `RetriesExhausted`.
+
+    Args:
+        seconds: The time for the whole block, as a number or a `timedelta`. Zero or less means
+            that no time is left.
+
+    Raises:
+        TypeError: `seconds` is no number or `timedelta`.
+        ValueError: `seconds` is infinite or NaN.
+        TransactionUsageError: The result is entered again while its block is still running.
+
+    Example:
+        with deadline(2.5):
+            run_with_retry(database, reserve, seat)
+            run_with_retry(database, charge, customer)
     """
     return _Deadline(checks.seconds_left("seconds", seconds))
 

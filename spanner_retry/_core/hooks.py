@@ -1,7 +1,8 @@
 """Hooks: queueing them from a callback, and running them once its attempt has ended.
 
-Those of `after_commit` run in order after a commit, and those of `after_rollback` in reverse after
-anything else. A function that a feature stores with the commit is handed to that feature instead.
+The hooks of `after_commit` run in order after a commit. The hooks of `after_rollback` run in
+reverse once an attempt is known not to have committed. A durable function is not kept here: it is
+handed to the feature that stores it with the commit.
 """
 
 from __future__ import annotations
@@ -38,9 +39,24 @@ P = ParamSpec("P")
 def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """Call `fn(*args, **kwargs)` if the current attempt commits.
 
-    Hooks run in order, outside the transaction, and at most once: a crash after the commit
-    loses them. One that a hook queues runs after the others.
-    A function marked `@outbox.durable` runs at least once instead.
+    Hooks run in order, outside the transaction, and at most once: a crash after the commit loses
+    them. A function marked `@outbox.durable` runs at least once instead. A hook that another hook
+    queues runs after the rest. If a hook raises, the others still run, and the call then raises
+    `AfterCommitError`, unless the policy has `hook_errors="log"`.
+
+    Args:
+        fn: The function to call. It may be an `async def` if the call is async.
+        *args: The positional arguments for `fn`.
+        **kwargs: The keyword arguments for `fn`.
+
+    Raises:
+        TransactionUsageError: No callback or hook is running, the call is read-only, or `fn`
+            could never run, as a generator function could not.
+
+    Example:
+        def pay(txn, order):
+            txn.insert("Payments", ["OrderId"], [[order]])
+            after_commit(send_receipt, order)
     """
     context = _context_for("after_commit", fn, Stage.CALLBACK, Stage.HOOKS)
     if context.is_read_only:
@@ -68,6 +84,21 @@ def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
 
     These hooks run in reverse order, before the next attempt starts or the call ends. If one
     raises, the call ends with its error. None runs while the outcome of a commit is unknown.
+
+    Args:
+        fn: The function to call. It may be an `async def` if the call is async.
+        *args: The positional arguments for `fn`.
+        **kwargs: The keyword arguments for `fn`.
+
+    Raises:
+        TransactionUsageError: No callback is running, or `fn` could never run.
+
+    Example:
+        def attach(txn, data):
+            with allow_side_effects():
+                name = upload(data)
+            after_rollback(delete_upload, name)
+            txn.insert("Files", ["Name"], [[name]])
     """
     context = _context_for("after_rollback", fn, Stage.CALLBACK)
     _check_can_run(fn, context)
@@ -75,7 +106,10 @@ def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
 
 
 def _context_for(name: str, fn: Callable[..., object], *stages: Stage) -> AttemptContext:
-    """The attempt on which the function of that name is to queue `fn`."""
+    """Return the context in which to queue the hook `fn`, or refuse the hook.
+
+    `name` is the public function that was called, and `stages` are those in which it may be.
+    """
     context = current.get()
     if context is None or context.attempt.stage not in stages:
         raise TransactionUsageError(
@@ -97,34 +131,49 @@ def _context_for(name: str, fn: Callable[..., object], *stages: Stage) -> Attemp
 
 
 def _check_can_run(fn: Callable[..., object], context: AttemptContext) -> None:
+    """Refuse an `async def` as the hook of a synchronous call."""
     if not context.asynchronous and callables.is_coroutine_function(fn):
         raise context.attempt.misuse("run_with_retry cannot await a coroutine function", USE_ASYNC)
 
 
 class AttemptInfo:
-    """What `current_attempt()` returns."""
+    """A read-only view of the running attempt, as `current_attempt()` returns it.
+
+    Example:
+        def transfer(txn):
+            attempt = current_attempt()
+            print(f"Attempt {attempt.number}, with {attempt.remaining:.1f} s left")
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
     @property
     def number(self) -> int:
-        """Counts from 1."""
+        """The number of this attempt, counted from 1."""
         return self._attempt.number
 
     @property
     def remaining(self) -> float:
-        """Seconds until the call's deadline, and never negative."""
+        """The seconds until the call's deadline, and never negative."""
         return self._attempt.schedule.remaining
 
     @property
     def commit_timestamp(self) -> datetime | None:
-        """Set in hooks, unless the callback did nothing that needed a Commit."""
+        """The time of the commit, in hooks. `None` earlier, or if no Commit was needed."""
         return self._attempt.commit_timestamp
 
 
 def current_attempt() -> AttemptInfo | Any:
-    """The attempt whose callback or hook is running, or `None` elsewhere."""
+    """Return the attempt whose callback or hook is running, or `None` elsewhere.
+
+    Example:
+        def log_commit():
+            print("Committed at", current_attempt().commit_timestamp)
+
+        def transfer(txn):
+            after_commit(log_commit)
+    """
     # The annotation has `Any` for `None`, so that a callback need not check for what cannot happen.
     context = current.get()
     if context is None:
@@ -140,7 +189,7 @@ USE_ASYNC = "Use run_with_retry_async, or pass a plain function"
 
 
 class Hooks(ABC):
-    """Runs each hook once, whatever the others do."""
+    """Runs each of an attempt's hooks once, even if other hooks fail or are interrupted."""
 
     def __init__(self, context: AttemptContext, driver: Driver) -> None:
         self._context = context
@@ -148,10 +197,10 @@ class Hooks(ABC):
         self._driver = driver
         self._telemetry = context.telemetry
         self._job = driver.protected_job(self._run_in_context)
-        self._async_hook: Job | None = None  # The latest.
+        self._async_hook: Job | None = None  # The job of the latest async hook.
 
     async def run(self) -> None:
-        """Run the hooks. Called again after an interruption, it runs those that are left."""
+        """Run the hooks, or after an interruption the hooks that are left."""
         if self._driver.asynchronous and self._attempt.interruption is not None:
             # Some frameworks cancel again at every await, which would end each hook in turn.
             await self._job.finish()
@@ -159,22 +208,29 @@ class Hooks(ABC):
             await self._run_in_context()
 
     async def _run_in_context(self) -> None:
+        """Run the hooks with `current` set, after any that an interruption left running."""
         token = current.set(self._context)
         try:
             if self._async_hook is not None and self._async_hook.is_running:
                 await self._async_hook.join(None)
             await self._run_all()
         finally:
-            with suppress(ValueError):  # An abandoned task is closed in someone else's context.
+            # `reset` fails if an abandoned task is closed in another context.
+            with suppress(ValueError):
                 current.reset(token)
 
     @abstractmethod
-    async def _run_all(self) -> None: ...
+    async def _run_all(self) -> None:
+        """Run each hook that is still queued."""
 
     async def _call(
         self, take_hook: Callable[[], Callable[[], object]], report: Callable[[BaseException], None]
     ) -> Exception | None:
-        """Run the next hook, and return its error. It leaves its queue only as it starts."""
+        """Run the next hook, and return its error, if any.
+
+        `take_hook` removes the hook from its queue just before the hook starts, so that an
+        interruption at an earlier line does not lose the hook.
+        """
         hook = None
         try:
             hook = take_hook()
@@ -229,7 +285,7 @@ class CommitHooks(Hooks):
     def __init__(self, context: AttemptContext, driver: Driver) -> None:
         super().__init__(context, driver)
         self._pending = deque(context.attempt.hooks)
-        self._queued = len(self._pending)  # How many of the attempt's hooks have been put there.
+        self._queued = len(self._pending)  # How many of the hooks have entered `_pending`.
         self._failures: list[Exception] = []
 
     async def _run_all(self) -> None:
@@ -262,7 +318,7 @@ class CommitHooks(Hooks):
             await participant.hooks_ended()
 
     def _has_pending(self) -> bool:
-        """Tell whether a hook is left, counting those that hooks have queued."""
+        """Return whether a hook is left, counting the hooks that other hooks have queued."""
         queued_since, self._queued = self._attempt.hooks[self._queued :], len(self._attempt.hooks)
         self._pending += queued_since
         return bool(self._pending)
@@ -304,29 +360,29 @@ def _chain(error: BaseException, earlier: BaseException | None) -> None:
 # Functions that a feature stores with the commit, and finding them in what is queued as a hook.
 
 
-# Takes the attempt, the hook as it was given, and the same as a direct call of the function.
+# A queue takes the context, the hook as the user gave it, and the hook unwrapped to a direct call.
 Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
 
-# Each with its own way to be queued.
+# This maps each durable function to the queue that stores its calls.
 stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
-# Each may refuse a plain hook that would call one of those.
+# Each of these checks may refuse a plain hook that would call a durable function.
 plain_hook_checks: list[Callable[[Any, Attempt], None]] = []
 
 
 def store_with_the_commit(fn: Callable[..., Any], queue: Queue) -> None:
-    """Have `after_commit(fn, ...)` call `queue`, in place of keeping the hook in memory."""
+    """Make `after_commit(fn, ...)` call `queue` instead of keeping the hook in memory."""
     stored_functions[fn] = queue
 
 
 def may_store_hooks() -> bool:
-    """Tell whether the program has any function that is stored with the commit."""
+    """Return whether the program has any function that is stored with the commit."""
     return bool(stored_functions)
 
 
 def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
     """Unwrap `hook` to a call of a durable function, and return its queue and that call.
 
-    It returns `None` for a plain hook.
+    A plain hook gives `None`.
     """
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The one place where the test kit, and our own simulation, reach into the core."""
+"""The only way in which the test kit, and our own simulation, reach into the core."""
 
 import threading
 import time
@@ -21,12 +21,12 @@ class Overrides:
 
     clock: Callable[[], float] = time.monotonic
     utc_now: Callable[[], datetime] = lambda: datetime.now(UTC)
-    rng: Random = field(default_factory=SystemRandom)  # Has no state for forked workers to share.
+    rng: Random = field(default_factory=SystemRandom)  # Forked workers share no state of it.
     skip_backoff: bool = False
-    # Given the hooks of a committed attempt, which then do not run.
+    # If set, this function receives the hooks of a committed attempt, and the hooks do not run.
     collect_hooks: Callable[[list[partial[Any]]], None] | None = None
-    # Given each call's callback, its name, its options and whether it is async.
-    # Returns the callback and the options to use.
+    # If set, this function receives each call's callback, name and options, and whether the call
+    # is async. It returns the callback and the options to use instead.
     rewrite_call: Callable[[Run, str, Options, bool], tuple[Run, Options]] | None = None
 
     def new_id(self) -> str:
@@ -37,7 +37,7 @@ OVERRIDES = Overrides()
 
 
 class PluginAbort(Aborted):
-    """Raised around a callback by `--spanner-replay`. It counts as Spanner's abort, not its own."""
+    """The abort that `--spanner-replay` raises. It counts as Spanner's, not the callback's."""
 
 
 class Fake:
@@ -48,13 +48,13 @@ class Fake:
     def __init__(self, txn: Any, aborts: int) -> None:
         self.txn = txn
         self.aborts = aborts
-        self._tables: dict[str, dict[str, Sequence[Any]]] = {}  # Rows of ours, by table and key.
+        self._tables: dict[str, dict[str, Sequence[Any]]] = {}  # Our own rows, by table and key.
         self._lock = threading.Lock()
         self.name = f"fake-{id(self):x}"
 
     @property
     def _fake_database(self) -> "Fake":
-        """Lets us find it behind a proxy."""
+        """The fake itself. A proxy forwards this attribute, which reveals the fake behind it."""
         return self
 
 

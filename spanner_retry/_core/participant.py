@@ -17,73 +17,78 @@ P = TypeVar("P", bound="Participant")
 
 
 class Participant:
-    """Listens to a call until it ends. A feature overrides the steps that it needs.
+    """A feature's part in a call. A subclass overrides the steps that it needs.
 
-    It is either given to the `Call`, or joins during an attempt, by `AttemptContext.participant`.
-    Every step from `commit_left_open` on must be safe to repeat, as it is after an interruption.
+    A participant is given to the `Call`, or joins an attempt through `AttemptContext.participant`.
+    Every step from `commit_left_open` on must be safe to repeat, since an interruption can make
+    the call start winding up again.
     """
 
     serves_mocks = False  # Whether `around` also applies when a mock runs the callback.
-    answers_declines = False  # Whether its caller takes a rollback in its stride, and goes on.
+    # True if the caller turns a rollback into a response, as @idempotent does.
+    handles_rollback = False
 
     def around(self, run: Run, driver: Driver) -> Run:
-        """Wraps the callback. The first participant's wrapper is the innermost."""
+        """Wrap the callback. The first participant's wrapper is the innermost."""
         return run
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
-        """Hear that the call has begun, and nothing is sent. It may wait, or raise to end it."""
+        """Prepare for the call, before any request. This may wait, or raise to end the call."""
 
     def attempt_starting(self) -> None:
-        """Hear that an attempt is about to start. It may raise, to end the call."""
+        """Prepare for an attempt. This may raise to end the call."""
 
     async def callback_returned(self, result: object, attempt: Attempt) -> None:
-        """Hear the result. This is part of the callback, so it may run statements or raise."""
+        """Act on the callback's result. As part of the callback, this may run SQL or raise."""
 
     def callback_ended(self, attempt: Attempt) -> None:
-        """Hear that the callback has returned or raised."""
+        """React to the end of the callback, whether it returned or raised."""
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
-        """Rows of the feature's own, which the Commit is to carry."""
+        """Return the feature's own rows, which the Commit is to carry."""
         return []
 
     async def commit_left_open(self, attempt: Attempt) -> None:
-        """Hear that the Commit got no definite answer. It may find one, and tell the attempt."""
+        """Try to learn the fate of a Commit that got no answer, and tell the attempt."""
 
     def attempt_closed(self, attempt: Attempt) -> None:
-        """Hear that the transaction is over, however it ended."""
+        """React to the end of the transaction, however it ended."""
 
     async def attempt_declined(self, attempt: Attempt) -> None:
-        """Hear that the callback or Spanner said no. The call ends, unless this finds otherwise."""
+        """React to a callback that raised or rolled back, or to a Commit that was refused.
+
+        The call then ends, unless this step records a duplicate or a reason to retry.
+        """
 
     async def attempts_ended(self, attempt: Attempt) -> None:
-        """Hear that the call has ended but for its hooks. It may never have started."""
+        """Release what the attempts needed. This runs even if `call_starting` did not."""
 
     async def call_ended(self) -> None:
-        """Hear that the hooks have run too."""
+        """React to the end of the call, after its hooks have run."""
 
 
 class AttemptParticipant(Participant):
-    """Listens to the attempt that it joined, and is dropped when the next one starts.
+    """A participant in one attempt only, which is dropped when the next attempt starts.
 
-    One that is also a `Listener` hears of each statement and mutation from the time it joins.
+    If it is also a `Listener`, it is told of the transaction's statements and mutations.
     """
 
     def hooks_starting(self, attempt: Attempt) -> None:
-        """Hear that the attempt has committed. An error here counts as that of a hook."""
+        """React to the commit, before the hooks run. An error here counts as a hook's."""
 
     async def hooks_ended(self) -> None:
-        """Hear that the hooks have run, after `hooks_starting`."""
+        """React to the end of the hooks. This runs only after `hooks_starting`."""
 
 
 class Participants:
-    """Those of one call, in the order in which they joined.
+    """The participants of one call, in the order in which they joined.
 
-    A feature finds its own by class. If it has several, such as one for each connection, a `key`
-    tells them apart.
+    A feature finds its own participant by class. If it has several, such as one for each
+    connection, a `key` tells them apart.
     """
 
     def __init__(self, given: Iterable[Participant] = ()) -> None:
-        self.lock = threading.RLock()  # Held while one is joining.
+        self.lock = threading.RLock()  # Held while a participant is being built and added.
         self._by_key: dict[object, Participant] = {each: each for each in given}
 
     def __len__(self) -> int:
@@ -100,7 +105,7 @@ class Participants:
         return found if isinstance(found, kind) else None
 
     def add(self, participant: P, key: object = None) -> P:
-        """Return the one that is there now. Another thread's may have come first."""
+        """Add a participant unless its key is taken, and return the one that has the key."""
         key = type(participant) if key is None else key
         return cast(P, self._by_key.setdefault(key, participant))
 
@@ -108,6 +113,7 @@ class Participants:
         self._by_key[key] = participant
 
     def for_the_next_attempt(self) -> "Participants":
+        """Return a copy without the participants that belong to one attempt."""
         following = Participants()
         for key, each in self._by_key.items():
             if not isinstance(each, AttemptParticipant):

@@ -7,8 +7,9 @@ callback cannot swallow it. The shared `Database` is never changed.
 
 `transaction.py` builds that object, `stub.py` receives its requests and sends the Commit, and
 `statements.py` follows each statement over all of its sends. `sessions.py` gets the session in
-time, and `own_rows.py` has the requests for our own tables. The client is imported on first use, so
-that importing this package stays cheap.
+time, `sender.py` sends a request once, and `own_rows.py` has the requests for our own tables.
+`classes.py` checks the client's private names, and `dbapi.py` runs its DB-API driver in an attempt.
+The client is imported on first use, so that importing this package stays cheap.
 """
 
 from . import own_rows

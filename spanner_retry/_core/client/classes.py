@@ -17,8 +17,8 @@ from ..runtime.interruptions import ignoring, raise_if_interruption
 
 _PACKAGE = "google.cloud.spanner_v1"
 
-# Every private name that we need. Each is looked for before the callback runs. `Transaction` also
-# disarms a wait that only some releases have, under one of two names.
+# These are all the private names that we need. Each is looked for before the callback runs. Our
+# `Transaction` also disarms a wait that only some releases have, under one of two names.
 PRIVATE_NAMES = {
     "Database": ("_local", "_next_nth_request", "_route_to_leader_enabled"),
     "DatabaseSessionsManager": (
@@ -61,6 +61,7 @@ class Classes:
 
 
 def unsupported(detail: str) -> TransactionUsageError:
+    """Build the error for a release of the client that we cannot work with."""
     return TransactionUsageError(
         f"spanner_retry cannot keep its guarantees with this google-cloud-spanner: {detail}. "
         "Nothing was committed. Install a release from 3.64 to 3.72, or upgrade spanner-retry."
@@ -68,12 +69,14 @@ def unsupported(detail: str) -> TransactionUsageError:
 
 
 def require_names(kind: str, instance: object) -> None:
+    """Raise unless `instance` has every private name that is listed for `kind`."""
     for name in PRIVATE_NAMES[kind]:
         if not hasattr(instance, name):
             raise unsupported(f"its {kind} has no {name}")
 
 
 def supported_version() -> str:
+    """Return the client's version, or raise if we do not support that version."""
     version: str = import_module(_PACKAGE).__version__
     if not [3, 64] <= [int(part) for part in re.findall(r"\d+", version)[:2]] < [4]:
         raise unsupported(f"its version is {version}")
@@ -99,7 +102,7 @@ def classes(asynchronous: bool) -> Classes:
 
 
 def database_behind(value: Any, *, asynchronous: bool) -> Any:
-    """`value` if it is a database, the one that it forwards to if it is a proxy, or else `None`."""
+    """Return the client's `Database` that `value` is or is a proxy of, or else `None`."""
     kind = classes(asynchronous).database
     if issubclass(type(value), kind):
         return value
@@ -108,7 +111,7 @@ def database_behind(value: Any, *, asynchronous: bool) -> Any:
 
 
 def is_patched(database: Any, method: str) -> bool:
-    """Whether something has taken the place of that method, without saying that it wraps it."""
+    """Return whether a database's method has been replaced, other than by a declared wrapper."""
     function = inspect.unwrap(getattr(database, method))
     function = inspect.unwrap(getattr(function, "__func__", function))
     defined_as = getattr(getattr(function, "__code__", None), "co_qualname", "")
@@ -116,7 +119,7 @@ def is_patched(database: Any, method: str) -> bool:
 
 
 def isolation(level: object, database: Any) -> str:
-    """The name of the level at which a transaction with this option runs."""
+    """Return the name of the isolation level that `level` gives, with the database's default."""
     options = import_module(_PACKAGE).TransactionOptions
     default = getattr(getattr(database, "default_transaction_options", None), "isolation_level", 0)
     chosen = options(isolation_level=level or default).isolation_level
@@ -124,7 +127,7 @@ def isolation(level: object, database: Any) -> str:
 
 
 def is_result_set(value: object) -> bool:
-    """Tell whether it is a result stream, of either client."""
+    """Return whether `value` is a result stream of the sync or the async client."""
     kind = type(value)
     return kind.__name__ == "StreamedResultSet" and kind.__module__.startswith(_PACKAGE)
 
@@ -137,7 +140,7 @@ def skip_region_lookup() -> None:
 
 
 def in_plain_transaction(database: Any) -> bool:
-    """Whether we were called from a callback of the client's own `run_in_transaction`."""
+    """Return whether the running code is inside the client's own `run_in_transaction`."""
     require_names("Database", database)
     if getattr(database._local, "transaction_running", False) is not True:
         return False
@@ -162,7 +165,7 @@ class _Flag:
 
 
 def forbid_plain_transactions(database: Any, check: Callable[[], None]) -> None:
-    """From now on, in this thread or task, `database.run_in_transaction` first calls `check`."""
+    """Make `database.run_in_transaction` call `check` first, in this thread or task."""
     database._local.transaction_running = _Flag(check)
 
 
@@ -173,7 +176,7 @@ class Observability:
     """A database's tracer and address. They are slow to look up, so a call does that once."""
 
     def __init__(self, database: Any) -> None:
-        self.options = options = database.observability_options  # For the client's own spans.
+        self.options = options = database.observability_options  # The client's spans use these.
         self.tracer_provider: trace.TracerProvider | None = None
         self._database = database
         with ignoring(Exception):  # A broken provider must not change an outcome.
@@ -183,7 +186,8 @@ class Observability:
 
     @property
     def server(self) -> Mapping[str, object]:
-        with ignoring(Exception):  # A stand-in for a database has none.
+        """The span attributes for the server's address and port."""
+        with ignoring(Exception):  # A fake or a mock of a database has no address.
             database = self._database
             return _address(database._instance.emulator_host or database.spanner_api.transport.host)
         return {}
@@ -196,15 +200,15 @@ def _address(host: str) -> Mapping[str, object]:
 
 
 def tracer_provider(database: Any) -> Any:
-    """The one that the database's client was built with, if any."""
+    """Return the tracer provider that the database's client was built with, if any."""
     options = database.observability_options
     return options.get("tracer_provider") if isinstance(options, Mapping) else None
 
 
 @functools.lru_cache(maxsize=8)
 def _remembering(provider: trace.TracerProvider) -> object:
-    """Wrap a provider so that it keeps its tracers.
+    """Wrap a tracer provider so that it caches its tracers.
 
-    The client asks for one at every RPC, and the SDK builds a new one each time.
+    The client asks for a tracer at every RPC, and the SDK builds a new one each time.
     """
     return SimpleNamespace(get_tracer=functools.cache(provider.get_tracer))

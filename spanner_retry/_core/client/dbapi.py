@@ -23,12 +23,12 @@ _DO_NOTHING = type(None)
 class AttemptConnection(Connection):  # type: ignore[misc]
     """A connection whose statements run in one attempt. It never ends the transaction."""
 
-    runs_in_an_attempt = True  # For the guard.
-    inside_transaction = False  # As far as a pool needs to know.
-    read_only = False  # In place of the driver's property. A pool assigns to it.
+    runs_in_an_attempt = True  # The guard lets DML through on a connection with this attribute.
+    inside_transaction = False  # A pool reads this, and must find nothing to roll back.
+    read_only = False  # This replaces the driver's property, so that a pool can assign to it.
 
     def __init__(self, model: Any, attempt: Attempt, txn: Any, fixed: frozenset[str]) -> None:
-        """Copy the settings of `model`, a plain connection. The call has `fixed` some."""
+        """Copy the settings of the plain connection `model`, unless the call has `fixed` them."""
         require_names("DB-API Connection", model)
         super().__init__(model.instance, model.database, **model._connection_variables)
         for name in "timeout", "request_priority", "read_only":
@@ -47,7 +47,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
     @autocommit.setter
     def autocommit(self, _: bool) -> None:
-        pass  # An engine may default to it, but a call is always a transaction.
+        pass  # An engine may default to autocommit, but a call is always a transaction.
 
     def cursor(self) -> "_Cursor":
         return _Cursor(self)
@@ -112,7 +112,7 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
     @contextmanager
     def refusing_writes(self) -> Iterator[None]:
-        """Refuse DML in a block, for a read-only function that has joined the attempt."""
+        """Refuse DML during a block, for a read-only function that has joined the attempt."""
         before = self._refuses_writes
         try:
             self._refuses_writes = True
@@ -121,22 +121,26 @@ class AttemptConnection(Connection):  # type: ignore[misc]
             self._refuses_writes = before
 
     def check_complete(self) -> None:
+        """Fail the attempt if a batch of DML was started and never sent."""
         if self._batch_mode.name != "NONE":
             raise self.attempt.misuse("A batch of DML was started and never sent", "RUN BATCH")
 
     def ended_by_hand(self, how: str) -> Exception:
+        """Fail the attempt for beginning or ending its own transaction, and return the error."""
         return self.attempt.misuse(
             f"The callback {how}, but the call begins and ends its transaction",
             "Return to commit, or raise to roll back",
         )
 
     def no_savepoints(self) -> Exception:
+        """Fail the attempt for asking for a savepoint, and return the error."""
         return self.attempt.misuse(
             "The callback asked for a savepoint, and Spanner has none",
             "Check with a query first, or let the error end the transaction",
         )
 
     def was_rolled_back(self, cause: BaseException | None = None) -> None:
+        """Record that the callback rolled back, after which it may raise but not return."""
         self.attempt.forbid_commit(
             "The transaction was rolled back, or marked for that, and the callback went on",
             "Raise an exception to roll back, and do not catch one that broke the transaction",
@@ -144,13 +148,14 @@ class AttemptConnection(Connection):  # type: ignore[misc]
         )
 
     def ignore_endings(self) -> None:
-        """Ignore commit, rollback and close, while a pool sets this up or takes it back.
+        """Ignore commit, rollback and close, while a pool hands out or takes the connection.
 
-        A pool swallows any error meanwhile, an interruption too, so no Python code may run there.
+        A pool swallows any error meanwhile, even an interruption, so no Python code may run there.
         """
         self.__dict__.update(dict.fromkeys(_ENDINGS, _DO_NOTHING))
 
     def watch_endings(self) -> None:
+        """Undo `ignore_endings`."""
         for name in _ENDINGS:
             self.__dict__.pop(name, None)
 
@@ -168,18 +173,18 @@ class AttemptConnection(Connection):  # type: ignore[misc]
 
 
 def has_begun(connection: Any) -> bool:
-    """Whether a plain connection is in a transaction that Spanner knows of."""
+    """Return whether a plain connection is in a transaction that Spanner knows of."""
     return bool(connection._spanner_transaction_started)
 
 
 def has_written(connection: Any) -> bool:
-    """Whether a plain connection's open transaction has a statement that is no query."""
+    """Return whether a plain connection's open transaction has run more than queries."""
     statements = connection._transaction_helper._statement_result_details_list
     return any(sql.may_write(each.sql) for each in statements if hasattr(each, "sql"))
 
 
 def open_transaction(connection: Any) -> Any:
-    """The client's transaction of a plain connection, begun. `None` in autocommit mode."""
+    """Begin a plain connection's transaction and return it, or `None` in autocommit mode."""
     txn = connection.transaction_checkout()
     if txn is not None and txn._transaction_id is None:
         txn.begin()
@@ -187,6 +192,7 @@ def open_transaction(connection: Any) -> Any:
 
 
 def batch_failed(attempt: Attempt, cause: BaseException) -> None:
+    """Record that an `executemany` failed, after which the callback may raise but not return."""
     attempt.forbid_commit(
         "An executemany() failed, which leaves its earlier statements in place, and the callback "
         "went on",
@@ -196,7 +202,7 @@ def batch_failed(attempt: Attempt, cause: BaseException) -> None:
 
 
 class _Cursor(Cursor):  # type: ignore[misc]
-    """Has its connection check each statement, and remember each error."""
+    """A cursor that has its connection check each statement and remember each error."""
 
     def execute(self, sql: str, args: Any = None) -> None:
         self.connection.check_statement(sql)
@@ -215,19 +221,20 @@ class _Cursor(Cursor):  # type: ignore[misc]
 
 @contextmanager
 def _noting_errors(connection: AttemptConnection) -> Iterator[None]:
+    """Store a statement's error on the connection, and give the error Spanner's message."""
     try:
         yield
     except Exception as error:
         connection.failure = error
         if isinstance(error, Error) and isinstance(error.__cause__, GoogleAPICallError):
-            error.args = (error.__cause__.message,)  # In place of the details, which are `[]`.
+            error.args = (error.__cause__.message,)  # The driver's own message is just `[]`.
         raise
 
 
 class _DriverTransaction:
     """What the driver sees of the attempt's transaction."""
 
-    _transaction_id = b"begun"  # Otherwise it resends a first batch after any exception.
+    _transaction_id = b"begun"  # Without an id, the driver resends a first batch after any error.
 
     def __init__(self, txn: Any) -> None:
         self.execute_sql = txn.execute_sql
@@ -235,7 +242,7 @@ class _DriverTransaction:
 
 
 class _NoReplay:
-    """Takes the place of the driver's own retries, and records nothing for them."""
+    """Replaces the driver's helper that replays statements after an abort, and replays none."""
 
     def retry_transaction(self, *_: object, **__: object) -> None:
         raise  # The driver calls this while it handles an abort.

@@ -1,8 +1,8 @@
 """The requests by which we read and write rows of our own. Each table's key is one string.
 
-Those that take a `sender` and a `session` stand alone, and are sent once: `_core/client/sessions.py`
-resends them. Their values are as on the wire, where integers and timestamps travel as text. The
-two that take a `txn` are part of that transaction.
+A function that takes a `sender` and a `session` works outside any user's transaction, and sends its
+request once: `sessions.py` resends it. Its values are as on the wire, where integers and timestamps
+travel as text. A function that takes a `txn` is part of that transaction.
 """
 
 import functools
@@ -17,17 +17,17 @@ from ..runtime.drivers import Driver
 from .sender import Rpc, Sender
 
 Key = Sequence[str | None]
-KeyRange = tuple[Key, Key]  # From just after the first, up to and including the second.
+KeyRange = tuple[Key, Key]  # A range excludes its first key and includes its second.
 
 DIALECT_QUERY = (
     "SELECT option_value FROM information_schema.database_options "
     "WHERE option_name = 'database_dialect'"
 )
 COMMIT_TIMESTAMP = "spanner.commit_timestamp()"
-PREFIX = "spanner_retry_"  # Of the name of every table of ours.
+PREFIX = "spanner_retry_"  # The name of every table of ours starts with this.
 TAG = "spanner_retry"
-OWN_READ = {"request_tag": TAG}  # In a transaction, `TransactionStub` sends it as a unary Read.
-COMPARING = {"request_tag": "spanner_retry.cells"}  # Of our read of the user's own rows.
+OWN_READ = {"request_tag": TAG}  # `TransactionStub` sends a read with this tag as a unary Read.
+COMPARING = {"request_tag": "spanner_retry.cells"}  # This tags our reads of the user's rows.
 _STRONG = {
     "transaction": {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}},
     "request_options": {"request_tag": TAG},
@@ -40,7 +40,7 @@ class Insert(NamedTuple):
     table: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
-    is_worth_a_commit: bool = True  # Even if the callback did nothing else.
+    is_worth_a_commit: bool = True  # If True, a Commit is sent even if the callback did nothing.
 
 
 async def read_strongly(
@@ -69,6 +69,7 @@ async def read_strongly(
 
 
 async def query_strongly(sender: Sender, session: str, sql: str, until: float) -> list[Any]:
+    """Run a query with no locks, and return its rows."""
     from google.cloud.spanner_v1 import ExecuteSqlRequest
 
     request = ExecuteSqlRequest(session=session, sql=sql, **_STRONG)
@@ -76,6 +77,7 @@ async def query_strongly(sender: Sender, session: str, sql: str, until: float) -
 
 
 async def dialect(sender: Sender, session: str, until: float) -> str:
+    """Ask the database for its dialect, and return "postgresql" or "googlesql"."""
     [[name]] = await query_strongly(sender, session, DIALECT_QUERY, until)
     return "postgresql" if name == "POSTGRESQL" else "googlesql"
 
@@ -104,7 +106,10 @@ async def begin_to_insert(
     row: Sequence[object],
     until: float,
 ) -> Callable[[], Awaitable[datetime]]:
-    """Begins a transaction. Each call of the result sends its Commit, and gives the timestamp."""
+    """Begin a transaction that inserts one row, and return a function that commits it.
+
+    Each call of that function sends the same Commit, and returns the commit timestamp.
+    """
     from google.cloud.spanner_v1 import BeginTransactionRequest
 
     request, mutation = _commit_request(session)
@@ -130,6 +135,7 @@ async def begin_to_insert(
 async def delete(
     sender: Sender, session: str, table: str, keys: Iterable[str], until: float
 ) -> None:
+    """Delete rows by key, in a transaction of their own."""
     request, mutation = _commit_request(session)
     mutation.delete.table = table
     _add_keys(mutation.delete.key_set, keys)
@@ -146,7 +152,7 @@ async def read_in(
     ranges: Sequence[KeyRange] = (),
     **options: Any,
 ) -> list[list[Any]]:
-    """Read rows in a transaction, with locks. They must fit into one reply."""
+    """Read rows in a transaction, with locks. The rows must fit into one reply."""
     wanted = list(keys)
     if not wanted and not ranges:
         return []
@@ -155,6 +161,7 @@ async def read_in(
 
 
 def delete_in(txn: Any, table: str, keys: Sequence[str]) -> None:
+    """Buffer the deletion of rows by key, in a transaction."""
     if keys:
         txn.delete(table, _key_set(keys))
 
@@ -167,6 +174,7 @@ def _key_set(keys: Iterable[str], ranges: Sequence[KeyRange] = ()) -> Any:
 
 
 def _fill(write: Any, table: str, columns: Sequence[str], row: Sequence[object]) -> None:
+    """Put one row into the `Write` message of a mutation."""
     write.table = table
     write.columns.extend(columns)
     write.values.add().extend(map(str, row))
@@ -181,7 +189,7 @@ def _encoded(key: Key) -> ListValue:
     return ListValue(values=list(map(_encoded_part, key)))
 
 
-@functools.lru_cache(maxsize=256)  # A poll has hundreds, and few that differ.
+@functools.lru_cache(maxsize=256)  # A poll encodes hundreds of parts, of which few differ.
 def _encoded_part(part: str | None) -> Value:
     return Value(null_value=NULL_VALUE) if part is None else Value(string_value=part)
 
@@ -191,7 +199,7 @@ def _rows(reply: Any) -> list[Any]:
 
 
 def _commit_request(session: str) -> tuple[Any, Any]:
-    """Build a Commit that needs no Begin, and return it with its one mutation."""
+    """Build a Commit that needs no Begin, and return the request and its one mutation."""
     from google.cloud.spanner_v1 import CommitRequest
 
     request = CommitRequest(
@@ -204,5 +212,5 @@ def _commit_request(session: str) -> tuple[Any, Any]:
 
 async def _commit(sender: Sender, request: Any, until: float) -> None:
     reply = await Rpc(sender, "commit", request).send(until)
-    if "precommit_token" in reply:  # That is a request to commit again, and no commit.
+    if "precommit_token" in reply:  # Such a reply asks for another Commit, and committed nothing.
         raise Aborted("The write was not committed")

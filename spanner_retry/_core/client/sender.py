@@ -13,12 +13,12 @@ from ..runtime.drivers import Driver
 from ..state.schedule import Availability, Schedule
 from .classes import require_names
 
-# Reports the sleep in its block. Takes the cause, the phase, the error and the delay.
+# This takes a cause, a phase, an error and a delay, and returns the context in which to sleep.
 ReportBackoff = Callable[[str, str, BaseException, float], AbstractContextManager[object]]
 
 
 class Sender:
-    """The means by which one call reaches its database."""
+    """The database, the driver and the schedule with which one call sends its requests."""
 
     def __init__(
         self, database: Any, driver: Driver, schedule: Schedule, report: ReportBackoff
@@ -32,7 +32,10 @@ class Sender:
     async def pause_to_resend(
         self, error: BaseException, phase: str, sends: int, until: float, *, free: bool = False
     ) -> bool:
-        """Back off before a resend; `False` if there is no time. `free` skips the budget."""
+        """Sleep before a resend, and return `False` if there is no time for one.
+
+        The resend is taken from the retry budget, unless it is `free`.
+        """
         delay = self.schedule.resend_delay(error, sends, until)
         if delay is None:
             return False
@@ -58,6 +61,7 @@ class Rpc:
         )
 
     def send(self, until: float) -> Awaitable[Any]:
+        """Send the request once, with a timeout that ends at `until`."""
         sender = self._sender
         if self.sends:
             self._metadata = for_resend(self._metadata)
@@ -95,16 +99,19 @@ def for_own_request(database: Any, *, writes: bool) -> Metadata:
 
 
 def with_new_request_id(database: Any, metadata: Metadata) -> Metadata:
+    """Return the headers with the database's next request id, instead of any old one."""
     others = [header for header in metadata if header[0] != _REQUEST_ID]
-    number, span = database._next_nth_request, trace.INVALID_SPAN  # It would label the current one.
+    # With no span given, the client would put the id on the current span.
+    number, span = database._next_nth_request, trace.INVALID_SPAN
     return cast(Metadata, database.metadata_with_request_id(number, 1, others, span))
 
 
 def for_resend(metadata: Metadata) -> Metadata:
-    """Build the headers of a resend, which keeps its request id but for the last number."""
+    """Build the headers of a resend, whose request id differs only in its last number."""
     return [(key, _next_attempt(value) if key == _REQUEST_ID else value) for key, value in metadata]
 
 
 def _next_attempt(request_id: str) -> str:
+    """Add one to the last number of a request id."""
     request, _, attempt = request_id.rpartition(".")
     return f"{request}.{int(attempt) + 1}"

@@ -28,8 +28,9 @@ from ..state.failures import missing_table
 from .classes import classes, require_names
 from .sender import Rpc, Sender
 
-_MOST_ABANDONED = 8  # Past this many, callers wait for one to end, so threads cannot pile up.
-_LONGEST_CHECKIN = 0.1
+# With this many checkouts abandoned, a call waits for one to end, so that threads cannot pile up.
+_MOST_ABANDONED = 8
+_LONGEST_CHECKIN = 0.1  # Seconds that a call waits for its session to go back to the pool.
 
 
 class SessionLease:
@@ -47,9 +48,9 @@ class SessionLease:
         self._checkin: Job | None = None
 
     async def session(self, *, settling_until: float | None = None) -> Any:
-        """Return the session, and take one first if need be.
+        """Return the session, and take one from the pool first if need be.
 
-        To settle a commit, it may wait past the deadline, and needs no budget.
+        With `settling_until`, the wait may last until that time, and spends no retry budget.
         """
         if not self._held and not self._lost_one:
             self._pool.take_at_once(self._held)
@@ -68,7 +69,8 @@ class SessionLease:
         """Return the session to its pool. Safe to repeat, since winding up can start again."""
         self._released = True
         if self._checkout is None and self._lost_one and self._pool.has_vacancy:
-            self._checkout = self._driver.background_job(self._fetch)  # For the client's own use.
+            # Replace the lost session, or other users of the pool would find it one short.
+            self._checkout = self._driver.background_job(self._fetch)
             self._checkout.start()
         if self._checkout is not None and self._checkout.is_running:
             slow_checkouts(self._pool).abandon(self._checkout)
@@ -79,7 +81,7 @@ class SessionLease:
             await self._checkin.finish(min(_LONGEST_CHECKIN, time_left))
 
     async def _check_out(self, until: float, *, free: bool) -> None:
-        """Wait for the client's checkout, and start another after each passing failure."""
+        """Wait for the client's checkout, and start another after each transient failure."""
         sender, checkouts = self._sender, slow_checkouts(self._pool)
         for sends in itertools.count(1):
             while len(abandoned := checkouts.abandoned()) >= _MOST_ABANDONED:
@@ -92,7 +94,7 @@ class SessionLease:
                 return
             except GoogleAPIError as error:
                 raise_if_interruption(error)
-                # The client has been resending for 30 s of its own, and has given up.
+                # A RetryError means that the client resent for 30 s by itself, and gave up.
                 cause = error.cause if isinstance(error, RetryError) else error
                 broken = failures.broken_credentials(cause, None)
                 if broken:
@@ -104,6 +106,7 @@ class SessionLease:
                 raise self._schedule.exhausted("deadline")
 
     async def _wait(self, wait_for_job: Callable[[float], Awaitable[bool]], until: float) -> None:
+        """Wait for a checkout's job until `until`, and check the credentials if it is slow."""
         schedule, since = self._schedule, self._schedule.now()
         while not await wait_for_job(min(SLOW, until - schedule.now())):
             if schedule.now() >= until:
@@ -113,6 +116,7 @@ class SessionLease:
             slow_checkouts(self._pool).check_credentials(self._sender, since)
 
     async def _fetch(self) -> None:
+        """Take a session, and put it straight back if the call has ended meanwhile."""
         await self._pool.take(self._held)
         if self._released:
             await self._put()
@@ -127,7 +131,7 @@ class SessionLease:
 # must not keep its database alive.
 
 
-SLOW = 0.6  # How long a checkout may take before we look for the reason.
+SLOW = 0.6  # Seconds that a checkout may take before we look for the reason.
 _LONGEST_PROBE = 10.0
 
 _by_pool: weakref.WeakKeyDictionary[Any, SlowCheckouts] = weakref.WeakKeyDictionary()
@@ -138,7 +142,7 @@ def slow_checkouts(pool: Pool) -> SlowCheckouts:
 
 
 class SlowCheckouts:
-    """Counts the checkouts that their callers have left, and looks into a slow one."""
+    """Counts the checkouts that their callers have abandoned, and diagnoses a slow checkout."""
 
     def __init__(self) -> None:
         self._abandoned: set[weakref.ref[Job]] = set()
@@ -150,6 +154,7 @@ class SlowCheckouts:
         self._abandoned.add(weakref.ref(job, self._abandoned.discard))
 
     def abandoned(self) -> list[Job]:
+        """List the abandoned checkouts that are still running, and forget the others."""
         running = []
         for reference in list(self._abandoned):
             job = reference()
@@ -162,7 +167,7 @@ class SlowCheckouts:
     def check_credentials(self, sender: Sender, since: float) -> None:
         """Raise if the credentials are what holds up a checkout.
 
-        The client hides that behind 30 s of resends, so we send a request of our own to find out.
+        The client hides their error behind 30 s of resends, so we send a probe of our own.
         """
         broken = failures.broken_credentials(ServiceUnavailable(self._probe_failure), None)
         if broken is not None and self._answered_at >= since:
@@ -174,7 +179,7 @@ class SlowCheckouts:
             probe.start()
 
     async def _send_probe(self, sender: Sender) -> None:
-        """Asks for a session that does not exist. All that counts is whether it can be sent."""
+        """Ask for a session that does not exist, only to learn whether a request can be sent."""
         rpc = Rpc(sender, "get_session", {"name": f"{sender.database.name}/sessions/probe"})
         failure = ""
         with ignoring(Exception):
@@ -204,7 +209,7 @@ async def send_own_request(
 
 
 async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender, phase: str) -> T:
-    """Take a session and run `step` with it, resending until the sender's deadline."""
+    """Take a session and run `step` with its name, resending until the sender's deadline."""
     lease, schedule = SessionLease(sender), sender.schedule
     try:
         return await resend_until_answered(step, sender, lease, lambda: schedule.deadline, phase)
@@ -218,7 +223,7 @@ async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender
         try:
             await lease.release()
         finally:
-            await lease.release()  # In case an interruption cut the first short.
+            await lease.release()  # An interruption may have cut the first release short.
 
 
 async def resend_until_answered(
@@ -228,7 +233,7 @@ async def resend_until_answered(
     limit: Callable[[], float],
     phase: str,
 ) -> T:
-    """Run `step`, which takes a session's name. Raises its last error once `limit` is near.
+    """Run `step` with a session's name until it succeeds, or raise its error near `limit`.
 
     This is no retry of the user's work, so no budget or health monitor has a say.
     """
@@ -264,7 +269,7 @@ async def resend_until_answered(
 _RECENTLY = timedelta(minutes=1)
 
 _lost_multiplexed: weakref.WeakSet[Any] = weakref.WeakSet()
-# For each pool that does not refill itself, an item for each session that it is short of.
+# A pool that does not refill itself has a list here, with an item for each session that it lacks.
 _vacancies: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 
 
@@ -286,6 +291,7 @@ class Pool:
 
     @property
     def has_vacancy(self) -> bool:
+        """Whether the pool has lost a session that it will not replace by itself."""
         return bool(_vacancies.get(self.manager))
 
     def take_at_once(self, held: list[Any]) -> None:
@@ -304,14 +310,14 @@ class Pool:
                 self.put_at_once(held)
 
     def put_at_once(self, held: list[Any]) -> None:
-        """Empty `held`, if that can be done with no I/O."""
+        """Return the session in `held` to the pool, if that can be done with no I/O."""
         if [session for session in held if session.is_multiplexed]:
             held.clear()
         elif self._idle is not None:
             _move_to_queue(held, self._idle)
 
     async def take(self, held: list[Any]) -> None:
-        """Take a session, and append it to `held`. It may block as long as the client likes."""
+        """Take a session, and append it to `held`. The client may block without limit."""
         manager, call = self.manager, self._driver.call
         vacancies = _vacancies.setdefault(manager, [])
         if self._multiplexed and manager._multiplexed_session in _lost_multiplexed:
@@ -326,7 +332,7 @@ class Pool:
             else:
                 held.append(await call(manager.get_session, self._classes.read_write))
         except BaseException as error:
-            # Such a pool drops the session that it was checking when an RPC fails.
+            # A FixedSizePool drops the session that it was checking when an RPC fails.
             dropped_one = isinstance(self._pool, self._classes.fixed_size_pool) and isinstance(
                 error, GoogleAPIError
             )
@@ -335,7 +341,7 @@ class Pool:
             raise
 
     async def put(self, held: list[Any]) -> None:
-        """Return the held session. This may block, since a full pool deletes it."""
+        """Return the held session. This may block, since a full pool deletes the session."""
         self.put_at_once(held)
         with ignoring(Exception):
             await self._driver.call(lambda: self.manager.put_session(held.pop()))
@@ -350,13 +356,14 @@ class Pool:
             _vacancies.setdefault(self.manager, []).append(True)
 
     async def _create(self) -> Any:
+        """Create a session to fill a vacancy in the pool."""
         pool = self._pool
         session = self._classes.session(
             self._database, labels=pool.labels, database_role=pool.database_role
         )
         built = session.last_use_time
         await self._driver.call(session.create)
-        session._last_use_time = built  # FixedSizePool chokes on what create() wrote.
+        session._last_use_time = built  # FixedSizePool raises on the time that create() wrote.
         return session
 
     async def _replace_multiplexed(self) -> None:

@@ -22,45 +22,47 @@ _CLOCK_SLACK = 0.05
 
 
 class Listener:
-    """Hears what is done with a transaction. A feature overrides the steps that it needs."""
+    """Is told what a callback does with its transaction. A feature overrides what it needs."""
 
     def buffered(self, mutation: Any) -> None:
-        """Hear of a mutation, which will be sent with the Commit."""
+        """React to a mutation, which will be sent with the Commit."""
 
     def read(self, text: str, columns: Sequence[str] | None) -> None:
-        """Hear of a read. `text` is a table if there are `columns`, and otherwise a query."""
+        """React to a read. `text` is a table if there are `columns`, and otherwise a query."""
 
     async def sending_dml(self, text: str, params: Mapping[str, Any]) -> None:
-        """Hear of DML as the callback wrote it. This may run statements first, or raise."""
+        """React to DML before it is sent. This may run statements first, or raise."""
 
     def wait_began(self) -> None:
-        """Hear that a statement is about to wait for Spanner."""
+        """React to a statement that is about to wait for Spanner."""
 
     def wait_ended(self) -> None:
-        """Hear that the wait is over, however it ended."""
+        """React to the end of a statement's wait, however the wait ended."""
 
     def answered(self, request: Any, answer: Any, *, writes: bool) -> None:
-        """See the fields of a request with a result, a part of one, or Spanner's refusal."""
+        """React to the answer to a request: a result, a part of one, or Spanner's refusal."""
 
 
 class PrecommitToken:
     """Keeps the newest token that a transaction got, which a multiplexed Commit must carry.
 
-    The client misses those of a stream that it did not read to the end, and of a batch of DML.
+    The client misses the tokens of a stream that it did not read to the end, and of a batch of DML.
     """
 
     def __init__(self) -> None:
-        self.was_due = False  # Whether there has been a reply of a kind that carries one.
+        self.was_due = False  # True after a reply of a kind that carries a token.
         self._seen: list[Any] = []
 
     def offer(self, reply: Any, *, was_due: bool = False) -> None:
+        """Keep the token of a reply, if the reply has one."""
         self.was_due |= was_due
         if reply.HasField("precommit_token"):
             token = type(reply.precommit_token)()
-            token.CopyFrom(reply.precommit_token)  # A part would keep the whole reply alive.
+            token.CopyFrom(reply.precommit_token)  # Uncopied, it would keep the whole reply alive.
             self._seen.append(token)
 
     def put_on(self, commit_request: Any) -> None:
+        """Give a Commit the token with the highest sequence number."""
         fields = type(commit_request).pb(commit_request)
         for token in self._seen:
             if (
@@ -71,17 +73,17 @@ class PrecommitToken:
 
 
 class BeginGate:
-    """Lets exactly one request begin the transaction, and holds the others until it has."""
+    """Lets exactly one request begin the transaction, and holds the others until the id arrives."""
 
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
-        self.opener: object = None  # The key of a request.
-        self.ended = Event()  # The opener has brought the id, or never will.
+        self.opener: object = None  # The key of the request that begins the transaction.
+        self.ended = Event()  # Set once the opener has brought the id, or never will.
         self._attempt = attempt
         self._driver = sender.driver
         self._lock = threading.Lock()
 
     async def take_turn(self, key: object) -> bool:
-        """Whether the request with that key is the one to begin the transaction."""
+        """Return `True` if the request with `key` is to begin, or else wait for the id."""
         attempt = self._attempt
         while attempt.transaction_id is None:
             attempt.check_may_send()
@@ -107,8 +109,8 @@ class StatementRpc:
         listeners: list[Listener],
     ) -> None:
         self.message = rpc.message
-        self.key = object()  # For others to hold: the request itself would make a cycle.
-        self.fruitless_sends = 0
+        self.key = object()  # Others hold this key, since holding `self` would make a cycle.
+        self.fruitless_sends = 0  # The sends since the statement last made progress.
         self.waiting_since = sender.schedule.now()
         self._rpc = rpc
         self._attempt = attempt
@@ -134,12 +136,13 @@ class StatementRpc:
 
     @property
     def _was_to_begin(self) -> bool:
+        """Whether this request was chosen to begin the transaction, and has brought no id yet."""
         return self._gate.opener is self.key and self._attempt.transaction_id is None
 
     async def send(self) -> Any:
-        """Send it until it gets an answer, and return the reply or the open stream.
+        """Send the request until it is answered, and return the reply or the open stream.
 
-        It returns `None` for a BeginTransaction that has become needless.
+        A BeginTransaction that has become needless is not sent, and gives `None`.
         """
         try:
             if not await self._join():
@@ -183,7 +186,7 @@ class StatementRpc:
         self._show_answer(result)
 
     async def recover(self, error: api.GoogleAPICallError) -> None:
-        """Return when it is time to send again. Otherwise, raise what the callback gets."""
+        """Sleep before a resend after `error`, or raise the error that the callback is to get."""
         raise_if_interruption(error)
         attempt, sender, schedule = self._attempt, self._sender, self._sender.schedule
         error = failures.broken_credentials(error, self.fruitless_sends) or error
@@ -213,7 +216,7 @@ class StatementRpc:
         raise attempt.fail(schedule.exhausted("deadline"))
 
     def abandon(self, error: BaseException) -> None:
-        """Note that this request will not be sent again."""
+        """Record that this request will not be sent again, and release any that wait for it."""
         if not isinstance(error, Exception) and self._sender.schedule.remaining < _CLOCK_SLACK:
             silence = api.DeadlineExceeded("No reply came before the deadline")
             self._sender.availability.saw_silence(silence, self.waiting_since)
@@ -222,13 +225,17 @@ class StatementRpc:
         if self._was_to_begin or (self.writes and not failures.is_refusal(error)):
             self._attempt.left_unresolved(self.phase, error)
         elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
-            self._attempt.interrupt(error)  # The client could take it for a broken stream.
+            # The client could mistake the error for a broken stream.
+            self._attempt.interrupt(error)
         if self._gate.opener is self.key:
             self._attempt.beginning(False)
             self._gate.ended.set()
 
     async def _join(self) -> bool:
-        """Give the request the transaction's id, or let it begin one. `False` if it is needless."""
+        """Give the request the transaction's id, or let the request begin the transaction.
+
+        Return `False` for a BeginTransaction that another request has made needless.
+        """
         if self._rpc.method == "begin_transaction":
             return await self._gate.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
@@ -237,7 +244,7 @@ class StatementRpc:
         return True
 
     def _limit_of_a_send(self) -> float:
-        """Return when to stop waiting for a reply, which is later if that is to bring the id."""
+        """Return when to stop waiting for a reply. The reply with the id gets a little longer."""
         attempt, schedule = self._attempt, self._sender.schedule
         if self._was_to_begin and self._rpc.method != "begin_transaction":
             attempt.beginning(True)
@@ -252,13 +259,13 @@ class StatementRpc:
     def _is_worth_resending(self, error: BaseException) -> bool:
         is_query = "streaming" in self._rpc.method and not self.writes
         if is_query and isinstance(error, api.ResourceExhausted):
-            # As in the client: here it tends to mean a query too big to succeed.
+            # Without RetryInfo, this tends to mean a query that is too big. The client agrees.
             return failures.server_delay(error) is not None
         return failures.is_transient(error)
 
 
 def _seconds(timeout: Any) -> float:
-    """Turn a statement's own `timeout` into seconds. It may be a decorator of api-core."""
+    """Turn a statement's own `timeout`, a number or a decorator of api-core, into seconds."""
     if callable(timeout):
         timeout = timeout(lambda timeout=None: timeout)()
     return timeout if isinstance(timeout, (int, float)) else float("inf")
@@ -271,10 +278,14 @@ def _seconds(timeout: Any) -> float:
 
 
 class Stream:
-    """What the client reads a query's chunks from. Each failure passes its `StatementRpc`."""
+    """The iterator from which the client reads a query's chunks.
 
-    # The client calls this when the callback stops reading a query; DML is left for `drain`. It
-    # swallows any error meanwhile, an interruption too, so none of our Python code may run there.
+    Its `StatementRpc` decides what to do about each failure.
+    """
+
+    # The client calls `cancel` when the callback stops reading, and swallows any error from it,
+    # even
+    # an interruption. So `cancel` must run no Python code. DML has none, and is left for `drain`.
     cancel: Callable[[], object]
 
     def __init__(
@@ -294,7 +305,8 @@ class Stream:
         self._complete = False
         self._resume_token = b""
         if not statement.writes:
-            self.cancel = partial(list, map(operator.call, self._closers))  # `close`, all in C.
+            # This does what `close` does, but all in C.
+            self.cancel = partial(list, map(operator.call, self._closers))
 
     async def open(self) -> Stream:
         """Send the request, for the first time or to resume."""
@@ -339,6 +351,7 @@ class Stream:
             await self._read()
 
     async def _next(self) -> Any:
+        """Return the next chunk, or `None` at the end, if the attempt may still read."""
         if self._complete:  # The client reads on to the trailers, perhaps in the background.
             return await self._driver.next(self._chunks)
         if self._attempt.schedule.remaining or not self._attempt.is_beginning:
@@ -346,7 +359,7 @@ class Stream:
         return await self._read()
 
     async def _read(self) -> Any:
-        """Read the next chunk. If the stream has broken, back off and have the client resume it."""
+        """Read the next chunk. If the stream has broken, back off and make the client resume."""
         statement = self.statement
         statement.waiting_since = self._attempt.schedule.now()
         self.reading = True
@@ -365,6 +378,7 @@ class Stream:
         raise api.ServiceUnavailable("The result stream broke") from broken_by
 
     def _note(self, chunk: Any) -> Any:
+        """Record a chunk's result and resume token, and whether the stream is complete."""
         if chunk is not None:
             fields = type(chunk).pb(chunk)
             self.statement.got_result(fields)
@@ -391,7 +405,7 @@ class WholeResult:
         for row in result.rows:
             part.values.extend(row.values)
         self._parts = [PartialResultSet.wrap(part)]
-        self.cancel = self._parts.clear  # In C, like that of a `Stream`.
+        self.cancel = self._parts.clear  # Like `Stream.cancel`, this runs no Python code.
 
     def __iter__(self) -> WholeResult:
         return self

@@ -32,14 +32,17 @@ _Send = Callable[[Any, Metadata], Awaitable[Any]]
 
 
 class TransactionStub:
-    """Has the methods of `SpannerClient` that a `Transaction` calls. `retry` is ours to set."""
+    """Stands in for `SpannerClient`, with the methods that a `Transaction` calls.
+
+    The `retry` that the client passes is ignored, since we decide on every resend.
+    """
 
     def __init__(self, attempt: Attempt, sender: Sender, *, multiplexed: bool) -> None:
-        self.streams: dict[int, Stream] = {}  # Unfinished ones, by the id of their message.
-        self.opened: list[str] = []  # Streams, by their SQL or table.
+        self.streams: dict[int, Stream] = {}  # The unfinished streams, by the id of their request.
+        self.opened: list[str] = []  # The SQL or the table of each stream that was opened.
         self.committing = Commit(attempt, sender)
         self.listeners: list[Listener] = []
-        self.rollback_limit: float | None = None
+        self.rollback_limit: float | None = None  # Set when the call itself starts to roll back.
         self._attempt = attempt
         self._sender = sender
         self._multiplexed = multiplexed
@@ -50,6 +53,7 @@ class TransactionStub:
     def _unary(
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
     ) -> Any:
+        """Send a statement that has a single reply."""
         self._attempt.check_may_run_statement()
         return self._run_or_return_awaitable(
             self._send(self._statement(method, request, metadata, timeout))
@@ -58,7 +62,7 @@ class TransactionStub:
     def _stream(
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
     ) -> Any:
-        """Open a query or a read, or resume one that has broken."""
+        """Open a query or a read, or resume a stream that has broken."""
         self._attempt.check_may_run_statement()
         fields = type(request).pb(request)
         if method == "streaming_read" and fields.request_options.request_tag == TAG:
@@ -101,6 +105,7 @@ class TransactionStub:
         return self._run_or_return_awaitable(roll_back(rpc, self._sender, self.rollback_limit))
 
     def ended_by_hand(self, method: str) -> Exception:
+        """Fail the attempt for calling `commit` or `rollback` itself, and return the error."""
         return self._attempt.misuse(
             f"The callback called txn.{method}()", "Return to commit, or raise to roll back"
         )
@@ -108,6 +113,7 @@ class TransactionStub:
     def _statement(
         self, method: str, request: Any, metadata: Metadata, timeout: Any = None
     ) -> StatementRpc:
+        """Wrap a request as a `StatementRpc`, dropping `last_statement` if need be."""
         flag, fields = _LAST.get(method), type(request).pb(request)
         if flag and getattr(fields, flag):
             setattr(fields, flag, self._attempt.may_send_last_statement())
@@ -147,6 +153,7 @@ class TransactionStub:
         return WholeResult(await self._send(statement))
 
     async def _begin(self, request: Any, metadata: Metadata) -> Any:
+        """Send BeginTransaction, unless a statement has begun the transaction meanwhile."""
         statement = self._statement("begin_transaction", request, metadata)
         reply = await statement.send()
         if reply is None:
@@ -158,6 +165,7 @@ class TransactionStub:
         return reply
 
     async def _commit(self, request: Any, metadata: Metadata) -> Any:
+        """Send the Commit, with the newest precommit token if the session is multiplexed."""
         if self._multiplexed:
             if not self._token.was_due:
                 await self._ask_for_a_token(request, metadata)
@@ -167,7 +175,7 @@ class TransactionStub:
     async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:
         """Send a trivial query, to get a precommit token.
 
-        An explicit begin brings none, and nor does a statement that fails. Any result does.
+        Any result brings a token, but an explicit begin and a failed statement do not.
         """
         from google.cloud.spanner_v1.types import ExecuteSqlRequest
 
@@ -183,7 +191,7 @@ class TransactionStub:
     async def _hiding_retry_reasons(self, send: _Send, request: Any, metadata: Metadata) -> Any:
         """Send a Begin or a Commit, and keep from the client any error that calls for a rerun.
 
-        It would sleep and retry by itself on a plain `Aborted`.
+        On a plain `Aborted`, the client would sleep and retry by itself.
         """
         try:
             return await send(request, metadata)
@@ -204,7 +212,10 @@ _ROLLBACK_SENDS = 3
 
 
 class NotSettled(Exception):
-    """Leaves the client's commit, whose own loops would resend on the original error."""
+    """Raised through the client's `commit` instead of an error on which it would resend.
+
+    The caller never sees this error, since the attempt's record decides the outcome.
+    """
 
 
 class Commit:
@@ -218,7 +229,10 @@ class Commit:
         self._reply: Any = None
 
     async def send(self, rpc: Rpc) -> Any:
-        """Return the reply. If this is interrupted, `await_interrupted_commit` takes over."""
+        """Send the Commit, and return the reply.
+
+        If the wait is interrupted, `await_interrupted_commit` takes over.
+        """
         self._job = self._sender.driver.protected_job(lambda: self._send_until_answered(rpc))
         await self._job.finish(despite_cancellations=True)
         self._job = None
@@ -229,7 +243,7 @@ class Commit:
         if self._job is None or self._attempt.interruption is None:
             return
         time_left = self._attempt.resend_limit - self._schedule.now()
-        with ignoring(Exception):  # The attempt has been told.
+        with ignoring(Exception):  # The job has already recorded any error on the attempt.
             if not await self._job.finish(time_left, despite_cancellations=True):
                 self._job.cancel()
         self._job = None
@@ -250,13 +264,13 @@ class Commit:
                 continue
             self._sender.availability.saw_answer()
             if "precommit_token" in reply:
-                attempt.commit_deferred()  # The client sends the next one.
+                attempt.commit_deferred()  # The client sends the Commit again, with the new token.
             else:
                 attempt.commit_succeeded(reply.commit_timestamp)
             return
 
     async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:
-        """Return when it is time to send again."""
+        """Record the error of one send. Sleep before the next send, or raise if there is none."""
         attempt, sender = self._attempt, self._sender
         error = failures.broken_credentials(error, rpc.sends) or error
         attempt.commit_failed(error)
@@ -272,20 +286,22 @@ class Commit:
             if attempt.commit_is_open:
                 raise NotSettled("The Commit got no definite answer")
             raise error
-        # One that was turned away leaves nothing in doubt, so it is an ordinary resend.
+        # An open Commit is resent into the grace, outside the budget. A Commit that was turned
+        # away leaves nothing in doubt, so its resend is an ordinary one.
         is_open = attempt.commit_is_open
         until = attempt.resend_limit if is_open else self._schedule.deadline
         if not await sender.pause_to_resend(error, "commit", rpc.sends, until, free=is_open):
             raise self._out_of_time()
 
     def _out_of_time(self) -> Exception:
+        """Return the error for a Commit that there is no time to send again."""
         if self._attempt.commit_is_open:
             return NotSettled("The Commit got no definite answer in time")
         return self._attempt.fail(self._schedule.exhausted("deadline"))
 
 
 async def roll_back(rpc: Rpc, sender: Sender, limit: float) -> None:
-    """Free the locks sooner than the server would. The outcome never depends on it."""
+    """Send a Rollback, to free the locks early. The call's outcome never depends on it."""
     while True:
         try:
             await rpc.send(limit)

@@ -42,7 +42,7 @@ OPTIONS = frozenset(
 
 
 class BaseTransaction(ABC):
-    """What a call needs of one attempt's transaction. In a unit test, it sends nothing."""
+    """What a call needs of one attempt's transaction. The test kit's subclass sends nothing."""
 
     txn: Any  # What the callback gets.
 
@@ -57,7 +57,7 @@ class BaseTransaction(ABC):
         """Commit what the callback did, together with `inserts`, and tell the attempt."""
 
     def add_listener(self, listener: Listener) -> None:
-        """Have `listener` hear what has been done with the transaction, and what will be."""
+        """Tell `listener` what has been done with the transaction, and all that follows."""
 
     def callback_ended(self) -> None:
         """Take no more statements and no more mutations."""
@@ -100,6 +100,7 @@ class Transaction(BaseTransaction):
         self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_write)
 
     def _open(self, session: Any) -> Any:
+        """Build the client's transaction on `session`, with the call's options."""
         txn = session.transaction(client_context=self._options.get("client_context"))
         require_names("Transaction", txn)
         for name in _BEGIN_OPTIONS:
@@ -133,7 +134,9 @@ class Transaction(BaseTransaction):
             request_options=self._options.get("commit_request_options"),
             max_commit_delay=self._options.get("max_commit_delay"),
         )
-        attempt.commit_unanswered()  # If it was not told otherwise: the client assumes success.
+        # The client may return without a definite answer. If we recorded no success, the Commit is
+        # in doubt.
+        attempt.commit_unanswered()
         if database.log_commit_stats and txn.commit_stats:
             stats = txn.commit_stats
             database.logger.info(f"CommitStats: {stats}", extra={"commit_stats": stats})
@@ -146,7 +149,7 @@ class Transaction(BaseTransaction):
         await self._stub.committing.await_interrupted_commit()
 
     def _add(self, inserts: Sequence[Insert]) -> None:
-        """Add our rows to the Commit. They are built on a copy, since `txn` takes no more."""
+        """Add our rows to the Commit. They are built on a copy, since `txn` refuses mutations."""
         builder = copy.copy(self.txn)
         builder._mutations = []
         for each in inserts:
@@ -155,7 +158,8 @@ class Transaction(BaseTransaction):
 
     async def close(self) -> None:
         attempt, schedule = self._attempt, self._sender.schedule
-        self._stub.listeners = []  # They lead back here, and a cycle would keep the attempt alive.
+        # Listeners refer back to this object, and that cycle would keep the attempt alive.
+        self._stub.listeners = []
         for stream in list(self._stub.streams.values()):
             stream.close()
         if attempt.commit_state is CommitState.COMMITTED:
@@ -181,7 +185,7 @@ class Transaction(BaseTransaction):
 
 
 class Snapshot(Transaction):
-    """The same for a read-only call. It holds no locks, and Spanner need not hear of its end."""
+    """The transaction of a read-only call. It holds no locks, and needs no Commit or Rollback."""
 
     def _open(self, session: Any) -> Any:
         snapshot = session.snapshot(multi_use=True, **self._options)
@@ -205,7 +209,7 @@ class Snapshot(Transaction):
 
 
 def refusals_to_write(attempt: Attempt) -> dict[str, Callable[..., None]]:
-    """By name, something to take the place of each method by which a transaction writes."""
+    """Map the name of each method that writes to a function that refuses the write."""
 
     def refuse(name: str, /, *_: object, **__: object) -> None:
         raise cannot_write(attempt, f"called {name}()")
@@ -214,7 +218,7 @@ def refusals_to_write(attempt: Attempt) -> dict[str, Callable[..., None]]:
 
 
 def _session_view(session: Any, name: str, stub: TransactionStub, observability: object) -> Any:
-    """A copy of the session whose RPCs go to `stub`. Nothing shared is rewired."""
+    """Return a copy of the session whose RPCs go to `stub`. The shared session keeps its own."""
     require_names("Session", session)
     session._last_use_time = datetime.now(session.last_use_time.tzinfo)
     real = session._database
@@ -229,7 +233,10 @@ def _session_view(session: Any, name: str, stub: TransactionStub, observability:
 
 @functools.cache
 def _view_class(database_class: type) -> type:
-    """Shares every attribute of a database but `spanner_api`, and two that are slow to compute."""
+    """Build a subclass whose instances can share a database's `__dict__`.
+
+    Its slots override `spanner_api`, and two properties that are slow to compute.
+    """
     slots = "spanner_api", "name", "observability_options"
     # Dropping a view must not close the database, as a subclass's finalizer might.
     finalizer = {"__del__": lambda _: None} if hasattr(database_class, "__del__") else {}
@@ -237,15 +244,18 @@ def _view_class(database_class: type) -> type:
 
 
 class _Nothing:
+    """An awaitable that does nothing, and that a synchronous caller can drop with no warning."""
+
     def __await__(self) -> Generator[None]:
         yield from ()
 
 
 class _NoLock:
-    """A transaction's lock, less its hold on the first statement.
+    """Replaces a transaction's lock, and never blocks.
 
-    The client takes that hold with `acquire`, and some releases keep it when the statement
-    fails. `with` guards its precommit token, and needs no lock either: we keep the newest.
+    The client calls `acquire` for its first statement, and some releases keep the lock if that
+    statement fails. It uses `with` around its precommit token, which needs no lock either, since
+    `PrecommitToken` keeps the newest.
     """
 
     def acquire(self) -> _Nothing:
@@ -268,7 +278,7 @@ class _NoLock:
 
 
 class _FinalMutations(list[Any]):
-    """A list of mutations that takes no more.
+    """A list of mutations that refuses any more.
 
     proto-plus copies a list by calling its type, so this keeps the constructor of `list`.
     """
@@ -285,7 +295,7 @@ class _FinalMutations(list[Any]):
 # Committing without them would commit half of what the callback meant.
 
 
-# Each statement method, and the parameter that names its stream if it returns one.
+# This maps each statement method to the parameter that names its stream, if it returns a stream.
 _STATEMENTS = {
     "execute_sql": "sql",
     "read": "table",
@@ -311,7 +321,8 @@ class StatementTracker:
         self._driver = driver
         self._stub = stub
         self._on_write = on_write
-        self._reads: list[tuple[str, Sequence[str] | None]] = []  # For a listener that is late.
+        # These are replayed to a listener that is added later.
+        self._reads: list[tuple[str, Sequence[str] | None]] = []
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
         shadows = vars(txn)
@@ -320,7 +331,8 @@ class StatementTracker:
         for name in "commit", "rollback":
             shadows[name] = functools.partial(self._refuse, name)
         if not attempt.is_read_only:
-            for name in filter(functools.partial(hasattr, txn), _MUTATIONS):  # Queues are new.
+            # Older releases lack `send` and `ack`.
+            for name in filter(functools.partial(hasattr, txn), _MUTATIONS):
                 shadows[name] = functools.partial(self._buffer, getattr(txn, name))
 
     def add_listener(self, listener: Listener) -> None:
@@ -332,13 +344,14 @@ class StatementTracker:
         self._stub.listeners.append(listener)
 
     def detach(self) -> None:
+        """Give the transaction its own methods back."""
         self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
         mutations = () if self._attempt.is_read_only else _MUTATIONS
         for name in *_STATEMENTS, *mutations, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
     async def check_complete(self, objects_outliving_callback: Iterable[object]) -> None:
-        """Raise unless all that the callback asked for has been done."""
+        """Raise unless every statement that the callback started was sent and has finished."""
         attempt, stub = self._attempt, self._stub
         streams = list(stub.streams.values())
         attempt.raise_if_cannot_commit()
@@ -369,7 +382,7 @@ class StatementTracker:
                 "DML or a locking read was passed to execute_sql(), never iterated, and never sent",
                 "Read its rows with list(...), or use execute_update()",
             )
-        # Being alive proves nothing: garbage may still refer to them.
+        # A live stream may be held only by garbage, so we also check that it can be reached.
         alive = [reference() for _, _, reference in suspects]
         unread = [rows for rows in alive if rows and rows.metadata is None]
         returned_part_read = self._stub.streams and is_result_set(attempt.result)
@@ -383,6 +396,7 @@ class StatementTracker:
         raise self._stub.ended_by_hand(name)
 
     def _buffer(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Run one of the mutation methods, and tell the attempt and the listeners."""
         self._attempt.note_work()
         self._attempt.wrote()
         self._on_write()
@@ -399,10 +413,11 @@ class StatementTracker:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Run one of the statement methods, and remember it until it has finished."""
+        """Run one of the statement methods, and count it as unfinished until it returns."""
         attempt, marker = self._attempt, object()
         attempt.check_may_run_statement()
-        if name == "batch_update":  # Its statements may come from a generator, and we look first.
+        # The statements may be a generator, and we read them before the client does.
+        if name == "batch_update":
             args = (list(args[0] if args else kwargs.pop("statements")), *args[1:])
         dml = _dml_in(name, args, kwargs)
         if dml and attempt.is_read_only:
@@ -443,10 +458,10 @@ class StatementTracker:
             listener.read(text, columns)
 
     async def _begin(self) -> None:
-        """Begin the transaction, unless a statement has.
+        """Send an explicit Begin before a statement, unless the transaction has begun.
 
-        This waits for the callback's end: if it only buffers mutations, Begin must carry one of
-        them.
+        This is not done when the attempt starts: if the callback only buffers mutations, the Begin
+        must carry one of them.
         """
         try:
             if self._attempt.transaction_id is None:
@@ -458,7 +473,7 @@ class StatementTracker:
 
 
 def _dml_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The text and the parameters of each statement of DML in a call of that method."""
+    """List the text and the parameters of each DML statement in a call of `method`."""
     if method == "batch_update":
         return [(each, None) if isinstance(each, str) else (each[0], each[1]) for each in args[0]]
     text = args[0] if args else kwargs.get("sql", kwargs.get("dml"))
@@ -468,6 +483,7 @@ def _dml_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
 
 
 def _columns_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str] | None:
+    """Return the columns in a call of `read`, or `None` for any other method."""
     if method != "read":
         return None
     columns: Sequence[str] = args[1] if len(args) > 1 else kwargs["columns"]

@@ -1,4 +1,4 @@
-"""Reading the stack at a side effect: is it innocent, and if not, whose line is it?"""
+"""Reading the stack at a side effect, to tell whether it is harmless and which line caused it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..runtime.callables import is_library_file
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Where the callback's part of the stack begins, in its own task and in those it started.
+# The callback's part of the stack begins at one of these functions, in any of its tasks.
 _boundaries = {asyncio.Handle._run.__code__}
 _DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
@@ -39,20 +39,20 @@ class Frame(NamedTuple):
         return self.module.partition(".")[0]
 
     def is_in(self, modules: Sequence[str]) -> bool:
-        """In one of those modules, or in a submodule of one."""
+        """Return whether the frame is in one of `modules`, or in a submodule of one."""
         return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
 
 
 def boundary(fn: F) -> F:
-    """Marks the function that calls callbacks."""
+    """Mark the function that calls callbacks, at which reading the stack stops."""
     _boundaries.add(fn.__code__)
     return fn
 
 
 def is_started_by_the_client() -> bool:
-    """Whether the Spanner client, or what it runs on, has called our caller.
+    """Return whether the Spanner client, or a library below it, is starting a thread or task.
 
-    It starts tasks for every request, so this looks no further up the stack than it must.
+    The client starts tasks for every request, so this looks no further up the stack than it must.
     """
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code not in _boundaries:
@@ -64,6 +64,7 @@ def is_started_by_the_client() -> bool:
 
 
 def _only_starts_work(module: str) -> bool:
+    """Return whether a module only starts or wraps work on behalf of its caller."""
     return module.startswith(_CONCURRENCY) or only_wraps(module)
 
 
@@ -82,7 +83,7 @@ def _callbacks_frames() -> list[Frame]:
 class Stack:
     """The callback's part of the stack, at a call to something in `target_module`.
 
-    In a thread or a task, it goes on with the stack that this was `started_from`.
+    In a thread or a task, the frames go on with `started_from`, the stack that started the work.
     """
 
     def __init__(
@@ -93,10 +94,11 @@ class Stack:
         self._users_package = users_package
 
     def is_called_by_the_user(self) -> bool:
+        """Return whether the user's code made the call directly."""
         return bool(self.frames) and self._is_users(self.frames[0])
 
     def is_started_by_the_user(self) -> bool:
-        """Whether the thread or task that is being started is the user's, and not a library's."""
+        """Return whether the user, and not a library, is starting the thread or task."""
         for frame in self.frames:
             if frame.module == _TASK_GROUPS or not _only_starts_work(f"{frame.module}."):
                 return self._is_users(frame)
@@ -118,17 +120,19 @@ class Stack:
         return callers[0] if callers else Frame("")
 
     def is_plumbing(self) -> bool:
+        """Return whether the call comes from an import, logging, credentials or a finalizer."""
         return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
 
     def is_allowed(self, allow_modules: Sequence[str]) -> bool:
-        """Tell whether it is the doing of an innocent or allowed module.
+        """Return whether a harmless module, or one of `allow_modules`, made the call.
 
-        The user's code does not count as such when one of those modules has called it back.
+        If such a module has called back into the user's code, what that code does is not allowed.
         """
-        called: set[str] = set()  # The user's modules further in.
+        called: set[str] = set()  # The user's modules between this frame and the effect.
         for index, frame in enumerate(self._frames):
             if frame.is_in(allow_modules):
-                # One of the user's own modules may have helpers. It must only not call back.
+                # An allowed module of the user's may call helpers, but not the modules that called
+                # it.
                 callers = {outer.module for outer in self._frames[index:]}
                 if not (called & callers if self._is_users(frame) else called):
                     return True
@@ -139,7 +143,7 @@ class Stack:
         return False
 
     def site(self) -> tuple[str, int]:
-        """The user's file and line."""
+        """Return the file and line of the innermost frame of the user's code."""
         blamed = self._frames[self._users_position()]
         return blamed.filename, blamed.lineno
 
@@ -162,12 +166,14 @@ class Stack:
         return [f"{frame.module}." for frame in self._frames]
 
     def _users_position(self) -> int:
+        """Return the index of the user's innermost frame, or else of the outermost frame."""
         positions = [index for index, frame in enumerate(self._frames) if self._is_users(frame)]
         return positions[0] if positions else len(self._frames) - 1
 
     def _is_users(self, frame: Frame) -> bool:
+        """Return whether a frame runs the user's code, and not a library's."""
         name = frame.filename
-        if name.startswith("<"):  # Generated by a library, unless it was typed at a prompt.
+        if name.startswith("<"):  # Such code is generated, unless it was typed at a prompt.
             return frame.module == "__main__" and name.startswith(("<stdin", "<string", "<python"))
         if frame.package == self._users_package and frame.package not in sys.stdlib_module_names:
             return True  # An application can be installed like any library.
@@ -196,8 +202,8 @@ _OBSERVABILITY = (
     *("ddtrace.", "elasticapm.", "newrelic.", "aws_xray_sdk.", "opencensus."),
     *("cProfile.", "googlecloudprofiler.", "pyinstrument.", "pyroscope."),
 )
-# Their decorators and instrumentations wrap the very calls that we look for. When those report
-# something, a frame of the library proper is further in.
+# These decorators and instrumentations wrap the very calls that we look for, so they excuse
+# nothing. When one of them sends a report, a frame of its library proper is further in.
 _WRAPPERS = (
     *("statsd.client.timer.", "datadog.dogstatsd.context.", "datadog.dogstatsd.context_async."),
     *("prometheus_client.context_managers.", "prometheus_client.decorator."),
@@ -215,6 +221,7 @@ _HARMLESS_IN_TEMPFILE = "_get_default_tempdir", "TemporaryFile", "NamedTemporary
 
 
 def is_plumbing(module: str, function: str) -> bool:
+    """Return whether a function excuses every effect below it, even the user's own."""
     return (
         module.startswith(_PLUMBING)
         or (module.startswith(_CREDENTIALS) and function in ("before_request", "refresh"))
@@ -226,10 +233,12 @@ def is_plumbing(module: str, function: str) -> bool:
 
 
 def only_wraps(module: str) -> bool:
+    """Return whether a module is an instrumentation that wraps the calls of others."""
     return module.startswith(_WRAPPERS)
 
 
 def is_harmless(module: str, function: str) -> bool:
+    """Return whether a function's own I/O is safe to repeat."""
     if module.startswith(_OBSERVABILITY):
         return not only_wraps(module) and function not in _WRAPPER_FUNCTIONS
     return module.startswith(_PROBES + _UPLOADS) or (

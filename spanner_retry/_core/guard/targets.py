@@ -1,4 +1,4 @@
-"""The calls that the guard watches."""
+"""The functions that the guard wraps, and the side effect that a call to each one has."""
 
 import functools
 import os
@@ -31,6 +31,7 @@ OTHER_TRANSACTION = Effect(
 
 
 def always(what: str, advice: str | None = None) -> Describe:
+    """Describe a function that has the same effect whatever its arguments are."""
     effect = Effect(what, advice)
     return lambda *_, **__: effect
 
@@ -47,6 +48,7 @@ def _spanner_write(how: str) -> Effect:
 
 
 def _made() -> set[object]:
+    """Return the batches and temporary paths that the running attempt has made."""
     watch = watched.get()
     return set() if watch is None else watch.let_through.made
 
@@ -56,7 +58,7 @@ def _new_batch(batch: object, /, *_: Any, **__: Any) -> None:
 
 
 def _mutation(batch: object, /, *_: Any, **__: Any) -> Effect | None:
-    """Stop a mutation on a batch from outside the callback, which would keep each attempt's."""
+    """Describe a mutation on a batch. A batch from outside would collect one for each attempt."""
     return None if batch in _made() else _spanner_write("a batch from outside the callback")
 
 
@@ -72,6 +74,7 @@ def _resolved(path: Any) -> Path:
 
 
 def _is_temporary(path: Any) -> bool:
+    """Return whether a path is, or is inside, a temporary path that the attempt has made."""
     if not _made() or isinstance(path, int):
         return False
     return not _made().isdisjoint([_resolved(path), *_resolved(path).parents])
@@ -99,6 +102,7 @@ def _sparing_temporary_trees(rmtree: Callable[..., None]) -> Callable[..., None]
 
 
 def _opening(file: Any, writes: object) -> Effect | None:
+    """Describe the opening of a file, which is an effect only if the file may be written."""
     harmless = not writes or isinstance(file, int) or os.fsdecode(file) in _NOT_FILES
     return None if harmless or _is_temporary(file) else Effect("opening a file to write")
 
@@ -119,6 +123,7 @@ def _grpc(multicallable: Any, /, *_: Any, **__: Any) -> Effect | None:
 
 @functools.lru_cache(maxsize=256)
 def _effect_of_rpc(path: str | bytes) -> Effect | None:
+    """Describe a gRPC method. Spanner's reads and statements are no effect."""
     method = os.fsdecode(path)
     service, _slash, name = method.rpartition("/")
     if service == "/google.spanner.v1.Spanner":
@@ -130,15 +135,17 @@ def _effect_of_rpc(path: str | bytes) -> Effect | None:
 
 
 def _other_transaction(database: Any, /, *_: Any, **__: Any) -> Effect | None:
+    """Describe a call of the client's own `run_in_transaction`."""
     watch = watched.get()
-    is_nested = watch is not None and watch.runs_on(database.name)  # That has its own error.
+    # A transaction on the callback's own database is refused elsewhere, with a better message.
+    is_nested = watch is not None and watch.runs_on(database.name)
     return None if is_nested else OTHER_TRANSACTION
 
 
 def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **more: Any) -> Effect | None:
-    """Stop DML on a connection that is not the attempt's.
+    """Describe a DB-API statement, which is an effect if it is DML on another connection.
 
-    Its Commit would be stopped too, but by then it could have waited for our own locks.
+    That connection's Commit would be stopped too, but the DML could first wait for our own locks.
     """
     is_other = not hasattr(cursor.connection, "runs_in_an_attempt")
     writes = is_other and statements.is_dml(sql or more.get("operation"))
@@ -149,7 +156,7 @@ _NETWORK = always("network traffic")
 _PROCESS = always("starting a process")
 _CELERY = always("sending a Celery task", QUEUE_IT)
 
-# Module, class (or none), the names in it, and what a call to one of them does.
+# A target has a module, a class or "", the names of functions, and the description of their effect.
 Target = tuple[str, str, str, Describe]
 TARGETS: list[Target] = [
     ("socket", "socket", "connect connect_ex send sendall sendto sendmsg sendfile", _NETWORK),
@@ -197,7 +204,7 @@ TARGETS: list[Target] = [
     ),
 ]
 
-# Not their base class, which `Transaction` shares.
+# Each batch class is patched by itself, since `Transaction` shares their base class.
 _BATCH_MODULES = "google.cloud.spanner_v1.batch", "google.cloud.spanner_v1._async.batch"
 _BATCH_TARGETS: list[Target] = [
     (module, kind, names, describe)
@@ -206,8 +213,8 @@ _BATCH_TARGETS: list[Target] = [
     for names, describe in (("__init__", _new_batch), (changes, _mutation))
 ]
 
-# The last point in each library before which it may stay in the process, and after which it would
-# not, were it not for a test tool. Those tools use no socket, so we would be silent until a deploy.
+# Test tools such as `responses` replace a library's network layer, so no socket is used, and the
+# guard would stay silent until a deploy. So we also wrap each library where it commits to sending.
 ENTRY_POINTS: list[Target] = [
     ("requests.adapters", "HTTPAdapter", "send", _NETWORK),
     ("httpx", "HTTPTransport", "handle_request", _NETWORK),
@@ -224,6 +231,7 @@ ENTRY_POINTS: list[Target] = [
 
 
 def guarding(target: Target, *, on_top: bool, import_with: str = "") -> Patch:
+    """Build the patch that puts the guard's check in front of a target."""
     module, class_name, names, describe = target
     wrapper = wrap_function if class_name else WrappedBuiltin
     return Patch(
@@ -231,7 +239,7 @@ def guarding(target: Target, *, on_top: bool, import_with: str = "") -> Patch:
     )
 
 
-# These are apart, so that an attempt does not pay to see that each is still in place.
+# The many patches of batches have their own installer, so that no attempt pays to recheck them.
 _batches = Installer([guarding(target, on_top=False) for target in _BATCH_TARGETS])
 _installer = Installer(
     [

@@ -28,43 +28,46 @@ _NOT_RERUN = (
 
 @dataclass(frozen=True)
 class Effect:
-    what: str  # It names no argument: it reaches the logs.
-    advice: str | None = None  # In place of the usual.
-    is_never_safe: bool = False  # Then no module may be allowed to cause it.
+    """A kind of side effect, and what to tell the user about it."""
+
+    what: str  # This text is logged, so it must quote no argument.
+    advice: str | None = None  # If set, this replaces the usual advice.
+    is_never_safe: bool = False  # If True, `allow_modules` cannot let the effect through.
 
 
 @dataclass
 class LetThrough:
-    """What the guard has let happen in one attempt, in its callback or in any child of that."""
+    """What the guard has let happen in one attempt, in the callback or in its children."""
 
-    was_lifted: bool = False  # By the user, so an effect may have happened.
-    first_warning: SideEffectError | None = None  # Under `side_effects="warn"`.
+    # True if the user let something through, so an effect may have happened.
+    was_lifted: bool = False
+    first_warning: SideEffectError | None = None  # Set only under `side_effects="warn"`.
     # The attempt's own batches and temporary paths, and the cache keys that it wrote at once.
     made: set[object] = field(default_factory=set)
-    # What is to be done once the call's outcome is known, if no other attempt follows this one.
+    # These functions run once the call's outcome is known, if no other attempt follows this one.
     held_back: dict[object, Callable[[], object]] = field(default_factory=dict)
 
 
 @dataclass
 class Watch:
-    """The callback that the guard is on for."""
+    """The guard's settings and state for one run of a callback."""
 
     attempt: Attempt
     mode: str
     allow_modules: tuple[str, ...]
-    package: str  # The one that the callback is defined in.
+    package: str  # The top-level package in which the callback is defined.
     telemetry: Telemetry
     let_through: LetThrough
     runs_on: Callable[[str], bool]  # Whether we are inside a callback on the named database.
     # These two are for a thread or a task that the callback has started.
     started_from: tuple[Frame, ...] = ()
-    stays_on: Callable[[], bool] | None = None  # Asked once the callback has ended.
+    stays_on: Callable[[], bool] | None = None  # Says if the guard outlasts the callback.
 
     def is_on(self) -> bool:
-        """Whether the running code counts as the callback's.
+        """Return whether the running code counts as the callback's.
 
-        The call itself commits with no watch. So code that has one meanwhile was left behind,
-        as by `loop.call_soon`.
+        The call itself commits with no watch. So code that has a watch during the Commit was left
+        behind by the callback, as with `loop.call_soon`.
         """
         if self.attempt.stage is Stage.CALLBACK:
             return True
@@ -89,15 +92,15 @@ class Watch:
 
 
 watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
-# The watch that `allow_side_effects()` has lifted.
+# Inside `allow_side_effects()`, this holds the watch that was lifted.
 lifted: ContextVar[Watch | None] = ContextVar("spanner_retry.lifted", default=None)
 _warned: set[tuple[str, int]] = set()
 
 
 class Unwatched:
-    """Lifts the guard for a block.
+    """A context manager that lifts the guard for a block.
 
-    It is no `@contextmanager`, which is also a decorator and does nothing for an `async def`.
+    A `@contextmanager` could also be used as a decorator, and would do nothing for an `async def`.
     """
 
     def __enter__(self) -> None:
@@ -108,6 +111,8 @@ class Unwatched:
 
 
 class _Allowance(Unwatched):
+    """Lifts the guard at the user's request, and records that an effect may have happened."""
+
     def __enter__(self) -> None:
         watch = watched.get()
         if watch is not None:
@@ -121,12 +126,24 @@ class _Allowance(Unwatched):
 
 
 def allow_side_effects() -> AbstractContextManager[None]:
-    """Lift the guard for a block. What the block does is done again by every attempt."""
+    """Lift the guard for a `with` block. Every attempt repeats what the block does.
+
+    Use this for I/O that is safe to repeat. Outside a callback, it does nothing.
+
+    Example:
+        def convert(txn, amount):
+            with allow_side_effects():
+                rate = requests.get(RATES_URL, timeout=2).json()["EUR"]
+            txn.insert("Quotes", ["Amount"], [[amount * rate]])
+    """
     return _Allowance()
 
 
 def check(effect: Effect, module: str = "") -> None:
-    """Stop an effect, or warn of it. `module` is that of the function about to be called."""
+    """Stop an effect or warn of it, if a callback causes it.
+
+    `module` is the module of the function that is about to be called.
+    """
     watch = watched.get()
     if watch is None or not watch.is_on():
         return
@@ -161,14 +178,29 @@ def _advice(module: str | None) -> str:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Takes the arguments of a wrapped call. Returns its side effect, or None if it has none.
+# This takes the arguments of a wrapped call, and returns its side effect, or None if it has none.
 Describe = Callable[..., Effect | None]
 
 _marked: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 def side_effect(fn: F) -> F:
-    """Mark a function that no transaction callback may call. Hooks may."""
+    """Mark a function that no transaction callback may call. Hooks may call it.
+
+    Use this for an effect that the guard cannot see. A callback that calls the marked function
+    gets `SideEffectError`.
+
+    Args:
+        fn: A function or a method, sync or async.
+
+    Raises:
+        TransactionUsageError: `fn` is a class, a `staticmethod` object, or not callable.
+
+    Example:
+        @side_effect
+        def send_receipt(order):
+            mail_queue.put(order)
+    """
     if not callable(fn) or isinstance(fn, type | staticmethod):
         raise TransactionUsageError(
             "@side_effect marks a function or a method. Put it right above the def."
@@ -185,9 +217,10 @@ def side_effect(fn: F) -> F:
 def _check_call(
     describe: Describe, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
+    """Work out the effect of a call from its arguments, and check that effect."""
     try:
         effect = describe(*args, **kwargs)
-    except Exception as error:  # Bad arguments, or a private name that has moved.
+    except Exception as error:  # The arguments are bad, or a private name has moved.
         raise_if_interruption(error)
         return
     if effect is not None:
@@ -212,9 +245,9 @@ def wrap_function(
 
 
 class WrappedBuiltin(StandIn):
-    """The same check in front of a builtin.
+    """A wrapper that checks each call of a module's function, such as `open`, from a callback.
 
-    Like the builtin it wraps, it does not bind as a method, pickles by name, and equals it.
+    Like a builtin, it does not bind as a method, and pickles by name.
     """
 
     def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:

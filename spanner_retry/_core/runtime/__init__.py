@@ -4,4 +4,8 @@ Two ideas here run through all the rest. Every rule is a coroutine that is writt
 *driver* supplies the way to wait, so that the same code runs with or without an event loop
 (`drivers.py`). And the host program may raise into a call at any line, so an `except` clause first
 asks whether it has caught such an *interruption* (`interruptions.py`).
+
+The rest are helpers. `callables.py` and `objects.py` inspect the user's functions and objects,
+`patches.py` wraps other packages' functions, `checks.py` validates settings, and `fork.py` resets
+locks and caches in a forked process.
 """

@@ -17,7 +17,7 @@ from .interruptions import ignoring, raise_if_interruption
 T = TypeVar("T")
 
 _LONGEST_NAME = 128
-# Libraries are also where ours were installed to, whatever that folder is called.
+# The folder that holds our own dependencies holds libraries, whatever that folder is called.
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     f"{Path(api_core.__file__).parents[2]}{os.sep}",
@@ -47,6 +47,7 @@ def printable(text: str) -> str:
 
 
 def short_name(text: str) -> str:
+    """Cut a name to a safe length, and escape it for a log line."""
     return printable(text[:_LONGEST_NAME])
 
 
@@ -72,7 +73,7 @@ def cached_by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
 
 
 def class_names(kind: type) -> list[str]:
-    """List `package.Class` for a class and its bases, to know a library's without an import."""
+    """List `package.Class` for a class and its bases, to recognise a class without an import."""
     return [f"{base.__module__}".partition(".")[0] + f".{base.__name__}" for base in kind.__mro__]
 
 
@@ -85,31 +86,35 @@ def innermost(fn: Any) -> Any:
 
 
 def package_of(fn: object) -> str:
+    """Return the top-level package in which a function is defined."""
     return str(getattr(fn, "__module__", None)).partition(".")[0]
 
 
 def is_library_file(name: str) -> bool:
+    """Return whether a file belongs to Python or to an installed library."""
     return "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
 
 
 def is_defined_by_a_library(kind: type) -> bool:
-    """Tell whether a class is not the user's. Python's own modules count as libraries."""
+    """Return whether a class comes from Python or a library, and not from the user."""
     module = str(kind.__module__)
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module.partition(".")[0] in sys.stdlib_module_names or is_library_file(file)
 
 
 def is_plain_function(fn: object, *, may_await: bool) -> bool:
-    """Tell quickly whether it is the usual kind of callback, which needs no further checks."""
+    """Return whether `fn` is an ordinary, undecorated function, which needs no more checks."""
     unusual = _GENERATES if may_await else _GENERATES | inspect.CO_COROUTINE
     return type(fn) is FunctionType and not (fn.__code__.co_flags & unusual or vars(fn))
 
 
 def is_coroutine_function(fn: Callable[..., Any]) -> bool:
+    """Return whether `fn` is an `async def`, looking through partials and `__call__`."""
     return inspect.iscoroutinefunction(_code_of(fn))
 
 
 def is_generator_function(fn: Callable[..., Any]) -> bool:
+    """Return whether `fn` is a sync or async generator, through partials and `__call__`."""
     flags = getattr(getattr(_code_of(fn), "__code__", None), "co_flags", 0)
     return bool(flags & _GENERATES)
 
@@ -127,6 +132,7 @@ else:
 
 
 def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
+    """Return the names of the parameters that `fn` accepts by keyword."""
     with ignoring(TypeError, ValueError):
         parameters = signature_of(fn).parameters.values()
         return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -134,7 +140,7 @@ def keyword_parameters(fn: Callable[..., Any]) -> set[str]:
 
 
 def accepts(fn: Callable[..., Any], count: int) -> bool | None:
-    """Whether `fn` can be called with that many arguments; `None` if it has no signature."""
+    """Return whether `fn` takes `count` positional arguments, or `None` if it has no signature."""
     try:
         signature_of(fn).bind(*[None] * count)
     except (TypeError, ValueError) as error:
@@ -144,21 +150,22 @@ def accepts(fn: Callable[..., Any], count: int) -> bool | None:
 
 
 def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function that runs when `fn` is called."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     return fn if type(fn) is FunctionType or inspect.isroutine(fn) else type(fn).__call__
 
 
 def is_mock_object(value: object) -> bool:
-    """Tell whether it is a mock of `unittest.mock`.
+    """Return whether `value` is a mock of `unittest.mock`.
 
-    It looks only at the type, so a proxy need not find its target.
+    Only the type is examined, so a lazy proxy is not made to find its target.
     """
     return "NonCallableMock" in [kind.__name__ for kind in type(value).__mro__]
 
 
 def is_mock(value: object) -> bool:
-    """Tell whether it is a mock, or the function that `autospec` builds around one."""
+    """Return whether `value` is a mock, or the function that `autospec` builds around a mock."""
     if type(value) is MethodType:
         value = value.__func__
     if type(value) is FunctionType:

@@ -7,6 +7,7 @@ Duration = float | timedelta
 
 
 def number(field: str, value: object, *, minimum: float = 0.0) -> float:
+    """Check that a setting is a finite number of at least `minimum`, and return it as a float."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{field} must be a number, not {value!r}")
     if not minimum <= value <= sys.float_info.max:
@@ -15,6 +16,7 @@ def number(field: str, value: object, *, minimum: float = 0.0) -> float:
 
 
 def seconds(field: str, value: object, *, allow_zero: bool = False) -> float:
+    """Check that a setting is a duration, and return it in seconds."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif not isinstance(value, int | float):
@@ -26,7 +28,7 @@ def seconds(field: str, value: object, *, allow_zero: bool = False) -> float:
 
 
 def seconds_left(field: str, value: object) -> float:
-    """Check a time that was worked out by a subtraction. One that has run out gives 0."""
+    """Check a duration that may have run out, and return it in seconds, or 0 if negative."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     has_run_out = isinstance(value, int | float) and value < 0
@@ -34,6 +36,7 @@ def seconds_left(field: str, value: object) -> float:
 
 
 def count(field: str, value: object, *, minimum: int) -> int:
+    """Check that a setting is an integer of at least `minimum`, and return it."""
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{field} must be an integer, not {value!r}")
     if value < minimum:

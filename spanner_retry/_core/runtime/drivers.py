@@ -32,26 +32,27 @@ class Driver(ABC):
 
     @abstractmethod
     def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Hand a coroutine to code outside this package: as its result, or to be awaited."""
+        """Run a coroutine and return its result, or under asyncio return it to be awaited."""
 
     @abstractmethod
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        """Call into the client."""
+        """Call a function of the client, which is async only under asyncio."""
 
     @abstractmethod
     def next(self, iterator: Any) -> Awaitable[Any]:
-        """The next item of a stream of the client, or `None` at its end."""
+        """Return the next item of one of the client's streams, or `None` at its end."""
 
     @abstractmethod
     async def call_blocking(self, fn: Callable[[], Any]) -> Any:
-        """Call a user's function that may block, or return an awaitable."""
+        """Call a user's function that may block or be async, without blocking an event loop."""
 
     @abstractmethod
-    async def sleep(self, seconds: float) -> None: ...
+    async def sleep(self, seconds: float) -> None:
+        """Wait for `seconds`."""
 
     @abstractmethod
     async def wait(self, event: Event, timeout: float) -> bool:
-        """Whether the event was set in time."""
+        """Wait for an event, and return whether it was set in time."""
 
     @abstractmethod
     def background_job(self, work: Work) -> Job:
@@ -63,7 +64,7 @@ class Driver(ABC):
 
     @abstractmethod
     def time_limit(self) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
-        """Give a block a timeout that is yet to be set, or `None` where it cannot be ended."""
+        """Return a timeout that is yet to be set. Threads cannot be cancelled, and get `None`."""
 
 
 class Threaded(Driver):
@@ -122,7 +123,7 @@ class Asyncio(Driver):
         def in_a_thread() -> Any:
             try:
                 return fn()
-            except StopIteration as error:  # No future can hold it, so its waiter would hang.
+            except StopIteration as error:  # A future cannot hold this, so the waiter would hang.
                 raise RuntimeError("a function raised StopIteration") from error
 
         result = fn() if inspect.iscoroutinefunction(fn) else await asyncio.to_thread(in_a_thread)
@@ -170,9 +171,9 @@ def run_to_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 class Event:
-    """Set once, from any thread, for waiters on any thread or loop.
+    """An event that is set once, from any thread, for waiters on any thread or loop.
 
-    The standard library's take a lock in Python code, which an interruption can leave locked.
+    `threading.Event` takes a lock in Python code, which an interruption can leave locked.
     """
 
     def __init__(self) -> None:
@@ -182,11 +183,11 @@ class Event:
     def set(self) -> None:
         self.is_set = True
         for wake in self._wakers.copy():
-            with ignoring(RuntimeError):  # It was woken already, or its loop has closed.
+            with ignoring(RuntimeError):  # The waiter was woken already, or its loop has closed.
                 wake()
 
     def block(self, timeout: float) -> bool:
-        """Block this thread until the event is set or the time is up, and say whether it is set."""
+        """Block this thread until the event is set or the time is up. Return whether it is set."""
         woken = threading.Lock()
         woken.acquire()
         self._wakers.append(woken.release)
@@ -196,12 +197,12 @@ class Event:
         return self.is_set
 
     async def wait(self, timeout: float) -> bool:
-        """The same, for a task."""
+        """Suspend this task until the event is set or the time is up. Return whether it is set."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         thread = threading.get_ident()
 
         def wake() -> None:
-            # The threadsafe way swallows an OSError, which a time limit's exception can be.
+            # `call_soon_threadsafe` swallows any OSError, and a time limit's exception can be one.
             is_own = threading.get_ident() == thread and loop.is_running()
             (loop.call_soon if is_own else loop.call_soon_threadsafe)(woken.set)
 
@@ -219,10 +220,10 @@ class Event:
 class Job(ABC):
     """Work that can outlast an interruption of its caller.
 
-    An interrupted job goes on by running its work again, which must be safe.
+    An interrupted job goes on by running its work again, so the work must be safe to repeat.
     """
 
-    _most_waits = 2  # How many waits `finish` sits through.
+    _most_waits = 2  # After this many calls, `finish` no longer waits.
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -231,19 +232,19 @@ class Job(ABC):
 
     @property
     def is_running(self) -> bool:
-        """Whether it is making progress without its caller."""
+        """Whether the job is making progress without its caller."""
         return False
 
     @abstractmethod
     def start(self) -> None:
-        """Let it run without its caller, if it can and has not yet."""
+        """Let the job run without its caller, if it can and has not started yet."""
 
     @abstractmethod
     async def join(self, timeout: float | None) -> bool:
-        """Start it, and say whether it ended in time."""
+        """Start the job, wait for it, and return whether it ended in time."""
 
     async def wait(self, timeout: float | None) -> bool:
-        """Wait as `join` does, and raise the job's error. This is for its owner."""
+        """Wait as `join` does, and then raise the job's error. Only the job's owner calls this."""
         ended = await self.join(timeout)
         self.raise_error()
         return ended
@@ -263,9 +264,10 @@ class Job(ABC):
         return False
 
     def cancel(self) -> None:
-        """Stop it, where that is possible."""
+        """Stop the job, if its kind can be stopped."""
 
     def raise_error(self) -> None:
+        """Raise the error that the job ended with, if any, and only once."""
         error = self._error
         if error is not None:
             self._error = None
@@ -273,7 +275,7 @@ class Job(ABC):
 
 
 class InlineJob(Job):
-    """Runs in its caller, who must bound its time."""
+    """A job that runs in its caller's thread. The work must bound its own time."""
 
     _done = False
 
@@ -293,7 +295,7 @@ class InlineJob(Job):
 
 
 class ThreadJob(Job):
-    """Runs on a thread that holds up no exit, in a copy of its caller's context.
+    """A job that runs on a daemon thread, in a copy of its caller's context.
 
     Jobs, hooks with a timeout and a relay's workers all get their threads in this way.
     """
@@ -310,7 +312,7 @@ class ThreadJob(Job):
         return self._thread is not None and self._thread.is_alive() and not self.ended.is_set
 
     def start(self) -> None:
-        """Start its thread. If none is to be had, as at the interpreter's shutdown, run it here."""
+        """Start the job's thread. If none can be started, as at shutdown, run the job here."""
         if self._thread is None and not self.ended.is_set:
             with ignoring(RuntimeError):
                 self.start_thread()
@@ -318,7 +320,7 @@ class ThreadJob(Job):
                 contextvars.copy_context().run(self._run)
 
     def start_thread(self) -> None:
-        """Start its thread, or raise `RuntimeError`."""
+        """Start the job's thread, or raise `RuntimeError`."""
         run = contextvars.copy_context().run
         thread = threading.Thread(target=run, args=[self._run], name=self._thread_name, daemon=True)
         already_handling = sys.exception()
@@ -326,7 +328,7 @@ class ThreadJob(Job):
             thread.start()
             self._thread = thread
         except RuntimeError as error:
-            # An interruption can break a lock in `start`, and get replaced by the complaint.
+            # An interruption inside `start` can break a lock, whose RuntimeError then hides it.
             for each in related(error, stop_at=already_handling):
                 if is_interruption(each):
                     raise each from None
@@ -345,14 +347,14 @@ class ThreadJob(Job):
 
 
 def on_a_thread(fn: Callable[[], object], thread_name: str) -> ThreadJob:
-    """Start a call that may block. Raises `RuntimeError` if no thread is to be had."""
+    """Call `fn` on a new thread, or raise `RuntimeError` if no thread can be started."""
     job = ThreadJob(lambda: THREADED.call(fn), thread_name)
     job.start_thread()
     return job
 
 
 class TaskJob(Job):
-    """Runs in a task, which a cancellation of its caller does not reach."""
+    """A job that runs in its own task, which a cancellation of its caller does not reach."""
 
     _most_waits = 3  # `asyncio.run` ends by cancelling both the caller and the task.
 
@@ -368,12 +370,12 @@ class TaskJob(Job):
 
     def start(self) -> None:
         if self._task is None:
-            # Entered here, so that the task begins inside the `try`. A loop's task factory may
-            # refuse a coroutine that has begun, so none is used.
+            # Step into `_run` here, so that even an immediate cancellation lands inside its `try`.
+            # A loop's task factory may refuse a coroutine that has begun, so we bypass the factory.
             try:
                 run = self._run()
                 run.send(None)
-            except StopIteration:  # It was interrupted on the way in.
+            except StopIteration:  # `_run` was interrupted in that first step, and has ended.
                 self.raise_error()
             self._task = task = asyncio.Task(run)
             _tasks.add(task)
@@ -390,7 +392,7 @@ class TaskJob(Job):
             finally:
                 self._is_awaited = False
         if self._error is not None and is_interruption(self._error):
-            self._task = None  # It was cut short, so the next wait starts it anew.
+            self._task = None  # The work was cut short, so the next wait starts it anew.
         return task.done()
 
     async def finish(

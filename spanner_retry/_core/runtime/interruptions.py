@@ -21,14 +21,15 @@ _GETS_A_FRAME = {"_getframe", "currentframe"}
 
 
 def is_interruption(error: BaseException, *, called: object = None) -> bool:
-    """Tell whether the host program raised this, from outside `Exception` or in a signal handler.
+    """Return whether the host program raised `error`, as opposed to the code that was running.
 
-    `called` is the function that the catching code called, which may be a handler as well.
+    `called` is the function that the catching code called. It may also be installed as a signal
+    handler, but an error from an ordinary call of it is no interruption.
     """
     if not isinstance(error, Exception):
         return True
     handlers = set(map(_code_of, filter(callable, map(signal.getsignal, _SIGNALS))))
-    for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # The first one caught it.
+    for frame, _ in islice(walk_tb(error.__traceback__), 1, None):  # Skip the catching frame.
         code, arguments = frame.f_code, inspect.getargvalues(frame)
         values = list(map(arguments.locals.get, arguments.args))
         rest = arguments.locals.get(arguments.varargs or "")
@@ -42,18 +43,19 @@ def is_interruption(error: BaseException, *, called: object = None) -> bool:
             or (code is not _code_of(called) and _may_hide_a_signal(arguments, code))
         ):
             return True
-        if _was_called_as_a_handler(frame, values):  # It may be uninstalled by now.
+        if _was_called_as_a_handler(frame, values):  # The handler may be uninstalled by now.
             return True
     return False
 
 
 def raise_if_interruption(error: BaseException) -> None:
+    """Raise `error` again if it is an interruption. An `except` clause calls this first."""
     if is_interruption(error):
         raise error
 
 
 class ignoring:
-    """`contextlib.suppress`, but an interruption goes through."""
+    """Suppresses errors as `contextlib.suppress` does, but lets an interruption through."""
 
     def __init__(self, *kinds: type[Exception]) -> None:
         self._kinds = kinds
@@ -68,7 +70,7 @@ class ignoring:
 def related(
     error: BaseException | None, stop_at: BaseException | None = None
 ) -> list[BaseException]:
-    """The error, and each error that it groups, was caused by or replaced, short of `stop_at`."""
+    """List an error with its causes, contexts and group members, stopping short of `stop_at`."""
     found: dict[int, BaseException] = {}
     pending = [error]
     while pending:
@@ -82,9 +84,9 @@ def related(
 
 
 def _was_called_as_a_handler(frame: FrameType, arguments: list[object]) -> bool:
-    """Whether it was passed a signal's number, and then the frame that the signal broke.
+    """Return whether a frame's arguments hold a signal's number and then the calling frame.
 
-    Code can pass its own frame too, as to a logging helper, but must first have asked for it.
+    Ordinary code can pass its own frame too, as to a logging helper, but must first ask for it.
     """
     caller = frame.f_back
     if caller is None or not _GETS_A_FRAME.isdisjoint(caller.f_code.co_names):
@@ -96,6 +98,7 @@ def _was_called_as_a_handler(frame: FrameType, arguments: list[object]) -> bool:
 
 
 def _code_of(handler: object) -> CodeType | None:
+    """Return the code that runs when a signal handler is called."""
     while isinstance(handler, functools.partial):
         handler = handler.func
     function = handler if inspect.isroutine(handler) else type(handler).__call__
@@ -103,8 +106,8 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:
-    """Tell whether a handler has dropped or reassigned the arguments that would show a signal."""
-    # A decorator's code is that of all the functions that it wraps, so it proves nothing alone.
+    """Return whether a handler has dropped or reassigned the arguments that show a signal."""
+    # All the functions under one decorator share its wrapper's code, so a match proves nothing.
     if code.co_freevars or code.co_name == "__call__":
         return False
     names = {*arguments.args, *filter(None, [arguments.varargs])}
@@ -131,9 +134,9 @@ class Cancellation:
         self._requests_before = task.cancelling()
 
     def hidden_in(self, errors: list[BaseException]) -> asyncio.CancelledError | None:
-        """Find a cancellation that an exception group has swallowed.
+        """Return a cancellation that an exception group has swallowed, if there is one.
 
-        Call this once, with all that is related to the error that the watched code raised.
+        Call this once, with the `related` errors of whatever the watched code raised.
         """
         exits = [
             frame.f_locals
@@ -147,13 +150,13 @@ class Cancellation:
         stale = min(requests, sum(map(self._left_its_own_request, exits)))
         is_cancelled = requests > stale and bool(exits or cancelled or _GROUPS_KEEP_COUNT)
         for _ in range(stale if is_cancelled else requests):
-            self._task.uncancel()  # Left standing, they would confuse an `asyncio.timeout`.
+            self._task.uncancel()  # A stale request would confuse an `asyncio.timeout`.
         if not is_cancelled:
             return None
         return cancelled[0] if cancelled else asyncio.CancelledError()
 
     def _left_its_own_request(self, exit_variables: dict[str, Any]) -> bool:
-        """Tell whether a task group has left a cancellation standing.
+        """Return whether a task group has left its own request to cancel standing.
 
         Before 3.13, a group that cancels its parent while it exits never takes that back.
         """

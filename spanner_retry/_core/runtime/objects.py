@@ -24,7 +24,7 @@ from .interruptions import ignoring
 
 MISSING: Any = object()
 SCALARS = {type(None), bool, int, float, str, bytes}
-DROPPED_PARAMETER = "_connection"  # A wrapper of ours takes it, and does not pass it on.
+DROPPED_PARAMETER = "_connection"  # Our wrappers take this parameter, and do not pass it on.
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
 _BUILT_IN_DESCRIPTORS = GetSetDescriptorType, MemberDescriptorType
@@ -32,7 +32,7 @@ _INNER_NAMESPACES = {
     "pydantic.BaseModel": ("__pydantic_private__", "__pydantic_extra__"),
     "starlette.State": ("_state",),
 }
-_MOST_LAYERS = 20  # Of partials and decorators. A mock makes up as many as it is asked for.
+_MOST_LAYERS = 20  # Unwrapping stops here, since a mock makes up layers without end.
 
 
 @cached_by_class
@@ -46,7 +46,7 @@ def container_base(kind: type) -> Any:
 
 @cached_by_class
 def is_record(kind: type) -> bool:
-    """Tell whether a class is a dataclass, a pydantic model or an attrs class."""
+    """Return whether a class is a dataclass, a pydantic model or an attrs class."""
     if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         return True
     return "pydantic.BaseModel" in class_names(kind)
@@ -66,7 +66,7 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 @cached_by_class
 def has_a_namespace(kind: type) -> bool:
-    """Tell whether `vars` gives an instance's own `__dict__` without running a proxy's code."""
+    """Return whether `vars` gives an instance's own `__dict__` without running a proxy's code."""
     descriptors = [vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)]
     is_built_in = bool(descriptors) and type(descriptors[0]) in _BUILT_IN_DESCRIPTORS
     return is_built_in and not issubclass(kind, type)
@@ -102,9 +102,9 @@ def fields_of(value: object) -> dict[str, Any]:
 
 
 def attribute_of(value: object, name: str, after: object = None) -> Any:
-    """Do as `getattr` does, but return `MISSING` where that would run a property or other code.
+    """Get an attribute, or return `MISSING` if that would run a property or other code.
 
-    With `after`, it looks only in the bases that follow that class, as `super()` does.
+    With `after`, look only in the bases that follow that class, as `super()` does.
     """
     namespace = namespace_of(value)
     if name in namespace and after is None:
@@ -187,7 +187,7 @@ def everything_in(
 
 
 def layers_of(target: Any) -> list[Any]:
-    """List a callable and its inner ones, through partials, methods and decorators."""
+    """List a callable and each callable inside it, through partials, methods and decorators."""
     layers: list[Any] = []
     while target is not MISSING and len(layers) < _MOST_LAYERS:
         layers.append(target)
@@ -217,9 +217,9 @@ _DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the w
 def within_reach(
     roots: Iterable[object], targets: Iterable[object], stop_at: tuple[type, ...] = ()
 ) -> list[object]:
-    """Find the `targets` that `roots` lead to.
+    """List the `targets` that `roots` refer to, directly or through other objects.
 
-    It looks near to `roots`, and not at global variables.
+    The search covers the objects nearest to `roots`, and no global variables.
     """
     wanted, seen, pending = set(map(id, targets)), set[int](), deque(roots)
     found, dead_ends = [], _DEAD_ENDS + stop_at

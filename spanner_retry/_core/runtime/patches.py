@@ -17,7 +17,7 @@ from .fork import reset_now_and_after_fork
 from .interruptions import ignoring, raise_if_interruption
 
 _MARK = "_spanner_retry_guard"
-_REPLACED_WHOLE = ("os", "io")  # By pyfakefs, in `sys.modules`.
+_REPLACED_WHOLE = ("os", "io")  # pyfakefs replaces these modules in `sys.modules`.
 
 
 class Patch(NamedTuple):
@@ -28,11 +28,11 @@ class Patch(NamedTuple):
     names: str  # Separated by spaces.
     wrap: Callable[[Any], Any]
     on_top: bool = False  # Whether to wrap again if someone else's wrapper is above ours.
-    import_with: str = ""  # Another module, whose import is reason enough to import this one.
+    import_with: str = ""  # If this other module is loaded, `module` is imported and patched.
 
 
 class Setup(NamedTuple):
-    """Calls a function once a module is imported. It may be called again."""
+    """A function to call once a module is imported. It must be safe to call again."""
 
     module: str
     run: Callable[[], object]
@@ -51,24 +51,25 @@ class Installer:
         self._lock = threading.RLock()
 
     def add(self, *additions: Patch | Setup) -> None:
-        """Take on more patches and setups. A setup may call this."""
+        """Add more patches and setups. A setup may call this method."""
         self._patches += [each for each in additions if isinstance(each, Patch)]
         self._setups += [each for each in additions if isinstance(each, Setup)]
         self._last_look = None
 
     def install(self) -> None:
+        """Apply the patches, unless nothing has changed since they were last applied."""
         if self._last_look is None or not self._last_look.still_holds():
             with self._lock:
                 self._last_look = self._apply()
 
     def _apply(self) -> "_LastLook":
-        """Apply every patch that can be, and note what each target then is."""
+        """Apply the patches of every loaded module, and note what each target then is."""
         look = _LastLook()
         for name in _REPLACED_WHOLE:
             look.note(sys.modules, name)
         for setup in self._setups:
             if look.is_loaded(setup.module):
-                with ignoring(Exception):  # A name that has moved costs only its own check.
+                with ignoring(Exception):  # A name that has moved must not stop the other patches.
                     setup.run()
         for patch in self._patches:
             if look.is_loaded(patch.import_with or patch.module):
@@ -88,6 +89,7 @@ class _LastLook:
         self._values: list[object] = []
 
     def is_loaded(self, module: str) -> bool:
+        """Return whether a module is fully imported. If it is not, watch for its import."""
         spec = getattr(sys.modules.get(module), "__spec__", None)
         if module in sys.modules and not getattr(spec, "_initializing", False):
             return True
@@ -95,14 +97,16 @@ class _LastLook:
         return False
 
     def note(self, owner: object, name: str) -> None:
+        """Remember the current value of `owner.name`."""
         namespace = owner if isinstance(owner, dict) else vars(owner)
         if name in namespace and (id(owner), name) not in self._noted:
             self._noted.add((id(owner), name))
             self._namespaces.append(namespace)
-            self._names.append(sys.intern(name))  # Found without comparing its characters.
+            self._names.append(sys.intern(name))  # An interned name is quicker to look up.
             self._values.append(namespace[name])
 
     def still_holds(self) -> bool:
+        """Return whether no target has been replaced, and no awaited module imported."""
         now = map(operator.getitem, self._namespaces, self._names)
         try:
             unchanged = all(map(operator.is_, now, self._values))
@@ -113,6 +117,7 @@ class _LastLook:
 
 
 def _apply(patch: Patch, look: _LastLook) -> None:
+    """Wrap each function that a patch names, and note the result in `look`."""
     owner = importlib.import_module(patch.module)
     if patch.class_name:
         look.note(owner, patch.class_name)
@@ -124,7 +129,7 @@ def _apply(patch: Patch, look: _LastLook) -> None:
 
 
 def _original(kind: Any, name: str) -> Any:
-    """Find the class that really has this name.
+    """Find the class called `name` among `kind` and its bases.
 
     A test tool, such as pytest-socket, may have put a subclass in the place of a class.
     """
@@ -133,13 +138,14 @@ def _original(kind: Any, name: str) -> Any:
 
 
 def wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any], *, on_top: bool = False) -> None:
-    """Replace `owner.name` by what `wrap` makes of it, unless that has been done."""
+    """Replace `owner.name` by `wrap(owner.name)`, unless our wrapper is already there."""
     # wrapt's wrappers, which instrumentations use, can be removed only while they are on top.
     above: Any = vars(owner).get(name)
     while type(above).__name__ == "FunctionWrapper":
         owner, name, above = above, "__wrapped__", above.__wrapped__
     current = getattr(owner, name)
-    # So can some others. But where test tools step in, what is on top may never call ours.
+    # Other wrappers may need to stay on top too, so ours counts even if it is further down. But a
+    # test tool's wrapper may never call ours, so with `on_top` only the top layer counts.
     layer = current if on_top else inspect.unwrap(current, stop=_is_ours)
     if not is_mock_object(current) and not _is_ours(layer):  # A mock has no effect to stop.
         wrapper = wrap(current)
@@ -148,8 +154,8 @@ def wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any], *, on_top: bool
 
 
 def _is_ours(layer: object) -> bool:
-    """Tell whether that very layer is a wrapper of ours.
+    """Return whether `layer` itself is a wrapper of ours.
 
-    The mark points at its wrapper, since `functools.wraps` copies it to those above.
+    The mark points at its own wrapper, since `functools.wraps` copies the mark to outer wrappers.
     """
     return getattr(layer, _MARK, None) is layer

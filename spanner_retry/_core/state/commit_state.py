@@ -1,14 +1,15 @@
-"""Where a transaction's Commit stands, and what moves it.
+"""Where a transaction's Commit stands, and every event that changes its state.
 
-"Not committed" may be said only in NOT_SENT and REJECTED, so every move errs away from those:
+"Not committed" may be said only in NOT_SENT and REJECTED, so any doubt leads away from those two:
 
 - The state is IN_FLIGHT before the RPC starts. An interruption at any later point thus leaves the
-  outcome open, and whoever sends again without having recorded an answer makes it IN_DOUBT.
+  outcome open. Sending again without having recorded an answer makes the state IN_DOUBT.
 - A resend can be refused just because an earlier send went through, so a refusal settles only a
-  Commit that is not in doubt. ABORTED settles any: it means that nothing was written. But a Commit
-  that is in doubt and has a marker is told of no error, and waits for its marker or a fence.
+  Commit that is not in doubt. ABORTED settles any Commit, since it means that nothing was written.
 - A Commit that was turned away, under load or for a newer precommit token, may be sent again.
-- A marker row that is found counts as OK. A fence, like ABORTED, stops every send for good.
+- With `settle_commits`, a Commit carries a *marker* row. Finding that row counts as OK. Otherwise
+  we write a *fence*, a row with the marker's key, after which the Commit can never be applied.
+  While such a Commit is in doubt, `Attempt` passes on no error, and waits for a marker or a fence.
 """
 
 import enum
@@ -19,11 +20,13 @@ from . import failures
 
 
 class CommitState(enum.StrEnum):
+    """What is known about a Commit."""
+
     NOT_SENT = enum.auto()
-    IN_FLIGHT = enum.auto()
-    IN_DOUBT = enum.auto()
+    IN_FLIGHT = enum.auto()  # One send awaits its answer, and no earlier send can be applied.
+    IN_DOUBT = enum.auto()  # Some send got no definite answer, and may have been applied.
     COMMITTED = enum.auto()
-    REJECTED = enum.auto()
+    REJECTED = enum.auto()  # No send so far was applied, or can still be.
 
 
 class CommitEvent(enum.StrEnum):
@@ -62,11 +65,12 @@ _MOVES = {
 
 
 def after(state: CommitState, event: CommitEvent) -> CommitState:
+    """Return the state that follows `state` when `event` happens."""
     return _MOVES[state].get(event, state)
 
 
 def event_of(error: BaseException) -> CommitEvent:
-    """Say what an error in answer to a Commit means for its state."""
+    """Return the event that an error in answer to a Commit stands for."""
     if isinstance(error, Aborted):
         return CommitEvent.ABORTED
     return CommitEvent.REFUSED if failures.is_refusal(error) else CommitEvent.NO_ANSWER

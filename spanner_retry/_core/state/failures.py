@@ -47,32 +47,34 @@ _SENDS_IN_A_SECOND = 7
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether sending the same request again may help."""
+    """Return whether sending the failed request again may help."""
     if isinstance(error, api.InternalServerError):
         return any(map(str(error.message).__contains__, _TRANSIENT_INTERNAL))
     return isinstance(error, api.ServiceUnavailable | api.ResourceExhausted)
 
 
 def is_cut_short(error: BaseException) -> bool:
+    """Return whether a request timed out or was cancelled, so that its effect is unknown."""
     return isinstance(error, api.DeadlineExceeded | api.Cancelled)
 
 
 def is_invalidated_begin(error: BaseException) -> bool:
+    """Return whether a later transaction on the session displaced one that was beginning."""
     return isinstance(error, api.Cancelled) and "invalidated by a later transaction" in str(
         error.message
     )
 
 
 def lacked_credentials(error: BaseException | None) -> bool:
-    """Whether the request was never sent, because there was no token to send with it."""
+    """Return whether a request was never sent, because there was no token to send with it."""
     return isinstance(error, api.GoogleAPICallError) and _NO_TOKEN in str(error.message)
 
 
 def broken_credentials(error: BaseException, sends: int | None) -> api.Unauthenticated | None:
-    """What to raise in place of `error`, if it comes from credentials that will not recover.
+    """Return the error to raise instead, if `error` shows credentials that will not recover.
 
-    Only a text tells those from a token endpoint that is briefly down. A text that we do not know
-    gets a second's worth of `sends`, or none if that is `None`.
+    Only the message tells broken credentials from a token endpoint that is briefly down. A message
+    that we do not know counts as broken after a second's worth of `sends`, or at once for `None`.
     """
     if not (isinstance(error, api.ServiceUnavailable) and lacked_credentials(error)):
         return None
@@ -88,7 +90,7 @@ def broken_credentials(error: BaseException, sends: int | None) -> api.Unauthent
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the server certainly did not carry out the request."""
+    """Return whether the server certainly did not carry out the request."""
     if isinstance(error, api.ResourceExhausted):
         # gRPC makes up this code for some broken streams. RetryInfo shows that Spanner sent it.
         return server_delay(error) is not None
@@ -96,7 +98,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def is_permanent(error: BaseException) -> bool:
-    """Whether the request was refused, and would be again."""
+    """Return whether the request was refused, and would be refused again."""
     passing = is_transient(error) or is_lost_session(error)
     return is_refusal(error) and not (passing or isinstance(error, api.Aborted | api.AlreadyExists))
 
@@ -106,7 +108,7 @@ def is_lost_session(error: BaseException) -> bool:
 
 
 def missing_table(error: BaseException, database: str) -> TransactionUsageError | None:
-    """What to raise in place of `error`, if it says that one of our tables does not exist."""
+    """Return the error to raise instead, if `error` says that a table of ours is missing."""
     if not isinstance(error, api.NotFound | api.InvalidArgument):
         return None
     match = _MISSING_TABLE.search(str(error.message))
@@ -121,7 +123,7 @@ def missing_table(error: BaseException, database: str) -> TransactionUsageError 
 
 
 def is_forced_retry(error: BaseException | None) -> bool:
-    """Whether this is an `Aborted` built by hand, and not the reply to some other request."""
+    """Return whether `error` is an `Aborted` that was built by hand, and came from no RPC."""
     return (
         isinstance(error, api.Aborted)
         and error.response is None
@@ -130,11 +132,12 @@ def is_forced_retry(error: BaseException | None) -> bool:
 
 
 def is_ours(error: BaseException) -> bool:
+    """Return whether `error` is one of this package's errors, or a group that holds one."""
     return BaseExceptionGroup("", [error]).subgroup(SpannerRetryError) is not None
 
 
 def server_delay(error: BaseException) -> float | None:
-    """The seconds that the server asked us to wait, if it did."""
+    """Return the seconds that the server asked us to wait, or `None` if it did not ask."""
     with ignoring(Exception):  # Missing or garbled advice is no advice.
         info = _retry_info(error)
         if info is not None:
@@ -143,6 +146,7 @@ def server_delay(error: BaseException) -> float | None:
 
 
 def _retry_info(error: Any) -> Any:
+    """Find an error's `RetryInfo`, in its status details or in its trailing metadata."""
     for detail in error.details:
         if isinstance(detail, RetryInfo):
             return detail
@@ -153,6 +157,7 @@ def _retry_info(error: Any) -> Any:
 
 
 def status_code(error: BaseException | None) -> str | None:
+    """Return the name of an error's gRPC status, such as "ABORTED", if it has one."""
     code = error.grpc_status_code if isinstance(error, api.GoogleAPICallError) else None
     return code.name if code else None
 
@@ -165,27 +170,29 @@ def status_code(error: BaseException | None) -> str | None:
 _KIND = re.compile(
     r"(?P<deadlock>deadlock)|(?P<transient>transient)|(?P<schema_change>schema)"
     r"|(?P<conflict>conflict|wounded(?![^.]*due to deadlock)"
-    r"|due to (?:active |another )?transaction)",  # As the emulator puts it.
+    r"|due to (?:active |another )?transaction)",  # This is the emulator's wording.
     re.IGNORECASE,
 )
-_PLACE = re.compile(
+_LOCATION = re.compile(
     r"(?:\bcolumn `?(PRIMARY KEY|\w{1,128})`? )?\bin table `?(\w{1,128}(?:\.\w{1,128})?)`?"
     r"(?=\.?(?:$|,|\s))"
 )
 
 
 class Abort(NamedTuple):
+    """Why Spanner aborted a transaction, and where the conflict was."""
+
     kind: str
-    table: str | None = None  # Or an index.
+    table: str | None = None  # This may also be the name of an index.
     column: str | None = None
 
 
 def abort_of(error: BaseException | None) -> Abort | None:
-    """Read the kind of an abort and its place from the message. Other errors give `None`."""
+    """Read an abort's kind, table and column from its message. Other errors give `None`."""
     if not isinstance(error, Aborted):
         return None
     text = str(error.message)
-    match, places = _KIND.search(text), _PLACE.findall(text)
+    match, locations = _KIND.search(text), _LOCATION.findall(text)
     kind = match.lastgroup if match else None
-    column, table = places[-1] if places else (None, None)
+    column, table = locations[-1] if locations else (None, None)
     return Abort(kind or ("conflict" if table else "other"), table or None, column or None)

@@ -28,10 +28,10 @@ class Outcome(NamedTuple):
     error: BaseException | None
     result: Any = None
     retry_reason: RetryReason | None = None
-    commit_id: str | None = None  # Of an unknown commit that has a marker.
+    commit_id: str | None = None  # Set if the ending is unknown and the Commit has a marker.
 
 
-# What an interruption is told about its call, and about a call that was nested in that one.
+# An interruption gets one of these notes. If it then leaves an outer call, the note is reworded.
 _NOTES = {
     Ending.COMMITTED: "spanner_retry: the transaction committed. Do not run it again.",
     Ending.NOT_COMMITTED: "spanner_retry: the transaction was not committed, and no hook ran.",
@@ -47,13 +47,13 @@ _AS_NESTED = {
 
 
 def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
-    """Read from an attempt's record how it has ended.
+    """Read an attempt's outcome from its record.
 
-    The Commit's state comes first, since no error may contradict it. With `is_last`, no attempt is
-    to follow, so one that could have been retried gets an error too.
+    The Commit's state comes first, since no error may contradict that state. With `is_last`, no
+    attempt is to follow, so an attempt that could have been retried gets an error too.
     """
     if attempt.commit_state is CommitState.COMMITTED:
-        # No other error may pass a commit off as a failure.
+        # Any other error is dropped, since the caller would take it to mean "not committed".
         error = _first(attempt.interruption, _hook_error(attempt))
         return Outcome(Ending.COMMITTED, error, attempt.result)
     if attempt.commit_is_open:
@@ -74,7 +74,7 @@ def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
 
 
 def cause_of_rollback(attempt: Attempt) -> BaseException | None:
-    """Why an attempt did not commit. `None` if nothing went wrong, as for a duplicate."""
+    """Return the error that kept an attempt from committing. A duplicate has none."""
     outcome = outcome_of(attempt)
     return _first(
         outcome.error, None if outcome.retry_reason is None else outcome.retry_reason.error
@@ -87,9 +87,10 @@ def add_notes(
     handled_before: BaseException | None,
     handled: BaseException | None,
 ) -> None:
-    """Tell the host's exception what it interrupted, if there is any doubt about that.
+    """Add a note to an interruption that says whether the transaction committed.
 
-    The last two are what the program was handling when the call began, and is handling now.
+    The note is added only if the caller could be in doubt. `handled_before` is the exception that
+    the program was handling when the call began, and `handled` is the one that it is handling now.
     """
     error = outcome.error
     if error is None or attempt.is_read_only:
@@ -120,17 +121,19 @@ def add_notes(
 
 
 def _as_nested(note: str) -> str:
+    """Reword an inner call's note, so that it is not read as being about the outer call."""
     for own, nested in _AS_NESTED.items():
         note = note.replace(own, nested)
     return note
 
 
 def _first(error: BaseException | None, other: BaseException | None) -> BaseException | None:
-    """Return the first that is not `None`. `or` would skip an exception whose length is 0."""
+    """Return the first error that is not `None`. `or` would skip an error whose length is 0."""
     return other if error is None else error
 
 
 def _hook_error(attempt: Attempt) -> AfterCommitError | None:
+    """Build the `AfterCommitError` for an attempt whose hooks failed, or return `None`."""
     if not attempt.hook_failures:
         return None
     error = AfterCommitError(attempt.result, attempt.hook_failures, attempt.commit_timestamp)
@@ -154,8 +157,12 @@ def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
 
 
 def _own_error(error: BaseException | None) -> BaseException:
-    """What the callback raised, unless the caller would read it as a word on this commit."""
-    if error is None:  # Success is never assumed.
+    """Return the error that the caller of an uncommitted call gets.
+
+    That is the callback's own error, unless it is the `AfterCommitError` or `CommitOutcomeUnknown`
+    of another call. Those are wrapped, since the caller would take them to be about this call.
+    """
+    if error is None:  # An attempt that did not commit must never look like a success.
         return TransactionUsageError("The attempt ended without a Commit. Nothing was committed.")
     if not BaseExceptionGroup("", [error]).subgroup((AfterCommitError, CommitOutcomeUnknown)):
         return error

@@ -1,4 +1,4 @@
-"""Retry after a delay, or give up. No I/O; the clock and the randomness are passed in."""
+"""Whether a call retries, and after what delay. The clock and the randomness are passed in."""
 
 import enum
 import math
@@ -15,8 +15,8 @@ from ..runtime import checks
 from . import failures
 from .failures import abort_of
 
-_LONGEST = 30 * 86_400.0  # gRPC and threading overflow on absurd timeouts.
-_DRAWS = 10
+_LONGEST = 30 * 86_400.0  # Times are capped, since gRPC and threading overflow on huge timeouts.
+_DRAWS = 10  # How often the backoff is asked for a delay that fits before the deadline.
 _RESEND_BACKOFF = EqualJitter(initial=0.02, max_delay=1.0)
 _SHORTEST_RESEND_DELAY = 0.01
 _SHORTEST_ROLLBACK = 0.25
@@ -44,7 +44,7 @@ class Schedule:
         self.deadline = min(self.started + min(seconds, _LONGEST), shared_deadline)
         self.grace = min(grace, _LONGEST)
         self.limit = self.deadline + self.grace
-        # Until when the request that begins a transaction may bring its id. Without the id, we
+        # We wait until this time for the request that brings a transaction's id. Without the id, we
         # could not roll back, and the locks of a call that gave up would block all the others.
         self.begin_limit = self.deadline + self.grace / 4
         self.attempts = 0
@@ -56,7 +56,7 @@ class Schedule:
         self._default_retry_delay = default_retry_delay
         self._rng = rng
         self._previous_delay = 0.0
-        self._conflicts: dict[tuple[str, str | None], int] = {}  # By table and column.
+        self._conflicts: dict[tuple[str, str | None], int] = {}  # Aborts, by table and column.
 
     @property
     def remaining(self) -> float:
@@ -67,7 +67,7 @@ class Schedule:
         return self.now() - self.started
 
     def exhausted(self, reason: _Reason) -> RetriesExhausted:
-        """Build the error for a call that gives up, with the place that it lost most often."""
+        """Build the error for a call that gives up, with the column that it lost most often."""
         most_lost = max(reversed(self._conflicts), key=self._conflicts.__getitem__, default=())
         error = RetriesExhausted(reason, self.attempts, self.elapsed, *most_lost)
         error.__cause__ = self.last_error
@@ -88,20 +88,22 @@ class Schedule:
             raise self.exhausted("deadline")
 
     def count_call(self) -> None:
+        """Count this call towards the budget's allowance, if there is a budget."""
         if self._budget is not None:
             self._budget._count_call(self.now())
 
     def spend_budget(self) -> None:
+        """Take one retry from the budget, or raise `RetriesExhausted`."""
         if self._budget is not None and not self._budget._try_retry(self.now()):
             raise self.exhausted("budget")
 
     def retry_delay(self, error: BaseException, attempt_duration: float) -> float:
-        """The wait before the next attempt. Raises `RetriesExhausted` if there is to be none."""
+        """Return the wait before the next attempt, or raise `RetriesExhausted`."""
         self.last_error = error
         abort = abort_of(error)
         if abort and abort.table and not failures.is_forced_retry(error):
-            place = abort.table, abort.column
-            self._conflicts[place] = self._conflicts.pop(place, 0) + 1
+            location = abort.table, abort.column
+            self._conflicts[location] = self._conflicts.pop(location, 0) + 1
         if self.attempts == self._max_attempts:
             raise self.exhausted("attempts")
         floor = failures.server_delay(error)
@@ -122,9 +124,9 @@ class Schedule:
         raise self.exhausted("deadline")
 
     def resend_delay(self, error: BaseException, sends: int, until: float) -> float | None:
-        """The wait before a request is sent again, or `None` if none fits before `until`.
+        """Return the wait before a request is resent, or `None` if none fits before `until`.
 
-        The policy's backoff has no say: whatever it is, an outage must not become a spin.
+        The policy's backoff is not used, so that no setting can turn an outage into a busy loop.
         """
         floor = failures.server_delay(error) or 0.0
         jitter = _RESEND_BACKOFF.delay(
@@ -134,12 +136,12 @@ class Schedule:
         return floor + jitter if jitter >= _SHORTEST_RESEND_DELAY else None
 
     def rollback_limit(self, *, commit_sent: bool) -> float:
-        """When to stop waiting for a Rollback."""
+        """Return the time at which to stop waiting for a Rollback."""
         now = self.now()
         limit = min(self.limit, now + max(self.grace, _SHORTEST_ROLLBACK))
         if commit_sent:
             return limit
-        # Only the callback's own code can have used up the grace, and its locks must still go.
+        # A slow callback may have used up the grace, and its locks must still be released.
         return max(limit, now + min(self.grace, _SHORTEST_ROLLBACK))
 
 
@@ -147,6 +149,8 @@ class Schedule:
 
 
 class Verdict(enum.Enum):
+    """What an RPC showed about whether the database is up."""
+
     ANSWERED = enum.auto()
     UNAVAILABLE = enum.auto()
     SILENT = enum.auto()  # A timeout: an outage, or only a long wait for a lock.
@@ -156,7 +160,7 @@ class Availability:
     """Follows the answers to one call's RPCs, for its health monitor."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.verdict: Verdict | None = None  # Of the latest RPC.
+        self.verdict: Verdict | None = None  # The latest RPC decides the verdict.
         self._schedule = schedule
         self._contended = False
 
@@ -172,7 +176,7 @@ class Availability:
         self.verdict, self._schedule.last_error = Verdict.UNAVAILABLE, error
 
     def saw_silence(self, error: BaseException, since: float) -> None:
-        """Note a timeout. A short one, or one that follows an abort, proves no outage."""
+        """Note a timeout. A short timeout, or one that follows an abort, proves no outage."""
         schedule = self._schedule
         long_enough = schedule.now() - since >= min(1.0, schedule.seconds / 2)
         if long_enough or schedule.last_error is None:

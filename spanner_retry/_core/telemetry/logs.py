@@ -14,7 +14,8 @@ from ..runtime.interruptions import ignoring, raise_if_interruption
 _LONGEST_MESSAGE = 2000
 _logger = logging.getLogger("spanner_retry")
 
-messages_by_default = False  # The default policy's `error_messages`, for what belongs to no call.
+# This mirrors the default policy's `error_messages`, for records that belong to no call.
+messages_by_default = False
 
 
 class MessageWithheld(Exception):
@@ -26,12 +27,14 @@ class LoggedError(Exception):
 
 
 def error_message(error: BaseException) -> str:
+    """Return an error's message, shortened and escaped for a log line."""
     with ignoring(Exception):
         return printable(str(error)[:_LONGEST_MESSAGE])
     return "(its str() failed)"
 
 
 def error_type(error: BaseException) -> str:
+    """Return the qualified name of an error's class."""
     kind = type(error)
     prefix = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
     return printable(prefix + kind.__qualname__)

@@ -20,9 +20,6 @@ Readings = Iterable[tuple[str, float]]  # The value of one gauge for each databa
 
 HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
 HEALTH = "spanner_retry.health.state"
-OLDEST_DUE = "spanner_retry.outbox.oldest_due.age"
-DEAD = "spanner_retry.outbox.dead"
-RELAY_HEALTH = "spanner_retry.outbox.relay.healthy"
 
 _names: set[str] = set()
 _gauge_sources: weakref.WeakKeyDictionary[Any, Callable[[Any, str], Readings]]
@@ -37,10 +34,10 @@ class CallInstruments(NamedTuple):
 
 
 class Instruments:
-    """Every histogram, counter and gauge of ours, on one provider."""
+    """The histograms, counters and gauges of calls, on one provider."""
 
     def __init__(self, provider: metrics.MeterProvider) -> None:
-        meter = provider.get_meter(*SCOPE)
+        self._meter = meter = provider.get_meter(*SCOPE)
 
         def histogram(name: str, what: str, unit: str = "s") -> metrics.Histogram:
             buckets = _SECONDS if unit == "s" else _ATTEMPTS
@@ -48,38 +45,38 @@ class Instruments:
                 f"spanner_retry.{name}", unit, what, explicit_bucket_boundaries_advisory=buckets
             )
 
-        def counter(name: str, what: str, unit: str) -> metrics.Counter:
-            return meter.create_counter(f"spanner_retry.{name}", unit, what)
-
         self.writes = CallInstruments(
             histogram("transaction.duration", "Length of a call, hooks included"),
             histogram("transaction.attempts", "Attempts per call", "{attempt}"),
             histogram("backoff.duration", "Length of one backoff"),
-            counter("retries", "Reruns of a callback and resends of an RPC", "{retry}"),
+            self.counter("retries", "Reruns of a callback and resends of an RPC", "{retry}"),
         )
         # Under names of their own, so that reads do not water down an alert on transactions.
         self.reads = CallInstruments(
             histogram("read.duration", "Length of a read-only call"),
             histogram("read.attempts", "Attempts per read-only call", "{attempt}"),
             histogram("read.backoff.duration", "Length of one backoff of a read-only call"),
-            counter("read.retries", "Reruns and resends of read-only calls", "{retry}"),
+            self.counter("read.retries", "Reruns and resends of read-only calls", "{retry}"),
         )
         self.queue = histogram("queue.duration", "Wait for a turn at a hot row")
-        self.refusals = counter("budget.refusals", "Calls ended by the retry budget", "{call}")
-        self.hook_failures = counter("hook.failures", "Hooks that raised", "{hook}")
-        self.guard_hits = counter("guard.hits", "Side effects seen in callbacks", "{hit}")
-        self.unknown = counter("commit.unknown", "Commits with no definite answer", "{commit}")
-        self.settled = counter("commit.settled", "Commits settled by their marker", "{commit}")
-        self.duplicates = counter("duplicates", "Calls answered from an idempotency key", "{call}")
-        self.messages = counter("outbox.messages", "Messages that commits stored", "{message}")
-        self.deliveries = counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
-        for name, unit, what in (
-            (HEALTH, "{state}", str(HEALTH_LEVELS)),
-            (OLDEST_DUE, "s", "How long a due message has waited"),
-            (DEAD, "{message}", "Messages that are out of deliveries"),
-            (RELAY_HEALTH, "{state}", "1 if a relay is healthy, and 0 if all are not"),
-        ):
-            meter.create_observable_gauge(name, [functools.partial(_observe, name)], unit, what)
+        self.refusals = self.counter("budget.refusals", "Calls ended by the retry budget", "{call}")
+        self.hook_failures = self.counter("hook.failures", "Hooks that raised", "{hook}")
+        self.guard_hits = self.counter("guard.hits", "Side effects seen in callbacks", "{hit}")
+        self.unknown = self.counter("commit.unknown", "Commits with no definite answer", "{commit}")
+        self.settled = self.counter("commit.settled", "Commits settled by their marker", "{commit}")
+        self.duplicates = self.counter(
+            "duplicates", "Calls answered from an idempotency key", "{call}"
+        )
+        self.gauge(HEALTH, str(HEALTH_LEVELS), "{state}")
+
+    def counter(self, name: str, what: str, unit: str) -> metrics.Counter:
+        """Create a counter. A feature calls this for its own counters."""
+        return self._meter.create_counter(f"spanner_retry.{name}", unit, what)
+
+    def gauge(self, full_name: str, what: str, unit: str) -> None:
+        """Create a gauge, whose values come from the sources given to `add_gauge_source`."""
+        observe = functools.partial(_observe, full_name)
+        self._meter.create_observable_gauge(full_name, [observe], unit, what)
 
 
 _instruments_of = functools.lru_cache(maxsize=1)(Instruments)

@@ -35,7 +35,7 @@ _NO_SPAN = Span(None, "", {})
 
 
 class Telemetry:
-    """Reports one call. Its two `_ended` methods are safe to repeat after an interruption."""
+    """Reports one call. `attempt_ended` and `call_ended` are safe to repeat."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Telemetry:
 
     @property
     def traceparent(self) -> str | None:
-        """Names the call's span, for a link from another process."""
+        """The W3C `traceparent` of the call's span, for a link from another process."""
         return self._call.traceparent
 
     def call_ended(self, outcome: Outcome) -> None:
@@ -78,7 +78,7 @@ class Telemetry:
         self._call.__exit__()
 
     def _report(self, outcome: Outcome) -> None:
-        """Put the call's ending on its span, in the metrics and, if it is bad, in the log."""
+        """Put the call's ending on its span and in the metrics, and log a bad ending."""
         outcome = self._as_reported(outcome)
         schedule, error = self._schedule, outcome.error
         ending = {_OUTCOME: self._label(outcome)}
@@ -86,13 +86,13 @@ class Telemetry:
             ending |= error_attributes(error)
             self._call.fail(error, with_message=self._shows_messages)
         if outcome.ending is Ending.UNKNOWN:
-            self._measure(lambda m: m.unknown.add, 1)
+            self.measure(lambda m: m.unknown.add, 1)
             message = "the outcome of its commit is unknown (commit_id: %(commit_id)s)"
             self._log(logging.ERROR, message, schedule.last_error, commit_id=outcome.commit_id)
         elif isinstance(error, RetriesExhausted):
             ending["spanner_retry.reason"] = error.reason
             if error.reason == "budget":
-                self._measure(lambda m: m.refusals.add, 1)
+                self.measure(lambda m: m.refusals.add, 1)
             message = "gave up (%(reason)s); the last error was %(error_type)s"
             message += ", and it kept losing table %(table)s" if error.table else ""
             about = {"reason": error.reason, "table": error.table, "column": error.column}
@@ -101,17 +101,18 @@ class Telemetry:
         if not self._call and self._instruments is None:
             return
         self._call.set({**ending, "spanner_retry.attempts": schedule.attempts})
-        self._measure(lambda m: self._of_its_kind(m).duration.record, schedule.elapsed, ending)
-        self._measure(lambda m: self._of_its_kind(m).attempts.record, schedule.attempts, ending)
+        self.measure(lambda m: self._of_its_kind(m).duration.record, schedule.elapsed, ending)
+        self.measure(lambda m: self._of_its_kind(m).attempts.record, schedule.attempts, ending)
 
     @contextmanager
     def queue(self) -> Iterator[None]:
+        """Trace and time a block in which the call waits for its turn at a hot row."""
         started = self._schedule.now()
         try:
             with Span(self._tracer, "queue", {}):
                 yield
         finally:
-            self._measure(lambda m: m.queue.record, self._schedule.now() - started)
+            self.measure(lambda m: m.queue.record, self._schedule.now() - started)
 
     def attempt_started(self) -> None:
         if self._tracer is not None:
@@ -154,11 +155,11 @@ class Telemetry:
         code = failures.status_code(error)
         if code:
             why["db.response.status_code"] = code
-        self._measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
+        self.measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
         kind, table, column = _abort_of(cause, error) or (None, None, None)
         if kind:
             why[_KIND] = kind
-        self._measure(lambda m: self._of_its_kind(m).retries.add, 1, why)
+        self.measure(lambda m: self._of_its_kind(m).retries.add, 1, why)
         message = "%(error_type)s at %(phase)s"
         if kind:
             message += " (%(abort_kind)s in table %(table)s)" if table else " (%(abort_kind)s)"
@@ -178,7 +179,7 @@ class Telemetry:
         found = "committed" if committed else "fenced"
         for span in self._call, self._attempt:
             span.set({_SETTLED: found})
-        self._measure(lambda m: m.settled.add, 1, {_SETTLED: found})
+        self.measure(lambda m: m.settled.add, 1, {_SETTLED: found})
         message = "a commit that got no answer was settled as %(settled)s"
         self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
 
@@ -187,22 +188,19 @@ class Telemetry:
         if not self._found_duplicate:
             self._found_duplicate = True
             self._call.set({"spanner_retry.duplicate": True})
-            self._measure(lambda m: m.duplicates.add, 1)
+            self.measure(lambda m: m.duplicates.add, 1)
             self._log(logging.INFO, "a duplicate was given the stored result", None)
 
     def declined(self, error: BaseException) -> None:
         """Note that the callback's error is an answer for its caller, and no failure."""
         self._decline = error
 
-    def messages_stored(self, count: int) -> None:
-        self._measure(lambda m: m.messages.add, count)
-
     def hook(self, name: str) -> Span:
         return Span(self._tracer, f"after_commit {name}", {})
 
     def hook_failed(self, span: Span | None, error: BaseException) -> None:
         (span or _NO_SPAN).fail(error, with_message=self._shows_messages)
-        self._measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
+        self.measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
 
     def log_hook_failure(self, error: Exception) -> None:
         message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
@@ -219,7 +217,7 @@ class Telemetry:
         self._log_failure(message, error)
 
     def guard_hit(self, mode: str) -> None:
-        self._measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
+        self.measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
 
     def log_side_effect(self, what: str, site: str) -> None:
         message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
@@ -238,18 +236,21 @@ class Telemetry:
         self._log_failure(message, error)
 
     def _as_reported(self, outcome: Outcome) -> Outcome:
+        """Drop the outcome's error, if `declined` has marked that error as an answer."""
         return outcome._replace(error=None) if outcome.error is self._decline else outcome
 
     def _label(self, outcome: Outcome) -> str:
+        """Return the value of the `spanner_retry.outcome` attribute."""
         if self._is_read_only and outcome.ending is Ending.COMMITTED:
             return "read"
         was_asked_for = outcome.error is None and outcome.retry_reason is None
         return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
 
     def _of_its_kind(self, instruments: metrics.Instruments) -> metrics.CallInstruments:
+        """Choose the instruments for reads or for transactions, as fits this call."""
         return instruments.reads if self._is_read_only else instruments.writes
 
-    def _measure(
+    def measure(
         self,
         method: Callable[[metrics.Instruments], Callable[[float, Attributes], None]],
         value: float,
@@ -265,6 +266,7 @@ class Telemetry:
             raise_if_interruption(error)
 
     def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
+        """Log a message, prefixed with the call's name and the number of its attempt."""
         logs.log(
             level,
             "transaction %(transaction)s, attempt %(attempt)d: " + message,
@@ -277,6 +279,7 @@ class Telemetry:
         )
 
     def _log_failure(self, message: str, error: Exception) -> None:
+        """Log an error that the caller will not see, with its traceback."""
         logs.log(
             logging.ERROR,
             message,
@@ -288,7 +291,7 @@ class Telemetry:
 
 
 def _abort_of(cause: str, error: BaseException) -> Abort | None:
-    """Describe an abort of Spanner's own. One that a callback raised has the user's text."""
+    """Describe an abort, unless the callback raised it and so chose its text."""
     return abort_of(error) if cause == "aborted" else None
 
 

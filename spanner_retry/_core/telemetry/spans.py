@@ -22,6 +22,7 @@ _W3C = TraceContextTextMapPropagator()
 
 
 def tracer_for(provider: trace.TracerProvider | None) -> trace.Tracer | None:
+    """Return our tracer on `provider` or on the global one, or `None` if nothing records."""
     with ignoring(Exception):
         provider = provider or trace.get_tracer_provider()
         if not isinstance(provider, _RECORD_NOTHING):
@@ -35,6 +36,7 @@ def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
 
 
 def error_attributes(error: BaseException) -> dict[str, str]:
+    """Return the attributes for an error: its type, and its gRPC status if it has one."""
     attributes = {"error.type": error_type(error)}
     code = failures.status_code(error.__cause__ if isinstance(error, SpannerRetryError) else error)
     if code:
@@ -48,7 +50,7 @@ def _links(traceparent: str) -> list[trace.Link]:
 
 
 class Span:
-    """The current span while it is entered. It is safe to exit twice, or without entering."""
+    """A span that is current while it is entered. It is safe to exit twice, or without entering."""
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Span:
 
     @property
     def traceparent(self) -> str | None:
+        """The W3C `traceparent` of this span, or `None` if nothing records."""
         carrier: dict[str, str] = {}
         if self._span is not None:
             with ignoring(Exception):
@@ -92,11 +95,13 @@ class Span:
                 span.end()
 
     def set(self, attributes: Attributes) -> None:
+        """Set attributes on the span, leaving out any whose value is `None`."""
         if self._span is not None:
             with ignoring(Exception):
                 self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
 
     def fail(self, error: BaseException, *, with_message: bool = False) -> None:
+        """Mark the span as failed. The error's message is included only `with_message`."""
         if self._span is not None:
             self.set(error_attributes(error))
             description = type(error).__name__
