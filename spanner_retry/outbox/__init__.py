@@ -33,7 +33,7 @@ from ..errors import TransactionUsageError
 from . import _registry as registry
 from ._delivery import HookCaller
 from ._frameworks import around_deliveries
-from ._relay.polling import Surveyor
+from ._relay.polling import Measurer
 from ._relay.run import RelayRun
 from ._relay.state import Settings
 from ._rows import LONGEST_WAIT
@@ -93,7 +93,7 @@ class Relay:
         self._telemetry = OutboxTelemetry(client.tracer_provider(found), found.name)
         self._caller = HookCaller(around_deliveries(database))
         reset_now_and_after_fork(self, Relay._forget_runs)
-        self._last_survey: Surveyor | None = None  # A drain's gauges last while it is kept.
+        self._last_measurer: Measurer | None = None  # A drain's gauges last while it is kept.
         self._was_stopped = False  # Before `run` could begin.
 
     def _forget_runs(self) -> None:
@@ -240,9 +240,9 @@ class Relay:
 
     def _forget(self, run: RelayRun) -> None:
         self._runs.remove(run)
-        if self._last_survey is not None:
-            self._last_survey.close()
-        self._last_survey = run.surveyor
+        if self._last_measurer is not None:
+            self._last_measurer.close()
+        self._last_measurer = run.measurer
         self._was_stopped &= run.state.settings.drains
 
 

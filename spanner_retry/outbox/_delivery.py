@@ -19,17 +19,17 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.overrides import OVERRIDES
 from .._core.runtime import callables, checks
 from .._core.runtime.callables import printable
-from .._core.runtime.drivers import Driver, Event, ThreadJob, discard, on_a_thread
+from .._core.runtime.drivers import Driver, ThreadJob, discard, on_a_thread
 from .._core.runtime.fork import reset_now_and_after_fork
 from .._core.runtime.interruptions import ignoring, is_interruption, raise_if_interruption
 from .._core.telemetry import logs
 from ..errors import GiveUp, RetryLater, TransactionUsageError
-from ._messages import Durable, Message, Release, baggage_in, decode_call, restoring_baggage
+from ._messages import Message, Release, baggage_in, decode_call, restoring_baggage
 from ._telemetry import OutboxTelemetry
 
 _LONGEST_REASON = 500
@@ -44,43 +44,34 @@ class Delivery:
     database: str  # Its full name.
 
 
-class _Running(NamedTuple):
-    delivery: Delivery | None
-    depth: int  # How many deliveries this code is inside of.
+# The deliveries that the current code is inside of, with the innermost last.
+_running: ContextVar[tuple[Delivery, ...]] = ContextVar("spanner_retry.delivery", default=())
 
-
-_NOTHING = _Running(None, 0)
-_running: ContextVar[_Running] = ContextVar("spanner_retry.delivery", default=_NOTHING)
+# Calls the hook of a message, which has been bound to its arguments.
+_Call = Callable[[Callable[[], Any], Message], Awaitable[object]]
 
 
 def current_delivery() -> Delivery | Any:
     """The delivery whose durable hook is running, or `None` elsewhere."""
     # The annotation has `Any` for `None`, so that a hook need not check for what cannot happen.
-    return _running.get().delivery
+    running = _running.get()
+    return running[-1] if running else None
 
 
 def delivery_depth() -> int:
-    return _running.get().depth
+    return len(_running.get())
 
 
 async def deliver(
-    message: Message,
-    call: Callable[[Callable[[], Any], Durable], Awaitable[object]],
-    telemetry: OutboxTelemetry,
-    *,
-    can_be_interrupted: bool,
+    message: Message, call: _Call, telemetry: OutboxTelemetry, *, can_be_interrupted: bool
 ) -> None:
     """Run the hook through `call`, and note on the message how that ended."""
-    durable, started = message.durable, OVERRIDES.clock()
-    message.started_at = started
-    with (
-        restoring_baggage(baggage_in(message.arguments)),
-        telemetry.delivery(durable.name, message.id, message.number, message.traceparent) as span,
-    ):
+    message.started_at = started = OVERRIDES.clock()
+    with restoring_baggage(baggage_in(message.arguments)), telemetry.delivery(message) as span:
         try:
             await _call_hook(message, call, telemetry.database)
         except BaseException as raised:
-            if can_be_interrupted and is_interruption(raised, called=durable.fn):
+            if can_be_interrupted and is_interruption(raised, called=message.durable.fn):
                 span.fail(raised)
                 raise
             try:
@@ -95,25 +86,21 @@ async def deliver(
             message.fail(OVERRIDES.clock(), release)
             with ignoring(Exception):  # Reporting the user's error may run its code.
                 if isinstance(error, RetryLater):
-                    telemetry.postponed(span, durable.name, error.seconds)
+                    telemetry.postponed(span, message, error.seconds)
                 else:
-                    telemetry.failed(
-                        span, durable.name, message.id, message.number, error, release.wait
-                    )
+                    telemetry.failed(span, message, error, release.wait)
         else:
             message.end(OVERRIDES.clock())
-            telemetry.delivered(span, durable.name)
+            telemetry.delivered(span, message)
 
 
-async def _call_hook(
-    message: Message, call: Callable[[Callable[[], Any], Durable], Awaitable[object]], database: str
-) -> None:
+async def _call_hook(message: Message, call: _Call, database: str) -> None:
     """Decode the arguments and call the hook, with `current_delivery()` set."""
     hook = decode_call(message.arguments, message.durable.fn, message.durable.signature)
     delivery = Delivery(message.id, message.number, database)
-    token = _running.set(_Running(delivery, delivery_depth() + 1))
+    token = _running.set((*_running.get(), delivery))
     try:
-        if isinstance(await call(hook, message.durable), GeneratorType | AsyncGeneratorType):
+        if isinstance(await call(hook, message), GeneratorType | AsyncGeneratorType):
             raise TransactionUsageError("A hook returned a generator, which never ran.")
     finally:
         with suppress(ValueError):  # An abandoned task is closed in someone else's context.
@@ -195,16 +182,15 @@ class HookCaller:
         self,
         driver: Driver,
         hook: Callable[[], Any],
-        durable: Durable,
+        message: Message,
         keeps_waiting: Callable[[], bool] = lambda: False,
-        timed_out: Callable[[Event | None], None] = lambda _: None,
     ) -> object:
         """Call a hook, on the thread or the loop that suits it.
 
-        Once the hook has had its time, this calls `timed_out` and raises `TimeoutError`. Only that
-        call tells it from a hook's own `TimeoutError`. If the hook's thread goes on, `timed_out`
-        is given the event of that thread's end.
+        Once the hook has had its time, this sets `message.has_timed_out` and raises `TimeoutError`.
+        Only that flag tells the error from a hook's own `TimeoutError`.
         """
+        durable = message.durable
         until = OVERRIDES.clock() + (durable.timeout or math.inf)
         may_block_here = not driver.asynchronous and durable.timeout is None
         if may_block_here or callables.is_coroutine_function(durable.fn):
@@ -213,8 +199,8 @@ class HookCaller:
             running = on_a_thread(functools.partial(self._around, hook), "spanner_retry.hook")
             if not await wait_for_thread(running, driver, until, keeps_waiting):
                 self._overdue.add(running)
-                timed_out(running.ended)
-                raise _timed_out(durable)
+                message.thread_ended = running.ended
+                raise _time_out(message)
             running.raise_error()
             result = running.result
         if not inspect.isawaitable(result):
@@ -236,16 +222,17 @@ class HookCaller:
             else:
                 future.cancel()
         if not has_ended:
-            timed_out(None)
-            raise _timed_out(durable)
+            raise _time_out(message)
         value, error = future.result()
         if error is not None:
             raise error
         return value
 
 
-def _timed_out(durable: Durable) -> TimeoutError:
-    return TimeoutError(f"The durable hook {durable.name!r} ran past its timeout.")
+def _time_out(message: Message) -> TimeoutError:
+    """Mark a message as timed out, and return the error to raise."""
+    message.has_timed_out = True
+    return TimeoutError(f"The durable hook {message.durable.name!r} ran past its timeout.")
 
 
 async def _outcome_of(awaitable: Awaitable[object]) -> tuple[object, BaseException | None]:

@@ -12,7 +12,7 @@ import inspect
 import sys
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from .._core.runtime.callables import class_names
@@ -133,10 +133,10 @@ def _in_an_app_context(app: Any, hook: Hook) -> Any:
 
 def _with_its_own_session(registry: Any, hook: Hook) -> Any:
     async def awaiting(result: Awaitable[object]) -> object:
-        with _OwnSession(registry) as session:
+        with closing(_OwnSession(registry)) as session:
             return await session.around_each_step(result)
 
-    with _OwnSession(registry) as session, session.in_scope():
+    with closing(_OwnSession(registry)) as session, session.in_scope():
         result = hook()
     return awaiting(result) if inspect.isawaitable(result) else result
 
@@ -148,10 +148,7 @@ class _OwnSession:
         self._registry = registry
         self._session: Any = None
 
-    def __enter__(self) -> "_OwnSession":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._session is not None:
             with ignoring(Exception):  # A delivery that has succeeded must not be repeated.
                 self._session.close()

@@ -14,13 +14,12 @@ from .._core.runtime.fork import clear_after_fork
 from .._core.runtime.interruptions import raise_if_interruption
 from . import _rows as rows
 from ._messages import Message, Overdue
-from ._store import FAILURES, LONGEST_REQUEST, Edit, Store
+from ._store import LONGEST_REQUEST, Edit, Store
 from ._telemetry import OutboxTelemetry
 
 T = TypeVar("T")
-MoreWork = Callable[
-    [Edit, list[str]], Awaitable[T]
-]  # It is given the ordered ids that have finished.
+# Further work for a write's transaction. It is given the ids of the ordered messages that finished.
+MoreWork = Callable[[Edit, list[str]], Awaitable[T]]
 
 _SHORTEST_REQUEST = 1.0
 _MOST_DELETIONS_IN_A_TRANSACTION = 25  # More get a commit of their own, which keeps both short.
@@ -75,8 +74,8 @@ class Holder:
         async def work(edit: Edit) -> tuple[set[str], T | None]:
             await edit.read_ahead(read_ahead)
             ours = {
-                changing[id_]: last_error
-                for id_, (entry, [last_error]) in (await edit.read(changing, "last_error")).items()
+                changing[id_]: entry.last_error
+                for id_, entry in (await edit.read(changing, rows.WITH_ERROR)).items()
                 if entry.holder == self.name and entry.deliveries == changing[id_].number
             }
             finished = [each.id for each in ours if each in ended and each.is_delivered]
@@ -100,15 +99,25 @@ class Holder:
                 message.leased_at = began
             elif message not in ended:
                 message.is_lost = True
-                self._telemetry.lease_lost(message.durable.name, message.id)
+                self._telemetry.lease_lost(message)
         return result
 
+    async def try_to_write(self) -> bool:
+        """Call `write`, log any failure, and return whether the write succeeded."""
+        try:
+            self.limit_requests()
+            await self.write()
+        except Exception as error:
+            raise_if_interruption(error)
+            self._telemetry.unreachable(error)
+            return False
+        return True
+
     def _change(self, message: Message, has_ended: bool, last_error: str | None) -> rows.Row:
+        """Build the update that records a failed delivery, or else renews the lease."""
         if has_ended and message.release is not None:
             wait, deliveries, error = message.release
-            return rows.changed(
-                message.id, wait, deliveries, holder=None, last_error=error or last_error
-            )
+            return rows.changed(message.id, wait, deliveries, None, error or last_error)
         lease = message.durable.lease
         return rows.changed(message.id, lease, message.number, self.name, last_error)
 
@@ -133,12 +142,7 @@ async def hold_until_it_ends(
         longest = message.durable.lease if message.is_lost else message.renew_at - OVERRIDES.clock()
         if await store.driver.wait(overdue.thread_ended, longest):
             message.end(OVERRIDES.clock(), overdue.release)
-        try:
-            holder.limit_requests()
-            await holder.write()
-        except FAILURES as error:
-            raise_if_interruption(error)
-            telemetry.unreachable(error)
+        if not await holder.try_to_write():
             if message.has_ended:  # Its lease runs out.
                 return
             await store.driver.sleep(min(_PAUSE, message.durable.lease / 4))

@@ -12,7 +12,6 @@ from .._core.overrides import OVERRIDES
 from .._core.participant import AttemptParticipant
 from .._core.runtime import callables
 from .._core.runtime.drivers import Event, Job
-from .._core.runtime.interruptions import raise_if_interruption
 from .._core.state.attempt import Attempt
 from . import _rows as rows
 from ._delivery import MOST_OVERDUE_THREADS, HookCaller, deliver, delivery_depth
@@ -40,29 +39,19 @@ def deliver_after_commit(
 ) -> str | None:
     """Queue the delivery as a hook, and return the name of its holder if it is stored."""
     deliveries = context.participant(_LeasedDeliveries if is_stored else _Deliveries, context)
-    context.attempt.queue_hook(functools.partial(_Hook(deliveries, message)))
+
+    def hook() -> Any:
+        return deliveries.driver.run_or_return_awaitable(deliveries.deliver(message))
+
+    hook.__qualname__ = callables.name_of(message.durable.fn)  # This names the hook's span.
+    context.attempt.queue_hook(functools.partial(hook))
     return deliveries.add(message)
-
-
-class _Hook:
-    """Stands among the attempt's hooks for the delivery of one message."""
-
-    def __init__(self, deliveries: "_Deliveries", message: Message) -> None:
-        self.__qualname__ = callables.name_of(message.durable.fn)  # For its span.
-        self._deliveries = deliveries
-        self._message = message
-
-    def __call__(self) -> Any:
-        return self._deliveries.driver.run_or_return_awaitable(
-            self._deliveries.deliver(self._message)
-        )
 
 
 class _Deliveries(AttemptParticipant):
     """The deliveries of one attempt. By itself, this serves a database that stores nothing."""
 
     def __init__(self, context: AttemptContext) -> None:
-        self._has_timed_out = False
         self.driver, database = context.sender.driver, context.sender.database
         self._telemetry = OutboxTelemetry(
             client.tracer_provider(database), database.name, context.options.policy.error_messages
@@ -75,13 +64,11 @@ class _Deliveries(AttemptParticipant):
     async def deliver(self, message: Message) -> None:
         await deliver(message, self._call, self._telemetry, can_be_interrupted=True)
 
-    async def _call(self, hook: Callable[[], Any], durable: Durable) -> object:
+    async def _call(self, hook: Callable[[], Any], message: Message) -> object:
+        durable = message.durable
         if durable.timeout is None and (durable.inline or self.driver.asynchronous):
             return await self.driver.call_blocking(hook)  # A blocked loop could renew no lease.
-        return await _caller.call(self.driver, hook, durable, timed_out=self._note_a_timeout)
-
-    def _note_a_timeout(self, _thread_ended: Event | None) -> None:
-        self._has_timed_out = True
+        return await _caller.call(self.driver, hook, message)
 
 
 class _LeasedDeliveries(_Deliveries):
@@ -89,11 +76,8 @@ class _LeasedDeliveries(_Deliveries):
 
     def __init__(self, context: AttemptContext) -> None:
         super().__init__(context)
-        self._holder = Holder(
-            rows.CALL + OVERRIDES.new_id(),
-            Store(context.sender.database, self.driver),
-            self._telemetry,
-        )
+        store = Store(context.sender.database, self.driver)
+        self._holder = Holder(rows.CALL + OVERRIDES.new_id(), store, self._telemetry)
         self._messages: list[Message] = []
         self._hooks_are_over = Event()
         self._keeper: Job | None = None
@@ -123,7 +107,7 @@ class _LeasedDeliveries(_Deliveries):
         while not message.may_start(OVERRIDES.clock()):
             now = OVERRIDES.clock()
             if message.is_lost or now >= until:
-                self._telemetry.lease_ran_short(message.durable.name, message.id)
+                self._telemetry.lease_ran_short(message)
                 self._longest_wait = max(0.0, until - now)
                 return
             await self.driver.sleep(0.01)
@@ -135,7 +119,7 @@ class _LeasedDeliveries(_Deliveries):
             await job.wait(None)
         else:
             await run()
-        if self._has_timed_out:  # What hung once may hang again, and each time the caller waits.
+        if message.has_timed_out:  # What hung once may hang again, and each time the caller waits.
             for each in self._messages:
                 if each.started_at is None:
                     each.hand_back(OVERRIDES.clock())
@@ -161,26 +145,14 @@ class _LeasedDeliveries(_Deliveries):
                 await self._let_go()
             elif await self.driver.wait(self._hooks_are_over, wait):
                 continue
-            if (
-                OVERRIDES.clock() >= next_renewal(self._holder.held.values())
-                and not await self._write()
-            ):
+            is_due = OVERRIDES.clock() >= next_renewal(self._holder.held.values())
+            if is_due and not await self._holder.try_to_write():
                 await self.driver.sleep(_PAUSE)
 
     async def _let_go(self) -> None:
         for message in self._messages:
             message.hand_back(OVERRIDES.clock())
-        await self._write()
+        await self._holder.try_to_write()
         self._holder.held.clear()
         if [each for each in self._messages if each.release and each.release.wait == 0]:
             wake_relays_of(self._telemetry.database)
-
-    async def _write(self) -> bool:
-        try:
-            self._holder.limit_requests()
-            await self._holder.write()
-        except Exception as error:
-            raise_if_interruption(error)
-            self._telemetry.unreachable(error)
-            return False
-        return True

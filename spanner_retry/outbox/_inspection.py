@@ -1,6 +1,6 @@
 """What an operator can see of the outbox, and do to it."""
 
-from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal
@@ -9,13 +9,11 @@ from .._core.client import own_rows
 from . import _ordering as ordering
 from . import _rows as rows
 from ._rows import LINES, OUTBOX, PLACES, Entry, Lane
-from ._store import PAGE, Edit, Scan, Store, parts_by_size
+from ._store import Edit, Scan, Store, pages_of, parts_by_size
 
 State = Literal["due", "running", "waiting", "dead", "blocked"]
 Names = Container[str] | None  # `None` stands for all.
 STATES: tuple[State, ...] = "due", "running", "waiting", "dead", "blocked"
-
-_Found = dict[str, tuple[Entry, list[Any]]]
 
 _LONGEST_READ = 300.0
 
@@ -64,10 +62,8 @@ class Outbox:
     async def entries_of(self, key_hash: str) -> list[Entry]:
         """List the messages with one order key, in order."""
         ids = [place.id for place in await ordering.places_of(self._store, key_hash)]
-        found: dict[str, Entry] = {}
-        for part in _parts(ids, PAGE):
-            entries, _ = await self._store.entries_and_time(part)
-            found |= {entry.id: entry for entry in entries}
+        entries = map(Entry.of, await self._store.read(OUTBOX, rows.INDEXED, ids))
+        found = {entry.id: entry for entry in entries}
         in_order = [found[id_] for id_ in ids if id_ in found]
         self._blockers |= {entry.id: in_order[0].id for entry in in_order[1:]}
         return in_order
@@ -77,8 +73,7 @@ class Outbox:
         columns = ["id", "created_at", "last_error"]
         if arguments:
             columns.append("arguments")
-        parts = parts_by_size(entries) if arguments else _parts(entries, PAGE)
-        for part in parts:
+        for part in parts_by_size(entries) if arguments else [entries]:
             found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
@@ -90,7 +85,7 @@ class Outbox:
 
         async def work(edit: Edit) -> None:
             found = await _existing(edit, ids)
-            for entry, _ in found.values():
+            for entry in found:
                 if not OUTBOX.can_read(entry.format_version):
                     raise CannotChange(f"message {entry.id} needs a newer spanner-retry")
                 if self.state_of(entry) == "running":
@@ -99,7 +94,7 @@ class Outbox:
                     raise CannotChange(
                         f"message {entry.id} is blocked; retry or discard the one that blocks it"
                     )
-            edit.update([_due_again(*each) for each in found.values() if not each[0].is_in_line])
+            edit.update([_due_again(entry) for entry in found if not entry.is_in_line])
             own_rows.delete_in(edit.txn, LINES.name, stuck)  # Their places are admitted anew.
 
         await self._store.transact(work)
@@ -109,7 +104,7 @@ class Outbox:
     async def _stuck_lines(self, entries: list[Entry]) -> tuple[list[str], set[str]]:
         """The keys of those messages whose lines are stuck, and the messages that can then go."""
         ordered = [entry.id for entry in entries if entry.is_ordered]
-        places = await self._store.read(PLACES, ["key_hash"], ordered) if ordered else []
+        places = await self._store.read(PLACES, ["key_hash"], ordered)
         keys, ids = [], set[str]()
         for key_hash in sorted({key_hash for [key_hash] in places}):
             line = await self.entries_of(key_hash)
@@ -135,21 +130,21 @@ class Outbox:
     async def discard(self, ids: Sequence[str]) -> None:
         await self._discard(ids, _existing)
 
-    async def _dead(self, names: Names) -> Iterator[Sequence[str]]:
-        return _parts([entry.id for entry in await self.entries(only_dead=True, names=names)], PAGE)
+    async def _dead(self, names: Names) -> list[Sequence[str]]:
+        return pages_of([entry.id for entry in await self.entries(only_dead=True, names=names)])
 
     async def _discard(
-        self, ids: Sequence[str], choose: Callable[[Edit, Sequence[str]], Awaitable[_Found]]
+        self, ids: Sequence[str], choose: Callable[[Edit, Sequence[str]], Awaitable[list[Entry]]]
     ) -> int:
         """Delete the messages that `choose` picks in the transaction, and move their lines on."""
 
         async def work(edit: Edit) -> int:
             found = await choose(edit, ids)
-            ordered = [entry for entry, _ in found.values() if entry.is_ordered]
+            ordered = [entry for entry in found if entry.is_ordered]
             for entry in ordered:
                 if self.state_of(entry) == "running":  # The next one would overtake it.
                     raise CannotChange(f"message {entry.id} is being delivered right now")
-            edit.delete(list(found))
+            edit.delete([entry.id for entry in found])
             new = [each.id for each in ordered if each.is_in_line]  # That removes their places.
             await _move_on(new, {entry.id for entry in ordered}, edit)
             return len(found)
@@ -169,27 +164,26 @@ class Outbox:
         }
 
 
-async def _existing(edit: Edit, ids: Sequence[str]) -> _Found:
-    found = await edit.read(ids, "last_error")
-    missing = [id_ for id_ in ids if id_ not in found]
-    if missing:
-        raise CannotChange(f"there is no message {missing[0]}; it may have been delivered")
-    return found
+async def _existing(edit: Edit, ids: Sequence[str]) -> list[Entry]:
+    """Read messages, and raise `CannotChange` if one is missing."""
+    found = await edit.read(ids, rows.WITH_ERROR)
+    for id_ in ids:
+        if id_ not in found:
+            raise CannotChange(f"there is no message {id_}; it may have been delivered")
+    return list(found.values())
 
 
-async def _revive(ids: Iterable[str], edit: Edit) -> int:
-    changes = [
-        _due_again(entry, more)
-        for entry, more in (await edit.read(ids, "last_error")).values()
-        if entry.lane == Lane.DEAD and OUTBOX.can_read(entry.format_version)
-    ]
-    edit.update(changes)
-    return len(changes)
+async def _still_dead(edit: Edit, ids: Sequence[str]) -> list[Entry]:
+    """Read the messages that are still dead. Someone may have retried one since it was listed."""
+    found = await edit.read(ids, rows.WITH_ERROR)
+    return [entry for entry in found.values() if entry.lane == Lane.DEAD]
 
 
-async def _still_dead(edit: Edit, ids: Sequence[str]) -> _Found:
-    """Read those that are still dead. Someone may have retried one since it was listed."""
-    return {id_: row for id_, row in (await edit.read(ids)).items() if row[0].lane == Lane.DEAD}
+async def _revive(ids: Sequence[str], edit: Edit) -> int:
+    """Make the dead messages among `ids` due, and return their number."""
+    dead = [each for each in await _still_dead(edit, ids) if OUTBOX.can_read(each.format_version)]
+    edit.update(list(map(_due_again, dead)))
+    return len(dead)
 
 
 async def _move_on(new: list[str], gone: set[str], edit: Edit) -> ordering.Moves:
@@ -199,11 +193,7 @@ async def _move_on(new: list[str], gone: set[str], edit: Edit) -> ordering.Moves
     return moves
 
 
-def _due_again(entry: Entry, more: list[Any]) -> rows.Row:
+def _due_again(entry: Entry) -> rows.Row:
     """Build the update that makes a message due. A dead one gets all its deliveries again."""
     deliveries = 0 if entry.lane == Lane.DEAD else entry.deliveries
-    return rows.changed(entry.id, wait=0, deliveries=deliveries, holder=None, last_error=more[0])
-
-
-def _parts(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
+    return rows.changed(entry.id, 0, deliveries, holder=None, last_error=entry.last_error)

@@ -71,7 +71,8 @@ class Message:
     started_at: float | None = None
     ended_at: float | None = None
     release: Release | None = None  # If it has ended without one, it was delivered.
-    thread_ended: Event | None = None  # Of a sync hook that has timed out.
+    has_timed_out: bool = False  # Whether the hook ran past its `timeout`.
+    thread_ended: Event | None = None  # The end of the thread of a sync hook that has timed out.
     overdue: Overdue | None = None
 
     @property
@@ -81,6 +82,11 @@ class Message:
     @property
     def is_delivered(self) -> bool:
         return self.ended_at is not None and self.release is None
+
+    @property
+    def moves_a_line(self) -> bool:
+        """Whether recording the delivery frees the next message with the same order key."""
+        return self.is_ordered and self.is_delivered
 
     @property
     def renew_at(self) -> float:
@@ -94,9 +100,6 @@ class Message:
         self.release = release  # First, since another thread reads it once it sees `ended_at`.
         self.ended_at = now
 
-    def timed_out(self, thread_ended: Event | None) -> None:
-        self.thread_ended = thread_ended
-
     def fail(self, now: float, release: Release) -> None:
         if self.is_ordered and self.thread_ended is not None:
             self.overdue = Overdue(self.thread_ended, release)
@@ -108,11 +111,11 @@ class Message:
 
         One whose hook had started waits out a lease, since that may have left work under way.
         """
-        if self.overdue is not None:
+        if self.has_ended or self.overdue is not None:
             return
-        if self.started_at is None and not self.has_ended:
+        if self.started_at is None:
             self.end(now, Release(0, self.number - 1))
-        elif not self.has_ended:
+        else:
             self.end(now, Release(self.durable.lease, self.number))
 
 

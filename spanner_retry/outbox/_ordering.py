@@ -54,7 +54,7 @@ def new_place(id_: str, key_hash: str, transaction: str, number: int) -> rows.Ro
     """
     return {
         "id": id_,
-        "format_version": PLACES.plain_format,
+        "format_version": PLACES.latest_format,
         "key_hash": key_hash,
         "queued_at": COMMIT_TIMESTAMP,
         "ordinal": f"{transaction}{number:08x}",
@@ -71,7 +71,7 @@ class _Line:
     blocks: int = 0  # 1 if it has held back a message since it was last empty. Only written.
     last_queued_at: datetime = rows.EPOCH
     last_ordinal: str = ""
-    format_version: int = LINES.plain_format
+    format_version: int = LINES.latest_format
 
     def has_admitted(self, place: Place) -> bool:
         return place.order <= (self.last_queued_at, self.last_ordinal)
@@ -148,7 +148,7 @@ class _Lines:
         await self._read_places(set(ids) - self._places.keys())
         keys = {place.key_hash for place in self._places.values()} - self._lines.keys()
         self._lines |= {key: _Line(key) for key in keys}
-        for row in await self._read(LINES.name, _LINE_COLUMNS, keys):
+        for row in await self._edit.read_rows(LINES, _LINE_COLUMNS, sorted(keys)):
             self._lines[row[0]] = line = _Line(*row)
             line.last_queued_at = rows.moment(line.last_queued_at)
             if not LINES.can_read(line.format_version):
@@ -183,8 +183,8 @@ class _Lines:
         found = await self._edit.read(sorted({*heads, *placeless, *[each.id for each in places]}))
         for place in places:
             if place.key_hash not in self._too_new:
-                self._link(place, found[place.id][0] if place.id in found else None)
-        for entry, _ in found.values():
+                self._link(place, found.get(place.id))
+        for entry in found.values():
             if entry.id in placeless and entry.is_in_line:  # It was copied here without its place.
                 self.freed[entry.id] = entry
         return set(filter(self._is_admitted, ids)), heads - found.keys()
@@ -195,7 +195,8 @@ class _Lines:
         await self.load(ids)
         heads = list(filter(self._is_a_head, ids))
         existing = await self._edit.read(heads)
-        gone = await self._remove_heads([id_ for id_ in heads if id_ not in existing])
+        new_heads = [self._remove(self._places[id_]) for id_ in heads if id_ not in existing]
+        gone = await self._free_or_find_gone([id_ for id_ in new_heads if id_ is not None])
         while gone:
             gone = await self._skip_discarded(gone)
 
@@ -212,21 +213,17 @@ class _Lines:
         while gone:
             head = self._remove(self._places[gone.pop()])
             if head in existing:
-                self.freed[head] = existing[head][0]
+                self.freed[head] = existing[head]
             elif head in ahead:
                 gone.append(head)
             elif head is not None:
                 unread.append(head)
         return await self._free_or_find_gone(unread)
 
-    async def _remove_heads(self, ids: list[str]) -> list[str]:
-        """Free the message after each. Returns those of them that no longer exist."""
-        heads = [self._remove(self._places[id_]) for id_ in ids]
-        return await self._free_or_find_gone([head for head in heads if head is not None])
-
     async def _free_or_find_gone(self, heads: list[str]) -> list[str]:
+        """Free the new heads that exist, and return the ids of the others."""
         existing = await self._edit.read(heads)
-        self.freed |= {id_: entry for id_, (entry, _) in existing.items()}
+        self.freed |= existing
         return [id_ for id_ in heads if id_ not in existing]
 
     async def _places_after(self, places: list[Place]) -> list[Place]:
@@ -297,8 +294,7 @@ class _Lines:
             ([key, rows.on_the_wire(line.last_queued_at), line.last_ordinal], [key, until])
             for key, line in sorted(lines.items())
         ]
-        where = {"index": IN_ORDER.name, "ranges": ranges, "limit": _MOST_ADMITTED}
-        return await self._read_places([], **where)
+        return await self._read_places([], index=IN_ORDER.name, ranges=ranges, limit=_MOST_ADMITTED)
 
     async def _start_again_if_damaged(self, keys: set[str]) -> None:
         """Rebuild damaged lines.
@@ -312,16 +308,11 @@ class _Lines:
                 self._lines[line.key_hash] = _Line(line.key_hash)
 
     async def _read_places(self, ids: Iterable[str], **where: Any) -> list[Place]:
-        places = list(map(Place.of, await self._read(PLACES.name, Place._fields, ids, **where)))
+        found = await self._edit.read_rows(PLACES, Place._fields, sorted(ids), **where)
+        places = list(map(Place.of, found))
         self._places |= {place.id: place for place in places}
         self._too_new |= {p.key_hash for p in places if not PLACES.can_read(p.format_version)}
         return places
-
-    async def _read(
-        self, table: str, columns: Sequence[str], keys: Iterable[str], **where: Any
-    ) -> list[list[Any]]:
-        edit = self._edit
-        return await own_rows.read_in(edit.driver, edit.txn, table, columns, sorted(keys), **where)
 
 
 async def places_of(store: Store, key_hash: str) -> list[Place]:
@@ -329,12 +320,11 @@ async def places_of(store: Store, key_hash: str) -> list[Place]:
     places: list[Place] = []
     after = [key_hash, rows.on_the_wire(rows.EPOCH)]
     while True:
-        where = {"index": IN_ORDER.name, "ranges": [(after, [key_hash])], "limit": PAGE}
-        page = list(map(Place.of, await store.read(PLACES, Place._fields, [], **where)))
-        places += page
+        page, _ = await store.read_ranges(PLACES, Place._fields, [(after, [key_hash])], PAGE)
+        places += map(Place.of, page)
         if len(page) < PAGE:
             return places
-        after = [key_hash, rows.on_the_wire(page[-1].queued_at), page[-1].ordinal]
+        after = [key_hash, rows.on_the_wire(places[-1].queued_at), places[-1].ordinal]
 
 
 async def is_stuck(store: Store, key_hash: str, first: Entry) -> bool:
@@ -349,9 +339,8 @@ async def is_stuck(store: Store, key_hash: str, first: Entry) -> bool:
 
 async def blockers(store: Store, entries: Iterable[Entry]) -> dict[str, str]:
     """For each of those that is behind another of them, the id of the first with its key."""
-    ids, places = [entry.id for entry in entries if entry.is_ordered], list[Place]()
-    for start in range(0, len(ids), PAGE):
-        places += map(Place.of, await store.read(PLACES, Place._fields, ids[start : start + PAGE]))
+    ids = [entry.id for entry in entries if entry.is_ordered]
+    places = list(map(Place.of, await store.read(PLACES, Place._fields, ids)))
     heads: dict[str, str] = {}
     for place in sorted(places, key=lambda place: place.order):
         heads.setdefault(place.key_hash, place.id)

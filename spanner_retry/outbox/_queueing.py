@@ -20,6 +20,7 @@ from . import _rows as rows
 from ._holder import wake_relays_of
 from ._messages import Durable, Message, encode_call
 from ._rows import OUTBOX, PLACES
+from ._telemetry import count_stored
 
 T = TypeVar("T")
 
@@ -165,7 +166,7 @@ class _NewRows(AttemptParticipant):
         may_be_stored = outcome_of(attempt).ending in (Ending.COMMITTED, Ending.UNKNOWN)
         stored, self.rows = self.rows, []
         if stored and may_be_stored:
-            self._telemetry.messages_stored(len(stored))
+            count_stored(self._telemetry, len(stored))
             if [row for row in stored if not row["deliveries"]]:
                 wake_relays_of(attempt.database)
 

@@ -42,8 +42,7 @@ OUTBOX = Table(
         Column("holder", "text", 64, is_nullable=True),
         Column("last_error", "text", is_nullable=True),
     ),
-    plain_format=PLAIN_FORMAT,
-    readable_formats=frozenset({1, 2, 3, 4, PLAIN_FORMAT, ORDERED_FORMAT}),
+    latest_format=ORDERED_FORMAT,
     indexes=(BY_TIME,),
 )
 
@@ -54,8 +53,6 @@ FLOORS = Table(
         Column("format_version", "integer"),
         Column("empty_until", "timestamp"),
     ),
-    plain_format=1,
-    readable_formats=frozenset({1}),
     expiry=Expiry("empty_until", 30),
 )
 
@@ -75,8 +72,6 @@ PLACES = Table(
         Column("ordinal", "text", 40),
         Column("next_id", "text", 32, is_nullable=True),
     ),
-    plain_format=1,
-    readable_formats=frozenset({1}),
     indexes=(IN_ORDER,),
 )
 
@@ -94,8 +89,6 @@ LINES = Table(
         Column("last_ordinal", "text", 40),
         Column("emptied_at", "commit timestamp", is_nullable=True),
     ),
-    plain_format=1,
-    readable_formats=frozenset({1}),
     expiry=Expiry("emptied_at", 7),
     indexes=(BLOCKING,),
 )
@@ -127,7 +120,7 @@ DELAY = timedelta(seconds=5)
 
 
 class Entry(NamedTuple):
-    """A row of the index, whose key is the first five fields."""
+    """A message's row. The first five fields are its key in the index."""
 
     lane: int
     shard: int
@@ -140,13 +133,17 @@ class Entry(NamedTuple):
     wait_ms: int
     deliveries: int
     holder: str | None
+    # The index lacks these columns, so they have their defaults unless a read asked for them.
+    last_error: str | None = None
+    arguments: str = ""
+    traceparent: str | None = None
 
     @classmethod
     def of(cls, row: Sequence[Any]) -> "Entry":
-        """Read a row from the wire or from the client. Further columns are ignored."""
-        lane, shard, due_at, written_at, id_, version, name, size, wait, count, holder, *_ = row
+        """Build an entry from a row, as the wire or the client gives it."""
+        lane, shard, due_at, written_at, id_, version, name, size, wait, count, *texts = row
         key = int(lane), int(shard), due_at and moment(due_at), moment(written_at), id_
-        return cls(*key, int(version), name, int(size), int(wait), int(count), holder)
+        return cls(*key, int(version), name, int(size), int(wait), int(count), *texts)
 
     @property
     def is_ordered(self) -> bool:
@@ -172,11 +169,17 @@ class Entry(NamedTuple):
         return self.written_at + DELAY if self.lane == Lane.DELAYED else self.written_at
 
 
+# The columns that a read can ask for.
+ALL_COLUMNS = Entry._fields
+INDEXED = ALL_COLUMNS[: ALL_COLUMNS.index("last_error")]
+WITH_ERROR = *INDEXED, "last_error"
+
+
 def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: float = 0) -> Row:
     """Build the row of a new message, which nobody holds."""
     return {
         "id": id_,
-        "format_version": OUTBOX.plain_format,
+        "format_version": PLAIN_FORMAT,
         "name": name,
         "arguments": arguments,
         "arguments_size": len(arguments),
@@ -209,6 +212,7 @@ def changed(
 
 
 def dead(id_: str, deliveries: int, last_error: str) -> Row:
+    """Build the update that makes a message dead."""
     return changed(id_, wait=None, deliveries=deliveries, holder=None, last_error=last_error)
 
 

@@ -23,15 +23,14 @@ from .._stored.tables import Table
 from ..errors import SpannerRetryError
 from ..policy import RetryPolicy
 from . import _rows as rows
-from ._rows import BY_TIME, FLOORS, OUTBOX, Entry, Lane
+from ._rows import BY_TIME, FLOORS, INDEXED, OUTBOX, Entry, Lane
 
 T = TypeVar("T")
 
 FAILURES = GoogleAPIError, GoogleAuthError, SpannerRetryError
 LONGEST_REQUEST = 5.0
 _MOST_IN_A_REPLY = 3 << 20  # Bytes of arguments. A channel may refuse a reply of over 4 MiB.
-_MOST_ROWS_IN_A_REPLY = 200
-_DETAILS = "last_error", "arguments", "traceparent"
+PAGE = 200  # The most rows that one read asks for.
 _TAG = "spanner_retry.outbox"
 _FLOOR = "outbox"
 
@@ -45,36 +44,37 @@ class Store:
         self.driver = driver
         self._dialect = ""
 
-    async def read(
-        self, table: Table, columns: Sequence[str], keys: Iterable[str], **where: Any
-    ) -> list[Any]:
-        return (await self._read(table.name, columns, list(keys), **where))[0]
+    async def read(self, table: Table, columns: Sequence[str], keys: Sequence[str]) -> list[Any]:
+        """Read rows by their keys, a page at a time."""
+        found = []
+        for page in pages_of(keys):
+            found += (await self._read(table, columns, page))[0]
+        return found
 
     async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
         """Those of the rows that still exist, and the server's time."""
         wanted = list(ids)
         if not wanted:
             return [], (await self.floor_and_time())[1]
-        found, now = await self._read(OUTBOX.name, Entry._fields, wanted)
-        return list(map(Entry.of, found)), rows.moment(now)
+        found, now = await self._read(OUTBOX, INDEXED, wanted)
+        return list(map(Entry.of, found)), now
 
-    async def read_index(
-        self, ranges: Sequence[own_rows.KeyRange], limit: int
-    ) -> tuple[list[Entry], datetime]:
-        """The rows, and the time as of which they were read."""
-        where = {"index": BY_TIME.name, "ranges": ranges, "limit": limit}
-        found, now = await self._read(OUTBOX.name, Entry._fields, [], **where)
-        return list(map(Entry.of, found)), rows.moment(now)
+    async def read_ranges(
+        self, table: Table, columns: Sequence[str], ranges: Sequence[KeyRange], limit: int
+    ) -> tuple[list[Any], datetime]:
+        """Read ranges of a table's one index, and return the rows with the server's time."""
+        [index] = table.indexes
+        return await self._read(table, columns, [], index=index.name, ranges=ranges, limit=limit)
 
     async def floor_and_time(self) -> tuple[datetime, datetime]:
         """A time up to which the polled lanes hold no message, and the server's time."""
-        found, now = await self._read(FLOORS.name, FLOORS.column_names, [_FLOOR])
+        found, now = await self._read(FLOORS, FLOORS.column_names, [_FLOOR])
         floors = [rows.moment(at) for _, format_, at in found if FLOORS.can_read(format_)]
-        return max([rows.EPOCH, *floors]), rows.moment(now)
+        return max([rows.EPOCH, *floors]), now
 
     async def save_floor(self, floor: datetime) -> None:
         """Store a floor. It stays true for good, so relays may overwrite each other's."""
-        row = _FLOOR, FLOORS.plain_format, rows.on_the_wire(floor)
+        row = _FLOOR, FLOORS.latest_format, rows.on_the_wire(floor)
         await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
     async def count_dead(self) -> int:
@@ -102,8 +102,9 @@ class Store:
             raise call.outcome.error
         return cast(T, call.outcome.result)
 
-    async def _read(self, *args: Any, **where: Any) -> tuple[list[Any], datetime]:
-        return await self._send(own_rows.read_strongly, *args, **where)
+    async def _read(self, table: Table, *args: Any, **where: Any) -> tuple[list[Any], datetime]:
+        found, now = await self._send(own_rows.read_strongly, table.name, *args, **where)
+        return found, rows.moment(now)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         sender = sender_for(self.database, self.driver, self._options())
@@ -126,28 +127,26 @@ class Edit:
     txn: Any
     driver: Driver
     _deleted: set[str] = dataclasses.field(default_factory=set)
-    _whole: dict[str, tuple[Entry, list[Any]] | None] = dataclasses.field(default_factory=dict)
+    _read_ahead: dict[str, Entry | None] = dataclasses.field(default_factory=dict)
 
-    async def read(self, ids: Iterable[str], *more: str) -> dict[str, tuple[Entry, list[Any]]]:
-        """By id, each row that still exists, with the values of its `more` columns."""
+    async def read(self, ids: Iterable[str], columns: Sequence[str] = INDEXED) -> dict[str, Entry]:
+        """Read messages, and return by id each one that still exists."""
         wanted = [id_ for id_ in ids if id_ not in self._deleted]
-        unknown = [id_ for id_ in wanted if id_ not in self._whole]
-        count, columns = len(Entry._fields), (*Entry._fields, *more)
-        found = {}
-        for row in await own_rows.read_in(self.driver, self.txn, OUTBOX.name, columns, unknown):
-            entry = Entry.of(row)
-            found[entry.id] = entry, row[count:]
-        for id_ in wanted:
-            known = self._whole.get(id_)
-            if known:
-                entry, details = known
-                found[id_] = entry, [details[_DETAILS.index(name)] for name in more]
-        return found
+        unread = [id_ for id_ in wanted if id_ not in self._read_ahead]
+        found = await self.read_rows(OUTBOX, columns, unread)
+        entries = [*map(Entry.of, found), *map(self._read_ahead.get, wanted)]
+        return {entry.id: entry for entry in entries if entry is not None}
 
     async def read_ahead(self, ids: Sequence[str]) -> None:
-        """Read two or three rows whole, so that no later read of them needs a request."""
-        found = await self.read(ids, *_DETAILS)
-        self._whole |= {id_: found.get(id_) for id_ in ids}
+        """Read two or three messages whole, so that no later read of them needs a request."""
+        found = await self.read(ids, rows.ALL_COLUMNS)
+        self._read_ahead |= {id_: found.get(id_) for id_ in ids}
+
+    async def read_rows(
+        self, table: Table, columns: Sequence[str], keys: Iterable[str], **where: Any
+    ) -> list[list[Any]]:
+        """Read rows of any table of the outbox, with locks."""
+        return await own_rows.read_in(self.driver, self.txn, table.name, columns, keys, **where)
 
     def update(self, changes: Sequence[rows.Row]) -> None:
         """Buffer updates of messages, which must all have the same columns."""
@@ -159,13 +158,18 @@ class Edit:
         own_rows.delete_in(self.txn, OUTBOX.name, ids)
 
 
+def pages_of(ids: Sequence[str]) -> list[Sequence[str]]:
+    """Split ids into groups that one read or one transaction can take."""
+    return [ids[start : start + PAGE] for start in range(0, len(ids), PAGE)]
+
+
 def parts_by_size(entries: Iterable[Entry]) -> Iterator[Sequence[Entry]]:
     """Groups of messages whose arguments fit into one reply."""
     part: list[Entry] = []
     total = 0
     for entry in entries:
         size = min(4 * entry.arguments_size, MOST_BYTES)  # A character takes up to four bytes.
-        if total + size > _MOST_IN_A_REPLY or len(part) == _MOST_ROWS_IN_A_REPLY:
+        if total + size > _MOST_IN_A_REPLY or len(part) == PAGE:
             yield part
             part, total = [], 0
         part.append(entry)
@@ -177,7 +181,6 @@ def parts_by_size(entries: Iterable[Entry]) -> Iterator[Sequence[Entry]]:
 # Reading a span of time in the index, in every shard, with no locks.
 
 
-PAGE = 200
 TICK = timedelta(microseconds=1)
 _POLLED = Lane.PROMPT, Lane.DELAYED, Lane.BY_DUE_TIME
 
@@ -209,13 +212,15 @@ class Scan:
             wanted = [each for each in wanted if each[1] == shard]
         if not wanted:
             return []
-        entries, read_at = await store.read_index([self._unread[each] for each in wanted], size)
+        ranges = [self._unread[each] for each in wanted]
+        found, read_at = await store.read_ranges(OUTBOX, INDEXED, ranges, size)
+        entries = list(map(Entry.of, found))
         self.seen_until = min(self.seen_until, read_at)
         if len(entries) == size:
             last = entries[-1]
-            place = last.lane, last.shard
-            wanted = wanted[: wanted.index(place)]
-            self._unread[place] = _key_of(last), self._unread[place][1]
+            position = last.lane, last.shard
+            wanted = wanted[: wanted.index(position)]
+            self._unread[position] = _key_of(last), self._unread[position][1]
             self._is_backlog = True
         for each in wanted:
             del self._unread[each]
@@ -231,14 +236,15 @@ async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry 
     while after < until:
         ranges = _ranges(after, until, _POLLED)
         passed = (-1, -1) if found is None else (found.lane, found.shard)
-        ahead = [each for place, each in ranges.items() if place > passed]
+        ahead = [each for position, each in ranges.items() if position > passed]
         if not ahead:
             break
-        older, read_at = await store.read_index(ahead, 1)
+        older, read_at = await store.read_ranges(OUTBOX, INDEXED, ahead, 1)
         seen_until = min(seen_until, read_at)
         if not older:
             break
-        found, until = older[0], older[0].polled_at - TICK
+        found = Entry.of(older[0])
+        until = found.polled_at - TICK
     return found, min(until, seen_until)
 
 

@@ -1,21 +1,56 @@
 """What durable hooks report, in a call and in a relay."""
 
+import functools
 import logging
+from typing import Any
 
 from opentelemetry.trace import SpanKind, TracerProvider
 
 from .._core.runtime.callables import short_name
 from .._core.runtime.interruptions import ignoring
 from .._core.telemetry import logs, metrics
+from .._core.telemetry.report import Telemetry
 from .._core.telemetry.spans import Span, tracer_for
 from ..errors import TransactionUsageError
-from ._rows import FLOORS, LINES, OUTBOX, PLACES
+from ._messages import Message
+from ._rows import FLOORS, LINES, OUTBOX, PLACES, Entry
 
 _NAME = "spanner_retry.outbox.name"
 _OUTCOME = "spanner_retry.outcome"
 _MESSAGE = "message %(message_id)s (%(hook)s)"
 _DEAD = "is dead, and is kept for `spanner-retry outbox retry`"
 _MOST_WARNINGS = 100
+
+OLDEST_DUE = "spanner_retry.outbox.oldest_due.age"
+DEAD_MESSAGES = "spanner_retry.outbox.dead"
+RELAY_HEALTH = "spanner_retry.outbox.relay.healthy"
+
+
+class _Instruments:
+    """The outbox's counters and gauges, on the provider that has the core's instruments."""
+
+    def __init__(self, core: metrics.Instruments) -> None:
+        self.messages = core.counter("outbox.messages", "Messages that commits stored", "{message}")
+        self.deliveries = core.counter("outbox.deliveries", "Runs of durable hooks", "{delivery}")
+        core.gauge(OLDEST_DUE, "How long a due message has waited", "s")
+        core.gauge(DEAD_MESSAGES, "Messages that are out of deliveries", "{message}")
+        core.gauge(RELAY_HEALTH, "1 if a relay is healthy, and 0 if all are not", "{state}")
+
+
+_instruments_beside = functools.lru_cache(maxsize=1)(_Instruments)
+
+
+def instruments() -> _Instruments | None:
+    """Return the outbox's instruments, or `None` while no provider records metrics."""
+    core = metrics.instruments()
+    with ignoring(Exception):  # A broken provider must not change an outcome.
+        return None if core is None else _instruments_beside(core)
+    return None
+
+
+def count_stored(call: Telemetry, count: int) -> None:
+    """Count the messages that a call's commit stored, with the attributes of that call."""
+    call.measure(lambda core: _instruments_beside(core).messages.add, count)
 
 
 class OutboxTelemetry:
@@ -30,8 +65,9 @@ class OutboxTelemetry:
         self._common = {"db.system.name": "gcp.spanner", "db.namespace": database}
         self._warned: set[str] = set()
 
-    def delivery(self, name: str, message_id: str, number: int, traceparent: str | None) -> Span:
+    def delivery(self, message: Message) -> Span:
         """Start the span of a delivery, with a link to the call that queued its message."""
+        name = message.durable.name
         attributes = {
             **self._common,
             _NAME: name,
@@ -39,51 +75,34 @@ class OutboxTelemetry:
             "messaging.operation.name": "deliver",
             "messaging.operation.type": "process",
             "messaging.destination.name": name,
-            "messaging.message.id": message_id,
-            "spanner_retry.outbox.delivery": number,
+            "messaging.message.id": message.id,
+            "spanner_retry.outbox.delivery": message.number,
         }
         tracer = tracer_for(self._provider)
-        return Span(tracer, f"deliver {name}", attributes, SpanKind.CONSUMER, traceparent)
+        return Span(tracer, f"deliver {name}", attributes, SpanKind.CONSUMER, message.traceparent)
 
-    def delivered(self, span: Span, name: str) -> None:
-        span.set({_OUTCOME: "delivered"})
-        self._count(name, "delivered")
+    def delivered(self, span: Span, message: Message) -> None:
+        self._ended(span, message, "delivered", None)
 
-    def postponed(self, span: Span, name: str, delay: float) -> None:
-        span.set({_OUTCOME: "postponed", "spanner_retry.delay": delay})
-        self._count(name, "postponed")
+    def postponed(self, span: Span, message: Message, delay: float) -> None:
+        self._ended(span, message, "postponed", delay)
 
     def failed(
-        self,
-        span: Span,
-        name: str,
-        message_id: str,
-        number: int,
-        error: BaseException,
-        delay: float | None,
+        self, span: Span, message: Message, error: BaseException, delay: float | None
     ) -> None:
         """Report a failed delivery. With no `delay`, the message is dead."""
-        outcome = "dead" if delay is None else "failed"
         span.fail(error, with_message=self._shows_messages)
-        span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
-        self._count(name, outcome)
+        self._ended(span, message, "dead" if delay is None else "failed", delay)
         sequel = f"it {_DEAD}" if delay is None else "a relay tries again in %(delay).1f s"
-        logs.log(
-            logging.ERROR if delay is None else logging.WARNING,
-            f"{_MESSAGE}: delivery %(delivery)d raised %(error_type)s; {sequel}",
-            error,
-            with_traceback=True,
-            with_message=self._shows_messages,
-            hook=name,
-            message_id=short_name(message_id),
-            delivery=number,
-            delay=delay,
-        )
+        level = logging.ERROR if delay is None else logging.WARNING
+        text = f"{_MESSAGE}: delivery %(delivery)d raised %(error_type)s; {sequel}"
+        fields = {**_fields_of(message), "delivery": message.number, "delay": delay}
+        self._log(level, text, error, with_traceback=True, **fields)
 
-    def marked_dead(self, name: str, message_id: str) -> None:
-        self._count(name, "dead")
-        message = f"{_MESSAGE}: its last delivery never reported back; it {_DEAD}"
-        logs.log(logging.ERROR, message, hook=name, message_id=short_name(message_id))
+    def marked_dead(self, entry: Entry) -> None:
+        self._count(entry.name, "dead")
+        text = f"{_MESSAGE}: its last delivery never reported back; it {_DEAD}"
+        logs.log(logging.ERROR, text, hook=entry.name, message_id=short_name(entry.id))
 
     def skipped(self, name: str, format_version: int) -> None:
         name = short_name(name)
@@ -96,20 +115,20 @@ class OutboxTelemetry:
             )
             logs.log(logging.WARNING, message, hook=name, format_version=format_version)
 
-    def lease_lost(self, name: str, message_id: str) -> None:
-        message = f"{_MESSAGE} is no longer leased to this process, and may run twice"
-        logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
+    def lease_lost(self, message: Message) -> None:
+        text = f"{_MESSAGE} is no longer leased to this process, and may run twice"
+        logs.log(logging.WARNING, text, **_fields_of(message))
 
-    def lease_ran_short(self, name: str, message_id: str) -> None:
-        message = f"{_MESSAGE} was not started, because too little of its lease was left"
-        logs.log(logging.WARNING, message, hook=name, message_id=short_name(message_id))
+    def lease_ran_short(self, message: Message) -> None:
+        text = f"{_MESSAGE} was not started, because too little of its lease was left"
+        logs.log(logging.WARNING, text, **_fields_of(message))
 
     def unreachable(self, error: BaseException | None) -> None:
         message = (
             "the outbox could not be read or updated (%(error_type)s); no message is lost, but "
             "one that was delivered may be delivered again"
         )
-        logs.log(logging.WARNING, message, error, with_message=self._shows_messages)
+        self._log(logging.WARNING, message, error)
 
     def denied(self, error: BaseException, *, needs_order: bool) -> None:
         """Log the grants that the role needs, since Spanner's own message is withheld."""
@@ -120,15 +139,12 @@ class OutboxTelemetry:
         )
         waiting = "ordered messages" if needs_order else "messages"
         tables = " and ".join([table.name for table in needed])
-        shows = self._shows_messages
-        logs.log(
-            logging.WARNING, message, error, with_message=shows, waiting=waiting, tables=tables
-        )
+        self._log(logging.WARNING, message, error, waiting=waiting, tables=tables)
 
-    def unhandled(self, name: str, message_id: str, error: BaseException) -> None:
-        message = f"{_MESSAGE}: its delivery broke off with %(error_type)s, and counts as failed"
+    def unhandled(self, message: Message, error: BaseException) -> None:
+        text = f"{_MESSAGE}: its delivery broke off with %(error_type)s, and counts as failed"
         with ignoring(Exception):
-            logs.log(logging.ERROR, message, error, hook=name, message_id=short_name(message_id))
+            logs.log(logging.ERROR, text, error, **_fields_of(message))
 
     def relay_failed(self, error: BaseException) -> None:
         """Log that the relay has stopped, since its caller may not look until it shuts down."""
@@ -144,9 +160,21 @@ class OutboxTelemetry:
     def _shows_messages(self) -> bool:
         return logs.messages_by_default if self._error_messages is None else self._error_messages
 
+    def _log(self, level: int, text: str, error: BaseException | None, **fields: Any) -> None:
+        logs.log(level, text, error, with_message=self._shows_messages, **fields)
+
+    def _ended(self, span: Span, message: Message, outcome: str, delay: float | None) -> None:
+        span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
+        self._count(message.durable.name, outcome)
+
     def _count(self, name: str, outcome: str) -> None:
-        instruments = metrics.instruments()
-        if instruments is not None:
+        recording = instruments()
+        if recording is not None:
             with ignoring(Exception):  # A broken provider must not change an outcome.
                 attributes = {**self._common, _NAME: metrics.bounded(name), _OUTCOME: outcome}
-                instruments.deliveries.add(1, attributes)
+                recording.deliveries.add(1, attributes)
+
+
+def _fields_of(message: Message) -> dict[str, Any]:
+    """Return the fields by which a log record names a message."""
+    return {"hook": message.durable.name, "message_id": short_name(message.id)}

@@ -174,8 +174,8 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
         key = lane, rng.choice([0, 1, 9, 15]), moment() if lane == 2 else None, moment()
         entries.append(rows.Entry(*key, f"{number:032x}", 1, "a", 0, 0, 0, None))
     with direct.batch() as batch:
-        columns = *rows.Entry._fields, "arguments", "created_at"
-        batch.insert("spanner_retry_outbox", columns, [[*each, "", start] for each in entries])
+        columns = *rows.INDEXED, "arguments", "created_at"
+        batch.insert("spanner_retry_outbox", columns, [[*each[: len(rows.INDEXED)], "", start] for each in entries])
 
     for _ in range(8):
         after, until = sorted([moment(), moment()])

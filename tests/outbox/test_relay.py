@@ -235,7 +235,7 @@ def test_it_rides_out_an_outage_without_spinning(threads_bank):
         bank.faults.outage(seconds=1.5)
         mail.queue(bank.direct, "bob")
         time.sleep(1.4)
-        assert len(bank.wire()) < 30  # Its loop and its survey each back off.
+        assert len(bank.wire()) < 30  # Its loop and its measurements each back off.
         eventually(lambda: mail.sent)
 
 

@@ -112,7 +112,7 @@ class History:
         if new["written_at"] == at and new["lane"] == Lane.PROMPT:
             # Another relay would mostly make up for one that skips a message, so we look inside.
             for run in (run for process in self._world.processes for run in process.relays):
-                passed = microseconds(max(run._poller.cursor, run.surveyor.floor))
+                passed = microseconds(max(run._poller.cursor, run.measurer.floor))
                 self.require(passed < at, "A message landed behind a cursor or a floor", new)
         if new["holder"] not in (None, IN_LINE):
             self._holders.setdefault(new["holder"], sender)

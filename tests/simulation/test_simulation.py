@@ -11,7 +11,7 @@ from spanner_retry.idempotency import _settling as settling
 from spanner_retry.outbox import _holder as holder
 from spanner_retry.outbox import _ordering as ordering
 from spanner_retry.outbox._messages import Message
-from spanner_retry.outbox._relay import polling as survey
+from spanner_retry.outbox._relay import polling
 
 from ..harness import ROOT, mostly_long
 from .run import simulate
@@ -85,13 +85,13 @@ def the_lease_is_not_checked(patch):
 
 
 def the_floor_is_too_high(patch):
-    oldest = survey.oldest
+    oldest = polling.oldest
 
     async def past_the_oldest(*args):
         found, empty_until = await oldest(*args)
         return found, found.polled_at if found else empty_until
 
-    patch.setattr(survey, "oldest", past_the_oldest)
+    patch.setattr(polling, "oldest", past_the_oldest)
 
 
 def a_line_admits_in_any_order(patch):

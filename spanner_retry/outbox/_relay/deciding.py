@@ -24,7 +24,7 @@ _SUSPECT_ALONE = 5.0  # Then the next may start. It doubles with each delivery.
 _LOOK_AHEAD_AFTER = 1.0  # For which the cursor has to be behind.
 _LOOK_AHEAD_PAUSE = 0.25  # Between pages, while reading them would slow quick hooks down.
 _QUICK = 50  # Hooks that finish within `_SECONDS_AHEAD`.
-_POLLS_PER_SURVEY = 5
+_POLLS_PER_MEASUREMENT = 5
 _SAVE_FLOOR_EVERY = 60.0
 _SHORTEST_HEARTBEAT = 2.0
 _LONGEST_SILENCE = 10.0  # Beyond a heartbeat, after which a relay is not healthy.
@@ -46,8 +46,7 @@ class Write:
     def work(self) -> dict[str, Kind]:
         """The messages that it is for, by id."""
         work = dict.fromkeys([*self.plan.to_write, *[each.id for each in self.held]], Kind.PLAIN)
-        finished = [each.id for each in self.held if each.is_ordered and each.is_delivered]
-        ordered = [*finished, *self.plan.to_admit]
+        ordered = [*[each.id for each in self.held if each.moves_a_line], *self.plan.to_admit]
         return work | dict.fromkeys(ordered, Kind.ORDERED)
 
 
@@ -56,7 +55,7 @@ class Chore(enum.Enum):
 
     POLL = enum.auto()  # Read the next page of the index.
     REFRESH = enum.auto()  # Read the backlog again. That also shows that the database is there.
-    SURVEY = enum.auto()  # Start measuring the gauges, in the background.
+    MEASURE = enum.auto()  # Start measuring the gauges, in the background.
     SAVE_FLOOR = enum.auto()
     FINISH = enum.auto()
 
@@ -175,13 +174,9 @@ def _write(
     def kind_if(moves_a_line: bool) -> Kind:
         return Kind.ORDERED if moves_a_line else Kind.PLAIN
 
-    held = [
-        each
-        for each in state.held.values()
-        if takes(each.id, kind_if(each.is_ordered and each.is_delivered))
-    ]
+    held = [each for each in state.held.values() if takes(each.id, kind_if(each.moves_a_line))]
     plan, ended = Plan(), [each for each in held if each.has_ended]
-    frees_another = [each for each in ended if each.is_ordered and each.is_delivered]
+    frees_another = [each for each in ended if each.moves_a_line]
     if state.stop_by is None:
         entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
         if state.refresh_at > now and (entries or frees_another):
@@ -285,8 +280,8 @@ def _upkeep(state: State) -> list[tuple[float, Step]]:
     """Say when to measure the gauges and save the floor. A drain does both once, at its end."""
     if state.settings.drains or state.reached_at is None:
         return []
-    surveyed_at = state.last_taken.get(Chore.SURVEY, -math.inf)
+    measured_at = state.last_taken.get(Chore.MEASURE, -math.inf)
     return [
-        (surveyed_at + _POLLS_PER_SURVEY * state.settings.poll_interval, Chore.SURVEY),
+        (measured_at + _POLLS_PER_MEASUREMENT * state.settings.poll_interval, Chore.MEASURE),
         (state.last_taken.get(Chore.SAVE_FLOOR, -math.inf) + _SAVE_FLOOR_EVERY, Chore.SAVE_FLOOR),
     ]

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
 from .. import _ordering as ordering
 from .. import _rows as rows
@@ -171,7 +170,7 @@ async def carry_out(
     done = Done(admitted=moves.admitted)
     freed = {entry.id: entry for entry in moves.freed}
     doubted = await edit.read(sorted(in_doubt - freed.keys() - plan.to_claim.keys()))
-    freed |= {id_: entry for id_, (entry, _) in doubted.items() if entry.holder == holder}
+    freed |= {id_: entry for id_, entry in doubted.items() if entry.holder == holder}
     in_doubt.update(freed)
 
     heads = [entry._replace(holder=None, deliveries=0, wait_ms=0) for entry in freed.values()]
@@ -194,8 +193,9 @@ async def carry_out(
 
 
 async def _unchanged(polled: Mapping[str, Entry], edit: Edit) -> list[Entry]:
-    found = [entry for entry, _ in (await edit.read(polled)).values()]
-    return [entry for entry in found if entry.written_at == polled[entry.id].written_at]
+    """Read the polled rows again, and return each that has not been written since."""
+    found = await edit.read(polled)
+    return [entry for entry in found.values() if entry.written_at == polled[entry.id].written_at]
 
 
 async def _claim(
@@ -203,22 +203,21 @@ async def _claim(
 ) -> list[Message]:
     """Lease each of those rows that is still as it was polled, and return their messages."""
     claimed, changes = [], []
-    found: dict[str, tuple[Entry, list[Any]]] = {}
+    found: dict[str, Entry] = {}
     for part in parts_by_size(wanted.values()):
-        ids = [entry.id for entry in part]
-        found |= await edit.read(ids, "last_error", "arguments", "traceparent")
+        found |= await edit.read([entry.id for entry in part], rows.ALL_COLUMNS)
     for id_, polled in wanted.items():
         if id_ not in found:
             continue
-        entry, [last_error, arguments, traceparent] = found[id_]
+        entry = found[id_]
         is_ours_already = entry.holder == holder  # By a Commit whose answer never came.
         if entry.written_at == polled.written_at or is_ours_already:
             durable, number = known[polled.name], polled.deliveries + 1
-            message = Message(id_, durable, arguments, traceparent, number)
+            message = Message(id_, durable, entry.arguments, entry.traceparent, number)
             message.previous_delay = polled.wait if polled.deliveries and not polled.holder else 0
             message.is_ordered = polled.is_ordered
             message.is_suspect = is_suspect(polled, durable)
             claimed.append(message)
-            changes.append(rows.changed(id_, durable.lease, number, holder, last_error))
+            changes.append(rows.changed(id_, durable.lease, number, holder, entry.last_error))
     edit.update(changes)
     return claimed

@@ -12,7 +12,7 @@ from ..._core.telemetry import metrics
 from .. import _rows as rows
 from .._rows import Entry
 from .._store import FAILURES, TICK, Scan, Store, oldest
-from .._telemetry import OutboxTelemetry
+from .._telemetry import DEAD_MESSAGES, OLDEST_DUE, RELAY_HEALTH, OutboxTelemetry, instruments
 
 T = TypeVar("T")
 
@@ -106,14 +106,14 @@ class Poller:
 _LONGEST_COUNT = 30.0
 
 
-class Surveyor:
+class Measurer:
     """Measures a relay's gauges, and finds the floor.
 
     Each measurement runs in the background, by itself, so a slow one holds up nothing else.
     """
 
     def __init__(self, database: object, driver: Driver, telemetry: OutboxTelemetry) -> None:
-        self.database = telemetry.database
+        self._database = telemetry.database
         self.floor = self.saved_floor = rows.EPOCH
         self.is_healthy: Callable[[], bool] | None = None
         self._store = Store(database, driver)
@@ -124,26 +124,26 @@ class Surveyor:
         self._jobs: dict[str, Job] = {}
         self._window = ScanWindow()
         self._is_closed = False
-        metrics.add_gauge_source(self, Surveyor._read_gauge)
+        metrics.add_gauge_source(self, Measurer._read_gauge)
 
     def _read_gauge(self, name: str) -> metrics.Readings:
         is_healthy, value = self.is_healthy, self._values.get(name)
-        if name == metrics.RELAY_HEALTH and is_healthy is not None:
-            return [(self.database, int(is_healthy()))]
-        return [] if self._is_closed or value is None else [(self.database, value)]
+        if name == RELAY_HEALTH and is_healthy is not None:
+            return [(self._database, int(is_healthy()))]
+        return [] if self._is_closed or value is None else [(self._database, value)]
 
     def start(self, oldest_polled: datetime | None) -> None:
         """Start the measurements in the background.
 
         `oldest_polled` is when the oldest row in the relay's backlog became due.
         """
-        self._start(metrics.OLDEST_DUE, lambda: self._raise_the_floor(oldest_polled))
-        if metrics.instruments() is not None:
-            self._start(metrics.DEAD, self._counting_store.count_dead)
+        self._start(OLDEST_DUE, lambda: self._raise_the_floor(oldest_polled))
+        if instruments() is not None:
+            self._start(DEAD_MESSAGES, self._counting_store.count_dead)
 
-    async def wait(self, timeout: float | None) -> None:
+    async def wait(self) -> None:
         for job in self._jobs.values():
-            await job.join(timeout)
+            await job.join(None)
 
     def close(self) -> None:
         self._is_closed, self.is_healthy = True, None

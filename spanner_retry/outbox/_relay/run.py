@@ -20,20 +20,19 @@ from ..._core.runtime.drivers import Driver, Event, on_a_thread, run_to_end
 from ..._core.runtime.fork import clear_after_fork
 from ..._core.runtime.interruptions import raise_if_interruption
 from ..._core.state import failures
-from ..._core.telemetry import metrics
 from ...errors import RetryLater, TransactionUsageError
 from .. import _ordering as ordering
 from .. import _registry as registry
 from .. import _rows as rows
 from .._delivery import MOST_OVERDUE_THREADS, HookCaller, deliver, wait_for_thread
 from .._holder import Holder, hold_until_it_ends, relay_wakers
-from .._messages import Durable, Message
+from .._messages import Message
 from .._store import FAILURES, PAGE, TICK, Scan, Store
-from .._telemetry import OutboxTelemetry
+from .._telemetry import OutboxTelemetry, instruments
 from . import deciding
 from .deciding import Chore, HandBack, LookAhead, Sleep, Write, kind_of
 from .planning import Done, carry_out
-from .polling import Poller, Surveyor
+from .polling import Measurer, Poller
 from .state import Kind, Settings, State
 
 _PAGE_AHEAD = 1000
@@ -64,7 +63,7 @@ class RelayRun:
         self.state = State(
             settings, {}, self._holder.held, last_taken={Chore.SAVE_FLOOR: self._began}
         )
-        self.surveyor = Surveyor(store.database, store.driver, telemetry)
+        self.measurer = Measurer(store.database, store.driver, telemetry)
         self._poller = self._poller_ahead = Poller(store, PAGE, advance=settings.advance)
         self._workers = Workers(self.state, driver, caller, telemetry, self._wake_loop)
         self._loop = asyncio.get_running_loop() if driver.asynchronous else None
@@ -106,7 +105,7 @@ class RelayRun:
             _running[self] = None
             relay_wakers[self.wake] = self._telemetry.database
             if not self.state.settings.drains:
-                self.surveyor.is_healthy = self.is_healthy
+                self.measurer.is_healthy = self.is_healthy
             try:
                 await self._take_steps()
             except GeneratorExit:  # Its task was abandoned, and can wait for nothing.
@@ -118,7 +117,7 @@ class RelayRun:
             if self._workers.failure is not None:
                 raise self._workers.failure
             if self.state.settings.drains and self.state.stop_by is None:
-                await self._without_blocking(self._survey_after_a_drain)
+                await self._without_blocking(self._measure_after_a_drain)
         finally:
             self._close()
 
@@ -141,9 +140,9 @@ class RelayRun:
                     await self._driver.wait(self._woken, until - now)
                 case HandBack(messages):
                     state.handed_back(self._workers.hand_back(messages))
-                case Chore.SURVEY:
-                    state.last_taken[Chore.SURVEY] = now
-                    self._start_survey()
+                case Chore.MEASURE:
+                    state.last_taken[Chore.MEASURE] = now
+                    self._start_measuring()
                 case _:
                     state.last_taken[kind_of(step)] = now
                     await self._without_blocking(functools.partial(self._request, step, now))
@@ -182,23 +181,19 @@ class RelayRun:
             carry_out, plan, state.known, holder.name, state.in_doubt, self._links
         )
         needs_a_transaction = plan.needs_a_transaction or bool(state.in_doubt)
-        finished = [each.id for each in write.held if each.is_ordered and each.is_delivered]
-        ahead = self._links.worth_reading_ahead(finished)
-        done = (
-            await holder.write(
-                more_work,
-                needs_a_transaction=needs_a_transaction,
-                only=write.held,
-                read_ahead=ahead,
-            )
-            or Done()
+        ahead = self._links.worth_reading_ahead(
+            [each.id for each in write.held if each.moves_a_line]
         )
+        result = await holder.write(
+            more_work, needs_a_transaction=needs_a_transaction, only=write.held, read_ahead=ahead
+        )
+        done = result or Done()
         recorded = [message for message in write.held if message.id not in state.held]
         state.wrote(plan, done, recorded, began)
         state.troubles.succeeded(work)
         self._workers.add(done.claimed)
         for entry in done.marked_dead:
-            self._telemetry.marked_dead(entry.name, entry.id)
+            self._telemetry.marked_dead(entry)
         for entry in plan.to_skip.values():
             if state.settings.names is None or entry.name in state.settings.names:
                 self._telemetry.skipped(entry.name, entry.format_version)
@@ -299,23 +294,23 @@ class RelayRun:
         await wait_for_thread(request, self._driver, math.inf, stop_after_it)
         request.raise_error()
 
-    def _start_survey(self) -> None:
+    def _start_measuring(self) -> None:
         polled = self.state.backlog.entries()
-        self.surveyor.start(min([entry.due for entry in polled], default=None))
+        self.measurer.start(min([entry.due for entry in polled], default=None))
 
-    async def _survey_after_a_drain(self) -> None:
+    async def _measure_after_a_drain(self) -> None:
         is_long = OVERRIDES.clock() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER
-        if is_long or metrics.instruments() is not None:
-            self._start_survey()
-            await self.surveyor.wait(None)
+        if is_long or instruments() is not None:
+            self._start_measuring()
+            await self.measurer.wait()
         if is_long:
             await self._save_floor()
 
     async def _save_floor(self) -> None:
         """Store the floor, for the next relay and for the commands. No delivery needs it."""
         try:
-            if self.surveyor.floor > self.surveyor.saved_floor:
-                await self._store.save_floor(self.surveyor.floor)
+            if self.measurer.floor > self.measurer.saved_floor:
+                await self._store.save_floor(self.measurer.floor)
         except FAILURES as error:
             raise_if_interruption(error)
             self._telemetry.unreachable(error)
@@ -325,7 +320,7 @@ class RelayRun:
         self.state.delivered += sum(each.is_delivered for each in self.state.held.values())
         self._workers.close()
         if not self.state.settings.drains:
-            self.surveyor.close()
+            self.measurer.close()
         relay_wakers.pop(self.wake, None)
         _running.pop(self, None)
         self._ended.set()
@@ -460,22 +455,19 @@ class Workers:
             may_start = message.may_start(now)
             if may_start:
                 message.started_at = now
-        if may_start:
-            call = functools.partial(self._call, message)
-            try:
-                await deliver(message, call, self._telemetry, can_be_interrupted=False)
-            except Exception as error:  # The worker must go on. `_finished` ends the message.
-                self._telemetry.unhandled(message.durable.name, message.id, error)
-        else:
-            self._telemetry.lease_ran_short(message.durable.name, message.id)
+        if not may_start:
+            self._telemetry.lease_ran_short(message)
+            return
+        try:
+            await deliver(message, self._call, self._telemetry, can_be_interrupted=False)
+        except Exception as error:  # The worker must go on. `_finished` ends the message.
+            self._telemetry.unhandled(message, error)
 
-    async def _call(self, message: Message, hook: Callable[[], object], durable: Durable) -> object:
+    async def _call(self, hook: Callable[[], object], message: Message) -> object:
         """Call a hook, and stop the relay if Python is shutting down and can run no more."""
         try:
             # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
-            return await self._caller.call(
-                self._driver, hook, durable, lambda: self._is_open, message.timed_out
-            )
+            return await self._caller.call(self._driver, hook, message, lambda: self._is_open)
         except RuntimeError as error:
             if threading.main_thread().is_alive() or "shutdown" not in str(error):
                 raise

@@ -204,9 +204,8 @@ class State:
 
     def lines_about_to_move(self) -> list[Message]:
         """Ordered messages that were delivered, and whose successors the next write will claim."""
-        messages = [each for each in list(self.held.values()) if each.is_ordered]
-        troubled = self.troubles.ids()
-        return [each for each in messages if each.is_delivered and each.id not in troubled]
+        held, troubled = list(self.held.values()), self.troubles.ids()
+        return [each for each in held if each.moves_a_line and each.id not in troubled]
 
     def went_idle(self, now: float) -> None:
         """End an outage that has nothing left to retry, as when a rival has taken the work."""
