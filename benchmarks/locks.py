@@ -29,8 +29,8 @@ from .counter import Tally
 THINKING = 0.001  # Mean seconds. In the model, a hop takes as long, and a commit 0.004.
 CALLS = 3000
 _COLUMNS = Column("id", "integer"), Column("balance", "integer")
-_TABLES = [Table("accounts", _COLUMNS, 1, frozenset())]
-_PROFILES = Table("profiles", (*_COLUMNS, Column("name", "text")), 1, frozenset())
+_TABLES = [Table("accounts", _COLUMNS)]
+_PROFILES = Table("profiles", (*_COLUMNS, Column("name", "text")))
 _HINTED = "@{LOCK_SCANNED_RANGES=exclusive} SELECT balance FROM profiles WHERE id = @id"
 
 

@@ -11,6 +11,7 @@ from .outbox._relay import command as relay
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit with a one-line message if the command fails."""
     parser = argparse.ArgumentParser(prog="spanner-retry")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in schema, check, relay, outbox:

@@ -10,7 +10,6 @@ import inspect
 import io
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from fastapi import BackgroundTasks, Depends, Header, HTTPException, Request, Response, params
@@ -23,7 +22,7 @@ from ._api.decorator import Transactional, transactional_of
 from ._core.runtime import checks
 from ._core.runtime.callables import class_names, is_coroutine_function, signature_of
 from ._core.runtime.drivers import run_to_end
-from ._core.runtime.interruptions import ignoring
+from ._core.runtime.interruptions import ignoring, raise_if_interruption
 from .errors import TransactionUsageError
 from .idempotency import _http as http
 from .idempotency import _http_requests as http_requests
@@ -35,8 +34,8 @@ __all__ = ["idempotent"]
 _DUMP_OPTIONS = "include exclude by_alias exclude_unset exclude_defaults exclude_none"
 _CAN_DUMP_JSON = "dump_json" in inspect.signature(serialize_response).parameters
 _ABOUT_THE_HEADER = "A repeat with the same key gets the first request's response."
-_PENDING = "spanner_retry.exchange"  # In the scope of a request whose error is on its way out.
-_LARGEST_ON_THE_LOOP = 16 << 10
+_PENDING = "spanner_retry.exchange"  # The scope's key for an exchange that awaits a handler.
+_LARGEST_ON_THE_LOOP = 16 << 10  # A body of more bytes than this is parsed on a thread.
 
 
 def idempotent(
@@ -74,7 +73,7 @@ def idempotent(
     ) -> _Exchange:
         exchange = _Exchange(request, response, jobs)
         if required and not request.headers.get(http.HEADER):
-            exchange.deliver(http.BAD_KEY)  # Before FastAPI answers with a 422 of its own.
+            exchange.deliver(http.BAD_KEY)  # This raises, before FastAPI can answer with a 422.
         return exchange
 
     ours = {"_scope": dependency, "_exchange": Depends(new_exchange), "_key": header}
@@ -104,9 +103,10 @@ def idempotent(
 
 
 def _taking_keywords(endpoint: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap an endpoint, so that it gets `txn` by keyword as it does all else from FastAPI.
+    """Wrap an endpoint, so that it gets `txn` by keyword, as FastAPI passes all other arguments.
 
-    A decorator below ours may count on that. `_objects` are there only to be put back for a rerun.
+    A decorator below ours may rely on keywords. `_objects` is passed only so that a rerun puts
+    the request's objects back.
     """
     first = [*signature_of(endpoint).parameters.values()][:1]
     names = [each.name for each in first if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -130,12 +130,12 @@ class _Exchange(http.Exchange):
 
     def __init__(self, request: Request, settings: Response, jobs: BackgroundTasks) -> None:
         self.request = request
-        self.carried: http.Answer | None = None  # What to send in place of a handler's response.
+        self.carried: http.Answer | None = None  # When set, this replaces the handler's response.
         self._settings, self._jobs = settings, jobs
         self._dependencies_headers = settings.headers.items()
 
     def prepare(self, transaction: Transactional, database: Any, args: Any, kwargs: Any) -> None:
-        """Take the endpoint's arguments, and note what the dependencies have set by now."""
+        """Keep the endpoint's arguments, and the headers and jobs that dependencies have set."""
         self._transaction, self._database = transaction, database
         self._args, self._kwargs = args, kwargs
         self._dependencies_headers = self._settings.headers.items()
@@ -153,11 +153,11 @@ class _Exchange(http.Exchange):
         return await _call(endpoint, *self._args, **self._kwargs)
 
     def render(self, result: object, txn: Any) -> Response:
-        """Make a response as FastAPI would after the endpoint, when the transaction is over."""
+        """Build the response now, as FastAPI would build it once the endpoint has returned."""
         if isinstance(result, Response):
             return result
         if "sqlalchemy.Session" in class_names(type(txn)):
-            txn.flush()  # So that a new object has its id.
+            txn.flush()  # A new object gets its id here.
         scope = self.request.scope  # Newer versions keep apart what the outer routers add.
         route = scope.get("fastapi", {}).get("effective_route_context") or scope["route"]
         kind, field = route.response_class, route.response_field
@@ -186,17 +186,17 @@ class _Exchange(http.Exchange):
         raise error
 
     def deliver(self, answer: http.Answer) -> Response:
-        """Return an answer, or raise if the first request did, so that the dependencies see it."""
+        """Return a stored response, or raise if the first request did, for dependencies to see."""
         if answer.was_raised:
             self.carried = answer
             self._await_a_handler()
             raise HTTPException(answer.status)
-        self._jobs.tasks[:] = self._dependencies_jobs  # An attempt may have lost to a twin.
+        self._jobs.tasks[:] = self._dependencies_jobs  # Drop an uncommitted attempt's jobs.
         return self.to_response(answer)
 
     def rolled_back(self, response: Response) -> None:
         self._jobs.tasks[:] = self._dependencies_jobs
-        response.background = None  # FastAPI then gives it those.
+        response.background = None  # FastAPI then attaches the dependencies' jobs.
 
     def to_answer(self, response: Response) -> http.Answer | None:
         if not hasattr(response, "body"):
@@ -217,7 +217,7 @@ class _Exchange(http.Exchange):
         return response
 
     def _await_a_handler(self) -> None:
-        """Have the handler of the error that is about to be raised come back to this exchange."""
+        """Wrap the exception handlers, so that this exchange sees the next error's response."""
         self.request.scope[_PENDING] = self
         for handlers in self.request.scope["starlette.exception_handlers"]:
             for kind, handler in handlers.items():
@@ -226,7 +226,7 @@ class _Exchange(http.Exchange):
 
 
 async def _handle(handler: Callable[..., Any], request: Request, error: Exception) -> Any:
-    """Stand in for one of the application's exception handlers."""
+    """Run one of the application's exception handlers, and store or replace its response."""
     exchange: _Exchange | None = request.scope.pop(_PENDING, None)
     if exchange is not None and exchange.carried is not None:
         return exchange.to_response(exchange.carried)
@@ -245,8 +245,9 @@ async def _content_of(request: Request) -> Description:
     kind = http_requests.media_type(content_type)
     try:
         body = await request.body()
-    except RuntimeError:  # It has been read, which is fine if that was as a form.
-        with suppress(RuntimeError):
+    except RuntimeError as error:  # The body has been read, which is fine if it was as a form.
+        raise_if_interruption(error)
+        with ignoring(RuntimeError):
             if kind in (http_requests.MULTIPART, http_requests.URL_ENCODED):
                 return await _of_form(await request.form())
         raise http_requests.already_read() from None

@@ -12,7 +12,17 @@ TABLES = COMMITS, KEYS, OUTBOX, FLOORS, LINES, PLACES  # No order key works unti
 
 
 def ddl(dialect: Dialect = "googlesql") -> list[str]:
-    """The statements that create the tables, for `update_ddl`. They are safe to apply twice."""
+    """Return the statements that create our tables and indexes. They are safe to apply twice.
+
+    Args:
+        dialect: The database's dialect, "googlesql" or "postgresql".
+
+    Raises:
+        ValueError: The dialect is neither of the two.
+
+    Example:
+        database.update_ddl(schema.ddl()).result()
+    """
     name = dialect.strip().lower() if isinstance(dialect, str) else dialect
     checks.choice("dialect", name, *DIALECTS)
     return statements_to_create(TABLES, DIALECTS[name])

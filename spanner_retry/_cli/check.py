@@ -1,7 +1,7 @@
 """`spanner-retry check`: does a database have what we need, and behave as we assume?
 
-Each check gives one `Finding`. An `Inspection` has those that write nothing, and `Exercises` has
-those of `--exercise`.
+Each check gives one `Finding`. An `Inspection` runs the checks that write nothing, and `_exercises`
+runs the ones that `--exercise` adds.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from google.api_core import exceptions as api
-from google.api_core.exceptions import PermissionDenied
 
 from .. import schema
 from .._api.run import run_with_retry
@@ -36,7 +35,7 @@ from .._core.runtime.callables import printable
 from .._core.runtime.drivers import THREADED, run_to_end
 from .._core.state import failures
 from .._stored import tables
-from .._stored.tables import Column, Index, Syntax, Table
+from .._stored.tables import Addition, Column, Index, Syntax, Table
 from ..errors import TransactionUsageError
 from ..idempotency import run_once
 from ..idempotency._keys import KEYS
@@ -46,7 +45,7 @@ from ..outbox._store import FAILURES
 from ..policy import RetryPolicy
 from .common import CHECK_THE_CONNECTION, Databases, Refusal, add_command, cause_of
 
-_SECONDS_IN_ALL = 50  # For all of the checks. With the last one's grace, that is under a minute.
+_SECONDS_IN_ALL = 50  # With the last check's grace added, the command ends within a minute.
 
 
 def add_to(commands: Any, databases: Databases) -> None:
@@ -76,13 +75,11 @@ def _run(given: argparse.Namespace) -> None:
 
 
 def _findings(given: argparse.Namespace) -> Iterator[Finding]:
-    def open_database() -> Any:
-        return given.databases.open(given.database, given.database_role)
-
+    open_database = functools.partial(given.databases.open, given.database, given.database_role)
     inspection = Inspection(open_database, given.database, given.database_role)
     yield from inspection.findings()
     if given.exercise and inspection.database is not None:
-        yield from Exercises(inspection.database, open_database).findings()
+        yield from _exercises(inspection.database, open_database)
 
 
 # Running one check, in bounded time, and saying what came of it.
@@ -111,28 +108,29 @@ class Finding(NamedTuple):
 
 
 class Failed(Exception):
-    """Takes what is wrong, and its fix."""
+    """A check has failed. The two arguments say what is wrong, and how to fix it."""
 
 
 def check(name: str, look: Callable[..., str], *args: Any) -> Finding:
-    """Run one check, and turn its ending into a finding.
+    """Run one check, and turn its result or its error into a finding.
 
-    `look` says what it found to be in order, or raises.
+    `look` returns a description of what it found to be in order, or raises.
     """
     try:
         with deadline(_SECONDS):
             return Finding(name, look(*args))
     except Failed as failure:
         return Finding(name, *failure.args)
-    except TransactionUsageError as error:  # Ours give the problem first, and end with the fix.
+    except TransactionUsageError as error:  # Our messages give the problem, and then the fix.
         problem, _, fix = str(error).partition(". ")
         return Finding(name, problem, fix)
     except FAILURES as error:
-        fix = _GRANT if isinstance(error, PermissionDenied) else CHECK_THE_CONNECTION
+        fix = _GRANT if isinstance(error, api.PermissionDenied) else CHECK_THE_CONNECTION
         return Finding(name, cause_of(error), fix)
 
 
 def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Send one request outside any call, and wait for its answer."""
     sender = sender_for(database, THREADED, options.parse({}))
     result: T = run_to_end(send_own_request(sender, request, *args))
     return result
@@ -157,7 +155,7 @@ class Inspection:
     """Checks the client, the connection, and then each table."""
 
     def __init__(self, open_database: Callable[[], Any], name: str, role: str | None) -> None:
-        self.database: Any = None  # Once it has answered.
+        self.database: Any = None  # This is set once the database has answered.
         self._open = open_database
         self._role = role
         self._apply = f"Run: spanner-retry schema --apply --database {name}"
@@ -177,7 +175,7 @@ class Inspection:
             yield shape
             if table.name not in self._found.expiries:
                 continue
-            findings = [check(f"index {each.name}", self._indexes, table) for each in table.indexes]
+            findings = [check(f"index {i.name}", self._index, table, i) for i in table.indexes]
             yield from findings
             yield check(f"row deletion policy of {table.name}", self._expiry, table)
             if shape.ok and all(each.ok for each in findings):
@@ -194,21 +192,26 @@ class Inspection:
         return f"a {dialect} database answers"
 
     def _table(self, table: Table) -> str:
-        in_place = self._lacks(table, tables.additions_to_table(table, self._found, self._syntax))
-        faults = " and ".join(self._definitions.faults_of_table(table))
-        if faults:
-            fix = "Alter it to match what `spanner-retry schema` prints."
-            raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
-        return in_place
+        additions = tables.additions_to_table(table, self._found, self._syntax)
+        fix = "Alter it to match what `spanner-retry schema` prints."
+        return self._judge(table, additions, self._definitions.faults_of_table(table), fix)
 
-    def _indexes(self, table: Table) -> str:
-        in_place = self._lacks(table, tables.additions_to_indexes(table, self._found, self._syntax))
-        for index in table.indexes:
-            faults = " and ".join(self._definitions.faults_of_index(table, index))
-            if faults:
-                fix = f"Drop the index {index.name}. {self._apply}"
-                raise Failed(f"{_NEEDED_BY[table]} cannot work, since {faults}", fix)
-        return in_place
+    def _index(self, table: Table, index: Index) -> str:
+        additions = tables.additions_to_indexes(table, self._found, self._syntax)
+        fix = f"Drop the index {index.name}. {self._apply}"
+        return self._judge(table, additions, self._definitions.faults_of_index(table, index), fix)
+
+    def _judge(
+        self, table: Table, additions: Iterable[Addition], faults: Iterable[str], fix: str
+    ) -> str:
+        """Fail if a table or an index lacks a part, or else if it is wrongly defined."""
+        missing = " and ".join([each.what for each in additions])
+        if missing:
+            raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
+        wrong = " and ".join(faults)
+        if wrong:
+            raise Failed(f"{_NEEDED_BY[table]} cannot work, since {wrong}", fix)
+        return f"in place for {_NEEDED_BY[table]}"
 
     def _change_streams(self) -> str:
         streams = self._definitions.streams_for_all
@@ -222,29 +225,19 @@ class Inspection:
             f"Narrow each to your own tables: ALTER CHANGE STREAM {streams[0]} SET FOR table, ...",
         )
 
-    def _lacks(self, table: Table, additions: Iterable[tables.Addition]) -> str:
-        missing = " and ".join(each.what for each in additions)
-        if missing:
-            raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
-        return f"in place for {_NEEDED_BY[table]}"
-
     def _expiry(self, table: Table) -> str:
-        """Check a row deletion policy. One that keeps rows for longer than ours does no harm."""
+        """Check a row deletion policy. A policy that keeps rows longer than ours is fine."""
         policy, ours = self._found.expiries[table.name], table.expiry
         if not policy and ours is not None:
             raise Failed("it has none, as after a restore, so it will grow for good", self._apply)
         if not policy:
             return "it has none, and needs none"
         days = sum(int(count) * _DAYS[unit] for count, unit in _INTERVAL.findall(policy.lower()))
-        if (
-            ours is None
-            or ours.column not in re.findall(r"\w+", policy.lower())
-            or days < ours.days
-        ):
-            problem = f"{policy} can delete rows that {_NEEDED_BY[table]} still need"
-            raise Failed(
-                problem, f"Drop that policy. {self._apply}" if ours else "Drop that policy."
-            )
+        problem = f"{policy} can delete rows that {_NEEDED_BY[table]} still need"
+        if ours is None:
+            raise Failed(problem, "Drop that policy.")
+        if days < ours.days or ours.column not in re.findall(r"\w+", policy.lower()):
+            raise Failed(problem, f"Drop that policy. {self._apply}")
         return policy
 
     def _read(self, table: Table) -> str:
@@ -261,7 +254,7 @@ class Inspection:
 # A table that was made by hand, or by a migration tool, can have every name and still not work.
 
 
-_YES = True, "YES"  # The dialects differ.
+_YES = True, "YES"  # The information schema says yes in either way, by dialect and view.
 _TYPES = {
     "text": ("STRING", "character varying", "text"),
     "integer": ("INT64", "bigint"),
@@ -271,7 +264,7 @@ _TYPES["commit timestamp"] = _TYPES["timestamp"]
 
 
 class Definitions:
-    """What the information schema says. Whatever is missing is `ddl`'s to report."""
+    """How a database defines our tables and indexes. `tables.look` finds what is missing."""
 
     def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
         def ask(columns: str, view: str) -> list[Any]:
@@ -311,6 +304,7 @@ class Definitions:
         yield from self._faults_of_key(table, "PRIMARY_KEY", (table.columns[0].name,))
 
     def faults_of_index(self, table: Table, index: Index) -> Iterator[str]:
+        """Yield each way in which an index's definition would keep it from working."""
         for table_name, name, is_unique, is_null_filtered, condition in self._indexes:
             if (table_name, name) == (table.name, index.name):
                 if is_null_filtered in _YES or condition:
@@ -340,7 +334,7 @@ def _is_wide_enough(kind: str, column: Column) -> bool:
 # Trying what our promises assume of Spanner. This writes only markers and keys, which expire.
 
 
-_TWINS = 4
+_DUPLICATES = 4
 _TIMED_CALLS = 5
 _OPTIONS: dict[str, Any] = {"transaction_tag": "spanner_retry.check"}
 _KEYED = {**_OPTIONS, "idempotency_retention": timedelta(hours=1)}
@@ -348,73 +342,70 @@ _REPORT = "Please report this to the maintainers of spanner-retry, with this out
 
 
 class _Again(Exception):
-    pass
+    """Raised by an exercise to get a second attempt."""
 
 
-class Exercises:
-    """Commits to a real database, to see that it answers as our rules expect."""
+def _exercises(database: Any, open_another: Callable[[], Any]) -> Iterator[Finding]:
+    """Commit to a real database, and yield whether it answers as our rules expect."""
+    yield check("a resent Commit", send, database, _resend_a_commit)
+    yield check("a fence", send, database, _commit_after_a_fence)
+    yield check("concurrent duplicates", _duplicates, open_another)
+    yield check("a retry", _retry, database)
+    yield check("times", _times, database)
 
-    def __init__(self, database: Any, open_another: Callable[[], Any]) -> None:
-        self._database = database
-        self._open_another = open_another
 
-    def findings(self) -> Iterator[Finding]:
-        yield check("a resent Commit", send, self._database, _resend_a_commit)
-        yield check("a fence", send, self._database, _commit_after_a_fence)
-        yield check("concurrent duplicates", self._duplicates)
-        yield check("a retry", self._retry)
-        yield check("times", self._times)
+def _duplicates(open_another: Callable[[], Any]) -> str:
+    """Check that of several calls with one key, exactly one commits."""
+    key, committed = _new_key(), list[str]()
 
-    def _duplicates(self) -> str:
-        """Check that of several calls with one key, exactly one commits."""
-        key, committed = _new_key(), list[str]()
+    def pay(txn: Any, request: str) -> str:
+        time.sleep(0.05)  # This makes the calls overlap.
+        receipt = OVERRIDES.new_id()
+        after_commit(committed.append, receipt)
+        return receipt
 
-        def pay(txn: Any, request: str) -> str:
-            time.sleep(0.05)  # So that they overlap.
-            receipt = OVERRIDES.new_id()
-            after_commit(committed.append, receipt)
-            return receipt
+    def call() -> str:  # Each has a session of its own, as another process would.
+        return run_once(open_another(), key, pay, key, **_KEYED)
 
-        def call() -> str:  # Each has a session of its own, as another process would.
-            return run_once(self._open_another(), key, pay, key, **_KEYED)
+    with ThreadPoolExecutor(_DUPLICATES) as threads:
+        calls = [threads.submit(contextvars.copy_context().run, call) for _ in range(_DUPLICATES)]
+    results = {each.result() for each in calls}
+    if len(committed) != 1 or results != set(committed):
+        problem = f"{len(committed)} of {_DUPLICATES} committed, with {len(results)} result(s)"
+        raise Failed(problem, f"Do not rely on idempotency keys here. {_REPORT}")
+    return f"1 of {_DUPLICATES} committed, and all got its result"
 
-        with ThreadPoolExecutor(_TWINS) as threads:
-            calls = [threads.submit(contextvars.copy_context().run, call) for _ in range(_TWINS)]
-        results = {each.result() for each in calls}
-        if len(committed) != 1 or results != set(committed):
-            problem = f"{len(committed)} of {_TWINS} committed, with {len(results)} result(s)"
-            raise Failed(problem, f"Do not rely on idempotency keys here. {_REPORT}")
-        return f"1 of {_TWINS} committed, and all got its result"
 
-    def _retry(self) -> str:
-        """Check that an attempt may name the one before it, to inherit its priority."""
-        attempts = itertools.count(1)
+def _retry(database: Any) -> str:
+    """Check that an attempt may name the previous attempt, to inherit its lock priority."""
+    attempts = itertools.count(1)
 
-        def fail_once(txn: Any) -> None:
-            _read(txn)
-            if next(attempts) == 1:
-                raise _Again
+    def fail_once(txn: Any) -> None:
+        _read(txn)
+        if next(attempts) == 1:
+            raise _Again
 
-        try:
-            run_with_retry(
-                self._database, fail_once, policy=RetryPolicy(retry_on=_Again), **_OPTIONS
-            )
-        except (api.InvalidArgument, api.FailedPrecondition) as error:
-            fix = f"Set GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW=false. {_REPORT}"
-            raise Failed(f"it was refused: {error.message}", fix) from None
-        return "it may follow on from its predecessor"
+    policy = RetryPolicy(retry_on=_Again)
+    try:
+        run_with_retry(database, fail_once, policy=policy, **_OPTIONS)
+    except (api.InvalidArgument, api.FailedPrecondition) as error:
+        fix = f"Set GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW=false. {_REPORT}"
+        raise Failed(f"it was refused: {error.message}", fix) from None
+    return "it may follow on from its predecessor"
 
-    def _times(self) -> str:
-        plain = functools.partial(run_with_retry, self._database, _read, **_OPTIONS)
-        calls: dict[str, Callable[[], None]] = {
-            "plain": plain,
-            "settled": functools.partial(plain, policy=RetryPolicy(settle_commits=True)),
-            "keyed": lambda: run_once(self._database, _new_key(), _read, **_KEYED),
-        }
-        return ", ".join(f"{kind} {_median_ms(call):.1f} ms" for kind, call in calls.items())
+
+def _times(database: Any) -> str:
+    plain = functools.partial(run_with_retry, database, _read, **_OPTIONS)
+    calls: dict[str, Callable[[], None]] = {
+        "plain": plain,
+        "settled": functools.partial(plain, policy=RetryPolicy(settle_commits=True)),
+        "keyed": lambda: run_once(database, _new_key(), _read, **_KEYED),
+    }
+    return ", ".join(f"{kind} {_median_ms(call):.1f} ms" for kind, call in calls.items())
 
 
 async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
+    """Check that a Commit which is sent twice gets the same timestamp twice."""
     commit = await _begin_with_marker(sender, session, OVERRIDES.new_id(), until)
     first, second = await commit(), await _answer_to(commit)
     if first != second:
@@ -430,7 +421,7 @@ async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> s
     fence = commit_row(marker, FENCE)
     await own_rows.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
     answer = await _answer_to(commit)
-    if not isinstance(answer, datetime | api.AlreadyExists):  # The emulator has ended it already.
+    if not isinstance(answer, datetime | api.AlreadyExists):  # The emulator ended the transaction.
         answer = await _answer_to(await _begin_with_marker(sender, session, marker, until))
     if not isinstance(answer, api.AlreadyExists):
         problem = f"a Commit that came after it got the answer {answer}"
@@ -446,7 +437,7 @@ def _begin_with_marker(
 
 
 async def _answer_to(commit: Callable[[], Awaitable[datetime]]) -> datetime | Exception:
-    """Return a Commit's timestamp or its refusal. An outage is raised, to start again."""
+    """Return a Commit's timestamp or its refusal. Raise an outage, so the exercise restarts."""
     try:
         return await commit()
     except api.GoogleAPICallError as error:

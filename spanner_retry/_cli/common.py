@@ -19,11 +19,11 @@ _FORM = "projects/P/instances/I/databases/D"
 
 
 class Refusal(Exception):
-    """Ends the command with its text, as one line."""
+    """Ends the command with a failure. Its message is printed as one line."""
 
 
 class OnlyOnce(argparse.Action):
-    """Stores the value of an option. argparse would let a second one replace the first."""
+    """Stores an option's value, and refuses a second value that would silently replace it."""
 
     def __call__(self, parser: Any, given: Any, value: Any, option: str | None = None) -> None:
         if vars(given).setdefault(f"{self.dest}_was_given", False):
@@ -107,11 +107,8 @@ def open_client(name: str) -> Any:
 
 def open_database(name: str, role: str | None = None, client: Any = None) -> Any:
     _, instance_id, database_id = name.split("/")[1::2]
-    return (
-        (client or open_client(name))
-        .instance(instance_id)
-        .database(database_id, database_role=role or None)
-    )
+    instance = (client or open_client(name)).instance(instance_id)
+    return instance.database(database_id, database_role=role or None)
 
 
 def _reason_for(error: BaseException) -> str:
@@ -123,6 +120,7 @@ def _reason_for(error: BaseException) -> str:
 
 
 def cause_of(error: BaseException) -> str:
+    """Return the server's message behind an error, without its request id."""
     if isinstance(error, RetriesExhausted):
         error = error.__cause__ or TimeoutError("it did not answer in time")
     return str(getattr(error, "message", error)).partition(", request_id = ")[0].rstrip(".")

@@ -1,4 +1,4 @@
-"""`spanner-retry schema`."""
+"""`spanner-retry schema`: print the DDL of our tables, or add what a database lacks of them."""
 
 import argparse
 from typing import Any
@@ -7,7 +7,6 @@ from .. import schema
 from .._core.client.own_rows import DIALECT_QUERY
 from .._core.runtime.callables import printable
 from .._stored.tables import DIALECTS, additions_for
-from ..schema import TABLES
 from .common import Databases, Refusal, add_command, open_client, open_database
 
 _TIMEOUT = 30
@@ -21,7 +20,7 @@ def add_to(commands: Any, databases: Databases) -> None:
     command.add_argument(
         "--dialect",
         type=lambda text: text.strip().lower(),
-        choices=["googlesql", "postgresql"],
+        choices=list(DIALECTS),
         help="googlesql by default; --apply uses the database's own",
     )
     command.add_argument(
@@ -50,7 +49,7 @@ def _apply(name: str, role: str | None, expected_dialect: str | None) -> None:
     dialect: Any = "postgresql" if found == "POSTGRESQL" else "googlesql"
     if expected_dialect not in (None, dialect):
         raise Refusal(f"this is a {dialect} database. Leave out --dialect.")
-    additions = additions_for(database, TABLES, DIALECTS[dialect])
+    additions = additions_for(database, schema.TABLES, DIALECTS[dialect])
     if additions:
         statements = [each.statement for each in additions]
         update = admin.update_database_ddl(database=name, statements=statements, timeout=_TIMEOUT)

@@ -1,4 +1,4 @@
-"""What an annotation allows at each place in a value.
+"""What an annotation allows at each position in a value.
 
 Nothing is resolved until it is needed. So a plain value costs nothing, and a function may have
 other annotations that only a type checker can resolve.
@@ -20,14 +20,15 @@ from .._core.runtime.objects import MISSING, is_record
 from . import scalars
 from .objects import pydantic_fields
 
-RETURN = "return"  # In place of a parameter's name.
-_SELF = "<Self>"  # Among the local names of a field's annotation, its class.
+RETURN = "return"  # Stands for the result where a parameter's name is expected.
+_SELF = "<Self>"  # The local name under which a field's annotation finds its own class.
 _BUILT_IN = NoneType, bool, int, str, list, tuple, dict, set, frozenset
+_NEED_NO_NAME = "builtins", "collections", "collections.abc", "typing", "types"
 _WRAPPERS = "Annotated", "Final", "ClassVar", "Required", "NotRequired", "ReadOnly"
 
 
 class AnnotationMismatch(ValueError):
-    """A stored value and today's annotation do not fit. The text holds none of the value."""
+    """A stored value does not fit today's annotation. The message never quotes the value."""
 
     def __init__(self, problem: str, fix: str = "") -> None:
         super().__init__(problem)
@@ -35,16 +36,18 @@ class AnnotationMismatch(ValueError):
 
 
 class Hint(NamedTuple):
-    """An annotation as it was written, with the names by which a string in it is resolved."""
+    """An annotation as it was written, with the namespaces that resolve its strings."""
 
     written: Any
     module: dict[str, Any]
     local: dict[str, Any]
 
     def of(self, part: Any) -> "Hint":
+        """Make a hint for a part of this annotation, with the same namespaces."""
         return self._replace(written=part)
 
     def resolved(self) -> Any:
+        """Evaluate the annotation's strings and forward references."""
         holder = type("Holder", (), {"__annotations__": {"value": self.written}})
         return typing.get_type_hints(holder, self.module, self.local, include_extras=True)["value"]
 
@@ -59,21 +62,20 @@ class Member(NamedTuple):
 
     @property
     def unparametrized(self) -> type:
-        """`Page` for pydantic's `Page[Item]`, which is a subclass. Otherwise the kind itself."""
+        """The class without its parameters, such as `Page` for pydantic's `Page[Item]`."""
         generic = getattr(self.kind, "__pydantic_generic_metadata__", {})
         return generic.get("origin") or self.kind
 
 
 class Expected:
-    """What may stand at one place. Its methods give the same for the places inside that."""
+    """What an annotation allows at one position. Its methods step into the parts of a value."""
 
     def __init__(
         self, hints: Callable[[], list[Hint]], fields: "dict[object, Expected] | None" = None
     ) -> None:
         self.hints = hints
-        self.classes: dict[str, list[Member]] | None = None  # Kept for `classes_in`.
         self._parts: dict[object, Expected] = {}
-        self._fields = {} if fields is None else fields  # Shared, as a class may contain itself.
+        self._fields = {} if fields is None else fields  # Shared, since a class may recur.
 
     @functools.cached_property
     def _resolved(self) -> list[Member] | Exception:
@@ -85,7 +87,7 @@ class Expected:
 
     @property
     def members(self) -> list[Member]:
-        """List the classes that the annotation allows, or raise `AnnotationMismatch`."""
+        """The alternatives that are allowed. An unusable annotation raises `AnnotationMismatch`."""
         found = self._resolved
         if isinstance(found, list):
             return found
@@ -97,28 +99,52 @@ class Expected:
             "Use types that have a name at the top of the module",
         ) from found
 
+    @functools.cached_property
+    def classes(self) -> dict[str, list[Member]]:
+        """The user's classes that the annotation allows, by the name under which each is stored.
+
+        A name includes the module only if two classes share it. One class may have several
+        members, as in `Page[Item] | Page[User]`.
+        """
+        by_class: dict[type, list[Member]] = {}
+        for member in self.members:
+            kind = member.unparametrized
+            is_built_in = kind.__module__ in _NEED_NO_NAME and not is_record(kind)
+            if not is_built_in and scalars.codec_for(kind) is None:
+                by_class.setdefault(kind, []).append(member)
+        names = list(map(short_class_name, by_class))
+        classes = {}
+        for name, (kind, members) in zip(names, by_class.items(), strict=True):
+            stored_name = name if names.count(name) == 1 else full_class_name(kind)
+            while stored_name in classes:  # Classes from one factory differ only by position.
+                stored_name += "'"
+            classes[stored_name] = members
+        return classes
+
     def admits(self, value: object) -> bool:
-        """Tell whether a value may stand here, by its type alone. It errs towards yes."""
+        """Tell whether the annotation allows a value's type. When in doubt, say yes."""
         if not isinstance(self._resolved, list) or not self._resolved:
             return True
         kind = type(value)
         for member in self._resolved:
+            fits = (float, int) if member.kind is float else member.kind  # As for a type checker.
             if member.literal is not MISSING:
                 if kind is member.kind and value == member.literal:
                     return True
-            elif not _is_concrete(member.kind) or issubclass(kind, _also_fits(member.kind)):
+            elif not _is_concrete(member.kind) or issubclass(kind, fits):
                 return True
         return False
 
     def item(self, position: int | None = None) -> "Expected":
-        """Return what may be an item of a list or a set, or at that position of a tuple."""
+        """Return what is allowed as an item of a list or a set, or at a position of a tuple."""
         return self._part(("item", position), lambda member: _item_hints(member, position))
 
     def key(self) -> "Expected":
+        """Return what is allowed as a key of a dict."""
         return self._part("key", lambda member: _mapping_hints(member, 0))
 
     def value(self, key: object) -> "Expected":
-        """Return what may be under that key of a dict."""
+        """Return what is allowed under one key of a dict."""
         name = key if type(key) is str else None
 
         def hints(member: Member) -> list[Hint]:
@@ -130,7 +156,7 @@ class Expected:
         return self._part(("value", name), hints)
 
     def field(self, owners: list[Member], name: str, *, is_extra: bool = False) -> "Expected":
-        """Return what may be in that field of an object, which is one of `owners`."""
+        """Return what is allowed in a field of an object whose class is among `owners`."""
         if is_extra:
             return self.field(owners, "__pydantic_extra__").value(name)
         key = name, *[(owner.kind, *map(id, owner.args)) for owner in owners]
@@ -151,8 +177,16 @@ class Expected:
         return self._parts[key]
 
 
+def short_class_name(kind: type) -> str:
+    return kind.__qualname__.rpartition("<locals>.")[2]
+
+
+def full_class_name(kind: type) -> str:
+    return f"{kind.__module__}:{short_class_name(kind)}"
+
+
 def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
-    """Return what one parameter of a function may be, or its result."""
+    """Return what a function's annotation allows for one parameter, or for `RETURN`."""
 
     def hints() -> list[Hint]:
         written = inspect.Signature.empty
@@ -170,19 +204,19 @@ def annotation_of(fn: Callable[..., Any], name: str) -> Expected:
 
 
 def _names_seen_by(fn: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the names that a function sees: its module's, and those that it closes over."""
+    """Return a function's globals, and the variables of its closure."""
     fn = innermost(fn)
     if not hasattr(fn, "__globals__"):
         fn = type(fn).__call__
     local = {}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with ignoring(ValueError):  # It has no value yet.
+        with ignoring(ValueError):  # The variable has no value yet.
             local[name] = cell.cell_contents
     return fn.__globals__, local
 
 
 def _members(hint: Hint) -> list[Member]:
-    """Take apart unions, aliases and whatever else is not a class. `Any` gives `object`."""
+    """Split an annotation into classes, through unions and aliases. `Any` gives `object`."""
     written = NoneType if hint.written is None else hint.written
     origin: Any = typing.get_origin(written) or written
     args = typing.get_args(written)
@@ -215,7 +249,7 @@ def _members(hint: Hint) -> list[Member]:
 
 
 def _substituted(written: Any, parameters: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
-    """Put the arguments of a generic class in place of its type variables."""
+    """Replace the type variables in an annotation with the arguments of a generic class."""
     given = dict(zip(parameters, args, strict=False))
     if isinstance(written, typing.TypeVar):
         return given.get(written, written)
@@ -226,7 +260,7 @@ def _substituted(written: Any, parameters: tuple[Any, ...], args: tuple[Any, ...
 
 
 def _ancestry(member: Member) -> list[Member]:
-    """The member and its bases, each with the arguments that it has there."""
+    """List a member and its base classes, each with the type arguments that it gets."""
     found = [member]
     kind = member.kind
     for base in vars(kind).get("__orig_bases__", kind.__bases__):
@@ -255,7 +289,7 @@ def _field_hints(owner: Member, name: str) -> list[Hint]:
     """Find the annotation of a field, in its class or in a base."""
     source = owner.source._replace(local=owner.source.local | {_SELF: owner.kind})
     fields = pydantic_fields(owner.kind)
-    if name in fields and not owner.args:  # Pydantic has resolved it, local names included.
+    if name in fields and not owner.args:  # Pydantic has resolved the annotation already.
         return [source.of(fields[name].annotation)]
     for base in _ancestry(owner):
         annotations = annotations_of(base.kind)
@@ -263,23 +297,15 @@ def _field_hints(owner: Member, name: str) -> list[Hint]:
             module = getattr(sys.modules.get(base.kind.__module__), "__dict__", {})
             parameters = getattr(base.kind, "__parameters__", ())
             local = {each.__name__: each for each in (base.kind, *parameters)}
-            local |= {n: each for n, each in vars(base.kind).items() if _is_nested_class(n, each)}
+            nested = {n: each for n, each in vars(base.kind).items() if isinstance(each, type)}
+            local |= {n: each for n, each in nested.items() if each.__name__ == n}
             hint = Hint(annotations[name], module, source.local | local)
             return [hint.of(_substituted(hint.resolved(), parameters, base.args))]
     return []
 
 
-def _is_nested_class(name: str, value: object) -> bool:
-    return isinstance(value, type) and value.__name__ == name
-
-
-def _also_fits(kind: type) -> tuple[type, ...]:
-    """List the classes that fit an annotation. As for a type checker, an int is a float."""
-    return (float, int) if kind is float else (kind,)
-
-
 @cached_by_class
 def _is_concrete(kind: type) -> bool:
-    """Whether values of it are instances of it, unlike those of pydantic's `FutureDatetime`."""
+    """Tell whether an annotation's values are its instances. Not so for `FutureDatetime`."""
     is_known = kind in _BUILT_IN or scalars.codec_for(kind) is not None
     return is_known or is_record(kind) or issubclass(kind, enum.Enum)

@@ -4,86 +4,54 @@ import enum
 import functools
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from .._core.runtime.callables import name_of
-from .._core.runtime.objects import MISSING, is_record
+from .._core.runtime.objects import MISSING
 from . import objects, scalars
-from .annotations import AnnotationMismatch, Expected, Member
+from .annotations import AnnotationMismatch, Expected, Member, full_class_name, short_class_name
 from .old_formats import rebuild_by_validating
 
-# What a stored `defaultdict` may have.
+# The factories that a stored `defaultdict` may have, by name.
 FACTORIES: dict[str, Any] = {"": None}
 FACTORIES |= {kind.__name__: kind for kind in (list, dict, set, tuple, frozenset, Counter, deque)}
 FACTORIES |= {kind.__name__: kind for kind in (int, float, str, bytes, bool, Decimal)}
-_COLLECTIONS: dict[str, Callable[[Any], object]] = {"$set": set, "$frozenset": frozenset}
-_MAPPINGS: dict[str, Callable[[Any], object]] = {
-    "$dict": dict,
-    "$ordereddict": OrderedDict,
-    "$counter": Counter,
-}
-_NEED_NO_NAME = "builtins", "collections", "collections.abc", "typing", "types"
-
-
-def classes_in(expected: Expected) -> dict[str, list[Member]]:
-    """The classes that an annotation names, by the name under which each is stored.
-
-    It has the module only if two have the same name. One class may be there several times, as in
-    `Page[Item] | Page[User]`.
-    """
-    if expected.classes is None:
-        by_class: dict[type, list[Member]] = defaultdict(list)
-        for member in expected.members:
-            kind = member.unparametrized
-            is_built_in = kind.__module__ in _NEED_NO_NAME and not is_record(kind)
-            if not is_built_in and scalars.codec_for(kind) is None:
-                by_class[kind].append(member)
-        names = list(map(_short_name, by_class))
-        expected.classes = {}
-        for kind, members in by_class.items():
-            name = _short_name(kind) if names.count(_short_name(kind)) == 1 else _full_name(kind)
-            while name in expected.classes:  # Classes from one factory differ only by position.
-                name += "'"
-            expected.classes[name] = members
-    return expected.classes
-
-
-def _short_name(kind: type) -> str:
-    return kind.__qualname__.rpartition("<locals>.")[2]
-
-
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}:{_short_name(kind)}"
+# The containers that are stored as a tag and a list: of their items, or of their pairs.
+COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
+MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordereddict", Counter: "$counter"}
+_CONTAINER_BY_TAG = {tag: kind for kind, tag in (COLLECTIONS | MAPPINGS).items()}
 
 
 def _candidates(classes: dict[str, list[Member]], stored: dict[str, Any]) -> list[list[Member]]:
-    """The classes that a stored name may stand for, when none has that name today."""
+    """List the classes that a stored name may mean, when no class has that name today."""
     name, others = stored["$class"], set(stored.get("$others", ()))
     left = []
     for members in classes.values():
         kind = members[0].unparametrized
-        if _full_name(kind) == name:
+        if full_class_name(kind) == name:
             return [members]
-        known = others & {_full_name(kind), _short_name(kind)}
+        known = others & {full_class_name(kind), short_class_name(kind)}
         if known:
             others -= known
         else:
             left.append(members)
     short = name.rpartition(":")[2]
-    if short in [other.rpartition(":")[2] for other in others]:  # Its namesake has moved too.
+    if short in [
+        other.rpartition(":")[2] for other in others
+    ]:  # A class of the same name moved too.
         return left
-    return [each for each in left if _short_name(each[0].unparametrized) == short] or left
+    return [each for each in left if short_class_name(each[0].unparametrized) == short] or left
 
 
 class Decoder:
-    """Rebuilds one value. It raises `AnnotationMismatch`, or whatever a damaged row causes."""
+    """Rebuilds one stored value."""
 
     def __init__(self) -> None:
-        self._fields: list[str] = []  # The way to the place that it has got to.
+        self._fields: list[str] = []  # The names of the fields that lead to the current value.
 
     def decode(self, plain: Any, expected: Expected) -> Any:
+        """Rebuild a value from parsed JSON, or raise `AnnotationMismatch` if it no longer fits."""
         if type(plain) is dict and "$as_is" in plain:
             return self._value(plain["$as_is"], expected)
         value = self._value(plain, expected)
@@ -93,7 +61,7 @@ class Decoder:
         return value
 
     def _value(self, plain: Any, expected: Expected) -> Any:
-        """Rebuild a value by its tag, or return it as it is if JSON has its type."""
+        """Rebuild a value by its tag. A value of one of JSON's own types needs no tag."""
         if type(plain) is list:
             item = expected.item()
             return [self.decode(each, item) for each in plain]
@@ -107,10 +75,10 @@ class Decoder:
         inner = plain[tag]
         if tag == "$tuple":
             return tuple([self.decode(each, expected.item(at)) for at, each in enumerate(inner)])
-        if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](self._value(inner, expected))
-        if tag in _MAPPINGS:
-            return _MAPPINGS[tag](self._mapping(inner, expected))
+        if tag in COLLECTIONS.values():
+            return _CONTAINER_BY_TAG[tag](self._value(inner, expected))
+        if tag in MAPPINGS.values():
+            return _CONTAINER_BY_TAG[tag](self._mapping(inner, expected))
         if tag == "$deque":
             return deque(self._value(inner[0], expected), maxlen=inner[1])
         if tag == "$defaultdict":
@@ -127,8 +95,8 @@ class Decoder:
         return mapping
 
     def _instance(self, stored: dict[str, Any], expected: Expected) -> object:
-        """Find the class by its name. If it was renamed, it must be the only new one that fits."""
-        classes = classes_in(expected)
+        """Rebuild an instance by its class's name, or as the only renamed class that fits."""
+        classes = expected.classes
         name = stored["$class"]
         if name in classes:
             return self._build(stored, classes[name], expected)
@@ -149,7 +117,7 @@ class Decoder:
         raise self._mismatch(f"a {name!a:.60}, and no annotation there has a class for it")
 
     def _build(self, stored: dict[str, Any], members: list[Member], expected: Expected) -> object:
-        """Rebuild an instance of that class, with a default for each field that it has gained."""
+        """Rebuild an instance of one class, with a default for each field that was added since."""
         kind = self._class_among(members, stored)
         if issubclass(kind, enum.Enum):
             return self._member(kind, stored)
@@ -175,7 +143,7 @@ class Decoder:
             unset=list(stored.get("$unset", ())),
         )
         for name, default in declared.items():
-            # What was not declared then may have become a field since.
+            # A stored extra or attribute may have become a declared field since.
             holders = [each for each in (fields, parts.extra, parts.attributes) if name in each]
             parts.fields[name] = holders[0].pop(name) if holders else default(parts.fields)
             if parts.fields[name] is MISSING:
@@ -187,7 +155,7 @@ class Decoder:
         return objects.put_together(kind, parts)
 
     def _class_among(self, members: list[Member], stored: dict[str, Any]) -> type:
-        """Choose among members of one name.
+        """Choose the exact class among the members that share a stored name.
 
         They differ only for a generic model, of which pydantic makes a subclass for each use.
         """
@@ -199,7 +167,7 @@ class Decoder:
         return kinds.get(stored.get("$generic", ""), members[0].unparametrized)
 
     def _member(self, kind: Any, stored: dict[str, Any]) -> object:
-        """Find the member of an enum by its name, or by its text if it was renamed."""
+        """Find an enum's member by its name, or by its text value if it was renamed."""
         if issubclass(kind, enum.Flag) and "$flags" in stored:
             names = [each for each in stored["$flags"] if type(each) is str]
             if kind.__members__.keys() >= set(names):

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -15,15 +15,13 @@ from .._core.runtime.interruptions import ignoring, raise_if_interruption
 from .._core.runtime.objects import MISSING, attribute_of, is_record
 from . import objects, scalars
 from .annotations import AnnotationMismatch, Expected, Member
-from .decoding import FACTORIES, Decoder, classes_in
+from .decoding import COLLECTIONS, FACTORIES, MAPPINGS, Decoder
 
 MOST_BYTES = 1 << 20
 DEEPEST = 100
-A_KEY = object()  # In a location, stands for the key of a dict itself.
+A_KEY = object()  # In a `Location`, this means a dict's key and not the value under it.
 
 _LONGEST_INT = 10_000  # Bits. Python refuses to read much longer ones from text.
-_COLLECTIONS: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
-_MAPPINGS: dict[type, str] = {OrderedDict: "$ordereddict", Counter: "$counter"}
 _ANNOTATE = (
     "Annotate the function's result, or the hook's parameter, with the exact class at that place, "
     "or use a plain value"
@@ -32,14 +30,14 @@ _USE_ANOTHER = "Use a plain value or a dataclass in its place, and no NaN"
 
 
 class Unfit(Exception):
-    """A value that cannot be stored, or fingerprinted. The text says which, and where."""
+    """A value cannot be stored or fingerprinted. `problem` says where and why."""
 
     def __init__(self, problem: str, fix: str) -> None:
         self.problem, self.fix = problem, fix
 
 
 class Location:
-    """Where in a value a walk has got to, for an error. It stops a walk that goes too deep."""
+    """The path to the part of a value that is being read, for errors. It also limits the depth."""
 
     def __init__(self, root: str, fix_for_depth: str) -> None:
         self.root = root
@@ -69,17 +67,17 @@ class Encoder:
     def __init__(self, where: str, most_bytes: int = MOST_BYTES) -> None:
         self._most_bytes = most_bytes
         self.location = Location(where, "Flatten it")
-        self.needs_a_later_format = False  # Whether it wrote a tag that the first one lacks.
-        self._size = 0  # Of the JSON, at least. A huge value is refused before all of it is read.
+        self._met_an_instance = False
+        self._size = 0  # A lower bound of the JSON's size, so a huge value is refused early.
         self._objects_entered = 0
 
     def encode(self, value: object, annotation: Expected) -> object:
-        """Turn a result or an argument into what JSON has."""
+        """Turn a result or an argument into JSON's types, or raise `Unfit`."""
         self._annotation = annotation
         try:
             plain = self._plain(value, annotation)
             # Each scalar was checked by itself, but a class has its own idea of equality.
-            if self.needs_a_later_format and Decoder().decode(plain, annotation) != value:
+            if self._met_an_instance and Decoder().decode(plain, annotation) != value:
                 raise self._not_equal(value)
         except AnnotationMismatch as mismatch:
             raise Unfit(f"{self.location} {mismatch}", mismatch.fix or _ANNOTATE) from None
@@ -92,6 +90,7 @@ class Encoder:
         return plain
 
     def text_of(self, plain: object) -> str:
+        """Write encoded values as compact JSON, or raise `Unfit` if the text is too big."""
         text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
         data = text.encode(errors="backslashreplace")  # A lone surrogate becomes a JSON escape.
         if len(data) > self._most_bytes:
@@ -107,9 +106,10 @@ class Encoder:
     def _plain(self, value: Any, expected: Expected) -> object:
         plain = self._built_in(value, expected)
         if plain is MISSING:
+            self._met_an_instance = True
             return self._instance(value, expected)
         if self._objects_entered and not expected.admits(value):
-            # Python lets a field differ from its annotation. Say that no deploy was the cause.
+            # A field may differ from its annotation. The tag says that no deploy caused this.
             return self._tagged("$as_is", plain)
         return plain
 
@@ -132,14 +132,12 @@ class Encoder:
             return value
         if kind is list:
             return self._items(value, expected)
-        if kind is dict:
-            pairs = self._pairs(value, expected)
-            needs_a_tag = [key for key in value if type(key) is not str or key.startswith("$")]
-            return self._tagged("$dict", pairs) if needs_a_tag else dict(pairs)
-        if kind in _COLLECTIONS:
-            return self._tagged(_COLLECTIONS[kind], self._items(value, expected))
-        if kind in _MAPPINGS:
-            return self._tagged(_MAPPINGS[kind], self._pairs(value, expected))
+        if kind is dict and all([type(key) is str and not key.startswith("$") for key in value]):
+            return dict(self._pairs(value, expected))
+        if kind in COLLECTIONS:
+            return self._tagged(COLLECTIONS[kind], self._items(value, expected))
+        if kind in MAPPINGS:
+            return self._tagged(MAPPINGS[kind], self._pairs(value, expected))
         if kind is deque:
             return self._tagged("$deque", [self._items(value, expected), value.maxlen])
         if kind is defaultdict and value.default_factory in FACTORIES.values():
@@ -165,7 +163,7 @@ class Encoder:
     def _scalar(self, value: Any, codec: scalars.Codec) -> object:
         if type(value) is bytes and len(value) > self._most_bytes:
             raise self._too_big()
-        if codec.tag == "$json":  # The client would write all of it, however large.
+        if codec.tag == "$json":  # The client would serialize the whole cell, however large.
             self._measure(value)
         text = codec.write(value)
         self._count(len(text) + 2)
@@ -186,7 +184,7 @@ class Encoder:
         kind = type(value)
         if hasattr(kind, "get_secret_value"):
             raise Unfit(f"{self.location} is a secret", "Store an id by which it can be looked up")
-        classes = classes_in(expected)
+        classes = expected.classes
         for name, members in classes.items():
             if kind in [member.kind for member in members]:
                 stored: dict[str, object] = {"$class": name}
@@ -194,19 +192,18 @@ class Encoder:
                 stored = {"$class": name, "$bare": True}
             else:
                 continue
-            if len(classes) > 1:  # So that this one can be found after it has been renamed.
+            if len(classes) > 1:  # The other names help to find this class after a rename.
                 stored["$others"] = [other for other in classes if other != name]
             if kind is not members[0].unparametrized and len({each.kind for each in members}) > 1:
                 stored["$generic"] = kind.__name__
             self._count(len('{"$class":""}') + sum(map(len, classes)))
-            self.needs_a_later_format = True
             if isinstance(value, enum.Enum):
                 return stored | _member_of_enum(value)
             return stored | self._object(value, members, expected)
         return self._as_its_base(value, expected)
 
     def _object(self, value: Any, members: list[Member], expected: Expected) -> dict[str, object]:
-        """Encode the fields of an instance, and whatever else it holds."""
+        """Encode an instance's fields, its other attributes and its built-in value."""
         kind: Any = type(value)
         if kind.__eq__ is object.__eq__:
             raise self._not_equal(value, "Give its class an `__eq__`, as a dataclass has")
@@ -255,10 +252,10 @@ class Encoder:
                     raise Unfit(problem, "Leave that field at its default")
 
     def _as_its_base(self, value: Any, expected: Expected) -> object:
-        """Encode a subclass of a built-in type as that type, if the annotation asks for no more.
+        """Encode an instance of a subclass of a built-in type as that built-in type.
 
-        It must name that type. If it only says `Any`, the subclass must be a library's, such as a
-        rendered template in a `dict`.
+        The annotation must name the built-in type. Where it only says `Any`, the subclass must be a
+        library's, such as a rendered template in a `dict`.
         """
         kind = type(value)
         base = datetime if isinstance(value, datetime) else objects.built_in_base(kind)
@@ -273,15 +270,13 @@ class Encoder:
                 if base is datetime:
                     return self._scalar(value, scalars.BY_TAG["$datetime"])
                 plain = objects.BUILT_IN_BASES[base](value)
-                if plain != value:  # It holds more than it shows, as a `QueryDict` does.
+                if plain != value:  # A `QueryDict`, for one, holds more than its items show.
                     raise self._not_equal(value)
                 return self._plain(plain, expected)
         raise Unfit(f"{self.location} is a {name_of(kind)}, which no annotation names", _ANNOTATE)
 
     def _tagged(self, tag: str, plain: object) -> object:
         self._count(len(tag) + len('{"":}'))
-        if tag not in scalars.TAGS_OF_THE_FIRST_FORMAT:
-            self.needs_a_later_format = True
         return {tag: plain}
 
     def _count(self, size: int) -> None:
@@ -299,7 +294,7 @@ class Encoder:
 
 
 def _member_of_enum(member: enum.Enum) -> dict[str, object]:
-    """Encode a member by its name, since `auto()` renumbers.
+    """Encode an enum's member by its name, since `auto()` renumbers.
 
     A text value is stored too, to find a member that has been renamed.
     """
@@ -314,12 +309,13 @@ def _member_of_enum(member: enum.Enum) -> dict[str, object]:
 
 
 def is_cached(kind: type, name: str) -> bool:
+    """Tell whether an attribute of a class is a `cached_property`, from any library."""
     found = attribute_of(kind, name)
     return isinstance(found, functools.cached_property) or "cached_prop" in type(found).__name__
 
 
 def _is_abstract(kind: type, base: type) -> bool:
-    """Whether `kind` is one such as `Mapping`, which that built-in type fits."""
+    """Tell whether `kind` is an abstract class, such as `Mapping`, that `base` fits."""
     return kind.__module__ == "collections.abc" and issubclass(base, kind)
 
 

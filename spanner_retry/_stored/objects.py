@@ -26,23 +26,24 @@ BUILT_IN_BASES: dict[type, Callable[[Any], object]] = {
     set: set,
     dict: lambda value: dict(value.items()),
 }
-# Takes the other fields, and gives this one's default, or `MISSING`.
+# A `Default` takes the values of the other fields, and returns a field's default or `MISSING`.
 Default = Callable[[dict[str, Any]], object]
 
 
 @dataclass
 class Parts:
-    """All that an instance holds."""
+    """The state of an instance, split up as it is stored."""
 
-    fields: dict[str, Any] = field(default_factory=dict)  # Those that its class declares.
-    attributes: dict[str, Any] = field(default_factory=dict)  # Any others, private ones too.
-    extra: dict[str, Any] = field(default_factory=dict)  # Of a model that allows them.
+    fields: dict[str, Any] = field(default_factory=dict)  # The fields that the class declares.
+    attributes: dict[str, Any] = field(default_factory=dict)  # Undeclared and private attributes.
+    extra: dict[str, Any] = field(default_factory=dict)  # The extra fields of a pydantic model.
     unset: list[str] = field(default_factory=list)  # A model's fields that were not passed.
-    value: Any = MISSING  # The built-in value that it is, if its class derives from one.
+    value: Any = MISSING  # The plain value, if the class extends a built-in type.
 
 
 @cached_by_class
 def built_in_base(kind: type) -> Any:
+    """Return the built-in type that a class extends, or `None`."""
     for base in BUILT_IN_BASES:
         if issubclass(kind, base):
             return base
@@ -54,12 +55,13 @@ def is_named_tuple(kind: type) -> bool:
 
 
 def is_a_value(kind: type) -> bool:
-    """Whether its instances have a `Parts.value`."""
+    """Tell whether a class's instances are stored with a `Parts.value`."""
     return _is_a_url(kind) or bool(built_in_base(kind) and not is_named_tuple(kind))
 
 
 @cached_by_class
 def is_model(kind: type) -> bool:
+    """Tell whether a class is a pydantic model, without importing pydantic."""
     return "pydantic.BaseModel" in class_names(kind)
 
 
@@ -75,9 +77,9 @@ def pydantic_fields(kind: Any) -> Any:
 def excluded_fields(kind: Any) -> list[str]:
     """List the fields that have pydantic's `Field(exclude=True)`, in any kind of class."""
     marks = list(pydantic_fields(kind).items())
-    if not marks:  # Pydantic has not collected them, but would obey them.
+    if not marks:  # Pydantic obeys the marks of a plain class too, without collecting them.
         marks = [(n, each.default) for n, each in getattr(kind, "__dataclass_fields__", {}).items()]
-        with ignoring(Exception):  # Nor could pydantic resolve these annotations.
+        with ignoring(Exception):  # Pydantic cannot use unresolvable annotations either.
             for name, hint in get_type_hints(kind, include_extras=True).items():
                 marks += [(name, each) for each in getattr(hint, "__metadata__", ())]
     return [name for name, each in marks if _is_field_info(each) and each.exclude is True]
@@ -89,7 +91,7 @@ def _is_field_info(value: object) -> bool:
 
 @cached_by_class
 def declared_fields(kind: Any) -> dict[str, Default]:
-    """The names of a class's fields, in order, each with its default."""
+    """Map each field of a class, in order, to a function that gives its default."""
     if is_model(kind):
         fields = kind.model_fields
         return {name: functools.partial(_model_default, each) for name, each in fields.items()}
@@ -137,14 +139,14 @@ def _attrs_default(info: Any, others: dict[str, Any]) -> object:
 
 
 def take_apart(value: Any) -> Parts:
-    """Collect all that an instance holds."""
+    """Collect an instance's fields, its other attributes and its built-in value."""
     kind = type(value)
     names = declared_fields(kind)
     own = vars(value) if is_model(kind) else fields_of(value)
     parts = Parts({name: own[name] if name in own else getattr(value, name) for name in names})
     if not hasattr(kind, "__mapper__"):  # The rest of a mapped object belongs to its session.
         parts.attributes = {name: each for name, each in own.items() if name not in names}
-    parts.attributes.pop("__orig_class__", None)  # Left by `Box[int](...)`.
+    parts.attributes.pop("__orig_class__", None)  # `Box[int](...)` leaves this attribute.
     if "_attrs_cached_hash" in parts.attributes:  # Another process hashes differently.
         parts.attributes["_attrs_cached_hash"] = None
     if is_model(kind):
@@ -172,7 +174,7 @@ def put_together(kind: Any, parts: Parts) -> Any:
             if name in slots:
                 slots[name].__set__(instance, value)
             else:
-                vars(instance)[name] = value  # Not through a descriptor, which may validate.
+                vars(instance)[name] = value  # `setattr` could run a descriptor that validates.
     return instance
 
 
@@ -193,7 +195,7 @@ def _bare_instance(kind: Any, parts: Parts) -> Any:
 
 
 def _fill_model(model: Any, attributes: dict[str, Any], parts: Parts) -> None:
-    """Set its state as `pickle` does. `model_construct` would run `model_post_init`."""
+    """Set a model's state as `pickle` does. `model_construct` would run `model_post_init`."""
     kind = type(model)
     private = {}
     for name, info in kind.__private_attributes__.items():
@@ -217,5 +219,5 @@ def _fill_model(model: Any, attributes: dict[str, Any], parts: Parts) -> None:
 
 @cached_by_class
 def _is_a_url(kind: type) -> bool:
-    """Tell whether it is a URL of pydantic's, which has to be made from its text."""
+    """Tell whether a class is one of pydantic's URLs, which have to be made from their text."""
     return kind.__module__.startswith("pydantic") and hasattr(kind, "unicode_string")

@@ -20,13 +20,16 @@ _zones = functools.cache(zoneinfo.available_timezones)
 
 
 class Codec(NamedTuple):
+    """How one type is written as text, and read back."""
+
     tag: str
     write: Callable[[Any], str]
     read: Callable[[str], object]
 
 
 def codec_for(kind: type) -> Codec | None:
-    # The two names are looked up again because freezegun replaces those classes.
+    """Return the codec for exactly this type, or `None`. A subclass has no codec."""
+    # `datetime` and `date` are looked up on each call, because freezegun replaces them.
     if kind is datetime or kind is date:
         return BY_TAG["$datetime" if kind is datetime else "$date"]
     if kind.__name__ == "JsonObject" and kind.__module__.startswith("google.cloud.spanner_v1"):
@@ -82,7 +85,12 @@ def _read_json_cell(text: str) -> object:
 
 
 _JSON_CELL = Codec("$json", lambda cell: cell.serialize() or "null", _read_json_cell)
-_FIRST_FORMAT: dict[type, Codec] = {
+_MADE_FROM_THEIR_TEXT = (
+    *(complex, Fraction, pathlib.PurePosixPath, pathlib.PureWindowsPath),
+    *(ipaddress.IPv4Address, ipaddress.IPv4Interface, ipaddress.IPv4Network),
+    *(ipaddress.IPv6Address, ipaddress.IPv6Interface, ipaddress.IPv6Network),
+)
+_BY_TYPE: dict[type, Codec] = {
     float: Codec("$float", repr, float),
     bytes: Codec("$bytes", lambda value: base64.b64encode(value).decode(), base64.b64decode),
     Decimal: Codec("$decimal", str, Decimal),
@@ -90,14 +98,6 @@ _FIRST_FORMAT: dict[type, Codec] = {
     DatetimeWithNanoseconds: Codec("$timestamp", _write_with_zone, _read_timestamp),
     date: Codec("$date", date.isoformat, date.fromisoformat),
     UUID: Codec("$uuid", str, UUID),
-}
-_MADE_FROM_THEIR_TEXT = (
-    *(complex, Fraction, pathlib.PurePosixPath, pathlib.PureWindowsPath),
-    *(ipaddress.IPv4Address, ipaddress.IPv4Interface, ipaddress.IPv4Network),
-    *(ipaddress.IPv6Address, ipaddress.IPv6Interface, ipaddress.IPv6Network),
-)
-_BY_TYPE: dict[type, Codec] = {
-    **_FIRST_FORMAT,
     time: Codec("$time", _write_with_zone, _read_time),
     timedelta: Codec(
         "$timedelta",
@@ -110,4 +110,3 @@ _BY_TYPE: dict[type, Codec] = {
     **{kind: Codec(f"${kind.__name__.lower()}", str, kind) for kind in _MADE_FROM_THEIR_TEXT},
 }
 BY_TAG = {codec.tag: codec for codec in [*_BY_TYPE.values(), _JSON_CELL]}
-TAGS_OF_THE_FIRST_FORMAT = {"$tuple", "$dict", *[codec.tag for codec in _FIRST_FORMAT.values()]}

@@ -1,4 +1,4 @@
-"""How a feature describes a table of ours, and the DDL for that. See docs/reference/tables.md.
+"""How a feature describes a table of ours, and its DDL. See docs/reference/tables.md.
 
 Each feature has its own `Table`s, and `schema.py` lists them all. From those descriptions come the
 statements in each dialect, both to create the tables and to add whatever a database lacks.
@@ -18,7 +18,7 @@ _TIMEOUT = 30
 class Column(NamedTuple):
     name: str
     type: Literal["text", "integer", "timestamp", "commit timestamp"]
-    length: int | None = None  # The most characters of a text, if it is limited.
+    length: int | None = None  # The maximum length of a text column, if it has one.
     is_nullable: bool = False
 
 
@@ -39,14 +39,12 @@ class Expiry(NamedTuple):
 class Table:
     """A table of ours. Its first column is its key, and `format_version` has each row's format.
 
-    Old and new releases run side by side, so a row is written in the oldest format that can hold
-    it. That is `plain_format`, unless the row uses something that a later format brought.
+    Formats are numbered from 1, and each release reads all of them up to `latest_format`.
     """
 
     name: str
     columns: tuple[Column, ...]
-    plain_format: int
-    readable_formats: frozenset[int]
+    latest_format: int = 1
     expiry: Expiry | None = None
     indexes: tuple[Index, ...] = ()
 
@@ -55,11 +53,10 @@ class Table:
         return [column.name for column in self.columns]
 
     def can_read(self, format_version: int | str) -> bool:
-        return int(format_version) in self.readable_formats
+        return 1 <= int(format_version) <= self.latest_format
 
 
-@dataclass(frozen=True)
-class Syntax:
+class Syntax(NamedTuple):
     """How one dialect spells the parts of our DDL."""
 
     types: dict[str, str]
@@ -70,7 +67,7 @@ class Syntax:
     stored: str
     add_stored: str
     default_schema: str
-    commit_timestamps: str  # The query for the columns that can take one.
+    commit_timestamps: str  # The view and condition that find commit timestamp columns.
 
 
 DIALECTS = {
@@ -110,12 +107,14 @@ DIALECTS = {
 
 
 class Addition(NamedTuple):
+    """One thing that a database lacks, in words and as the DDL that adds it."""
+
     what: str
     statement: str
 
 
 class Found(NamedTuple):
-    """What a database has of our tables. A column is the name of its table or index and its own."""
+    """What a database has of our tables. Each column is a pair of its owner's name and its own."""
 
     expiries: dict[str, str | None]  # For each table, the text of its row deletion policy.
     columns: set[tuple[str, str]]
@@ -124,11 +123,12 @@ class Found(NamedTuple):
 
 
 def statements_to_create(tables: Iterable[Table], syntax: Syntax) -> list[str]:
+    """List the DDL that creates the tables in an empty database."""
     return [each.statement for each in _additions(tables, Found({}, set(), set(), set()), syntax)]
 
 
 def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> list[Addition]:
-    """List what a database lacks of those tables.
+    """List what a database lacks of the given tables.
 
     Nothing is dropped, and a row deletion policy that differs from ours is left as it is.
     """
@@ -138,7 +138,7 @@ def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> lis
 
 
 def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
-    """Ask the information schema what there is of our tables."""
+    """Read from the information schema which of our tables, columns and indexes exist."""
 
     def ask(columns: str, source: str) -> set[Any]:
         sql = (
@@ -156,11 +156,18 @@ def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
 
 
 def _additions(tables: Iterable[Table], found: Found, syntax: Syntax) -> list[Addition]:
-    parts = additions_to_table, _expiry_to_add, additions_to_indexes
-    return [each for table in tables for part in parts for each in part(table, found, syntax)]
+    additions: list[Addition] = []
+    for table in tables:
+        additions += additions_to_table(table, found, syntax)
+        if table.expiry and table.name in found.expiries and not found.expiries[table.name]:
+            statement = f"ALTER TABLE {table.name} ADD {syntax.expiry.format(*table.expiry)}"
+            additions.append(Addition(f"the row deletion policy of {table.name}", statement))
+        additions += additions_to_indexes(table, found, syntax)
+    return additions
 
 
 def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
+    """Yield the DDL that creates a table's missing indexes, or adds their missing columns."""
     for index in table.indexes:
         if (index.name, index.key[0]) not in found.index_columns:
             yield Addition(f"the index {index.name}", _create_index(table, index, syntax))
@@ -172,27 +179,21 @@ def additions_to_indexes(table: Table, found: Found, syntax: Syntax) -> Iterator
 
 
 def additions_to_table(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
-    """Yield the statement that creates a table, or those that mend its columns."""
+    """Yield the DDL that creates a table if it is missing, or else mends its columns."""
     if table.name not in found.expiries:
         yield Addition(f"the table {table.name}", _create_table(table, syntax))
         return
     alter = f"ALTER TABLE {table.name}"
     for column in table.columns:
-        place, name = (table.name, column.name), f"{table.name}.{column.name}"
-        if place not in found.columns:  # Spanner adds no NOT NULL column to a table that exists.
+        pair, name = (table.name, column.name), f"{table.name}.{column.name}"
+        if pair not in found.columns:  # Spanner adds no NOT NULL column to a table that exists.
             definition = _definition(column._replace(is_nullable=True), syntax)
             yield Addition(f"the column {name}", f"{alter} ADD COLUMN {definition}")
-        elif column.type == "commit timestamp" and place not in found.commit_timestamps:
+        elif column.type == "commit timestamp" and pair not in found.commit_timestamps:
             change = syntax.commit_timestamp_option
             change = f"SET{change}" if change else f"TYPE {syntax.types[column.type]}"
             statement = f"{alter} ALTER COLUMN {column.name} {change}"
             yield Addition(f"commit timestamps to the column {name}", statement)
-
-
-def _expiry_to_add(table: Table, found: Found, syntax: Syntax) -> Iterator[Addition]:
-    if table.expiry is not None and table.name in found.expiries and not found.expiries[table.name]:
-        statement = f"ALTER TABLE {table.name} ADD {syntax.expiry.format(*table.expiry)}"
-        yield Addition(f"the row deletion policy of {table.name}", statement)
 
 
 def _create_table(table: Table, syntax: Syntax) -> str:

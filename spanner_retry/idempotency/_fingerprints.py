@@ -33,34 +33,33 @@ _FIX = "Pass idempotency_fingerprint=, with a plain value that stands for the re
 _TRANSACTION = object()
 MOST_BYTES = 256 << 20  # Well over the 100 MiB that one commit can carry.
 _MOST_REPEATED = 64 << 20  # Objects that share their children double in size with each level.
-_WORTH_KEEPING = 1 << 10
-_BYTES_BETWEEN_CHECKS = 1 << 14  # Of the deadline.
+_WORTH_KEEPING = 1 << 10  # The text of a shared value is reused if it is longer than this.
+_BYTES_BETWEEN_CHECKS = 1 << 14  # The deadline is checked once in this many bytes.
 
 
 class Request(NamedTuple):
-    """A function with its arguments, or no function and one value."""
+    """What a call asks for: a function with its arguments, or just one value."""
 
     arguments: dict[str, object]
-    name: str | None = None  # All that keys of formats 1 and 2 know of the function.
+    name: str | None = None  # The function's bare name, which keys of formats 1 and 2 hash.
     full_name: str = ""
 
 
 def digest_of(
     request: Request, check_deadline: Callable[[], None], *, with_attributes: bool = True
 ) -> str:
-    """Hash a request. Before format 4, an object counted only by its declared fields."""
+    """Hash a request. Keys before format 4 were hashed with `with_attributes=False`."""
     writer, arguments = _Writer(check_deadline, with_attributes), request.arguments.items()
     if request.name is None:
-        return _sha256(_list('"value"', *[writer.whole(each, name) for name, each in arguments]))
-    passed = _object({name: writer.whole(each, f"`{name}`") for name, each in arguments})
-    return _sha256(_list('"call"', _json(request.full_name), passed))
-
-
-def _sha256(text: str) -> str:
+        text = _list('"value"', *[writer.whole(each, name) for name, each in arguments])
+    else:
+        passed = _object({name: writer.whole(each, f"`{name}`") for name, each in arguments})
+        text = _list('"call"', _json(request.full_name), passed)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def of_value(value: object) -> Request:
+    """Describe a request by the value of its `idempotency_fingerprint`."""
     return Request({"idempotency_fingerprint": value})
 
 
@@ -75,14 +74,15 @@ def of_call(
     has_self = bool(before) and next(iter(passed), None) in ("self", "cls")
     receiver = passed.pop(next(iter(passed))) if has_self else None
     names = [_full_name(fn, receiver)]
-    if has_self or _has_hidden_inputs(fn) or _is_decorated(fn):
+    holds_values = has_self or _may_hold_values(fn)
+    if holds_values or hasattr(fn, "__wrapped__"):
         objects = Objects(fn, package_of(innermost(fn)), before)
         inputs = read(Inputs, objects)
         _refuse_hidden_inputs(fn, inputs, objects, passed)
         # A wrapper stands for the functions that it holds and passes all of its arguments on to.
         held = [_held_function(path, method, objects) for path, method in inputs.passes_all_to]
         names += sorted(set(filter(None, held)))
-    if not passed and (has_self or _has_hidden_inputs(fn)):
+    if not passed and holds_values:
         raise Unfit(
             f"{name_of(fn)} is a closure or a method and was given no arguments, so nothing tells "
             "one request from another",
@@ -111,11 +111,11 @@ def _refuse_hidden_inputs(
 
 
 def _full_name(fn: Any, receiver: object = None) -> str:
-    """The module and the name. A method goes by its instance's class, which may inherit it."""
+    """Return a callable's module and name. A method is named after its instance's class."""
     method = inspect.unwrap(fn, stop=inspect.ismethod)
     if inspect.ismethod(method):
         receiver = method.__self__
-    elif not hasattr(fn, "__qualname__"):  # An instance that can be called.
+    elif not hasattr(fn, "__qualname__"):  # `fn` is a callable instance.
         receiver = fn
     if receiver is None:
         return f"{_module_name(fn)}:{fn.__qualname__}"
@@ -124,7 +124,7 @@ def _full_name(fn: Any, receiver: object = None) -> str:
 
 
 def _module_name(definition: object) -> str:
-    """The same whether the module was imported or run as a script."""
+    """Name a definition's module, alike whether it was imported or run as a script."""
     name = str(getattr(definition, "__module__", None))
     if name not in ("__main__", "__mp_main__"):
         return name
@@ -136,9 +136,9 @@ def _module_name(definition: object) -> str:
 
 
 def _held_function(path: Path, attribute: str, objects: Objects) -> str | None:
-    """Name what is called, if the closure has it or its owner, or if `self` holds it.
+    """Name a called function that is held by the closure, by an object in it, or by `self`.
 
-    A method of an object in `self`, such as a repository, is not one of those.
+    A method of an object in `self`, such as a repository, does not count.
     """
     origin = path.root
     if path.steps or origin.is_global:
@@ -153,14 +153,10 @@ def _held_function(path: Path, attribute: str, objects: Objects) -> str | None:
     return _full_name(held) if type(held) in (FunctionType, MethodType) else None
 
 
-def _is_decorated(fn: object) -> bool:
-    return hasattr(fn, "__wrapped__")
-
-
 def _by_name(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, object]:
-    """What was passed. A positional argument that has no name is known by its position."""
+    """Map parameter names to the arguments passed. An unnamed one is keyed by its position."""
     names: list[str] = []
     with ignoring(TypeError, ValueError):
         parameters = signature_of(fn).parameters.values()
@@ -171,7 +167,8 @@ def _by_name(
     return named | {f"**{name}" if name in named else name: v for name, v in kwargs.items()}
 
 
-def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
+def _may_hold_values(fn: Callable[..., Any]) -> bool:
+    """Tell whether a callable can carry values of its own, as a closure or a method can."""
     if inspect.ismethod(fn):
         return True
     fn = inspect.unwrap(fn)
@@ -183,21 +180,22 @@ def _has_hidden_inputs(fn: Callable[..., Any]) -> bool:
 
 
 class _Writer:
-    """Writes values as compact JSON: `None`, a `bool` or a `str` as it is, or `[kind, ...]`."""
+    """Writes the canonical JSON. `None`, `bool` and `str` are plain, and the rest `[kind, ...]`."""
 
     def __init__(self, check_deadline: Callable[[], None], with_attributes: bool) -> None:
         self._with_attributes = with_attributes
         self._check_deadline = check_deadline
         self._size = self._checked_at_size = self._repeated = 0
-        # By id, with the value to keep that id taken. A text is kept once it is known to be shared.
+        # Long values by id. Holding a value keeps its id taken. Its text is kept once it recurs.
         self._long_texts: dict[int, tuple[object, str]] = {}
 
     def whole(self, value: object, name: str) -> str:
+        """Write one whole argument. `name` is how an error refers to it."""
         self._path = Location(name, _FIX)
         return self._text_with_attributes(value)
 
     def _part(self, value: object, key: object = None) -> str:
-        """Write a value that is inside another. A long one that is shared is written only twice."""
+        """Write a nested value. The text of a long, shared value is built at most twice."""
         is_shared = id(value) in self._long_texts
         text = self._long_texts[id(value)][1] if is_shared else ""
         if text:
@@ -225,7 +223,7 @@ class _Writer:
         """Write one value in its canonical form."""
         kind = type(value)
         self._count(len(value) if isinstance(value, str | bytes) else 1)
-        if isinstance(value, enum.Enum):  # By name, since `auto()` renumbers. Flags have none.
+        if isinstance(value, enum.Enum):  # `auto()` renumbers, so use the name. Flags have none.
             which = self._part(value.value) if isinstance(value, enum.Flag) else _json(value.name)
             return _list('"enum"', _json(kind.__name__), which)
         if value is None or isinstance(value, bool | str):
@@ -246,7 +244,7 @@ class _Writer:
         scalar = _scalar(value)
         if scalar is None:
             raise Unfit(f"{self._path} is a {name_of(kind)}, which cannot be fingerprinted", _FIX)
-        if isinstance(value, int | Decimal):  # These have no fixed size either.
+        if isinstance(value, int | Decimal):  # Like text, these numbers can be of any size.
             self._count(len(str(scalar[1])) // 2)
         return _json(scalar)
 
@@ -294,7 +292,7 @@ def _fields(value: Any) -> dict[str, object] | None:
     for name in fields.keys() - value.model_fields_set:
         field = kind.model_fields[name]
         is_empty = field.default_factory in (list, dict, set) and not fields[name]
-        if is_empty or fields[name] == field.default:  # Else, it was generated or changed in place.
+        if is_empty or fields[name] == field.default:  # Keep a generated or mutated default.
             del fields[name]
     return fields | (value.model_extra or {})
 
@@ -321,7 +319,7 @@ def _scalar(value: object) -> list[object] | None:
             return ["date" if isinstance(value, date) else "time", value.isoformat()]
         case timedelta():
             return ["timedelta", value // timedelta(microseconds=1)]
-    # What the fields of a model are often parsed into.
+    # A model's fields are often parsed into URLs, addresses and paths.
     if type(value).__module__.startswith(("pydantic.networks", "ipaddress", "pathlib")):
         return ["text", str(value)]
     return None

@@ -7,8 +7,7 @@ may be a request's id, which differs for an honest repeat. So the function is re
 
 import enum
 import functools
-from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Callable, Set
 from datetime import date, time, timedelta
 from numbers import Number
 from pathlib import PurePath
@@ -52,27 +51,28 @@ _NAMESPACE = Attribute("__dict__")
 _SEES_NO_ATTRIBUTE = {"isinstance", "type", "id", "super", "hasattr", "setattr"}
 _SHOWS = {"str", "repr", "format", "print", "debug", "info", "warning", "error", "exception"}
 _WAYS_TO_SHOW = "__str__", "__repr__", "__format__"
-_Place = tuple[str, tuple[Step, ...]]  # The name of a variable, and the way from it.
+_Location = tuple[str, tuple[Step, ...]]  # A variable's name, and the steps from it.
+_IsOwn = Callable[[Path, object], bool]
 _DEEPEST = 4  # How far calls are followed, and how far a container is looked into.
 
 
 class Inputs:
-    """What the code of a keyed function and of its helpers does with values that it holds.
+    """What a keyed function and its helpers read and write, besides their arguments.
 
     It is read from a `Walk` of the function with only those arguments that come before `txn`.
     """
 
     def __init__(self, walk: Walk) -> None:
         self.is_readable = True
-        self.passes_all_to: list[tuple[Path, str]] = []  # Each a receiver, and maybe its method.
+        self.passes_all_to: list[tuple[Path, str]] = []  # Pairs of a receiver and a method's name.
         self._reads: list[Path] = []
         self._names = {"self"}
-        self._wholes: list[tuple[Path, bool]] = []  # `self` as a whole, and if only to be shown.
-        self._defaults: set[str] = set()  # Of lambdas. They count unless an argument is passed.
-        # What the function writes to. A counter, a memo or a list of results is no input.
+        self._wholes: list[tuple[Path, bool]] = []  # Uses of all of `self`. True if only shown.
+        self._defaults: set[str] = set()  # A lambda's default counts unless it is overridden.
+        # The next three list what the function writes to. A counter or a memo is no input.
         self._assigned: list[Path] = []
-        self._filled: list[Path] = []  # Containers.
-        self._keys: list[tuple[Path, object]] = []  # Constant ones that it stores.
+        self._filled: list[Path] = []  # The containers that the function adds to.
+        self._keys: list[tuple[Path, object]] = []  # The constant keys that it sets in each dict.
         scopes = walk.outermost()
         try:
             for scope in scopes:
@@ -91,16 +91,33 @@ class Inputs:
         for path, is_only_shown in self._wholes:
             if not is_only_shown or _shows_its_fields(type(objects.top(path))):
                 reads += [Path(path.root, (Attribute(n),)) for n in fields_of(objects.top(path))]
-        changes = _Changes(objects, self._assigned, self._filled, self._keys)
-        return next(filter(None, [_plain_value_on(p, objects, changes) for p in reads]), None)
+        is_own = self._own_writes(objects)
+        return next(filter(None, [_plain_value_on(path, objects, is_own) for path in reads]), None)
+
+    def _own_writes(self, objects: Objects) -> _IsOwn:
+        """Build a test of whether the function itself may have put a value at a location."""
+        assigned = {_location_of(path, objects) for path in self._assigned}
+        filled = {_location_of(path, objects) for path in self._filled}
+        keys: dict[_Location, set[object]] = {}
+        for path, key in self._keys:
+            keys.setdefault(_location_of(path, objects), set()).add(key)
+
+        def is_own(path: Path, value: object) -> bool:
+            location = _location_of(path, objects)
+            if type(value) is dict and location in keys and value.keys() <= keys[location]:
+                return True
+            is_a_container = container_base(type(value)) is not None
+            return location in assigned or (location in filled and is_a_container)
+
+        return is_own
 
     def _read(self, scope: Scope) -> None:
-        """Add what one function reads, what it writes, and whom it passes its arguments to."""
+        """Record one function's reads, its writes, and the calls that get all of its arguments."""
         captured, defaults = _captured_names(scope)
         self._names.update(captured)
         self._defaults.update(defaults)
         reads = scope.bound(map(Path, captured + defaults))
-        # Its hooks count too, in the names that mean the same there as in the function.
+        # Nested functions, such as hooks, count too, for the variables that they close over.
         inner = [each for each in scope.function.__code__.co_consts if type(each) is CodeType]
         for code in scope.function.__code__, *inner:
             uses, is_inner = scope.walk.scan(code), code is not scope.function.__code__
@@ -111,12 +128,12 @@ class Inputs:
             self._note_changes(scope, uses)
         self._note_wholes(scope)
         self._reads += [path for path in dict.fromkeys(reads) if not path.root.is_global]
-        if "__wrapped__" not in vars(scope.function):  # Otherwise it has taken their name already.
+        if "__wrapped__" not in vars(scope.function):  # A wrapper has its callee's name already.
             calls = [call for call in scope.uses.calls.values() if _passes_all_on(scope, call)]
             self.passes_all_to += [each for call in calls for each in scope.receivers(call)]
 
     def _note_wholes(self, scope: Scope) -> None:
-        """Add each use of `self` by code that we do not read, which may see any attribute."""
+        """Record each use of `self` by code that we do not read, which may see any attribute."""
         uses = [(path, True) for path in scope.uses.formatted]
         uses += [(p.first(-1), False) for p in scope.uses.loads if p.steps[-1:] == (_NAMESPACE,)]
         for call in scope.uses.calls.values():
@@ -129,7 +146,7 @@ class Inputs:
             self._wholes += [(path.first(0), is_only_shown) for path in bound if not path.steps]
 
     def _note_changes(self, scope: Scope, uses: Uses) -> None:
-        """Add the places that one function assigns or fills."""
+        """Record the variables that one function assigns, and the containers that it fills."""
         assigned = list(map(Path, uses.assigned))
         filled = [p for call in uses.calls.values() if call.method in _FILLS for p in call.target]
         for path in uses.loads:  # As in `after_commit(results.append, x)`.
@@ -146,36 +163,11 @@ class Inputs:
         self._filled += scope.bound(filled)
 
 
-class _Changes:
-    """The places that the function writes to in one call."""
-
-    def __init__(
-        self,
-        objects: Objects,
-        assigned: list[Path],
-        filled: list[Path],
-        keys: list[tuple[Path, object]],
-    ) -> None:
-        self._assigned = {_place_of(path, objects) for path in assigned}
-        self._filled = {_place_of(path, objects) for path in filled}
-        self._keys: dict[_Place, set[object]] = defaultdict(set)
-        for path, key in keys:
-            self._keys[_place_of(path, objects)].add(key)
-
-    def explain(self, place: _Place, value: object) -> bool:
-        """Tell whether the function itself may have put that value there."""
-        if place in self._assigned:
-            return True
-        if type(value) is dict and place in self._keys and value.keys() <= self._keys[place]:
-            return True
-        return place in self._filled and container_base(type(value)) is not None
-
-
 def _shows_its_fields(kind: type) -> bool:
     return any([member_of(kind, name) is not getattr(object, name) for name in _WAYS_TO_SHOW])
 
 
-def _place_of(path: Path, objects: Objects) -> _Place:
+def _location_of(path: Path, objects: Objects) -> _Location:
     return path.root.name, tuple(map(objects.with_its_key, path.steps))
 
 
@@ -188,7 +180,7 @@ def _passes_all_on(scope: Scope, call: CallSite) -> bool:
 
 
 def _is_anothers_method(scope: Scope) -> bool:
-    """Whether it is that of a collaborator, such as a repository, which has its own settings."""
+    """Tell whether a scope is a method of a collaborator, whose `self` holds only settings."""
     if scope.caller is None or scope.function.__code__.co_varnames[:1] != ("self",):
         return False
     receivers = scope.bound([Path("self")])
@@ -205,7 +197,7 @@ def _properties_read_by(scope: Scope) -> list[Scope]:
 
 
 def _captured_names(scope: Scope) -> tuple[list[str], list[str]]:
-    """List the variables that may hold one request's values: of a closure, and with a default."""
+    """List the closure's variables and a lambda's defaults, which may hold a request's values."""
     function, code = scope.function, scope.function.__code__
     if scope.caller and not _is_captured(scope):
         return [], []
@@ -226,7 +218,7 @@ def _calls_the_wrapped(scope: Scope, call: CallSite) -> bool:
 
 
 def _is_captured(helper: Scope) -> bool:
-    """Tell whether its caller has it in a closure, so that it may be made for this request."""
+    """Tell whether a helper is in its caller's closure, and so may be made for one request."""
     assert helper.caller is not None
     held = map(helper.walk.objects.top, helper.caller.bound(map(Path, helper.caller.cells)))
     return id(helper.function) in map(id, held)
@@ -240,12 +232,12 @@ def _reads(uses: Uses) -> list[Path]:
     return [path for path in reads if type(path.root) is str]
 
 
-def _plain_value_on(path: Path, objects: Objects, changes: _Changes) -> str | None:
-    """Follow a path until it comes to a plain value, and return the name of that."""
+def _plain_value_on(path: Path, objects: Objects, is_own: _IsOwn) -> str | None:
+    """Follow a path to its first plain value, and return the dotted name of that value."""
     origin: Origin = path.root
     name, owner, is_in_a_service = origin.name, None, False
     for length, value in _values_on(path, objects):
-        if changes.explain(_place_of(path.first(length), objects), value):
+        if is_own(path.first(length), value):
             return None
         step = path.steps[length - 1] if length else None
         if type(step) is Attribute:
@@ -267,7 +259,7 @@ def _plain_value_on(path: Path, objects: Objects, changes: _Changes) -> str | No
 def _values_on(path: Path, objects: Objects) -> list[tuple[int, object]]:
     """List the values along a path, each with the number of steps that lead to it.
 
-    It ends where a step could lead anywhere.
+    The list ends at the first step whose key or depth is not known.
     """
     found = []
     for length in range(len(path.steps) + 1):
@@ -279,7 +271,7 @@ def _values_on(path: Path, objects: Objects) -> list[tuple[int, object]]:
 
 
 def _belongs_to_the_class(owner: object, name: str) -> bool:
-    """Whether it is a constant of the class, or what a `cached_property` has worked out."""
+    """Tell whether an attribute is a constant of the class, or a `cached_property`."""
     of_the_class = attribute_of(type(owner), name)
     if isinstance(of_the_class, functools.cached_property):
         return True
@@ -287,7 +279,7 @@ def _belongs_to_the_class(owner: object, name: str) -> bool:
 
 
 def _is_an_identity(value: object, name: str) -> bool:
-    """Whether it could say who is asking, wherever it is kept."""
+    """Tell whether a value could identify the caller, and so counts even inside a service."""
     kind = type(value)
     if "django.SimpleLazyObject" in class_names(kind):
         return name.endswith("user")
@@ -297,7 +289,7 @@ def _is_an_identity(value: object, name: str) -> bool:
 
 
 def _is_plain(value: object, depth: int = 0) -> bool:
-    """Whether it is a scalar, or a container or a record that holds something and only those."""
+    """Tell whether a value is a scalar, or a non-empty container or record of only plain values."""
     kind = type(value)
     if issubclass(kind, _SCALARS) or is_an_instance(value):
         return True

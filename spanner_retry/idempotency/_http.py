@@ -5,13 +5,12 @@ it is stored exactly if the endpoint's writes are, and a repeat finds it.
 
 An exception of the endpoint's goes on to the framework, which handles it as it always would. If the
 response is a decline, it has no commit to ride on, and is stored by a second call with the same
-key. That call finds a twin's success if there is one, so all the answers to one key are the same.
+key. That call finds a concurrent request's success if there is one, so one key has one answer.
 
 The header and the status codes follow the IETF's draft on `Idempotency-Key`.
 """
 
 import hashlib
-import inspect
 import json
 import logging
 import re
@@ -21,7 +20,6 @@ from datetime import timedelta
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from .._core.client import Sender
 from .._core.context import this_attempt
 from .._core.participant import Run
 from .._core.runtime.drivers import Driver
@@ -29,8 +27,7 @@ from .._core.runtime.interruptions import raise_if_interruption
 from .._core.state.attempt import Attempt
 from .._core.state.failures import is_ours
 from .._core.telemetry import logs
-from .._core.telemetry.report import Telemetry
-from .._stored.encoding import MOST_BYTES, hash_of_key
+from .._stored.encoding import MOST_BYTES
 from .._stored.old_formats import complete_old_answer
 from ..errors import (
     AfterCommitError,
@@ -47,8 +44,9 @@ from ._keys import KeyRow
 
 HEADER = "Idempotency-Key"
 _LONGEST_KEY = 255
-_MAY_PASS = 401, 403, 408, 409, 425, 429  # Declines that a repeat may not get.
+_MAY_PASS = 401, 403, 408, 409, 425, 429  # These declines can be temporary, so they are not stored.
 _NEVER_STORED = "set-cookie", "authorization", "proxy-authorization"
+_IF_UNKNOWN = "Refuse a caller who is not known before this point, and give the id of one who is"
 _NOT_OUR_OPTIONS = "idempotency_key", "idempotency_fingerprint", "join", "read_only"
 
 
@@ -56,7 +54,7 @@ class Answer(NamedTuple):
     """A response, as it is stored. Rows before format 4 have only the first three fields."""
 
     status: int
-    headers: list[tuple[str, str]]  # Only those that the endpoint added.
+    headers: list[tuple[str, str]]  # These are only the headers that the endpoint added.
     body: bytes
     was_raised: bool
     # The names of the dependencies' headers that the response lacked. `None` if that is not known.
@@ -64,7 +62,7 @@ class Answer(NamedTuple):
 
 
 class _Fresh(NamedTuple):
-    """A response that this request has made. A stored one is just an `Answer`."""
+    """A response that this request has made, as opposed to a stored `Answer`."""
 
     response: Any
     answer: Answer
@@ -86,7 +84,7 @@ _UNKNOWN = _problem(504, f"This request may have succeeded. Send it again with t
 
 
 def retention_in(options: dict[str, Any]) -> timedelta:
-    """Take that option out, and refuse those that make no sense for an endpoint."""
+    """Remove and return `idempotency_retention`, and refuse options that no endpoint can use."""
     for name in _NOT_OUR_OPTIONS:
         if options.pop(name, None):
             raise TransactionUsageError(
@@ -97,15 +95,15 @@ def retention_in(options: dict[str, Any]) -> timedelta:
 
 
 class Exchange(ABC):
-    """One request. A framework fills in the abstract methods, on its own kind of response."""
+    """One request and its response. Each framework implements the abstract methods."""
 
     @abstractmethod
     async def describe(self) -> Description:
-        """Build what must be equal in a repeat of this request."""
+        """Describe the parts of this request that must be equal in a repeat."""
 
     @abstractmethod
     async def call(self, claim: keys.Claim) -> object:
-        """Run the endpoint as a transaction, with that participant."""
+        """Run the endpoint as a transaction, under the claim's key."""
 
     @abstractmethod
     def render(self, result: object, txn: Any) -> Any:
@@ -113,7 +111,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def is_a_decline(self, error: BaseException) -> bool:
-        """Tell whether the framework will make a response of an error, and not report it."""
+        """Tell whether the framework turns an error into a 4xx response, and does not report it."""
 
     @abstractmethod
     async def pass_on(self, error: Exception) -> Any:
@@ -124,21 +122,24 @@ class Exchange(ABC):
         """Turn the framework's response into one that can be stored, or `None` if it streams."""
 
     @abstractmethod
-    def to_response(self, answer: Answer) -> Any: ...
+    def to_response(self, answer: Answer) -> Any:
+        """Turn a stored answer into the framework's kind of response."""
 
     def deliver(self, answer: Answer) -> Any:
-        """End the endpoint with an answer that it has not made itself."""
+        """End the request with a stored answer, or with one of our own problem responses."""
         return self.to_response(answer)
 
     def rolled_back(self, response: Any) -> None:
         """Drop any work that was to follow the commit."""
 
     def can_store_a_decline(self) -> bool:
+        """Tell whether a second transaction can run now, to store a decline."""
         return True
 
     async def respond(self, header: str | None, scope: object, retention: timedelta) -> Any:
         """Run the endpoint under its key, or replay its response."""
-        scope_hash = _hash_of_scope(scope)
+        # The hash has a fixed length, so no other scope and key can give the same text.
+        scope_hash = keys.hash_or_refuse(scope, "The scope of an @idempotent endpoint", _IF_UNKNOWN)
         key = _key_in(header or "")
         if key is None:
             return self.deliver(BAD_KEY)
@@ -155,7 +156,7 @@ class Exchange(ABC):
             outcome = await self._store(outcome)
         if isinstance(outcome, Answer):
             return self.deliver(outcome)
-        return outcome.response if isinstance(outcome, _Fresh) else outcome  # A mock's, otherwise.
+        return outcome.response if isinstance(outcome, _Fresh) else outcome  # Or a mock's result.
 
     async def declined(self, response: Any) -> Any:
         """Store the response that the framework made of an error, and return the one to send."""
@@ -166,13 +167,14 @@ class Exchange(ABC):
         return self.to_response(outcome) if isinstance(outcome, Answer) else response
 
     async def _store(self, rolled_back: _Fresh) -> object:
+        """Store a lasting decline by a second call, which may find a success to send instead."""
         if not (_is_a_lasting_decline(rolled_back.answer.status) and self.can_store_a_decline()):
             return rolled_back
         self._claim.decline, self._claim.is_reported = rolled_back, False
         return await self._call()
 
     async def _call(self) -> object:
-        """Make the call, and turn each ending of ours into an answer."""
+        """Run the transaction, and turn each of our own errors into an answer."""
         try:
             return await self.call(self._claim)
         except KeyReused:
@@ -192,7 +194,7 @@ class _RequestClaim(keys.Claim):
     """The key of one request. Its result is the rendered response."""
 
     most_bytes = 2 * MOST_BYTES  # A body is stored in Base64.
-    answers_declines = True
+    handles_rollback = True
 
     def __init__(
         self, exchange: Exchange, key: str, request: Description, retention: timedelta
@@ -200,29 +202,16 @@ class _RequestClaim(keys.Claim):
         super().__init__(key, lambda: fingerprints.of_value(request.now), retention, _RequestClaim)
         # No text has that first byte, so no key of `run_once` can meet one of these.
         self.key_hash = hashlib.sha256(b"\xff" + self.key_hash.encode()).hexdigest()
-        self.decline: _Fresh | None = None  # Once it is set, the endpoint is not run again.
+        self.decline: _Fresh | None = None  # When set, it is stored and the endpoint is not run.
         self._exchange = exchange
         self._description = request
 
-    async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
-        self._telemetry = telemetry
-        await super().call_starting(sender, telemetry)
-
     def around(self, run: Run, driver: Driver) -> Run:
-        """Wrap the endpoint, so that its response is rendered inside the transaction."""
-
-        def respond(txn: Any) -> _Fresh:
-            return self.decline or self._rendered(run(txn), txn)
-
-        async def respond_async(txn: Any) -> _Fresh:
-            if self.decline is not None:
-                return self.decline
-            result = run(txn)
-            return self._rendered(await result if inspect.isawaitable(result) else result, txn)
-
-        return super().around(respond_async if driver.asynchronous else respond, driver)
+        """Wrap the endpoint, so that it is skipped when only a decline is to be stored."""
+        return super().around(lambda txn: self.decline or run(txn), driver)
 
     async def attempt_declined(self, attempt: Attempt) -> None:
+        """Tell the telemetry that an error which becomes a 4xx response is no failure."""
         error = attempt.error
         if error is not None and not is_ours(error) and self._exchange.is_a_decline(error):
             self._telemetry.declined(error)
@@ -231,7 +220,7 @@ class _RequestClaim(keys.Claim):
         return result.answer._asdict()
 
     def is_to_store(self, attempt: Attempt) -> bool:
-        """Leave the key free after a decline that may pass, unless something commits with it."""
+        """Leave the key free after a temporary decline, unless other work commits with it."""
         has_work = attempt.has_written or attempt.hooks or attempt.stored_hooks
         return bool(has_work) or attempt.result.answer.status not in _MAY_PASS
 
@@ -243,7 +232,10 @@ class _RequestClaim(keys.Claim):
         headers = [*_without_secrets(answer.headers), ("Idempotent-Replayed", "true")]
         return answer._replace(headers=headers)
 
-    def _rendered(self, result: object, txn: Any) -> _Fresh:
+    def finish(self, result: object, txn: Any) -> _Fresh:
+        """Render the response inside the transaction. A server error rolls the work back."""
+        if self.decline is not None:
+            return self.decline
         attempt = this_attempt().attempt
         attempt.raise_if_cannot_commit()
         response = self._exchange.render(result, txn)
@@ -278,22 +270,8 @@ def _without_secrets(headers: list[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def _key_in(header: str) -> str | None:
+    """Return the key in a header's value, quoted or bare, or `None` if it is not valid."""
     key = header.strip()
     if len(key) >= 2 and key[0] == key[-1] == '"':
         key = re.sub(r'\\(["\\])', r"\1", key[1:-1])
     return key if key.strip() and len(key) <= _LONGEST_KEY else None
-
-
-def _hash_of_scope(scope: object) -> str:
-    """Hash the scope, to go in front of the client's key.
-
-    It has a fixed length, so no scope and key can be cut differently to give another pair.
-    """
-    try:
-        return hash_of_key(scope, "The scope of an @idempotent endpoint")
-    except TypeError as error:
-        raise_if_interruption(error)
-        raise TransactionUsageError(
-            f"{error}. Nothing was sent. Refuse a caller who is not known before this point, and "
-            "give the id of one who is."
-        ) from None

@@ -23,17 +23,19 @@ _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 
 class Description(NamedTuple):
-    """What must be equal in a repeat, of a whole request or of its content."""
+    """The parts of a request, or of its body, that must be equal in a repeat."""
 
     now: object
-    before: Callable[[], object]  # The same as keys before format 4 had it, which is slow.
+    before: Callable[[], object]  # Builds the description that keys before format 4 hashed.
 
 
 def unchanged(content: object) -> Description:
+    """Describe content that every format of keys hashes alike."""
     return Description(content, lambda: content)
 
 
 def describe(method: str, path: str, query: str, content: Description) -> Description:
+    """Describe a whole request, given the description of its body."""
     start = method, path, _of_query(query)
     return Description((*start, content.now), lambda: (*start, content.before()))
 
@@ -43,7 +45,7 @@ def media_type(content_type: str) -> str:
 
 
 def of_body(content_type: str, file: IO[bytes]) -> Description:
-    """Describe a body by what it says if it is JSON or a form, and otherwise by its bytes."""
+    """Describe a JSON or form body by its parsed values, and any other body by its bytes."""
     kind = media_type(content_type)
     is_json = not kind or kind.endswith(("/json", "+json"))
     if kind != URL_ENCODED and not is_json:
@@ -71,7 +73,7 @@ def of_parsed(data: object) -> object:
 
 
 def of_form(fields: Iterable[tuple[str, object]]) -> object:
-    """Describe a form, where order counts only within a name. A file is what `of_file` gave."""
+    """Describe a form, where order counts only within a name. Pass files through `of_file`."""
     by_name = defaultdict(list)
     for name, value in fields:
         by_name[name].append(value)
@@ -83,6 +85,7 @@ def of_file(name: str | None, file: IO[bytes]) -> object:
 
 
 def already_read() -> TransactionUsageError:
+    """Build the error for a body that was consumed before we could describe it."""
     return TransactionUsageError(
         "The body of the request was read as a stream before @idempotent could compare it with a "
         "repeat's. Nothing was committed. Read it in the endpoint itself, or else read it whole, "

@@ -4,8 +4,8 @@ The key is read and written in the user's own transaction, so it is stored exact
 
 An attempt first reads the key. If it is there, the stored result is returned and nothing is
 committed. If not, the function runs, and its result is inserted with the Commit. Of two calls with
-one key, called *twins*, only one insert can succeed. The other call is aborted or refused, looks
-again, and finds that result.
+one key, only one insert can succeed. The other call is aborted or refused, looks again, and finds
+that result.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ _FORMAT = 4  # New keys are written in this format. `old_formats` explains the e
 
 
 def retention_of(given: object) -> timedelta:
+    """Check the option `idempotency_retention`, and return it or its default."""
     if given is None:
         return DEFAULT_RETENTION
     seconds = checks.seconds("idempotency_retention", given)
@@ -55,15 +56,13 @@ def retention_of(given: object) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def _hash_of(key: object) -> str:
+def hash_or_refuse(key: object, what: str, fix: str) -> str:
+    """Hash a key or a scope, or raise `TransactionUsageError` if it is blank or of a wrong type."""
     try:
-        return hash_of_key(key, "An idempotency key")
+        return hash_of_key(key, what)
     except TypeError as error:
         raise_if_interruption(error)
-        raise TransactionUsageError(
-            f"{error}. Nothing was sent. If a request has no key, refuse it, or run it with "
-            "run_with_retry."
-        ) from None
+        raise _refusal(Unfit(str(error), fix)) from None
 
 
 def _refusal(unfit: Unfit) -> TransactionUsageError:
@@ -71,13 +70,13 @@ def _refusal(unfit: Unfit) -> TransactionUsageError:
 
 
 class _Keys(AttemptParticipant):
-    """The keys that one attempt uses, for its callback and the functions that join it, by hash."""
+    """The keys, by hash, that one attempt uses for its callback and for joined functions."""
 
     def __init__(self, context: AttemptContext) -> None:
         self.found: dict[str, KeyRow] = {}
-        self.absent: dict[str, Claim] = {}  # Those that it read and did not find.
+        self.absent: dict[str, Claim] = {}  # The keys that the attempt read and did not find.
         self.new: dict[str, KeyRow] = {}
-        self.of_the_call = ""  # The others are those of joined functions.
+        self.of_the_call = ""  # The callback's own key. Any others belong to joined functions.
         # The first function that used each key, and an event that is set once it has ended.
         self.first_uses: dict[str, tuple[weakref.ref[AttemptContext], Event]] = {}
         self._sender, self._lease = context.sender, context.lease
@@ -89,12 +88,11 @@ class _Keys(AttemptParticipant):
         return [Insert(KEYS.name, KeyRow._fields, rows)] if rows else []
 
     async def attempt_declined(self, attempt: Attempt) -> None:
-        """Look for a duplicate before the call fails.
+        """Read the keys again before the call fails, in case a concurrent call has committed one.
 
-        A twin may have committed one of its keys meanwhile, and be the cause.
-
-        An attempt can lose its locks without notice, and then read the twin's writes. Its Commit
-        can also fail on the user's own rows, before it gets to ours.
+        Such a call may be the cause of the failure. An attempt can lose its locks without notice,
+        and then read the other call's writes. Its Commit can also fail on the user's own rows,
+        before it gets to ours.
         """
         if not self.absent or self._lease is None:
             return
@@ -102,7 +100,7 @@ class _Keys(AttemptParticipant):
         try:
             taken = [key for [key] in await self._read(self._lease, ["key_hash"], self.absent)]
             if not was_refused and self.of_the_call in taken:
-                await self._take_twins_result(self._lease, attempt, self.of_the_call)
+                await self._take_stored_result(self._lease, attempt)
         except Exception as error:
             raise_if_interruption(error)
             if attempt.fatal is not None:
@@ -110,18 +108,20 @@ class _Keys(AttemptParticipant):
             if not (was_refused and isinstance(attempt.error, api.AlreadyExists)):
                 self._could_not_look(attempt, error)
                 return
-            taken = list(self.absent)  # The next attempt will look.
+            taken = list(self.absent)  # The next attempt will read the keys again.
         if taken and not attempt.is_duplicate:
             cause = api.AlreadyExists("A key was taken") if attempt.error is None else attempt.error
             attempt.retry_because("key_collision", "commit" if was_refused else "callback", cause)
 
-    async def _take_twins_result(self, lease: SessionLease, attempt: Attempt, key: str) -> None:
-        for row in await self._read(lease, KeyRow._fields, [key]):
-            result = self.absent[key].result_in(KeyRow(*row), attempt.give_up, _REUSED)
-            attempt.answer_as_a_duplicate(result)
+    async def _take_stored_result(self, lease: SessionLease, attempt: Attempt) -> None:
+        """End the call with the result that a concurrent call has stored under its key."""
+        claim = self.absent[self.of_the_call]
+        for row in await self._read(lease, KeyRow._fields, [claim.key_hash]):
+            attempt.answer_as_a_duplicate(claim.result_in(KeyRow(*row), attempt.give_up, _REUSED))
             self._telemetry.duplicate_found()
 
     def _could_not_look(self, attempt: Attempt, error: Exception) -> None:
+        """Tell the caller, or else the log, that the search for a duplicate failed."""
         if attempt.error is None:
             self._telemetry.log_cleanup_failure(error)
             return
@@ -131,10 +131,11 @@ class _Keys(AttemptParticipant):
     async def _read(
         self, lease: SessionLease, columns: Sequence[str], keys: Iterable[str]
     ) -> list[Any]:
+        """Read rows of keys outside the transaction, resending until the call's time is up."""
         sender, now, limit = self._sender, self._sender.schedule.now, self._sender.schedule.limit
 
         async def read(session: str) -> list[Any]:
-            until = (now() + limit) / 2  # One that hangs leaves time for another.
+            until = (now() + limit) / 2  # A read that hangs must leave time for another.
             rows, _ = await own_rows.read_strongly(sender, session, KEYS.name, columns, keys, until)
             return rows
 
@@ -142,10 +143,10 @@ class _Keys(AttemptParticipant):
 
 
 class Claim(Participant):
-    """A key, and the request that it is claimed for."""
+    """One idempotency key, with the request that wants to use it."""
 
-    most_bytes = MOST_BYTES  # Of its stored result.
-    is_reported = True  # Whether its call has spans, metrics and log records.
+    most_bytes = MOST_BYTES  # The limit on the size of the stored result.
+    is_reported = True  # Whether the call has spans, metrics and log records.
 
     def __init__(
         self,
@@ -155,7 +156,7 @@ class Claim(Participant):
         fn: Callable[..., Any],
     ) -> None:
         self._annotation = annotation_of(fn, RETURN)
-        self.key_hash = _hash_of(key)
+        self.key_hash = hash_or_refuse(key, "An idempotency key", _IF_THERE_IS_NO_KEY)
         self._retention = retention
         self._unfit: Unfit | None = None
         try:
@@ -164,10 +165,11 @@ class Claim(Participant):
             raise _refusal(unfit) from None
 
     async def call_starting(self, sender: Sender, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
         self._take_fingerprint(sender.schedule)
 
     def run_joined(self, run: Run, driver: Driver, txn: Any) -> Any:
-        """Do the same for a function that joins a call which is under way."""
+        """Run a function that joins a call under way, unless the function's key has been used."""
         attempt = this_attempt().attempt
         try:
             self._take_fingerprint(attempt.schedule)
@@ -184,7 +186,7 @@ class Claim(Participant):
             if earlier is not _NEW:
                 return earlier
             try:
-                return self._keep(run(txn))
+                return self._keep(self.finish(run(txn), txn))
             finally:
                 self._let_others_in()
 
@@ -194,18 +196,23 @@ class Claim(Participant):
                 return earlier
             try:
                 result = run(txn)
-                return self._keep(await result if inspect.isawaitable(result) else result)
+                result = await result if inspect.isawaitable(result) else result
+                return self._keep(self.finish(result, txn))
             finally:
                 self._let_others_in()
 
         return once_async if driver.asynchronous else once
 
+    def finish(self, result: Any, txn: Any) -> Any:
+        """Turn what the function returned into the call's result, inside the transaction."""
+        return result
+
     def to_store(self, result: Any) -> object:
-        """Return what a duplicate is to get."""
+        """Return the value to store, which is what a duplicate call will get."""
         return result
 
     def is_to_store(self, attempt: Attempt) -> bool:
-        """Tell whether the key goes with that attempt's Commit. If not, it stays free."""
+        """Tell whether the attempt's Commit should store the key. If not, the key stays free."""
         return True
 
     def older_request(self) -> Request:
@@ -213,7 +220,7 @@ class Claim(Participant):
         return self._request
 
     def result_in(self, row: KeyRow, fail: Callable[[Exception], Exception], if_reused: str) -> Any:
-        """Rebuild the result in a key's row, or raise if that is for another request."""
+        """Rebuild the result in a key's row, or raise if the row is for another request."""
         if not KEYS.can_read(row.format_version):
             raise fail(_unreadable("is in a newer format. Upgrade spanner-retry"))
         if row.fingerprint != self._fingerprint_in(int(row.format_version)):
@@ -237,10 +244,10 @@ class Claim(Participant):
             self._fingerprint_in(_FORMAT - 1)
 
     def _fingerprint_in(self, version: int) -> str:
-        """Return the request's fingerprint as a row of that format would have it."""
-        if version == _FORMAT and self._unfit is not None:
-            raise this_attempt().attempt.misuse(self._unfit.problem, self._unfit.fix)
+        """Return the request's fingerprint in the given format of keys."""
         if version == _FORMAT:
+            if self._unfit is not None:
+                raise this_attempt().attempt.misuse(self._unfit.problem, self._unfit.fix)
             return self._fingerprint
         try:
             request = self.older_request()
@@ -263,7 +270,7 @@ class Claim(Participant):
             try:
                 row = await context.transaction.read_row(KEYS.name, KeyRow._fields, self.key_hash)
                 if row is None:
-                    self._fingerprint_in(_FORMAT)
+                    self._fingerprint_in(_FORMAT)  # This refuses what only an old key could hold.
                     keys.absent[self.key_hash] = self
                     if context.function is None:
                         keys.of_the_call = self.key_hash
@@ -320,6 +327,7 @@ class Claim(Participant):
         return result
 
     def _let_others_in(self) -> None:
+        """Wake the other functions of this attempt that wait to use the key."""
         context = current.get()  # An abandoned task is closed in someone else's context, or none.
         keys = None if context is None else context.participants.find(_Keys)
         if keys is not None and self.key_hash in keys.first_uses:
@@ -339,7 +347,7 @@ class Keying:
         self._key, self._fingerprint, self._retention = key, fingerprint, retention_of(retention)
 
     def claim(self, fn: Callable[..., Any], before: int, args: Any, kwargs: Any) -> Claim:
-        """Make the claim for one call of `fn`, which takes `before` of its arguments before `txn`."""
+        """Make the claim for one call of `fn`. `before` counts the arguments ahead of `txn`."""
 
         def request() -> Request:
             if self._fingerprint is not None:
@@ -349,6 +357,7 @@ class Keying:
         return Claim(self._key(*args, **kwargs), request, self._retention, fn)
 
 
+_IF_THERE_IS_NO_KEY = "If a request has no key, refuse it, or run it with run_with_retry"
 _REUSED = (
     "An earlier call with this idempotency key did commit, with other arguments or another "
     "function. This call committed nothing. Use a new key for a new request."
@@ -383,8 +392,7 @@ KEYS = Table(
         Column("expires_at", "timestamp"),
         Column("written_at", "commit timestamp"),
     ),
-    plain_format=1,
-    readable_formats=frozenset({1, 2, 3, _FORMAT}),
+    latest_format=_FORMAT,
     expiry=Expiry("expires_at", 0),
 )
 

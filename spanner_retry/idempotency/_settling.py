@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -57,14 +58,14 @@ class Marker(AttemptParticipant):
             self._settling = self._settling or self._sender.driver.protected_job(
                 lambda: self._settle(attempt, lease)
             )
-            # Its RPCs end in time by themselves, unless an interruption has shortened that time.
+            # The job's RPCs end in time by themselves, unless an interruption cut the limit.
             time_left = attempt.commit_limit - attempt.schedule.now()
             if not await self._settling.finish(time_left, despite_cancellations=True):
                 self._settling.cancel()
         self._settling = None
 
     async def _settle(self, attempt: Attempt, lease: SessionLease) -> None:
-        """Tells the attempt what became of its Commit, if that can be learned in time."""
+        """Tell the attempt what became of its Commit, if that can be learned in time."""
         if not attempt.commit_is_open or attempt.schedule.now() >= attempt.commit_limit:
             return
         sender, telemetry = self._sender, self._telemetry
@@ -113,60 +114,55 @@ async def resolve_commit(driver: Driver, database: Any, text: object) -> datetim
     return timestamp
 
 
+@dataclass
 class _Settler:
     """Finds the marker of one Commit, or fences it.
 
     `attempt` is the one that sent the Commit, if its call is still under way.
     """
 
-    def __init__(
-        self,
-        sender: Sender,
-        commit_id: CommitId,
-        limit: Callable[[], float],
-        attempt: Attempt | None = None,
-    ) -> None:
-        self.limit = limit
-        self._sender = sender
-        self._commit_id = commit_id
-        self._attempt = attempt
-        self._has_rolled_back = False
-        self._now = sender.schedule.now
+    sender: Sender
+    commit_id: CommitId
+    limit: Callable[[], float]
+    attempt: Attempt | None = None
+    has_rolled_back: bool = False
 
     async def read_or_fence(self, session: str) -> datetime | None:
-        """The commit timestamp, or `None` once there can never be one.
+        """Return the commit timestamp, or `None` once a fence has made the commit impossible.
 
-        After an error, call it again: the row may then be the marker, or our own fence.
+        This may be called again after an error. The row may then be the marker, or our own fence.
         """
-        sender, marker = self._sender, self._commit_id.marker
+        sender, marker = self.sender, self.commit_id.marker
         table, columns = COMMITS.name, COMMITS.column_names
         rows, server_time = await own_rows.read_strongly(
             sender, session, table, columns, [marker], self._part_of_the_time(1 / 2)
         )
         if rows:
             return _timestamp_of(*rows[0][1:])
-        if self._attempt is None:
-            self._commit_id.check_fresh(server_time)
-        elif not self._has_rolled_back:
-            self._has_rolled_back = True
-            await self._roll_back(self._attempt)
+        if self.attempt is None:
+            self.commit_id.check_fresh(server_time)
+        elif not self.has_rolled_back:
+            self.has_rolled_back = True
+            await self._roll_back(self.attempt)
         fence, until = commit_row(marker, FENCE), self._part_of_the_time(1 / 2)
         await own_rows.insert(sender, session, table, columns, fence, until)
         return None
 
     async def _roll_back(self, attempt: Attempt) -> None:
-        """Frees the locks that could hold up the fence. Its answer proves nothing."""
+        """Try to free the locks that could hold up the fence. The answer proves nothing."""
         request = {"session": attempt.session, "transaction_id": attempt.transaction_id}
-        until = min(self._part_of_the_time(1 / 4), self._now() + _LONGEST_ROLLBACK)
+        until = min(self._part_of_the_time(1 / 4), self.sender.schedule.now() + _LONGEST_ROLLBACK)
         with ignoring(api.GoogleAPICallError):
-            await Rpc(self._sender, "rollback", request).send(until)
+            await Rpc(self.sender, "rollback", request).send(until)
 
     def _part_of_the_time(self, share: float) -> float:
-        """When to give up on one RPC, so that one that hangs leaves time for the next."""
-        return self._now() + (self.limit() - self._now()) * share
+        """Return when to give up on one RPC, so that a hang leaves time for the next."""
+        now = self.sender.schedule.now()
+        return now + (self.limit() - now) * share
 
 
 def _timestamp_of(format_version: str, kind: str, written_at: str) -> datetime | None:
+    """Return the commit timestamp in a marker's row, or `None` for a fence."""
     if not COMMITS.can_read(format_version) or kind not in (MARKER, FENCE):
         raise TransactionUsageError(
             "The row of this commit is in a format that this release does not know, so its outcome "
@@ -191,14 +187,12 @@ COMMITS = Table(
         Column("kind", "text", 16),
         Column("written_at", "commit timestamp"),
     ),
-    plain_format=1,
-    readable_formats=frozenset({1}),
     expiry=Expiry("written_at", MARKER_DAYS),
 )
 
 
 def commit_row(marker: str, kind: str) -> Sequence[object]:
-    return marker, COMMITS.plain_format, kind, COMMIT_TIMESTAMP
+    return marker, COMMITS.latest_format, kind, COMMIT_TIMESTAMP
 
 
 # The text that lets any process settle a commit later. Users store it, so it is a format too.
@@ -221,6 +215,7 @@ class CommitId(NamedTuple):
         return f"{body}-{_digest(body)}"
 
     def check_fresh(self, now: datetime) -> None:
+        """Refuse an id that is so old that its marker may have been deleted."""
         if now >= self.expires:
             raise TransactionUsageError(
                 f"This commit_id expired at {self.expires.isoformat()}. Its marker may be gone, so "

@@ -51,7 +51,7 @@ def change(bank, *statements):
 
 
 @BOTH
-def test_by_default_it_only_reads(bank, check):
+def test_check_only_reads_by_default(bank, check):
     assert check(as_json=False) is None
     assert [line[:6] for line in check.output.splitlines()] == ["ok    "] * 24
     assert not bank.wire("commit") and not bank.wire("begin")
@@ -101,12 +101,12 @@ def test_a_policy_that_is_missing_or_deletes_too_much(bank, check, spanner_diale
     assert "Drop that policy" in failures[COMMITS] and "Drop that policy" in failures[OUTBOX]
 
 
-def test_a_client_that_is_too_old(check, monkeypatch):
+def test_a_client_that_is_too_old_fails_the_check(check, monkeypatch):
     monkeypatch.setattr(spanner_v1, "__version__", "3.63.0")
     assert "3.63.0" in check()["client"]
 
 
-def test_a_database_that_does_not_answer(bank, check, monkeypatch):
+def test_a_database_that_does_not_answer_fails_the_check(bank, check, monkeypatch):
     monkeypatch.setattr(findings, "_SECONDS", 0.5)
     bank.faults.outage("query")
     assert list(check("--exercise")) == ["connection"]

@@ -43,7 +43,7 @@ def test_the_command_applies_them_in_the_databases_dialect_twice(threads_bank, c
 
 
 @both_dialects
-def test_what_it_prints_is_a_script_that_works(spanner_emulator, spanner_dialect, capsys):
+def test_the_printed_schema_is_a_script_that_works(spanner_emulator, spanner_dialect, capsys):
     main(["schema", "--dialect", spanner_dialect.upper()])
     database = spanner_emulator.create_database(capsys.readouterr().out, dialect=spanner_dialect)
     database.reload()
@@ -56,11 +56,11 @@ def test_what_it_prints_is_a_script_that_works(spanner_emulator, spanner_dialect
     "command",
     [[sys.executable, "-m", "spanner_retry"], [Path(sys.executable).parent / "spanner-retry"]],
 )
-def test_it_runs_from_the_shell(command):
+def test_the_schema_command_runs_from_the_shell(command):
     assert subprocess.check_output([*command, "schema"], text=True).startswith(schema.ddl()[0])
 
 
-def test_it_looks_up_no_host(spanner_database):
+def test_apply_on_the_emulator_looks_up_no_host(spanner_database):
     code = """
 import socket, sys
 from spanner_retry.__main__ import main
@@ -112,7 +112,7 @@ LONGER_POLICY = {
 
 @both_dialects
 @pytest.mark.with_tables
-def test_it_puts_back_the_policies_that_a_restore_drops(direct, spanner_dialect, capsys):
+def test_apply_puts_back_the_policies_that_a_restore_drops(direct, spanner_dialect, capsys):
     assert apply(direct, capsys) == ["Nothing was missing."]
     whole, tables = direct.ddl_statements, ["commits", "keys", "floors"]
     drops = [f"ALTER TABLE spanner_retry_{name} {DROP_POLICY[spanner_dialect]}" for name in tables]
@@ -125,7 +125,7 @@ def test_it_puts_back_the_policies_that_a_restore_drops(direct, spanner_dialect,
 
 @both_dialects
 @pytest.mark.with_tables
-def test_it_leaves_what_an_operator_changed_or_added(direct, spanner_dialect, capsys):
+def test_apply_leaves_what_an_operator_changed_or_added(direct, spanner_dialect, capsys):
     changes = [
         f"ALTER TABLE spanner_retry_commits {LONGER_POLICY[spanner_dialect]}",
         "CREATE INDEX by_fingerprint ON spanner_retry_keys (fingerprint)",
@@ -156,7 +156,7 @@ DAMAGE = {
 @pytest.mark.with_tables
 @pytest.mark.parametrize("missing", DAMAGE)
 @pytest.mark.long
-def test_it_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, missing):
+def test_apply_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, missing):
     mail, damage = Mail(inline=False), DAMAGE[missing]
     mail.queue(direct, "before")
     direct.update_ddl([damage if type(damage) is str else damage[spanner_dialect]]).result(30)
@@ -167,7 +167,7 @@ def test_it_repairs_damage_and_keeps_the_rows(direct, spanner_dialect, capsys, m
 
 
 @pytest.mark.with_tables
-def test_it_allows_commit_timestamps_again(direct, capsys):
+def test_apply_allows_commit_timestamps_again(direct, capsys):
     """In PostgreSQL, the emulator never takes them away."""
     change = "ALTER COLUMN created_at SET OPTIONS (allow_commit_timestamp = null)"
     direct.update_ddl([f"ALTER TABLE spanner_retry_outbox {change}"]).result(30)
@@ -180,9 +180,9 @@ def test_a_new_format_of_one_table_changes_no_other(monkeypatch, threads_bank):
     bank = threads_bank
     bank.direct.update_ddl(schema.ddl()).result(30)
     assert bank.once("k", lambda txn, n: n, 7) == 7
-    monkeypatch.setitem(vars(OUTBOX), "readable_formats", frozenset({1, 2}))
+    monkeypatch.setitem(vars(OUTBOX), "latest_format", 7)
     (mail := Mail(inline=False)).queue(bank.direct, "plain", "newer")
-    assert stored(bank.direct, "format_version") == [1, 1]
-    edit(bank.direct, "format_version = 2", "arguments LIKE '%newer%'")
+    assert stored(bank.direct, "format_version") == [5, 5]
+    edit(bank.direct, "format_version = 7", "arguments LIKE '%newer%'")
     assert (Relay(bank.direct).drain(), len(mail.sent)) == (2, 2)
     assert bank.once("k", lambda txn, n: 0, 7) == 7

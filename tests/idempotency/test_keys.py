@@ -225,14 +225,14 @@ def test_what_a_callback_returns_after_an_abort_is_not_judged(bank):
     assert bank.once("k", callback, 1) == "moved"
 
 
-def test_the_largest_result(threads_bank):
+def test_a_result_of_the_largest_size_is_stored(threads_bank):
     largest = "é" * (2**19 - 1)
     for _ in range(2):
         assert threads_bank.once("k", lambda txn, text: text, largest) == largest
 
 
 @pytest.mark.parametrize("retention", [None, 3600, timedelta(days=36_500)])
-def test_retention(threads_bank, retention):
+def test_a_key_expires_after_its_retention(threads_bank, retention):
     threads_bank.once("k", lambda txn, n: n, 1, idempotency_retention=retention)
     [[expires, written]] = stored(threads_bank, "expires_at, written_at")
     expected = {None: timedelta(days=7), 3600: timedelta(hours=1)}.get(retention, retention)
@@ -270,7 +270,7 @@ def test_a_row_that_cannot_be_read_runs_nothing(threads_bank, change, advice):
 
 
 class TestTheDecorator:
-    def test_it_takes_functions_of_the_arguments(self, unit):
+    def test_the_key_and_fingerprint_are_functions_of_the_arguments(self, unit):
         class Shop:
             @decorated(unit, unit.database, idempotency_key=lambda self, order, memo="": order)
             async def pay(self, txn, order, memo=""):
@@ -336,7 +336,7 @@ class TestJoined:
         assert (bank.receipts, bank.balances(), caplog.records) == ([1], MOVED_ONCE, [])
         assert bank.table("SELECT Id FROM Ledger ORDER BY Id") == [["a"], ["b"]]
 
-    def test_twice_at_the_same_time(self, asyncio_bank):
+    def test_one_key_joined_twice_at_the_same_time_runs_once(self, asyncio_bank):
         @decorated(asyncio_bank, asyncio_bank.database, join=True, idempotency_key=str)
         async def inner(txn, order):
             return await asyncio_bank.transfer(txn)
@@ -345,7 +345,7 @@ class TestJoined:
         assert asyncio_bank.balances() == MOVED_ONCE
 
     @pytest.mark.parametrize("failure", ["its read", "its function"])
-    def test_one_that_waits_hears_at_once_that_the_first_has_failed(self, asyncio_bank, failure):
+    def test_a_waiting_duplicate_hears_at_once_that_the_first_failed(self, asyncio_bank, failure):
         bank = asyncio_bank
 
         @decorated(bank, bank.database, join=True, idempotency_key=str)
@@ -365,7 +365,7 @@ class TestJoined:
             bank.run(outer)
         assert (bank.seen, bank.balances()) == (["both ended"], UNTOUCHED)
 
-    def test_twice_for_different_requests(self, bank, inner):
+    def test_one_key_joined_twice_for_different_requests_is_refused(self, bank, inner):
         async def outer(txn):
             await done(inner(1))
             with contextlib.suppress(KeyReused):
@@ -375,7 +375,7 @@ class TestJoined:
             bank.run(outer)
         assert bank.balances() == UNTOUCHED
 
-    def test_inside_a_function_that_has_the_same_key(self, bank, inner):
+    def test_a_key_used_inside_a_function_with_that_key_is_refused(self, bank, inner):
         with pytest.raises(TransactionUsageError, match="its own caller is still using"):
             bank.once(1, lambda txn, order: inner(order), 1)
 

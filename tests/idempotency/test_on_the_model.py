@@ -1,4 +1,4 @@
-"""How settling, and the search for a twin, spend the time that is left. That time is virtual."""
+"""How settling, and the search for a rival, spend the time that is left. That time is virtual."""
 
 import asyncio
 from datetime import timedelta
@@ -152,7 +152,7 @@ def test_a_commit_id_lasts_six_and_a_half_days_and_knows_when_it_was_sent(script
     script.run(scenario)
 
 
-def test_a_search_for_a_twin_that_hangs_leaves_time_for_another(script):
+def test_a_search_for_a_rival_that_hangs_leaves_time_for_another(script):
     script.fates = {"read": ["answered", "hangs"]}
 
     def decline(txn, order):

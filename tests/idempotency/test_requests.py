@@ -96,7 +96,7 @@ def test_another_function_of_the_same_name_is_another_request(unit, pair):
         unit.once("event-1", pair()[1], 1)
 
 
-def test_so_is_an_inherited_method_under_the_decorator():
+def test_a_decorated_method_inherited_by_another_class_is_another_request():
     class Base:
         @transactional(FakeDatabase(), idempotency_key=lambda self, order: order)
         def execute(self, txn, order):
@@ -110,7 +110,7 @@ def test_so_is_an_inherited_method_under_the_decorator():
 
 def test_a_script_has_the_name_that_it_has_when_imported(tmp_path):
     (tmp_path / "job.py").write_text(
-        "from spanner_retry._once import fingerprints\n"
+        "from spanner_retry.idempotency import _fingerprints as fingerprints\n"
         "def pay(txn, n): ...\n"
         "print(fingerprints.of_call(pay, (), (1,), {}).full_name)\n"
     )
@@ -260,7 +260,7 @@ def test_a_plain_value_outside_the_arguments_is_refused_by_name(make, name):
         run_once(FakeDatabase(), "k", make(user), 10, idempotency_fingerprint=(str(user), 10))
 
 
-def test_so_is_one_that_is_inside_an_ordinary_object():
+def test_a_hidden_input_inside_an_ordinary_object_is_refused():
     request = types.SimpleNamespace(session=Payments("ann"))
     with pytest.raises(TransactionUsageError, match=r"reads `request\.session\.user`"):
         run_once(FakeDatabase(), "k", lambda txn, n: request.session.user, 10)
@@ -341,7 +341,7 @@ def test_a_key_whose_text_is_not_its_value_is_refused(unit, key):
         unit.once(key, Charge().execute, 1)
 
 
-def test_and_one_whose_text_is_its_value_is_that_key(unit):
+def test_an_enum_member_whose_text_is_its_value_is_the_same_key_as_that_text(unit):
     unit.once(enum.StrEnum("Region", "EU").EU, Charge().execute, 1)
     with pytest.raises(KeyReused):
         unit.once("eu", Charge().execute, 2)

@@ -79,7 +79,7 @@ APPLIED = {
 
 
 @pytest.mark.parametrize("fault", APPLIED)
-def test_a_marker_that_is_there_makes_it_a_commit(bank, sessions, fault):
+def test_a_marker_that_is_found_settles_the_call_as_committed(bank, sessions, fault):
     APPLIED[fault](bank.faults)
     stamps = []
 
@@ -112,7 +112,7 @@ def lose_the_fences_reply(faults):
     ],
     ids=["alone", "the rollback hangs", "the fence is aborted", "the fence's reply is lost"],
 )
-def test_without_one_it_is_fenced_and_then_rerun(bank, sessions, spanner_no_backoff, more):
+def test_a_commit_with_no_marker_is_fenced_and_rerun(bank, sessions, spanner_no_backoff, more):
     unknown_before_effect(bank.faults)
     more(bank.faults)
 
@@ -159,7 +159,7 @@ def test_a_commit_that_arrives_between_the_read_and_the_fence_wins(bank):
     assert (bank.receipts, bank.balances(), len(bank.wire("commit"))) == ([1], MOVED_ONCE, 2)
 
 
-def test_neither_an_empty_budget_nor_a_halted_monitor_stops_it(bank):
+def test_neither_an_empty_budget_nor_a_halted_monitor_stops_settling(bank):
     monitor = HealthMonitor()
     policy = dataclasses.replace(SETTLING, budget=RetryBudget(0, 0), health=monitor)
 
@@ -209,7 +209,7 @@ def leave_unknown(bank, *, applied):
 class TestResolve:
     @pytest.mark.parametrize("applied", [True, False])
     @pytest.mark.parametrize("spanner_dialect", ["googlesql", "postgresql"])
-    def test_it_gives_the_same_answer_each_time(self, bank, spanner_emulator, applied, caplog):
+    def test_resolve_gives_the_same_answer_each_time(self, bank, spanner_emulator, applied, caplog):
         commit_id = leave_unknown(bank, applied=applied)
         with deadline(0.2), pytest.raises(CommitOutcomeUnknown) as still:
             bank.resolve(commit_id)
@@ -226,7 +226,7 @@ class TestResolve:
         assert (bank.receipts, bank.balances()) == ([], MOVED_ONCE if applied else UNTOUCHED)
         assert caplog.messages[-1].endswith("as committed" if applied else "as fenced")
 
-    def test_it_refuses_an_id_that_it_cannot_answer_for(self, bank):
+    def test_resolve_refuses_an_id_that_it_cannot_answer_for(self, bank):
         now = datetime.now(UTC)
         good = CommitId(bank.database.name, "a" * 32, now + timedelta(hours=1))
         for text, problem in [
@@ -239,7 +239,7 @@ class TestResolve:
                 bank.resolve(text)
         assert bank.wire() == []
 
-    def test_the_servers_clock_counts_too(self, bank, monkeypatch):
+    def test_a_commit_id_also_expires_by_the_servers_clock(self, bank, monkeypatch):
         stale = CommitId(bank.database.name, "a" * 32, datetime.now(UTC))
         monkeypatch.setattr(OVERRIDES, "utc_now", lambda: stale.expires - timedelta(days=1))
         with pytest.raises(TransactionUsageError, match="expired"):

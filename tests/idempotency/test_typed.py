@@ -201,7 +201,7 @@ def test_a_duplicate_and_a_hook_get_the_same_value(annotation, value):
 
 
 @pytest.mark.with_tables
-def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
+def test_only_a_value_that_needs_a_class_is_tagged_with_one(bank):
     got = []
 
     @durable("plain")
@@ -228,7 +228,7 @@ def test_only_what_needs_it_is_tagged_and_in_a_later_format(bank):
     assert [bank.finish(pay(*each)) for each in values] == [value for _, value in values]
     [plain_key], [typed_key] = bank.table("SELECT result FROM spanner_retry_keys ORDER BY result")
     assert plain_key == '["r1"]' and typed_key.startswith('{"$class":"Receipt","id":"r1",')
-    assert stored(bank.direct, "format_version") == [2, 6]
+    assert stored(bank.direct, "format_version") == [6, 6]
     Relay(bank.direct).drain()
     assert got == [RECEIPT, ["r1"], (RECEIPT, Currency.EUR), (["r1"], None)]
 
@@ -350,7 +350,7 @@ def test_a_message_that_no_longer_fits_is_a_failed_delivery(direct):
     assert (version, deliveries) == (5, 1) and error.endswith("AnnotationMismatch")
 
 
-def test_methods_partials_and_local_classes():
+def test_annotations_are_found_for_methods_partials_and_local_classes():
     @dataclasses.dataclass
     class Local:
         n: int
@@ -519,7 +519,7 @@ def test_renaming_one_of_two_namesakes_never_gives_the_other(how):
     assert back(charge(1), charge | refund, charge | made) == charge(1)
 
 
-def test_so_may_flags():
+def test_stored_flags_survive_a_renumbering():
     old, new = enum.IntFlag("Access", "READ WRITE"), enum.IntFlag("Access", "READ ADMIN WRITE")
     assert back(old.WRITE | old.READ | 64, old, new) == new.WRITE | new.READ | 64
 

@@ -168,7 +168,7 @@ def test_how_the_arguments_are_passed_makes_no_difference():
     } == {fingerprint(pay, 1, 2)}
 
 
-def test_the_function_and_each_argument_do():
+def test_the_function_and_each_argument_change_the_fingerprint():
     def refund(txn, order, amount): ...
 
     calls = [
@@ -211,7 +211,7 @@ def test_equal_values_have_one_fingerprint(one, other):
     assert of_value(one) == of_value(other)
 
 
-def test_different_values_have_different_ones():
+def test_different_values_have_different_fingerprints():
     patch = model(keys=(object, None), url=(pydantic.HttpUrl | None, None), tags=(list, []))
     (changed := patch(price=1)).tags.append(1)
     with localcontext(prec=2):
@@ -228,7 +228,7 @@ def test_different_values_have_different_ones():
 
 
 @given(values, values)
-def test_so_do_any_two_that_can_be_stored(one, other):
+def test_any_two_unequal_storable_values_have_different_fingerprints(one, other):
     assert one == other or of_value(one) != of_value(other)
 
 
@@ -263,7 +263,7 @@ def test_a_huge_value_is_refused_after_about_a_mebibyte_of_it_is_read(item):
 
 
 @given(values)
-def test_and_a_value_that_just_fits_is_not(value):
+def test_a_value_that_just_fits_the_size_limit_is_stored(value):
     size = len(encode(value, "result").encode())
     encoder = encoding.Encoder("result", size)
     assert decode(encoder.text_of(encoder.encode(value, Expected(list)))) == value

@@ -25,7 +25,7 @@ COLUMNS = (
     Column("owner", "text", is_nullable=True),
     Column("written", "commit timestamp", is_nullable=True),
 )
-TABLE = Table("accounts", COLUMNS, 1, frozenset(), indexes=(INDEX,))
+TABLE = Table("accounts", COLUMNS, indexes=(INDEX,))
 OWNERS = None, "", "a", "ab", "b"
 STATEMENTS = (
     "SELECT balance FROM accounts WHERE id = @id",

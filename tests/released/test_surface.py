@@ -51,7 +51,7 @@ def test_each_name_exists_and_is_in_the_manual(module):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_it_survives_pickle(value):
+def test_each_error_and_the_policy_survive_pickle(value):
     copy = pickle.loads(pickle.dumps(value))
     assert (repr(copy), repr(vars(copy))) == (repr(value), repr(vars(value)))
 
@@ -69,7 +69,7 @@ def test_the_options_of_a_call_are_fixed(threads_bank):
     assert transactional(threads_bank.database, **dict.fromkeys(options))(lambda txn: 7)() == 7
 
 
-def test_current_attempt(threads_bank):
+def test_current_attempt_keeps_its_released_surface(threads_bank):
     attempt = threads_bank.run(lambda txn: current_attempt())
     assert (attempt.number, attempt.commit_timestamp) == (1, None)
     assert attempt.remaining > 0

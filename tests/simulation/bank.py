@@ -14,7 +14,7 @@ from spanner_retry.outbox import GiveUp, RetryLater, durable
 
 def table(name, **columns):
     described = [Column(key, kind, is_nullable=key == "request") for key, kind in columns.items()]
-    return Table(name, tuple(described), 1, frozenset())
+    return Table(name, tuple(described))
 
 
 TABLES = (

@@ -259,7 +259,7 @@ LARGE = b"\xff" * 3_000_000 + b"1", b"\xff" * 3_000_000 + b"2"
 FORMS, OBJECTS = (form(b"caf\xe9"), form(b"caf\xe8")), (b'{"n": 1.5}', b'{"n": 2.5}')
 ASCII_FORMS, SMALL = (form(b"ann"), form(b"bob")), (b"10", b"99")
 
-# The view, a content type, and two bodies that differ in one place.
+# The view, a content type, and two bodies that differ in one detail.
 READERS = {
     "sets the encoding of a multipart form": (plain(sets_the_encoding), MULTIPART, FORMS),
     "reads 3 MB in chunks": (plain(reads_in_chunks), BYTES, LARGE),
@@ -362,8 +362,8 @@ def test_a_views_authorization_header_is_sent_once_and_never_stored(bank):
     assert "Bearer" not in str(bank.table("SELECT result FROM spanner_retry_keys"))
 
 
-@pytest.mark.parametrize("place", ["in decorate_view", "directly under the route"])
-def test_django_ninja_is_refused(bank, place):
+@pytest.mark.parametrize("position", ["in decorate_view", "directly under the route"])
+def test_django_ninja_is_refused(bank, position):
     ninja = pytest.importorskip("ninja")
     from ninja.decorators import decorate_view
 
@@ -373,7 +373,7 @@ def test_django_ninja_is_refused(bank, place):
 
     api = ninja.NinjaAPI(urls_namespace=uuid.uuid4().hex, auth=lambda request: "ann")
     with pytest.raises(TransactionUsageError, match="Ninja"):
-        api.post("/pay")((decorate_view(once) if place == "in decorate_view" else once)(pay))
+        api.post("/pay")((decorate_view(once) if position == "in decorate_view" else once)(pay))
         post(api.urls)
     assert bank.balances()["alice"] == 100
 

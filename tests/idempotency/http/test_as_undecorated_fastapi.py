@@ -430,15 +430,15 @@ def test_two_latin_1_forms_that_differ_in_one_byte_are_two_requests():
 @pytest.fixture
 def large_parses(monkeypatch):
     """Where each large JSON text was parsed."""
-    places, raw_decode = [], json.JSONDecoder.raw_decode
+    parsed_on, raw_decode = [], json.JSONDecoder.raw_decode
 
     def spy(self, s, idx=0):
         if len(s) > 10**6:
-            places.append("on the loop" if asyncio._get_running_loop() else "on a thread")
+            parsed_on.append("on the loop" if asyncio._get_running_loop() else "on a thread")
         return raw_decode(self, s, idx)
 
     monkeypatch.setattr(json.JSONDecoder, "raw_decode", spy)
-    return places
+    return parsed_on
 
 
 def post_json(body, key="k"):

@@ -33,7 +33,7 @@ def test_a_get_needs_no_key():
     assert once(lambda request: HttpResponse("form"))(RequestFactory().get("/")).content == b"form"
 
 
-def test_it_is_refused_where_a_replay_would_skip_drfs_checks():
+def test_idempotent_is_refused_where_a_replay_would_skip_drfs_checks():
     @method_decorator(once, name="dispatch")
     class Pay(views.APIView):
         pass

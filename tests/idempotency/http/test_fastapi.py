@@ -150,7 +150,7 @@ def test_openapi_shows_the_header_and_not_the_transaction():
 
 
 @pytest.mark.with_tables
-def test_with_sqlmodel(threads_bank):
+def test_an_endpoint_can_return_a_new_sqlmodel_object(threads_bank):
     app = FastAPI()
 
     @app.post("/")

@@ -144,7 +144,7 @@ def test_each_scope_has_its_own_keys_and_authentication_comes_first(shop):
         ("rollback", 200, 0, False),
     ],
 )
-def test_declines_and_failures(shop, end, status, paid, is_stored):
+def test_which_declines_and_failures_are_stored(shop, end, status, paid, is_stored):
     if end == "rollback" and isinstance(shop, FastApiShop):
         end, paid, is_stored = "response", 1, True  # Only Django can ask for one.
     first, repeat = (shop.post({"end": end, "status": status}) for _ in range(2))
@@ -172,7 +172,7 @@ def test_a_response_that_cannot_be_stored_is_refused(shop, order):
     assert shop.paid() == 0
 
 
-def test_one_of_a_whole_mebibyte_is_stored(shop):
+def test_a_response_of_a_whole_mebibyte_is_stored(shop):
     replies = [shop.post({"end": "bytes", "size": 2**20}) for _ in range(2)]
     assert [reply.content for reply in replies] == [b"\xff" * 2**20] * 2 and shop.paid() == 1
 
@@ -194,41 +194,41 @@ def test_trouble_with_the_database_says_to_come_back(unstarted, stack):
     assert (shop.post().status_code, shop.paid()) == (201, 1)
 
 
-def test_so_does_a_monitor_that_has_halted(unstarted, stack):
+def test_a_halted_monitor_gives_a_503(unstarted, stack):
     unstarted.start(stack, RetryPolicy(health=(monitor := HealthMonitor())))
     monitor._update(lambda states: states._enter(Health.HALTED))
     assert is_a_problem(unstarted.post(), 503)
 
 
 @pytest.mark.parametrize("when", ["in the attempt", "before it is stored"])
-def test_a_decline_gives_way_to_a_twins_success(threads_bank, stack, when):
-    shop, twins = FastApiShop(threads_bank), []
+def test_a_decline_gives_way_to_a_rivals_success(threads_bank, stack, when):
+    shop, rivals = FastApiShop(threads_bank), []
     shop.start(stack)
 
-    def twin():
+    def rival():
         shop.work = lambda order: ("return", 201)
         with ThreadPoolExecutor() as thread:
-            twins.append(apart(thread.submit, shop.post, order).result())
+            rivals.append(apart(thread.submit, shop.post, order).result())
 
-    def lose_the_locks_to_a_twin():
+    def lose_the_locks_to_a_rival():
         attempt = this_attempt().attempt
         api = threads_bank.direct.spanner_api
         api.rollback(session=attempt.session, transaction_id=attempt.transaction_id)
-        twin()
+        rival()
 
-    def after_the_look_for_a_twin(rpc):
+    def after_the_look_for_a_rival(rpc):
         replies = list(rpc.forward())
-        twin()
+        rival()
         return replies
 
     if when == "in the attempt":
-        shop.meanwhile = lose_the_locks_to_a_twin
+        shop.meanwhile = lose_the_locks_to_a_rival
     else:
         inject(
-            shop.faults, "read", after_the_look_for_a_twin, when=lambda rpc: rpc.method == "Read"
+            shop.faults, "read", after_the_look_for_a_rival, when=lambda rpc: rpc.method == "Read"
         )
     reply = shop.post(order := {"end": "raise", "status": 404})
-    assert seen(reply) == seen(twins[0]) and (reply.status_code, shop.paid()) == (201, 1)
+    assert seen(reply) == seen(rivals[0]) and (reply.status_code, shop.paid()) == (201, 1)
 
 
 @pytest.mark.parametrize("sessions", ["pooled"], indirect=True)

@@ -1,4 +1,4 @@
-"""A keyed attempt that fails because its twin committed meanwhile."""
+"""A keyed attempt that fails because a rival with the same key committed meanwhile."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ class Declined(Exception):
 def pay(bank):
     """`pay.meanwhile` runs once the key has been read, and the callback then declines."""
 
-    def twin(amount=10):
+    def rival(amount=10):
         """The emulator runs one at a time, so the attempt first loses its locks, on the wire."""
         attempt = this_attempt().attempt
         api = bank.direct.spanner_api
@@ -34,7 +34,7 @@ def pay(bank):
     def paying(is_async, **options):
         async def pay(txn, amount):
             if not is_async and threading.current_thread() is not threading.main_thread():
-                return "the twin's receipt"
+                return "the rival's receipt"
             bank.note()
             call.meanwhile()
             return call.decline()
@@ -50,23 +50,23 @@ def pay(bank):
     def decline():
         raise Declined
 
-    call.twin = call.meanwhile = twin
+    call.rival = call.meanwhile = rival
     call.decline = decline
     return call
 
 
-def test_the_caller_gets_the_twins_result_without_another_attempt(bank, pay):
-    assert bank.finish(pay()) == "the twin's receipt"
+def test_the_caller_gets_the_rivals_result_without_another_attempt(bank, pay):
+    assert bank.finish(pay()) == "the rival's receipt"
     assert (bank.attempts, bank.receipts) == ([1], [])
 
 
-def test_so_does_one_that_asked_for_a_rollback(bank, pay):
+def test_a_call_that_asked_for_a_rollback_gets_the_rivals_result(bank, pay):
     pay.decline = lambda: this_attempt().attempt.ask_for_rollback(True)
-    assert bank.finish(pay()) == "the twin's receipt"
+    assert bank.finish(pay()) == "the rival's receipt"
 
 
-def test_the_twins_fingerprint_is_checked(bank, pay):
-    pay.meanwhile = lambda: pay.twin(amount=11)
+def test_the_rivals_fingerprint_is_checked(bank, pay):
+    pay.meanwhile = lambda: pay.rival(amount=11)
     with pytest.raises(KeyReused):
         bank.finish(pay())
 
@@ -75,10 +75,10 @@ def test_the_key_of_a_joined_function_reruns_the_attempt(bank, pay):
     async def outer(txn):
         return current_attempt().number, await done(pay())
 
-    assert bank.run(outer) == (2, "the twin's receipt")
+    assert bank.run(outer) == (2, "the rival's receipt")
 
 
-def test_with_no_twin_the_error_is_left_as_it_is(bank, pay):
+def test_with_no_rival_the_error_is_left_as_it_is(bank, pay):
     pay.meanwhile = lambda: None
     with pytest.raises(Declined) as raised:
         bank.finish(pay())
