@@ -1,4 +1,9 @@
-"""What a call needs of an ORM, and how a type checker knows one without importing it."""
+"""What both ORMs share: how a call runs through one, and how a type checker knows their objects.
+
+`django/_binding.py` and `_sqlalchemy/binding.py` each make a `Binding` of what the user passed as
+the database. The binding wraps the callback, so that it gets the ORM's object in place of the
+client's transaction. This module imports no ORM.
+"""
 
 from __future__ import annotations
 
@@ -44,17 +49,17 @@ class _SessionOrConnection(Protocol):
 
 
 Orm = _SessionMaker | _ScopedSession | _Engine | _DjangoConnection
-Handle = _SessionOrConnection | _DjangoConnection  # What a callback gets.
+Handle = _SessionOrConnection | _DjangoConnection  # A callback gets one of these.
 
 
 class UnitOfWork(AttemptParticipant):
     """An ORM's object that holds back writes and remembers reads, for one attempt."""
 
     def write_pending(self) -> None:
-        """Send the writes that it has held back, since other code is to use the transaction."""
+        """Send the writes that are held back, since other code is about to use the transaction."""
 
     def forget_reads(self) -> None:
-        """Forget what it has read, since other code has used the transaction."""
+        """Forget the rows that were read, since other code has used the transaction."""
 
 
 # For a callback or a joined function, the key of the `UnitOfWork` through which it writes.
@@ -64,23 +69,23 @@ session_keys: WeakKeyDictionary[AttemptContext, object] = WeakKeyDictionary()
 class Binding(Participant, ABC):
     """An ORM's side of one call."""
 
-    session_key: object = None  # Of its `UnitOfWork` among the participants, if it has one.
+    session_key: object = None  # The key of the ORM's `UnitOfWork` among the participants, if any.
 
     def __init__(self, model: Any) -> None:
         self.database = model.database
-        self._model = model  # A DB-API connection with the ORM's settings. It is never used.
-        self._let_through = LetThrough()  # In the latest attempt.
+        self._model = model  # A DB-API connection that only lends us the ORM's settings.
+        self._let_through = LetThrough()  # What the guard let through in the latest attempt.
 
     def check(self) -> None:
         """Raise if the ORM is in no state to start a call."""
 
     def start_call(self, options: Options) -> tuple[Any, Options]:
-        """The database on which a new call is to run, and its options."""
+        """Return the database on which a new call is to run, and the call's options."""
         self.check()
         return self.database, options
 
     def around(self, run: Run, driver: Driver) -> Run:
-        """Wrap `run`, so that it gets the ORM's object in place of the client's transaction."""
+        """Wrap the callback, to give it the ORM's object in place of the client's transaction."""
 
         def run_through_the_orm(_txn: Any) -> Any:
             context = this_attempt()
@@ -106,6 +111,7 @@ class Binding(Participant, ABC):
     def _run(self, run: Run, context: AttemptContext) -> Any: ...
 
     def _connect(self, context: AttemptContext) -> AttemptConnection:
+        """Make a DB-API connection whose statements run in the attempt's transaction."""
         from ._core.client.dbapi import AttemptConnection
 
         options = context.options.for_the_client
@@ -114,10 +120,10 @@ class Binding(Participant, ABC):
 
 
 def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Driver) -> Run:
-    """Wrap `run` as a function that joins `outer`.
+    """Wrap `run` as a function that joins the attempt `outer`.
 
-    If the two write through different objects, each must see what the other did. A late flush would
-    otherwise overwrite it.
+    If the function and its caller write through different sessions, each must see what the other
+    did. A late flush would otherwise overwrite the other's writes.
     """
     ours, theirs = None, session_keys.get(outer)
     if binding is not None:
@@ -152,9 +158,9 @@ _TEMPLATE_RESPONSE = "django.SimpleTemplateResponse"
 
 
 def refuse_unread_queries(result: object, context: AttemptContext) -> None:
-    """Refuse a result that holds an unread query.
+    """Refuse the result of a read-only call if the result holds an unread query.
 
-    Look in containers, in records, and in objects of the user's own classes.
+    The search looks in containers, in records, and in objects of the user's own classes.
     """
 
     def is_opened(kind: type) -> bool:
@@ -184,6 +190,7 @@ def _may_be_lazy(kind: type) -> bool:
 
 
 def _is_unread(value: Any) -> bool:
-    if type(value) is GeneratorType:  # As `QuerySet.iterator()` returns.
+    """Tell whether a lazy query or a generator still has rows to fetch from the database."""
+    if type(value) is GeneratorType:  # `QuerySet.iterator()` returns a generator.
         return value.gi_frame is not None and value.gi_code.co_qualname.startswith("QuerySet.")
     return namespace_of(value).get("_result_cache") is None

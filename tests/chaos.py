@@ -88,7 +88,7 @@ def unleash(faults, rng):
         return fault(rpc)
 
     def strikes(rpc):
-        return "session" not in rpc.places and rng.random() < sum(odds.values())
+        return "session" not in rpc.kinds and rng.random() < sum(odds.values())
 
     inject(faults, "any", act, times=None, when=strikes)
     return fired

@@ -240,7 +240,7 @@ class Bank:
         return dict(self.table("SELECT Id, Balance FROM Accounts"))
 
     def wire(self, place="any"):
-        return [rpc for rpc in rpcs_seen(self.faults) if place in rpc.places]
+        return [rpc for rpc in rpcs_seen(self.faults) if place in rpc.kinds]
 
 
 def mostly_long(cases, every):

@@ -89,7 +89,7 @@ def lose_session(faults, at):
 
     def is_lost(rpc):
         session = getattr(rpc.request, "session", None) or getattr(rpc.request, "name", None)
-        if not lost and at in rpc.places:
+        if not lost and at in rpc.kinds:
             lost.append(session)
         return isinstance(session, str) and session in lost
 

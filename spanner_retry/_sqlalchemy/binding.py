@@ -14,14 +14,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine, NullPool, Pool, event, inspect, orm
 from sqlalchemy.exc import StatementError, UnboundExecutionError
-from sqlalchemy.orm import (
-    InstanceState,
-    ORMExecuteState,
-    PassiveFlag,
-    Session,
-    scoped_session,
-    sessionmaker,
-)
+from sqlalchemy.orm import InstanceState, Session, scoped_session, sessionmaker
 from sqlalchemy.orm.attributes import get_history
 
 from .._core.client.dbapi import AttemptConnection, batch_failed, has_written
@@ -94,6 +87,7 @@ class _SqlAlchemyBinding(Binding):
         self._source = source
 
     def check(self) -> None:
+        """Refuse a `scoped_session` whose current session has unsaved changes."""
         if isinstance(self._source, scoped_session) and self._source.registry.has():
             session = self._source.registry()
             if not is_an_attempts(session) and has_unsaved_changes(session):
@@ -104,8 +98,7 @@ class _SqlAlchemyBinding(Binding):
                 )
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
-        """Run the function in the attempt's session, which the first function to need it opens."""
-        # Functions that join share it.
+        """Run a function in the attempt's session, which the functions that join it share."""
         found = context.participants.find(_CoreTransaction, self._maker)
         session_keys[context] = self._maker
         try:
@@ -116,15 +109,14 @@ class _SqlAlchemyBinding(Binding):
                 run = functools.partial(found.without_writing, run)
             return found.run(run, scoped_session_of(self._source))
         except StatementError as error:
-            if error.orig is not None:  # It wraps whatever is raised while it builds a statement.
+            if error.orig is not None:  # SQLAlchemy may have wrapped an interruption.
                 raise_if_interruption(error.orig)
             raise
 
     def _new_transaction(self, context: AttemptContext) -> _CoreTransaction:
         if self._maker is self._engine:
             return _CoreTransaction(self._connect(context))
-        others = context.participant(OtherSessions)
-        return _SessionTransaction(self._connect(context), self._maker, context, others)
+        return _SessionTransaction(self._connect(context), self._maker, context)
 
 
 class _Connection(Connection):
@@ -134,7 +126,7 @@ class _Connection(Connection):
 
     def __getattr__(self, name: str) -> Any:
         problem = f"'Connection' object has no attribute {name!r}"
-        if name == "exec" or hasattr(orm.Session, name):
+        if name == "exec" or hasattr(Session, name):
             problem += (
                 ". The call was given an Engine, so its function gets a Connection. For a Session, "
                 "pass sessionmaker(engine), or sessionmaker(engine, class_=sqlmodel.Session)."
@@ -165,9 +157,10 @@ class _CoreTransaction(UnitOfWork):
         self._transaction: Any = None
 
     def open(self, engine: Engine) -> None:
+        """Make the callback's handle on the attempt's connection, and begin its transaction."""
         self._driver.ignore_endings()
         pool = NullPool(lambda: self._driver, dialect=engine.dialect)
-        pool.dispatch = engine.pool.dispatch  # For its listeners, which set the isolation level.
+        pool.dispatch = engine.pool.dispatch  # The pool's listeners set the isolation level.
         self._connection = connection = _Connection(engine, pool.connect(), _allow_revalidate=False)
         connection.driver = self._driver
         self.handle = self._make_handle(connection)
@@ -180,6 +173,7 @@ class _CoreTransaction(UnitOfWork):
         return run(self.handle)
 
     def without_writing(self, run: Run, handle: Any) -> Any:
+        """Run a read-only function that has joined the attempt, and refuse its writes."""
         with self._driver.refusing_writes():
             return run(handle)
 
@@ -201,17 +195,15 @@ class _CoreTransaction(UnitOfWork):
         return connection
 
     def _end(self, *, commits: bool) -> None:
+        """Tell SQLAlchemy of the commit or the rollback, once, and close the handle."""
         transaction, self._transaction = self._transaction, None
         try:
             if transaction is not None and commits:
-                self._commit(transaction)
+                transaction.commit()
             elif transaction is not None:
                 self.handle.rollback()
         finally:
             self._close(commits)
-
-    def _commit(self, transaction: Any) -> None:
-        transaction.commit()
 
     def _close(self, has_committed: bool) -> None:
         if self._connection is not None:
@@ -227,20 +219,19 @@ class _CoreTransaction(UnitOfWork):
 
 
 class _SessionTransaction(_CoreTransaction):
-    """The same for one that gets a `Session`, which is flushed when the callback returns."""
+    """SQLAlchemy's side of one attempt, for a callback that gets a `Session`.
+
+    The session is flushed when the callback returns.
+    """
 
     def __init__(
-        self,
-        driver: AttemptConnection,
-        maker: sessionmaker[Any],
-        context: AttemptContext,
-        others: OtherSessions,
+        self, driver: AttemptConnection, maker: sessionmaker[Any], context: AttemptContext
     ) -> None:
         super().__init__(driver)
         self._maker = maker
         self._context = context
+        self._others = context.participant(OtherSessions)
         self._added = context.participant(AddedObjects)
-        self._others = others
         self._scoped: scoped_session[Any] | None = None
 
     def run(self, run: Run, scoped: scoped_session[Any] | None) -> Any:
@@ -263,9 +254,10 @@ class _SessionTransaction(_CoreTransaction):
         await super().callback_returned(result, attempt)
         if not attempt.may_commit:
             return
-        with self._others.displacing(self._scoped, self.handle):  # For the session's listeners.
+        with self._others.displacing(self._scoped, self.handle):  # Listeners run in here.
             self.handle.flush()
-            if not self._driver.wrote_a_commit_timestamp:  # That makes its table unreadable.
+            # A table cannot be read once a commit timestamp has been written to it.
+            if not self._driver.wrote_a_commit_timestamp:
                 load_expired_attributes(self.handle, [result, attempt.hooks])
             self._transaction._prepare_impl()  # Runs `before_commit`, and flushes again.
         await self._others.callback_returned(result, attempt)
@@ -290,6 +282,7 @@ class _SessionTransaction(_CoreTransaction):
         return session
 
     def _get_bind(self, get_bind: Any, connection: Connection, /, *args: Any, **more: Any) -> Any:
+        """Return the attempt's connection, or refuse a model that is bound to another engine."""
         if get_bind(*args, **more).engine.pool is not connection.engine.pool:
             raise self._driver.attempt.misuse(
                 "The Session would use a second engine, which cannot be part of this transaction",
@@ -297,9 +290,9 @@ class _SessionTransaction(_CoreTransaction):
             )
         return connection
 
-    def _commit(self, transaction: Any) -> None:
-        self.handle.expire_on_commit = False  # There will be no session to reload them.
-        transaction.commit()
+    def hooks_starting(self, attempt: Attempt) -> None:
+        self.handle.expire_on_commit = False  # There will be no session to reload the objects.
+        super().hooks_starting(attempt)
 
     def _close(self, has_committed: bool) -> None:
         try:
@@ -319,7 +312,7 @@ class AddedObjects(Participant):
 
     A flush forgets which changes were pending, and a rollback does not bring them back. Added
     again by a retry, such an object would be stored in part, or not at all. For an object
-    that the clean slate does not reach, such as a global, we cannot undo what the callback did
+    that `_rerun` does not put back, such as a global, we cannot undo what the callback did
     before adding it, and can only notice it done twice.
     """
 
@@ -328,18 +321,20 @@ class AddedObjects(Participant):
         self._restored: set[InstanceState[Any]] = set()
 
     def watch(self, session: Session, context: AttemptContext) -> None:
+        """Note each object that is added to the session, or that the session saves in bulk."""
         event.listen(session, "before_attach", functools.partial(self._note, context), raw=True)
         save_in_bulk = session.bulk_save_objects
 
         def note_and_save(objects: Iterable[Any], *args: Any, **kwargs: Any) -> None:
             listed = list(objects)
-            for each in listed:  # It changes them, and attaches none.
+            for each in listed:  # A bulk save changes objects without attaching them.
                 self._note(context, session, inspect(each))
             save_in_bulk(listed, *args, **kwargs)
 
         vars(session)["bulk_save_objects"] = note_and_save
 
     def restore(self) -> None:
+        """Put back each added object, after an attempt that did not commit."""
         for state, snapshot in self._snapshots.items():
             if state.object is not None and state.session is None:
                 snapshot.restore(state)
@@ -383,13 +378,14 @@ def load_expired_attributes(session: Session, roots: Iterable[object]) -> None:
 # Spanner.
 
 
-_WITHOUT_LOADING = PassiveFlag.PASSIVE_NO_INITIALIZE | PassiveFlag.INCLUDE_PENDING_MUTATIONS
+_WITHOUT_LOADING = orm.PassiveFlag.PASSIVE_NO_INITIALIZE | orm.PassiveFlag.INCLUDE_PENDING_MUTATIONS
 
 # A DB-API connection with each engine's settings, until `engine.dispose()` replaces the pool.
 models: WeakKeyDictionary[Pool, Any] = clear_after_fork(WeakKeyDictionary())
 
 
 def is_an_attempts(session: Session) -> bool:
+    """Tell whether a session is one that we made for an attempt."""
     return "runs_in_an_attempt" in vars(session)
 
 
@@ -397,15 +393,12 @@ def has_unsaved_changes(session: Session) -> bool:
     """Tell whether a session has changes that are not committed, flushed or not."""
     transaction: Any = session.get_transaction()
     connections = [each[0] for each in transaction._connections.values()] if transaction else []
-    return bool(_unflushed(session)) or any(
-        has_written(each.connection.dbapi_connection)
-        for each in connections
-        if each.dialect.name.startswith("spanner")
-    )
+    ours = [each.connection for each in connections if each.dialect.name.startswith("spanner")]
+    return bool(_unflushed(session)) or any([has_written(each.dbapi_connection) for each in ours])
 
 
 def pending_changes(session: Session) -> dict[int, list[object]]:
-    """What a flush would send, to be compared with a later answer. It loads nothing."""
+    """Describe what a flush would send, for comparing with a later answer. It loads nothing."""
     changes: dict[int, list[object]] = {}
     for each in *session.new, *session.deleted, *session.dirty:
         state: Any = inspect(each)
@@ -428,6 +421,7 @@ class OtherSessions(Participant):
         self._displaced: list[tuple[scoped_session[Any], Session, Session | None]] = []
 
     def watch(self, session: Session, attempt: Attempt) -> None:
+        """Remember whether a session is clean, and if so have it checked before it closes."""
         if is_an_attempts(session):
             return
         if session not in self._was_clean:
@@ -437,7 +431,7 @@ class OtherSessions(Participant):
 
     @contextmanager
     def displacing(self, scoped: scoped_session[Any] | None, ours: Session) -> Iterator[None]:
-        """In the block, `scoped` gives `ours`."""
+        """Make a `scoped_session` give the attempt's session, for the length of the block."""
         if scoped is None:
             yield
             return
@@ -460,7 +454,7 @@ class OtherSessions(Participant):
         for session in self._was_clean:
             if getattr(vars(session).get("close"), "func", None) is _check_and_close:
                 del vars(session)["close"]
-        # In case an interruption kept a block from ending.
+        # An interruption may have kept `displacing` from giving a session back.
         for scoped, ours, before in reversed(self._displaced):
             if scoped.registry.has() and scoped.registry() is ours:
                 _set_session(scoped, before)
@@ -474,7 +468,7 @@ def _set_session(scoped: scoped_session[Any], session: Session | None) -> None:
 
 
 def _check_and_close(session: Session, attempt: Attempt) -> None:
-    """Check a session, and then close it.
+    """Check a session for changes that would be lost, and then close the session.
 
     Closing a session drops its changes, as at the end of a `with` block or an app context.
     """
@@ -484,7 +478,7 @@ def _check_and_close(session: Session, attempt: Attempt) -> None:
 
 
 def _check_unchanged(session: Session, attempt: Attempt) -> None:
-    """Keep the attempt from committing if that session has changes for the same database."""
+    """Forbid the commit if another session has unflushed changes for the attempt's database."""
     for each in _unflushed(session):
         bind = None
         with ignoring(UnboundExecutionError):
@@ -512,7 +506,7 @@ def _watch(session: Session, *_: object) -> None:
 
 
 @event.listens_for(Session, "do_orm_execute")
-def _watch_if_queried(query: ORMExecuteState) -> None:
+def _watch_if_queried(query: orm.ORMExecuteState) -> None:
     """Watch a session that a query is run on.
 
     Reading an object that was passed in is no sign of a mistake, although that may load it.

@@ -1,4 +1,4 @@
-"""Stopping DML through any engine that is not Spanner's. Importing this module turns that on.
+"""Stopping DML through any engine that is not Spanner's. Importing this module starts the check.
 
 A driver that is written in C, as SQLite's is, can be seen only from above.
 """
@@ -15,6 +15,7 @@ from .._core.state import sql as statements
 def check_statement(
     connection: Any, _cursor: Any, sql: str, _parameters: Any, context: Any, _many: bool
 ) -> None:
+    """Report a statement to the guard, if it writes to a database other than Spanner."""
     dialect = connection.dialect.name
     if watched.get() is None or dialect.startswith("spanner"):
         return

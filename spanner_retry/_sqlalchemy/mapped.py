@@ -1,4 +1,4 @@
-"""Noting one of SQLAlchemy's mapped objects. Import this module only once there is one."""
+"""Copying one mapped object of SQLAlchemy's, with its unsaved changes, and putting it back."""
 
 import copy
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ class MappedState:
         for name, value in self._values.items():
             _refill(value, self._contents[name])
         for name in state.mapper.composites.keys():  # noqa: SIM118
-            state.dict.pop(name, None)  # It is built again from its columns.
+            state.dict.pop(name, None)  # A composite is built again from its columns.
         state.key = self._key
         for name, items in self._collections.items():
             set_committed_value(state.object, name, items)
@@ -74,6 +74,7 @@ def _is_log(change: object) -> bool:
 
 
 def _copy_changes(changes: dict[str, Any]) -> dict[str, Any]:
+    """Copy SQLAlchemy's record of an object's changes, with the logs inside the record."""
     copies = dict(changes)
     for name, change in changes.items():
         if _is_log(change):
@@ -111,6 +112,7 @@ def _refill(value: Any, contents: Any) -> None:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    """Tell whether two values of an attribute are equal. Either may be a SQL expression."""
     if isinstance(one, ClauseElement) and isinstance(other, ClauseElement):
         return one.compare(other)
     return one is other or (type(one) is type(other) and bool(one == other))

@@ -17,21 +17,19 @@ from .._api.run import check_callback
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import THREADED
 from .._core.runtime.objects import DROPPED_PARAMETER
+from .._core.runtime.patches import wrap_once
 from ..errors import TransactionUsageError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# An attribute of what `@atomic` returns. Django's decorators and `as_view()` copy it outwards.
+# This attribute lists the aliases on which a view has our `@atomic`. Django's decorators and
+# `as_view()` copy it to their wrappers.
 _ALIASES = "_spanner_retry_aliases"
 
 
-def is_under_atomic(f: object, alias: str) -> bool:
-    return alias in getattr(f, _ALIASES, ())
-
-
 class Atomic:
-    """What `atomic(...)` returns."""
+    """The decorator that `atomic(...)` returns."""
 
     def __init__(self, alias: str, options: dict[str, Any]) -> None:
         checks.instance("using", alias, str)
@@ -44,6 +42,7 @@ class Atomic:
         return decorated
 
     def transactional(self, f: Callable[..., Any]) -> Transactional:
+        """Check that `f` can be a callback, and return its `Transactional` on this alias."""
         if isinstance(f, classmethod | staticmethod):
             raise TransactionUsageError(f"Put @{type(f).__name__} above @atomic.")
         if callable(f) and callables.is_coroutine_function(f):
@@ -55,7 +54,7 @@ class Atomic:
         return self._make(_taking_a_connection(f))
 
     def marked(self, view: Callable[..., Any]) -> Callable[..., Any]:
-        """Tell the middleware that this has a transaction of its own."""
+        """Mark a view, so that the middleware knows that the view has a transaction of its own."""
         vars(view)[_ALIASES] = {*vars(view).get(_ALIASES, ()), self._alias}
         return view
 
@@ -87,6 +86,17 @@ def atomic(
         savepoint: Has no effect, since Spanner has none.
         durable: As in Django, refuse to run inside another transaction.
         options: Those of `@transactional`.
+
+    Raises:
+        TransactionUsageError: It is put on an `async def`, or used in a `with` statement. The
+            decorated function raises this inside a block of Django's own `atomic`, and otherwise
+            raises what `run_with_retry` does.
+
+    Example:
+        @atomic
+        def close(account_id):
+            Account.objects.filter(id=account_id).update(is_open=False)
+            transaction.on_commit(lambda: notify(account_id))
     """
     if callable(using) or isinstance(using, classmethod):
         return atomic(savepoint=savepoint, durable=durable, **options)(using)
@@ -95,17 +105,17 @@ def atomic(
 
 
 def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, with one more parameter where `@transactional` expects it."""
+    """Wrap `f`, to take and drop the connection that `@transactional` passes to a callback."""
     signature = callables.signature_of(f)
     parameters = list(signature.parameters.values())
-    place = int(bool(parameters) and parameters[0].name in ("self", "cls"))
+    position = int(bool(parameters) and parameters[0].name in ("self", "cls"))
 
     @functools.wraps(f)
     def callback(*args: Any, **kwargs: Any) -> Any:
-        return f(*args[:place], *args[place + 1 :], **kwargs)
+        return f(*args[:position], *args[position + 1 :], **kwargs)
 
-    kind = parameters[0].kind if place else inspect.Parameter.POSITIONAL_ONLY
-    parameters.insert(place, inspect.Parameter(DROPPED_PARAMETER, kind))
+    kind = parameters[0].kind if position else inspect.Parameter.POSITIONAL_ONLY
+    parameters.insert(position, inspect.Parameter(DROPPED_PARAMETER, kind))
     vars(callback)["__signature__"] = signature.replace(parameters=parameters)
     return callback
 
@@ -114,16 +124,31 @@ def _taking_a_connection(f: Callable[..., Any]) -> Callable[..., Any]:
 #
 # Django opens that transaction in `BaseHandler.make_view_atomic`, after every `process_view` and
 # inside the reach of `process_exception`. No middleware method runs there, so we wrap that method.
-# The wrapper acts only on requests that have passed through this middleware.
+# The wrapper changes a view only for requests that have passed through this middleware. It also
+# records the handler, whose middleware `@idempotent` needs.
 
 
 View = Callable[..., Any]
 
 _alias: ContextVar[str | None] = ContextVar("spanner_retry.atomic_requests", default=None)
+current_handler: ContextVar[Any] = ContextVar("spanner_retry.django_handler", default=None)
 
 
 class AtomicRequestsMiddleware:
-    """Runs the views that `ATOMIC_REQUESTS` covers under `spanner_retry.django.atomic`."""
+    """Runs the views that `ATOMIC_REQUESTS` covers under `spanner_retry.django.atomic`.
+
+    The views of the packages in the setting `SPANNER_RETRY_EXEMPT` stay under Django's `atomic`.
+
+    Args:
+        get_response: The next middleware, which Django passes.
+
+    Raises:
+        ImproperlyConfigured: Several databases have `ATOMIC_REQUESTS`, or `SPANNER_RETRY_EXEMPT` is
+            not a list of names.
+
+    Example:
+        MIDDLEWARE = [..., "spanner_retry.django.AtomicRequestsMiddleware"]
+    """
 
     sync_capable = async_capable = True
 
@@ -142,7 +167,7 @@ class AtomicRequestsMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-        _wrap_make_view_atomic()
+        wrap_once(BaseHandler, "make_view_atomic", with_our_atomic)
 
     def __call__(self, request: Any) -> Any:
         if self._is_async:
@@ -161,20 +186,19 @@ class AtomicRequestsMiddleware:
             _alias.reset(token)
 
 
-@functools.cache
-def _wrap_make_view_atomic() -> None:
-    """Wrap Django's method, once for the process."""
-    make_view_atomic = BaseHandler.make_view_atomic
+def with_our_atomic(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `make_view_atomic`, to record the handler and to put a covered view under `atomic`."""
 
     @functools.wraps(make_view_atomic)
     def wrapper(handler: Any, view: View) -> Any:
+        current_handler.set(handler)
         alias = _alias.get()
         is_exempt = alias in getattr(view, "_non_atomic_requests", ())
         if alias is not None and not is_exempt and not iscoroutinefunction(view):
             view = _under_atomic(view, alias)
         return make_view_atomic(handler, view)
 
-    BaseHandler.make_view_atomic = wrapper
+    return wrapper
 
 
 def _under_atomic(view: View, alias: str) -> View:
@@ -186,13 +210,13 @@ def _under_atomic(view: View, alias: str) -> View:
 
     view_class = _class_of(view)
     if view_class is not None:
-        callback.__qualname__ = view_class.__name__  # For telemetry. Django calls them all `view`.
+        # Telemetry shows this name, and Django names every class-based view `view`.
+        callback.__qualname__ = view_class.__name__
 
     @functools.wraps(view)
     def run(request: Any, /, *args: Any, **kwargs: Any) -> Any:
         inner = view.func if isinstance(view, functools.partial) else view
-        has_its_own = any(is_under_atomic(f, alias) for f in (inner, _handler_of(inner, request)))
-        if has_its_own:
+        if any([alias in getattr(f, _ALIASES, ()) for f in (inner, _handler_of(inner, request))]):
             return view(request, *args, **kwargs)
         module = getattr(_class_of(inner) or inner, "__module__", "")
         around = transaction.atomic if f"{module}.".startswith(_exempt_packages()) else atomic
@@ -215,9 +239,9 @@ def _class_of(view: View) -> type | None:
 
 
 def _handler_of(view: View, request: Any) -> object:
-    """The method of a class-based view that this request is for."""
+    """Return the method of a class-based view that will serve the request."""
     name = request.method.lower()
     handler: Any = getattr(_class_of(view), getattr(view, "actions", {}).get(name, name), None)
-    if getattr(handler, "__module__", None) == "rest_framework.decorators":  # Made by `@api_view`.
+    if getattr(handler, "__module__", None) == "rest_framework.decorators":  # `@api_view` made it.
         return inspect.getclosurevars(handler).nonlocals.get("func")
     return handler

@@ -52,7 +52,7 @@ _models: dict[str, tuple[object, Any]] = clear_after_fork({})
 
 def bind(source: Any) -> Binding:
     """Make the binding for one of Django's connections."""
-    wrapper = connections[source.alias]  # This thread's, which is the one that the models use.
+    wrapper = connections[source.alias]  # The models use the current thread's connection.
     if wrapper.vendor != "spanner":
         raise TransactionUsageError(
             f"The Django database {wrapper.alias!r} is {wrapper.display_name}, not Spanner. Name "
@@ -98,14 +98,16 @@ class _DjangoBinding(Binding):
         if stand_in is None:
             return super().start_call(options)
         self._block_class = BlockInATest
-        return stand_in, with_one_attempt(options)
+        # Without savepoints, a rerun would find the writes of the attempt before.
+        policy = dataclasses.replace(options.policy, max_attempts=1)
+        return stand_in, dataclasses.replace(options, policy=policy)
 
     def _run(self, run: Run, context: AttemptContext) -> Any:
-        """Run the function in the attempt's block, which the first function to need it opens."""
+        """Run a function in the attempt's block, and open that block if it is not open yet."""
         wrapper = self._wrapper
         if context.function and context.function.is_read_only:
             run = functools.partial(_without_writing, run)
-        if isinstance(wrapper.connection, AttemptConnection):  # A function that joins.
+        if isinstance(wrapper.connection, AttemptConnection):  # The function joins an open block.
             return run(wrapper)
         block = context.participants.find(AtomicBlock, wrapper)
         if block is None or not block.is_open:
@@ -137,13 +139,12 @@ class AtomicBlock(AttemptParticipant):
         self._on_commit = OnCommit(context.attempt)
         self._on_exit: list[Any] = []  # What a package passed to `on_commit` as the block began.
         self._own_state = self._swapped_state = vars(wrapper)
-        # A `connection_created` handler may have set one.
-        driver.isolation_level = getattr(wrapper.connection, "isolation_level", 0) or (
-            driver.isolation_level
-        )
+        # A `connection_created` handler may have set an isolation level.
+        if getattr(wrapper.connection, "isolation_level", None):
+            driver.isolation_level = wrapper.connection.isolation_level
 
     def enter(self) -> None:
-        """Point the connection at the attempt. Functions that join one after another each do."""
+        """Point the connection at the attempt, for the callback or for a function that joins."""
         wrapper, driver = self._wrapper, self._driver
         self._swap_state(
             connection=driver,
@@ -166,25 +167,27 @@ class AtomicBlock(AttemptParticipant):
         self._saved.watch_for_reloads(True)
 
     def check_complete(self) -> None:
+        """Forbid the commit if Django has marked the block as failed, and collect its hooks."""
         if self._wrapper.needs_rollback:
             self._driver.was_rolled_back(self._driver.failure or self._wrapper.rollback_exc)
         self._driver.check_complete()
         self._on_commit.catch_up_with(self._wrapper.run_on_commit)
 
     def leave(self) -> None:
+        """Give the connection its own `__dict__` back. A second call does nothing."""
         if vars(self._wrapper) is self._swapped_state:
             self._wrapper.__dict__ = self._own_state
 
     def end_if_on_another_thread(self) -> None:
-        """End the block early, if this is not the call's thread.
+        """End the block early, if the current thread is not the call's.
 
-        Packages keep their state by thread, and this one will not be there for the outcome.
+        Packages keep their state by thread, and the current thread will not see the outcome.
         """
         if threading.get_ident() != self._context.thread:
             self._exit_as_unknown()
 
     def attempt_closed(self, attempt: Attempt) -> None:
-        self.leave()  # In case an interruption cut that short.
+        self.leave()  # An interruption may have kept the function from leaving.
         self._saved.watch_for_reloads(False)
         if attempt.commit_state is CommitState.COMMITTED:
             return
@@ -214,6 +217,7 @@ class AtomicBlock(AttemptParticipant):
         self._wrapper.__dict__ = self._swapped_state
 
     def _enter_atomic(self) -> None:
+        """Enter the real `Atomic` as an outermost block, without letting it begin a transaction."""
         state = self._swapped_state
         state.update(autocommit=True, in_atomic_block=False, atomic_blocks=[])
         state.update(run_on_commit=self._on_exit, set_autocommit=_do_nothing)
@@ -242,7 +246,7 @@ class AtomicBlock(AttemptParticipant):
         """Exit the real `Atomic`, with stand-ins for its commit and its rollback."""
 
         def set_autocommit(_: bool) -> None:
-            """The last step of `Atomic.__exit__`, in which Django runs such callbacks too."""
+            """Run the packages' callbacks, as Django does in the last step of `Atomic.__exit__`."""
             self.leave()
             for _, callback, _ in on_exit:
                 callback()
@@ -269,9 +273,9 @@ class AtomicBlock(AttemptParticipant):
         raise self._driver.no_savepoints()
 
     def _set_rollback(self, rollback: bool) -> None:
-        """Take the place of `set_rollback`.
+        """Ask for a rollback or withdraw that request, in place of Django's `set_rollback`.
 
-        Only the outermost function can undo all that it did, so only it may ask.
+        Only the outermost function can undo all of its work, so no other function may ask.
         """
         wrapper, driver, context = self._wrapper, self._driver, current.get()
         attempt = driver.attempt
@@ -292,6 +296,7 @@ def _do_nothing(*_: object, **__: object) -> None:
 
 
 def _note_save(instance: Any, using: str, **_: object) -> None:
+    """Note an instance that is about to be saved, if its connection is in an attempt."""
     note = vars(connections[using]).get("note_save")
     if note is not None:
         note(instance)
@@ -324,7 +329,10 @@ _djangos_logger = logging.getLogger("django.db.backends.base")
 
 
 class OnCommit(list[Any]):
-    """An entry is Django's tuple of savepoints, a function, and whether that is robust."""
+    """Django's list of `on_commit` callbacks, which queues each new entry as one of our hooks.
+
+    An entry is a tuple of savepoints, a function, and whether that function is robust.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         self.hooks: list[tuple[Any, object]] = []  # Each entry, with its hook unless it is durable.
@@ -338,7 +346,7 @@ class OnCommit(list[Any]):
         super().append(entry)
 
     def catch_up_with(self, entries: list[Any]) -> None:
-        """Follows a package that has edited the list in some other way, or has replaced it."""
+        """Make the hooks match `entries`, since a package may have edited or replaced the list."""
         wanted = {id(entry): entry for entry in entries}
         dropped = {id(hook) for entry, hook in self.hooks if id(entry) not in wanted}
         self._attempt.drop_hooks(dropped)
@@ -350,6 +358,8 @@ class OnCommit(list[Any]):
 
 
 def _robust(fn: Callable[[], object]) -> Callable[[], object]:
+    """Wrap a callback so that its error is logged, as Django does for `robust=True`."""
+
     @functools.wraps(fn, updated=())
     def run() -> object:
         try:
@@ -370,23 +380,19 @@ class _NotReloaded(ModelState):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
-        _set_class(self, ModelState)
-
-
-def _set_class(state: Any, kind: type) -> None:
-    object.__setattr__(state, "__class__", kind)
+        super().__setattr__("__class__", ModelState)
 
 
 class SavedInstances(Participant):
     """The instances that one call has saved, each as it was just before its first save.
 
     Django does not take a save back, so after an attempt that did not commit, a new instance would
-    no longer be `adding`. For an instance that the clean slate does not reach, such as a global, we
+    no longer be `adding`. For an instance that `_rerun` does not put back, such as a global, we
     cannot undo what the callback did before the save, and can only notice it done twice.
     """
 
     def __init__(self) -> None:
-        # Both are by id, since an instance hashes by its key.
+        # Both are keyed by `id(instance)`, since an instance hashes by its primary key.
         self._snapshots: dict[int, _InstanceState] = {}
         self._restored: dict[int, _InstanceState] = {}
 
@@ -406,25 +412,27 @@ class SavedInstances(Participant):
             self._snapshots[id(instance)] = _InstanceState(instance, puts_back(context, instance))
 
     def restore(self) -> None:
-        for snapshot in self._snapshots.values():
+        """Put back each saved instance, after an attempt that did not commit."""
+        for key, snapshot in self._snapshots.items():
             snapshot.restore()
-        self._restored |= {
-            key: snapshot for key, snapshot in self._snapshots.items() if not snapshot.is_put_back
-        }
+            if not snapshot.is_put_back:
+                self._restored[key] = snapshot
         self._snapshots = {}
 
     def watch_for_reloads(self, is_watching: bool) -> None:
+        """Start or stop noticing which restored instances get a `refresh_from_db()`."""
         for snapshot in self._restored.values():
             instance = snapshot.instance()
             if instance is not None:
-                _set_class(instance._state, _NotReloaded if is_watching else ModelState)
+                kind = _NotReloaded if is_watching else ModelState
+                object.__setattr__(instance._state, "__class__", kind)
 
 
 class _InstanceState:
     """The fields of one instance, as they were before its first save."""
 
     def __init__(self, instance: Any, is_put_back: bool) -> None:
-        self.is_put_back = is_put_back  # By the clean slate, before each rerun.
+        self.is_put_back = is_put_back  # True if `_rerun` puts it back before each rerun.
         self.instance = weakref.ref(instance)
         names = {field.attname for field in instance._meta.concrete_fields} & vars(instance).keys()
         self._values: dict[str, Any] = {name: _copy(vars(instance)[name]) for name in sorted(names)}
@@ -437,7 +445,7 @@ class _InstanceState:
             instance._state.adding, instance._state.db = self._state
 
     def changed_again(self) -> str | None:
-        """The name of a field whose value may build on the one that an aborted attempt left."""
+        """Name a field whose value may build on what an aborted attempt left, if there is one."""
         instance: Any = self.instance()
         if not isinstance(instance._state, _NotReloaded):
             return None
@@ -484,19 +492,14 @@ def database_of_the_test(wrapper: Any, real: Any) -> Fake | None:
     return database
 
 
-def with_one_attempt(options: Options) -> Options:
-    """Allow no rerun. Without savepoints, a rerun would find the writes of the attempt before."""
-    return dataclasses.replace(options, policy=dataclasses.replace(options.policy, max_attempts=1))
-
-
 class BlockInATest(AtomicBlock):
-    """Leaves the ending to the test's own transaction, and the hooks to its `on_commit`."""
+    """An attempt's block in a `TestCase`, whose transaction takes over the ending and the hooks."""
 
     def attempt_closed(self, attempt: Attempt) -> None:
         super().attempt_closed(attempt)
         outcome = outcome_of(attempt)
         if outcome.ending is Ending.NOT_COMMITTED and not attempt.is_read_only:
-            goes_on = [each for each in self._context.participants.all() if each.answers_declines]
+            goes_on = [each for each in self._context.participants.all() if each.handles_rollback]
             if attempt.has_written or not goes_on:
                 self._wrapper.set_rollback(True)
                 self._wrapper.rollback_exc = outcome.error

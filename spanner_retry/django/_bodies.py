@@ -18,7 +18,7 @@ from ..idempotency._http_requests import Description
 
 
 def content_of(request: Any, outer: Any) -> Description:
-    """Describe a request's body. `outer` is the same request, or that of DRF around it."""
+    """Describe a request's body. `outer` is DRF's wrapper of `request`, or else `request`."""
     if request._read_started and "_body" not in vars(request):
         return http_requests.unchanged(_of_what_was_parsed(request, outer))
     body = io.BytesIO(request.body) if request._read_started else _spooled(request)
@@ -26,14 +26,14 @@ def content_of(request: Any, outer: Any) -> Description:
     if http_requests.media_type(content_type) == http_requests.MULTIPART:
         with ignoring(MultiPartParserError, SuspiciousOperation):  # The view may never parse it.
             form = _of_multipart(request, body, request.encoding)
-            is_garbled = "\N{REPLACEMENT CHARACTER}" in str(form)  # It is in another encoding.
+            is_garbled = "\N{REPLACEMENT CHARACTER}" in str(form)  # The encoding was wrong.
             exact = _of_multipart(request, body, "latin-1") if is_garbled else form
             return Description(exact, lambda: form)
     return http_requests.of_body(content_type, body)
 
 
 def _spooled(request: Any) -> IO[bytes]:
-    """Copy the server's stream to a file, which then takes its place as if unread."""
+    """Copy the server's stream to a file, and give the request that file as an unread stream."""
     spool = tempfile.SpooledTemporaryFile(settings.FILE_UPLOAD_MAX_MEMORY_SIZE)  # noqa: SIM115
     weakref.finalize(request, spool.close)
     shutil.copyfileobj(request, spool)
@@ -43,6 +43,7 @@ def _spooled(request: Any) -> IO[bytes]:
 
 
 def _of_multipart(request: Any, body: IO[bytes], encoding: str | None) -> object:
+    """Describe a multipart body by its fields and files, and rewind the body."""
     handlers = [MemoryFileUploadHandler(), TemporaryFileUploadHandler()]
     try:
         fields, files = MultiPartParser(request.META, body, handlers, encoding).parse()
@@ -75,6 +76,7 @@ def _of_form(fields: Any, files: Any) -> object:
 
 
 def _pairs(form: Any) -> list[tuple[str, Any]]:
+    """List the names and values of a dict, or of a `MultiValueDict` with all of its values."""
     if not hasattr(form, "lists"):
         return list((form or {}).items())
     return [(name, value) for name, values in form.lists() for value in values]

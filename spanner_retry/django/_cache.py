@@ -29,9 +29,10 @@ _OPERATIONS = _READS | {
     "delete_many": "keys version",
     **dict.fromkeys(["delete_pattern", "clear"], ""),
 }
-# The methods of the first only call others, and the second keeps nothing. The third runs SQL,
+# The methods of `base` only call other methods, and `dummy` keeps nothing. `db` runs SQL,
 # which either is a part of the transaction or is stopped as a write to another database.
 _WRITES_NOTHING_ITSELF = [f"django.core.cache.backends.{name}" for name in ("base", "dummy", "db")]
+# These modules use `set` only to keep a copy of what they could compute again.
 _KEEP_COPIES = (
     *("django.contrib.sessions.backends.cached_db", "django.templatetags.cache"),
     *("django.middleware.cache", "django.utils.cache"),
@@ -65,6 +66,7 @@ def _guarding_its_class(initialize: Callable[..., None]) -> Callable[..., None]:
 
 @cached_by_class
 def _guard(kind: type) -> None:
+    """Wrap the methods of one cache class, once."""
     for operation in _OPERATIONS:
         backend = getattr(getattr(kind, operation, None), "__module__", "")
         if operation in _READS or backend not in _WRITES_NOTHING_ITSELF:
@@ -101,7 +103,7 @@ def _guarded(method: Callable[..., Any], *, operation: str, backend: str) -> Cal
 
 
 class _Change:
-    """What an attempt has done to one key, which is done to the cache when this is called.
+    """An attempt's held-back change to one key. Calling it makes the change in the cache.
 
     It is also the answer of a `delete`. A one-time code may hang on that answer, so the callback
     may not use it: two requests would both find that they had deleted the code.
@@ -115,7 +117,7 @@ class _Change:
         self._was_there = False
 
     def __call__(self) -> None:
-        """Drop the old copy however the call has ended, and keep the new unless it is void."""
+        """Drop the old copy however the call ended, and store the new one unless it rolled back."""
         drop, keep, self.drop, self.keep = self.drop, self.keep, None, None
         attempt = self._attempt
         with Unwatched():
@@ -146,7 +148,11 @@ class _Request:
         self._keys = {(location, cache.make_key(key, version=version)): key for key in keys}
 
     def must_wait(self, backend: str) -> bool:
-        """Tell whether this is to be held back. Any other write is stopped, or is made ready."""
+        """Tell whether the operation is a write that has to be held back.
+
+        Any other write is put to the guard. If that lets it through, the earlier held-back changes
+        to its keys are made first.
+        """
         watch = self._watch
         if self._operation in _READS:
             return False
@@ -160,12 +166,13 @@ class _Request:
                 return True
             check(_write_by(printable(writer)), backend)
         watch.let_through.made.update(self._keys)
-        for slot in self._keys or list(self._held):  # What came before it must not undo it.
+        for slot in self._keys or list(self._held):  # An earlier change must not undo this one.
             if isinstance(self._held.get(slot), _Change):
                 self._held.pop(slot)()
         return False
 
     def _is_about_a_copy(self, writer: str, function: str) -> bool:
+        """Tell whether the write only keeps or drops a copy of data, judging by its caller."""
         if self._operation == "add":
             return function in ("get_or_set", "aget_or_set")
         if self._operation == "set":

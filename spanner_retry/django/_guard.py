@@ -12,8 +12,9 @@ from ._mail import after_the_commit
 
 
 def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **__: Any) -> Effect | None:
+    """Return the side effect of a statement, if it writes to a database other than Spanner."""
     database = cursor.db
-    if database.vendor == "spanner" or not statements.is_dml(sql):  # The guard sees its driver.
+    if database.vendor == "spanner" or not statements.is_dml(sql):  # Spanner has its own check.
         return None
     return Effect(f"a write to the Django database {printable(database.alias)}")
 

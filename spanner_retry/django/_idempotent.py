@@ -7,16 +7,13 @@ is serving the request, and the other hands us the response that was made of an 
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
-from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.core.handlers.base import BaseHandler
 from django.core.handlers.exception import response_for_exception
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
-from django.http.multipartparser import MultiPartParserError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from .._api.decorator import Transactional
 from .._core.runtime import checks
@@ -30,16 +27,14 @@ from ..idempotency import _http as http
 from ..idempotency import _http_requests as http_requests
 from ..idempotency._http_requests import Description
 from ..idempotency._keys import Claim
-from ._atomic import Atomic
+from ._atomic import Atomic, current_handler, with_our_atomic
 from ._bodies import content_of
+from ._mail import means_a_4xx
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SAFE_METHODS = "GET", "HEAD", "OPTIONS", "TRACE"
-_DECLINES = Http404, PermissionDenied, BadRequest, SuspiciousOperation, MultiPartParserError
-_PENDING = "_spanner_retry_exchange"  # An attribute of a request whose error is on its way out.
-
-_handler: ContextVar[Any] = ContextVar("spanner_retry.django_handler", default=None)
+_PENDING = "_spanner_retry_exchange"  # Where a request keeps its exchange after an error.
 
 
 def idempotent(
@@ -76,24 +71,24 @@ def idempotent(
     checks.instance("required", required, bool)
     retention = http.retention_in(options)
     alias = DEFAULT_DB_ALIAS if using is None else using
-    for name in "savepoint", "durable":  # It never joins, so these change nothing.
+    for name in "savepoint", "durable":  # The view never joins a call, so these do nothing.
         options.pop(name, None)
     atomic = Atomic(alias, options)
-    wrap_once(BaseHandler, "make_view_atomic", _noting_the_handler)
+    wrap_once(BaseHandler, "make_view_atomic", with_our_atomic)
     wrap_once(BaseHandler, "process_exception_by_middleware", _storing_a_decline)
 
     def decorate(view: F) -> F:
         bound_to = [type(getattr(each, "__self__", None)) for each in layers_of(view)]
-        _refuse_a_wrong_place(getattr(view, "cls", object))
+        _refuse_a_wrong_position(getattr(view, "cls", object))
         transaction = atomic.transactional(view)
         without_a_key = transaction.wrapper()
 
         @functools.wraps(view)
         def respond(*args: Any, **kwargs: Any) -> Any:
             request = _request_among(args)
-            if not _is_of_drf(request):  # It may be on the `dispatch` of an `APIView`.
+            if not _is_of_drf(request):  # The decorator may be on an `APIView`'s `dispatch`.
                 route = getattr(request.resolver_match, "func", None)
-                _refuse_a_wrong_place(type(args[0]), *bound_to, package=package_of(route))
+                _refuse_a_wrong_position(type(args[0]), *bound_to, package=package_of(route))
             header = request.headers.get(http.HEADER)
             if request.method in _SAFE_METHODS or (header is None and not required):
                 return without_a_key(*args, **kwargs)
@@ -107,7 +102,8 @@ def idempotent(
     return decorate
 
 
-def _refuse_a_wrong_place(*view_classes: type, package: str = "") -> None:
+def _refuse_a_wrong_position(*view_classes: type, package: str = "") -> None:
+    """Refuse `@idempotent` where a replay would skip the authentication of DRF or of Ninja."""
     names = [name for each in view_classes for name in class_names(each)]
     if "rest_framework.APIView" in names:
         raise TransactionUsageError(
@@ -127,28 +123,21 @@ def _is_of_drf(request: object) -> bool:
 
 
 def _request_among(args: tuple[Any, ...]) -> Any:
-    """Find the request among a view's arguments. It comes first, or after `self`."""
+    """Find the request, which is a view's first argument or else follows `self`."""
     for each in args[:2]:
         if _is_of_drf(each) or isinstance(each, HttpRequest):
             return each
     raise TransactionUsageError("@idempotent is for a view, whose first argument is the request.")
 
 
-def _noting_the_handler(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(make_view_atomic)
-    def wrapper(handler: Any, view: Any) -> Any:
-        _handler.set(handler)
-        return make_view_atomic(handler, view)
-
-    return wrapper
-
-
 def _storing_a_decline(process_exception: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap Django's handling of a view's error, to store the response under the request's key."""
+
     @functools.wraps(process_exception)
     def wrapper(handler: Any, error: Exception, request: Any) -> Any:
         exchange = vars(request).pop(_PENDING, None)
         response = process_exception(handler, error, request)
-        if exchange is not None and response is None and isinstance(error, _DECLINES):
+        if exchange is not None and response is None and means_a_4xx(error):
             response = response_for_exception(request, error)
         if exchange is None or response is None:
             return response
@@ -167,9 +156,10 @@ class _Exchange(http.Exchange):
         self._transaction, self._args, self._kwargs = transaction, args, kwargs
         self._drf_view: Any = request.parser_context["view"] if _is_of_drf(request) else None
         self._djangos_request = request if self._drf_view is None else request._request
-        self._handler = _handler.get() if request.resolver_match else None  # Not in a direct call.
+        # A view that is called directly has no route, and no handler.
+        self._handler = current_handler.get() if request.resolver_match else None
         self._rendered: Any = None
-        self._handled: list[Any] = []  # What DRF has made of the view's error, once it has.
+        self._handled: list[Any] = []  # Empty, or else what DRF made of the view's error.
 
     async def describe(self) -> Description:
         request, query = self._request, self._request.META.get("QUERY_STRING", "")
@@ -180,7 +170,7 @@ class _Exchange(http.Exchange):
         return self._transaction.for_one_call(claim)(*self._args, **self._kwargs)
 
     def render(self, result: Any, txn: Any) -> Any:
-        """Finish the response now, as Django would after the view, outside the transaction."""
+        """Finish the view's response inside the transaction, as Django would after the view."""
         if not isinstance(result, HttpResponseBase):
             raise TransactionUsageError(
                 f"An @idempotent view returned a {type(result).__name__}. Nothing was committed. "
@@ -195,7 +185,7 @@ class _Exchange(http.Exchange):
         """Pass a template response through the middleware, and render it."""
         if callable(getattr(response, "render", None)):
             for method in getattr(self._handler, "_template_response_middleware", ()):
-                if iscoroutinefunction(method):  # Under ASGI.
+                if iscoroutinefunction(method):  # Django has adapted the method for ASGI.
                     method = method.func if type(method) is SyncToAsync else async_to_sync(method)
                 response = method(self._djangos_request, response)
             response = response.render()
@@ -212,22 +202,23 @@ class _Exchange(http.Exchange):
 
     def is_a_decline(self, error: BaseException) -> bool:
         if self._drf_view is None:
-            return isinstance(error, _DECLINES)
+            return means_a_4xx(error)
         return getattr(self._handled_by_drf(error), "status_code", 500) in range(400, 500)
 
     async def pass_on(self, error: Exception) -> Any:
+        """Have DRF answer the view's error, or else raise the error for Django's handler."""
         if self._drf_view is not None:
             handled = self._handled_by_drf(error)
             if not isinstance(handled, Exception):
                 return await self.declined(self.render(handled, None))
-            error, self._drf_view.handle_exception = handled, _raise  # It has had its turn.
+            error, self._drf_view.handle_exception = handled, _raise  # DRF must not try twice.
         vars(self._djangos_request)[_PENDING] = self
         raise error
 
     def can_store_a_decline(self) -> bool:
-        """Tell whether a decline can be stored.
+        """Tell whether the response to a declined request can be stored.
 
-        Not in a `TestCase` whose transaction is broken, since the view wrote and was undone.
+        In a `TestCase`, a view that wrote and was undone has broken the test's transaction.
         """
         return not connections[self._alias].needs_rollback
 

@@ -50,7 +50,7 @@ def after_the_commit(send: Callable[..., int]) -> Callable[..., int]:
 
 
 def _send_or_report(send: Callable[[], int], attempt: Attempt, telemetry: Telemetry) -> None:
-    """Send the mail of a call that ended in a 4xx, or else log it if nothing has committed."""
+    """Send the mail of a call that ended in a 4xx, or else log the mail if nothing committed."""
     if attempt.was_declined and _ended_in_a_4xx(attempt):
         send()
     elif attempt.commit_state is not CommitState.COMMITTED:
@@ -58,13 +58,19 @@ def _send_or_report(send: Callable[[], int], attempt: Attempt, telemetry: Teleme
 
 
 def _ended_in_a_4xx(attempt: Attempt) -> bool:
+    """Tell whether an attempt ended with an exception that Django or DRF answers with a 4xx."""
     ending: Any = attempt.result if attempt.error is None else attempt.error
     names = class_names(type(ending))
     # A whole view of Django REST Framework's returns the response that it made of its exception.
     is_handled = "rest_framework.Response" in names and ending.exception
     if is_handled or "rest_framework.APIException" in names:
         return ending.status_code in range(400, 500)
-    return any([f"django.{name}" in names for name in _DECLINES])
+    return means_a_4xx(ending)
+
+
+def means_a_4xx(error: object) -> bool:
+    """Tell whether a value is one of the exceptions that Django answers with a 4xx."""
+    return any([f"django.{name}" in class_names(type(error)) for name in _DECLINES])
 
 
 def _backend_of(message: Any) -> str:

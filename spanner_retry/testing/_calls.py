@@ -1,4 +1,4 @@
-"""Calls in unit tests, where there is no Spanner. The guard and the hooks work as ever."""
+"""Calls on a fake or on a mock, where there is no Spanner. The guard and the hooks still work."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ from .._core.state.attempt import Attempt, Stage
 
 
 class _FakeTransaction(BaseTransaction):
-    """Sends nothing. It aborts as often as the fake says, and keeps our own rows there."""
+    """A transaction that sends nothing, aborts as often as its fake says, and keeps our rows."""
 
     def __init__(self, attempt: Attempt, fake: Fake) -> None:
         self.txn = fake.txn
@@ -76,7 +76,7 @@ class FakeCall(Call):
 
 
 class MockCall(Call):
-    """Calls the mock as it would be called without this package.
+    """A call that calls a mock's `run_in_transaction`, as the program would without this package.
 
     Each run of the callback is an attempt, and the last one has committed if the mock returns.
     """
@@ -94,12 +94,13 @@ class MockCall(Call):
             _InPlaceOf(callback.given, self._run), *callback.after, **keywords
         )
         while self._driver.asynchronous and inspect.iscoroutine(answer):
-            answer = await answer  # Twice, if an AsyncMock has a plain function as its side effect.
+            # An AsyncMock with a plain function as its side effect has to be awaited twice.
+            answer = await answer
         if self._attempt.fatal is None:
             self._attempt.mock_returned(answer, datetime.now(UTC))
 
     def _run(self, txn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the callback as one attempt. This is the function that the mock is given."""
+        """Run the callback as one attempt. The mock gets this method in place of the callback."""
         for name in self._options.as_the_client_took_them.keys() - self._callback.kwargs.keys():
             kwargs.pop(name, None)
         callback: Run = self._callback.with_arguments(args, kwargs)
@@ -114,7 +115,7 @@ class MockCall(Call):
         if callables.is_coroutine_function(self._callback.given):
             return self._run_async(callback, context)
         run_to_end(self._roll_back_abandoned(THREADED))
-        returned: list[Any] = []  # It may be awaitable, and the mock will then await it.
+        returned: list[Any] = []  # The result may be awaitable, for the mock to await.
         run_to_end(run_callback(lambda txn: returned.append(callback(txn)), context, THREADED))
         if returned and self._driver.asynchronous and inspect.isawaitable(returned[0]):
             return self._run_async(lambda _: returned[0], context)
@@ -150,7 +151,7 @@ class MockCall(Call):
 
 
 class _InPlaceOf(callables.StandIn):
-    """Runs `run`, and to `assert_called_with` is the user's own function."""
+    """A callable that calls `run`, but equals the user's function for `assert_called_with`."""
 
     def __init__(self, fn: Callable[..., Any], run: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())

@@ -39,10 +39,20 @@ _POOLED_SESSIONS = {
 
 
 class Emulator:
-    """A context manager. While it is open, the environment points every new client at it.
+    """A context manager that runs an emulator, and points every new client at it while it is open.
 
-    It uses `SPANNER_EMULATOR_HOST`, or else starts Google's `emulator_main`, or else the
-    official image. With `flags` for `emulator_main`, it always starts one of its own.
+    It uses the one at `SPANNER_EMULATOR_HOST`, or else starts Google's `emulator_main`, or else the
+    official image. Its address is `.host`.
+
+    Args:
+        flags: Flags for `emulator_main`. With any, it always starts an emulator of its own.
+
+    Raises:
+        EmulatorUnavailable: On entering, no emulator could be found, started or reached.
+
+    Example:
+        with Emulator() as emulator:
+            database = emulator.create_database(ddl)
     """
 
     host: str
@@ -69,7 +79,19 @@ class Emulator:
         *,
         dialect: Literal["googlesql", "postgresql"] = "googlesql",
     ) -> Database:
-        """A new database. `ddl` is a list of statements, or a script of them."""
+        """Create a database with a new name, and return it.
+
+        Args:
+            ddl: The schema, as a list of statements or as a script.
+            dialect: The database's dialect of SQL.
+
+        Raises:
+            ValueError: The dialect is unknown.
+            GoogleAPICallError: The emulator refused a statement.
+
+        Example:
+            database = emulator.create_database("CREATE TABLE T (Id INT64) PRIMARY KEY (Id)")
+        """
         import sqlparse
         from google.cloud.spanner_admin_database_v1 import DatabaseDialect
 
@@ -88,14 +110,35 @@ class Emulator:
     def connect(
         self, database: Database, *, via: str | None = None, pool: Any = None, **client_options: Any
     ) -> Database:
-        """The same database on a new `Client`, perhaps `via` the host of a `FaultProxy`."""
+        """Open one of the emulator's databases on a new `Client`.
+
+        Args:
+            database: What `create_database` returned.
+            via: The `host` of a `FaultProxy` to connect through.
+            pool: The session pool, if not the client's default.
+            client_options: More arguments for the `Client`.
+
+        Example:
+            faulty = emulator.connect(database, via=faults.host)
+        """
         instance = self._client(via or self.host, **client_options).instance(_INSTANCE)
         return cast("Database", instance.database(database.database_id, pool=pool))
 
     def connect_async(
         self, database: Database, *, via: str | None = None, **client_options: Any
     ) -> AsyncDatabase:
-        """The same database on a new `AsyncClient`. It belongs to the first loop that uses it."""
+        """Open one of the emulator's databases on a new `AsyncClient`.
+
+        The result belongs to the first event loop that uses it.
+
+        Args:
+            database: What `create_database` returned.
+            via: The `host` of a `FaultProxy` to connect through.
+            client_options: More arguments for the `AsyncClient`.
+
+        Example:
+            await run_with_retry_async(emulator.connect_async(database), transfer)
+        """
         client = self._client(via or self.host, "AsyncClient", **client_options)
         opening = client.instance(_INSTANCE).database(database.database_id)
         return cast("AsyncDatabase", run_to_end(opening))  # The default pool does no I/O.
@@ -125,6 +168,7 @@ class Emulator:
 
 @contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
+    """Set one environment variable for the length of the block."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:
@@ -166,7 +210,7 @@ class EmulatorUnavailable(SpannerRetryError):
 
 
 def launch(flags: Sequence[str]) -> AbstractContextManager[str]:
-    """Find or start an emulator, and yield its host:port. Flags need one of their own."""
+    """Return a context manager that finds or starts an emulator, and gives its host:port."""
     host = os.environ.get(HOST_VARIABLE)
     if host and not flags:
         return nullcontext(_check_running(host))
@@ -175,6 +219,7 @@ def launch(flags: Sequence[str]) -> AbstractContextManager[str]:
 
 
 def _check_running(host: str) -> str:
+    """Return `host`, unless it is real Spanner or nothing answers there."""
     if host.rsplit(":", 1)[0].rstrip(".").lower().endswith("googleapis.com"):
         raise EmulatorUnavailable(f"{HOST_VARIABLE}={host} is not an emulator. Unset it.")
     if not _wait_for_port(host, 2):
@@ -188,20 +233,15 @@ def _check_running(host: str) -> str:
 def _find_binary() -> str | None:
     """Look for `emulator_main` where the variable says, on the path, and beside gcloud."""
     named = os.environ.get(BINARY_VARIABLE)
-    if named:
-        found = shutil.which(named)
-        if found:
-            return found
+    found = shutil.which(named or "emulator_main")
+    if named and not found:
         raise EmulatorUnavailable(
             f"{BINARY_VARIABLE}={named} is not an executable file. Point it at emulator_main."
         )
-    found = shutil.which("emulator_main")
-    if found:
-        return found
     gcloud = shutil.which("gcloud")
-    if gcloud:
-        return shutil.which(Path(gcloud).resolve().parent / "cloud_spanner_emulator/emulator_main")
-    return None
+    if found or not gcloud:
+        return found
+    return shutil.which(Path(gcloud).resolve().parent / "cloud_spanner_emulator/emulator_main")
 
 
 @contextmanager
@@ -247,6 +287,7 @@ def _container(flags: Sequence[str]) -> Iterator[str]:
 
 
 def _wait_for_port(host: str, seconds: float, alive: Callable[[], bool] = lambda: True) -> bool:
+    """Tell whether `host` accepts a connection within `seconds`, and while `alive()` is true."""
     name, _, port = host.rpartition(":")
     until = time.monotonic() + seconds
     while alive() and time.monotonic() < until and port.isdigit():

@@ -9,7 +9,7 @@ from .._core.runtime import checks
 
 
 class _AwaitableMock(MagicMock):
-    """What its methods return can be used as it is, or awaited, so it suits both APIs."""
+    """A mock whose methods' results can also be awaited, so that it suits both APIs."""
 
     def __await__(self) -> Generator[None, None, Self]:
         yield from ()
@@ -25,10 +25,17 @@ class FakeDatabase(Fake):
     Args:
         txn: What the callback gets, also kept as `.txn`. By default, a `MagicMock`.
         aborts: How many attempts of each call are aborted at their commit.
+
+    Raises:
+        TypeError: `aborts` is not an integer.
+        ValueError: `aborts` is negative.
+
+    Example:
+        database = FakeDatabase(aborts=1)
+        run_with_retry(database, transfer, amount=10)
+        database.txn.execute_update.assert_called()
     """
 
     def __init__(self, txn: Any = None, *, aborts: int = 0) -> None:
-        super().__init__(
-            _AwaitableMock(name="txn") if txn is None else txn,
-            checks.count("aborts", aborts, minimum=0),
-        )
+        checks.count("aborts", aborts, minimum=0)
+        super().__init__(_AwaitableMock(name="txn") if txn is None else txn, aborts)

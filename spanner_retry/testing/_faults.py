@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -21,7 +21,7 @@ from .._core.state.failures import RETRY_INFO_TRAILER
 
 _Action = Callable[["ProxiedRpc"], Iterable[bytes]]
 _ABORTED = "Transaction was aborted."
-_LOGGED = 2_000
+_LOGGED = 2_000  # How many of the latest RPCs are kept, for our own tests to look at.
 
 
 @dataclass
@@ -38,14 +38,24 @@ class _Fault:
 
     def takes(self, rpc: ProxiedRpc) -> bool:
         is_live = not self.cleared and self.fired != self.times
-        return is_live and self.at in rpc.places and self.when(rpc)
+        return is_live and self.at in rpc.kinds and self.when(rpc)
 
 
 class FaultProxy:
-    """A context manager. Point a client at `.host`, then ask for faults.
+    """A context manager that runs a proxy to an emulator. Point a client at `.host`.
 
-    `at` is one of any, session, begin, query, read, dml, commit, rollback. `times=None` means
-    every time. Each RPC gets the earliest fault that is left for it.
+    A fault's `at` is the kind of request that gets it: any, session, begin, query, read, dml,
+    commit or rollback. `begin` includes a first statement that begins its transaction, and `query`
+    includes reads. Each request gets the earliest fault that is left for its kind.
+
+    Args:
+        emulator_host: The emulator's host:port.
+
+    Example:
+        with FaultProxy(emulator.host) as faults:
+            faults.abort("commit", times=2)
+            run_with_retry(emulator.connect(database, via=faults.host), transfer)
+            faults.assert_all_fired()
     """
 
     host: str
@@ -58,21 +68,19 @@ class FaultProxy:
 
     def __enter__(self) -> Self:
         self._upstream = Upstream(self._emulator_host)
-        workers = ThreadPoolExecutor(max_workers=256, thread_name_prefix="fault-proxy")
+        self._workers = ThreadPoolExecutor(max_workers=256, thread_name_prefix="fault-proxy")
         options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
-        server = grpc.server(workers, [_EveryMethod(self._handle)], options=options)
-        self._bridge = TcpBridge(server.add_insecure_port("127.0.0.1:0"))
+        self._server = grpc.server(self._workers, [_EveryMethod(self._handle)], options=options)
+        self._bridge = TcpBridge(self._server.add_insecure_port("127.0.0.1:0"))
         self.host = f"127.0.0.1:{self._bridge.port}"
-        server.start()
-        self._cleanup = ExitStack()
-        self._cleanup.callback(workers.shutdown)
-        self._cleanup.callback(self._upstream.channel.close)
-        self._cleanup.callback(lambda: server.stop(0).wait())
-        self._cleanup.callback(self._bridge.close)
+        self._server.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        self._bridge.close()
+        self._server.stop(0).wait()
+        self._upstream.channel.close()
+        self._workers.shutdown()
 
     def abort(
         self,
@@ -82,7 +90,20 @@ class FaultProxy:
         retry_delay: checks.Duration | None = None,
         message: str = "",
     ) -> None:
-        """Abort a read-write transaction. `retry_delay` is sent as the server's RetryInfo."""
+        """Abort a read-write transaction, and roll it back on the emulator.
+
+        Args:
+            at: The kind of request, which cannot be session or rollback.
+            times: How many requests get the fault, or `None` for all of them.
+            retry_delay: The delay to send as the server's RetryInfo.
+            message: The error's message, in place of the usual one.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.abort("dml", times=2, retry_delay=0.01)
+        """
         checks.choice("at", at, "any", "begin", "query", "read", "dml", "commit")
         checks.instance("message", message, str)
         delay = _optional_seconds("retry_delay", retry_delay)
@@ -94,7 +115,17 @@ class FaultProxy:
         self._inject(at, action, times=times, when=lambda rpc: rpc.can_abort, label="abort")
 
     def lose_commit_reply(self, *, times: int | None = 1) -> None:
-        """Let a Commit through, and answer UNAVAILABLE in place of its reply."""
+        """Let a Commit through, and answer UNAVAILABLE in place of its reply.
+
+        Args:
+            times: How many requests get the fault, or `None` for all of them.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.lose_commit_reply(times=None)  # The outcome stays unknown.
+        """
 
         def action(rpc: ProxiedRpc) -> NoReturn:
             _discard_replies(rpc)
@@ -103,7 +134,18 @@ class FaultProxy:
         self._inject("commit", action, times=times, label="lose_commit_reply")
 
     def outage(self, at: str = "any", *, seconds: checks.Duration | None = None) -> None:
-        """Answer UNAVAILABLE for `seconds` from the first such RPC, or else until `clear()`."""
+        """Answer UNAVAILABLE for a while.
+
+        Args:
+            at: The kind of request, as the class lists them.
+            seconds: How long from the first such request. By default, until `clear()`.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.outage(seconds=0.5)
+        """
         length, started = _optional_seconds("seconds", seconds), None
 
         def is_on(_: ProxiedRpc) -> bool:
@@ -118,22 +160,56 @@ class FaultProxy:
     def hang(
         self, at: str = "any", *, times: int | None = 1, seconds: checks.Duration | None = None
     ) -> None:
-        """Hold an RPC for `seconds` and then pass it on, or else until the client gives up."""
+        """Hold a request without an answer.
+
+        Args:
+            at: The kind of request, as the class lists them.
+            times: How many requests get the fault, or `None` for all of them.
+            seconds: When to pass the request on. By default it is held until the client gives up.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.hang("commit")
+        """
         length = _optional_seconds("seconds", seconds)
         self._inject(
             at, lambda rpc: rpc.forward() if rpc.wait(length) else (), times=times, label="hang"
         )
 
     def fail(self, code: str, at: str = "any", *, times: int | None = 1, message: str = "") -> None:
-        """Answer with a gRPC status, such as "PERMISSION_DENIED". The emulator sees nothing."""
+        """Answer a request with an error, without passing the request to the emulator.
+
+        Args:
+            code: The name of any gRPC status but OK and ABORTED.
+            at: The kind of request, as the class lists them.
+            times: How many requests get the fault, or `None` for all of them.
+            message: The error's message.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.fail("PERMISSION_DENIED", "dml")
+        """
         errors = (status.name for status in grpc.StatusCode if status.name not in ("OK", "ABORTED"))
         checks.choice("code", code, *errors)
-        self._inject(
-            at, lambda rpc: rpc.fail(code, message or "Injected fault"), times=times, label=code
-        )
+        self._inject(at, lambda rpc: rpc.fail(code, message), times=times, label=code)
 
     def drop_connection(self, at: str = "any", *, times: int | None = 1) -> None:
-        """Let an RPC through, and cut every client's connection before the reply."""
+        """Let a request through, and cut every client's connection before the reply.
+
+        Args:
+            at: The kind of request, as the class lists them.
+            times: How many requests get the fault, or `None` for all of them.
+
+        Raises:
+            ValueError: An argument is not one of its choices, or is out of range.
+
+        Example:
+            faults.drop_connection("commit")
+        """
 
         def action(rpc: ProxiedRpc) -> Iterable[bytes]:
             _discard_replies(rpc)
@@ -144,13 +220,28 @@ class FaultProxy:
         self._inject(at, action, times=times, label="drop_connection")
 
     def clear(self) -> None:
-        """End every fault asked for so far."""
+        """End every fault that was asked for so far.
+
+        Example:
+            faults.outage()
+            ...
+            faults.clear()
+        """
         with self._lock:
             for fault in self._faults:
                 fault.cleared = True
 
     def assert_all_fired(self) -> None:
-        """Raise `AssertionError` if a fault fired less often than was asked for."""
+        """Check that every fault fired. The `spanner_faults` fixture does this after each test.
+
+        Raises:
+            AssertionError: A fault fired less often than was asked for.
+
+        Example:
+            faults.abort()
+            run_with_retry(database, transfer)
+            faults.assert_all_fired()
+        """
         __tracebackhide__ = True
         unfired = [
             f"{fault.label} at {fault.at} fired {fault.fired} of {fault.times or 1} time(s)"
@@ -169,8 +260,8 @@ class FaultProxy:
         when: Callable[[ProxiedRpc], bool] = lambda _: True,
         label: str = "fault",
     ) -> None:
-        """Have `action` answer the RPCs at that place for which `when` is true."""
-        checks.choice("at", at, *PLACES)
+        """Have `action` answer the RPCs of the kind `at` for which `when` is true."""
+        checks.choice("at", at, *KINDS)
         if times is not None:
             checks.count("times", times, minimum=1)
         with self._lock:
@@ -214,9 +305,9 @@ def _optional_seconds(field: str, value: object) -> float | None:
 
 
 SERVICE = "/google.spanner.v1.Spanner/"
-PLACES = ("any", "session", "begin", "query", "read", "dml", "commit", "rollback")
+KINDS = ("any", "session", "begin", "query", "read", "dml", "commit", "rollback")
 
-# Method: the type of its request, and the places that it counts as.
+# For each method: the type of its request, and the kinds of request that it counts as.
 _METHODS = {
     "CreateSession": ("CreateSessionRequest", {"session"}),
     "BatchCreateSessions": ("BatchCreateSessionsRequest", {"session"}),
@@ -231,8 +322,8 @@ _METHODS = {
     "Commit": ("CommitRequest", {"commit"}),
     "Rollback": ("RollbackRequest", {"rollback"}),
 }
-_REMEMBERED = 2_000
-_LONGEST = 3_600.0
+_REMEMBERED = 2_000  # How many of the latest transactions have their fate kept.
+_LONGEST = 3_600.0  # Seconds for which the proxy waits for the emulator.
 
 
 class Upstream:
@@ -255,20 +346,21 @@ class ProxiedRpc:
         from google.cloud.spanner_v1 import types
 
         self.method = path.removeprefix(SERVICE)
-        self.places = {"any"} if path.startswith(SERVICE) else set()
+        self.kinds = {"any"} if path.startswith(SERVICE) else set()
         self.metadata = dict(context.invocation_metadata())
         self.request: Any = None
         self.transaction_id = b""
         self.begins: Any = None  # The options of the transaction that this request begins.
         self._path, self._payload, self._context, self._upstream = path, payload, context, upstream
         if self.method in _METHODS:
-            request_type, places = _METHODS[self.method]
+            request_type, kinds = _METHODS[self.method]
             self.request = getattr(types, request_type).deserialize(payload)
-            self._classify(type(self.request).pb(self.request), places)
+            self._classify(type(self.request).pb(self.request), kinds)
 
-    def _classify(self, fields: Any, places: set[str]) -> None:
+    def _classify(self, fields: Any, kinds: set[str]) -> None:
+        """Find the request's kinds, its transaction, and whether it begins a transaction."""
         is_dml = hasattr(fields, "sql") and sql.may_write(fields.sql)
-        self.places |= {"dml"} if is_dml else places
+        self.kinds |= {"dml"} if is_dml else kinds
         self.transaction_id = getattr(fields, "transaction_id", b"")
         if self.method == "BeginTransaction":
             self.begins = fields.options
@@ -276,10 +368,11 @@ class ProxiedRpc:
             self.transaction_id = fields.transaction.id
             if fields.transaction.HasField("begin"):
                 self.begins = fields.transaction.begin
-                self.places.add("begin")
+                self.kinds.add("begin")
 
     @property
     def fate(self) -> str | None:
+        """What the proxy knows of the transaction: "aborted", "commit sent" or "read-only"."""
         session = getattr(self.request, "session", "") if self.transaction_id else ""
         return self._upstream.fates.get((session, self.transaction_id))
 
@@ -295,7 +388,7 @@ class ProxiedRpc:
         return bool(in_transaction) and self.method != "Rollback" and self.fate is None
 
     def forward(self, request: Any = None) -> Iterator[bytes]:
-        """The emulator's replies. Once begun, this goes on even if the client has left."""
+        """Send the request to the emulator and yield the replies, even if the client has left."""
         payload = self._payload if request is None else type(request).serialize(request)
         if self.method == "Commit" and self.transaction_id:
             self._upstream.remember(self.request.session, self.transaction_id, "commit sent")
@@ -312,17 +405,17 @@ class ProxiedRpc:
     def fail(
         self,
         code: str,
-        message: str = "Injected fault",
+        message: str = "",
         retry_delay: float | None = None,
         trailers: tuple[tuple[str, bytes], ...] = (),
     ) -> NoReturn:
-        """Answer with that status, and with RetryInfo if there is a `retry_delay`."""
+        """Answer with the status `code`, and with RetryInfo if there is a `retry_delay`."""
         if retry_delay is not None:
             advice = RetryInfo()
             advice.retry_delay.FromNanoseconds(round(retry_delay * 1e9))
             trailers += ((RETRY_INFO_TRAILER, advice.SerializeToString()),)
         self._context.set_trailing_metadata(trailers)
-        self._context.abort(grpc.StatusCode[code], message)
+        self._context.abort(grpc.StatusCode[code], message or "Injected fault")
         raise AssertionError("abort() always raises")
 
     def roll_back(self) -> None:
@@ -338,7 +431,7 @@ class ProxiedRpc:
                 rollback(RollbackRequest.serialize(request), timeout=10)
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Hold the RPC for `seconds`, or until the client leaves. Whether it is still there."""
+        """Hold the RPC for `seconds` or until the client leaves, and tell whether it stayed."""
         left = threading.Event()
         return bool(self._context.add_callback(left.set)) and not left.wait(seconds)
 
@@ -357,6 +450,8 @@ class ProxiedRpc:
 
 
 class TcpBridge:
+    """Forwards connections from a free port of loopback to `target_port`."""
+
     def __init__(self, target_port: int) -> None:
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -390,6 +485,7 @@ class TcpBridge:
 
 
 def _pump(source: socket.socket, sink: socket.socket) -> None:
+    """Copy bytes from one socket to another until either ends, and then shut both."""
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 16):

@@ -37,6 +37,7 @@ def replay_transactions(monkeypatch: pytest.MonkeyPatch) -> list[str]:
 def _replayed(
     differences: list[str], callback: Run, name: str, options: Options, asynchronous: bool
 ) -> tuple[Run, Options]:
+    """Return the callback and the options with which one of our calls is replayed."""
     policy = options.policy
     if policy.max_attempts == 1:  # Such a callback is never run twice.
         return callback, options
@@ -44,9 +45,8 @@ def _replayed(
     attempts = policy.max_attempts and policy.max_attempts + 1
     policy = dataclasses.replace(policy, max_attempts=attempts, budget=None)
     replay = _Replay(callback, name, differences, is_our_call=True)
-    return replay.run_async if asynchronous else replay.run, dataclasses.replace(
-        options, policy=policy
-    )
+    run = replay.run_async if asynchronous else replay.run
+    return run, dataclasses.replace(options, policy=policy)
 
 
 def _replaying(
@@ -55,7 +55,7 @@ def _replaying(
     """Wrap the client's own `run_in_transaction`, for code that has not migrated."""
 
     def run(session: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("timeout_secs") != 0:  # That means one attempt.
+        if kwargs.get("timeout_secs") != 0:  # A timeout of 0 allows only one attempt.
             replay = _Replay(func, name_of(func), differences, is_our_call=False)
             func = replay.run_async if asynchronous else replay.run
             kwargs.setdefault("default_retry_delay", 0)
@@ -65,7 +65,7 @@ def _replaying(
 
 
 class _WorkAndReads(Work):
-    """Also keeps what was read before any DML, which differs only if a rival wrote meanwhile."""
+    """An attempt's work, and what it read before any DML, which only a rival's write changes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -83,11 +83,12 @@ class _WorkAndReads(Work):
             self.reads[question] = self.reads.get(question, "") + text
 
     def saw_a_rival(self, first: "_WorkAndReads") -> bool:
+        """Tell whether a query got another answer than it did in the first run."""
         return any([first.reads.get(asked, text) != text for asked, text in self.reads.items()])
 
 
 class _Replay:
-    """Runs one callback. Its first run ends with an abort, and the next is compared with that."""
+    """Runs one callback, aborts its first run, and compares each later run with the first."""
 
     def __init__(
         self, callback: Callable[..., Any], name: str, differences: list[str], *, is_our_call: bool
@@ -125,25 +126,24 @@ class _Replay:
         return work
 
     def _abort(self) -> Exception:
-        kind: Any = PluginAbort if self._is_our_call else Aborted  # Its loops match the class.
+        # The client's own retry loops match the exact class, so they get no subclass.
+        kind: Any = PluginAbort if self._is_our_call else Aborted
         error: Exception = kind("Aborted once, by spanner-replay", errors=[None])
         return error
 
     def _is_the_first(self, work: _WorkAndReads, txn: Any, result: object) -> bool:
-        """Record a run that has returned, and compare any later run with the first."""
+        """Record a run that has returned, and tell whether it is the first. Compare any other."""
         work.returned(result)
-        if self._is_our_call:
-            attempt = this_attempt().attempt
+        attempt = this_attempt().attempt if self._is_our_call else None
+        if attempt is not None:
             work.hooks = attempt.hooks + attempt.stored_hooks
-            is_comparable = attempt.may_commit
         else:
-            is_comparable = True
             for mutation in txn._mutations:
                 work.buffered(mutation)
         first = self._first
         if first is None:
             self._first, self._first_lines = work, work.lines()
-        elif is_comparable and not work.saw_a_rival(first):
+        elif (attempt is None or attempt.may_commit) and not work.saw_a_rival(first):
             self._compare(self._first_lines, work.lines())
         return first is None
 

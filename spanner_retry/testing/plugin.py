@@ -51,20 +51,26 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
 
 @pytest.fixture(scope="session")
 def spanner_emulator() -> Iterator[Emulator]:
-    """The emulator of this run, or of this xdist worker."""
+    """Give the `Emulator` of this run, or of this xdist worker."""
     with Emulator() as emulator:
         yield emulator
 
 
 @pytest.fixture
 def spanner_ddl() -> str | Sequence[str]:
-    """Override this with your schema: a list of statements, or a script."""
+    """Give the schema of `spanner_database`. Override it with a list of statements, or a script.
+
+    Example:
+        @pytest.fixture
+        def spanner_ddl():
+            return Path("schema.sql").read_text()
+    """
     return ()
 
 
 @pytest.fixture
 def spanner_dialect() -> Literal["googlesql", "postgresql"]:
-    """Override this with "postgresql" if your schema is in that dialect."""
+    """Give the dialect of `spanner_database`. Override it with "postgresql" if you use that."""
     return "googlesql"
 
 
@@ -72,9 +78,17 @@ def spanner_dialect() -> Literal["googlesql", "postgresql"]:
 def spanner_faults(
     spanner_emulator: Emulator, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[FaultProxy]:
-    """Injects faults between the emulator and this test's clients."""
+    """Give the `FaultProxy` between the emulator and this test's clients.
+
+    The test fails if it asks for a fault that never fires.
+
+    Example:
+        def test_a_retry(spanner_database, spanner_faults):
+            spanner_faults.abort("commit")
+            run_with_retry(spanner_database, transfer, amount=10)
+    """
     with FaultProxy(spanner_emulator.host) as proxy:
-        monkeypatch.setenv(HOST_VARIABLE, proxy.host)  # For clients that your own code builds.
+        monkeypatch.setenv(HOST_VARIABLE, proxy.host)  # The test may build clients of its own.
         request.node.stash[_PROXY] = proxy
         yield proxy
         del request.node.stash[_PROXY]
@@ -95,7 +109,12 @@ def _spanner_fresh_database(
 def spanner_database(
     spanner_emulator: Emulator, _spanner_fresh_database: Database, spanner_faults: FaultProxy
 ) -> Iterator[Database]:
-    """A new database with the schema of `spanner_ddl`."""
+    """Give a new database with the schema of `spanner_ddl`, behind `spanner_faults`.
+
+    Example:
+        def test_transfer(spanner_database):
+            run_with_retry(spanner_database, transfer, amount=10)
+    """
     database = spanner_emulator.connect(_spanner_fresh_database, via=spanner_faults.host)
     yield database
     database.spanner_api.transport.close()
@@ -105,19 +124,25 @@ def spanner_database(
 def spanner_async_database(
     spanner_emulator: Emulator, _spanner_fresh_database: Database, spanner_faults: FaultProxy
 ) -> AsyncDatabase:
-    """The database of `spanner_database`, on an `AsyncClient`."""
+    """Give the database of `spanner_database`, on an `AsyncClient`."""
     return spanner_emulator.connect_async(_spanner_fresh_database, via=spanner_faults.host)
 
 
 @pytest.fixture
 def spanner_no_backoff(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Skips the sleeps between attempts. Resends still back off, or an outage would spin."""
+    """Skip the sleeps between attempts. Resends still back off, or an outage would spin."""
     monkeypatch.setattr(OVERRIDES, "skip_backoff", True)
 
 
 @pytest.fixture
 def spanner_hooks(monkeypatch: pytest.MonkeyPatch) -> list[functools.partial[Any]]:
-    """Collects the hooks of committed attempts, as `functools.partial`s, and does not run them."""
+    """Collect the hooks of committed attempts, as `functools.partial`s, and do not run them.
+
+    Example:
+        def test_a_receipt_is_queued(spanner_database, spanner_hooks):
+            run_with_retry(spanner_database, transfer, amount=10)
+            assert [hook.func for hook in spanner_hooks] == [send_receipt]
+    """
     captured: list[functools.partial[Any]] = []
     monkeypatch.setattr(OVERRIDES, "collect_hooks", captured.extend)
     return captured

@@ -65,7 +65,7 @@ def read(bank, *args, **kwargs):
 
 
 def sent(bank):
-    return [rpc.method for rpc in bank.wire() if "session" not in rpc.places]
+    return [rpc.method for rpc in bank.wire() if "session" not in rpc.kinds]
 
 
 def pay_alice(bank, balance):

@@ -269,7 +269,7 @@ def test_the_connection_is_left_as_it_was(orm, ending):
 
 def test_the_manuals_example_runs(orm, monkeypatch):
     monkeypatch.setitem(sys.modules, "myapp.models", django_app)
-    example, settings, view, _recipe_for_files = BLOCKS["django.md"]
-    exec(example + settings + view, page := {"__name__": "page"})
+    example, settings, view, exempt, _recipe_for_files = BLOCKS["django.md"]
+    exec(example + settings + view + exempt, page := {"__name__": "page"})
     assert all(map(pkgutil.resolve_name, [page["INSTALLED_APPS"][1], page["MIDDLEWARE"][1]]))
     assert orm.balances() == MOVED_ONCE

@@ -101,7 +101,7 @@ def test_a_call_sends_no_more_rpcs_than_the_plain_orm(orm, sessions):
     for run in orm.run, orm.plainly:
         forget_rpcs(orm.faults)
         run(orm.transfer)
-        sent.append([rpc.method for rpc in orm.wire() if "session" not in rpc.places])
+        sent.append([rpc.method for rpc in orm.wire() if "session" not in rpc.kinds])
     assert sent[0] == sent[1]
 
     orm.faults.abort("commit")

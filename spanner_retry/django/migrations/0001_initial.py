@@ -1,4 +1,4 @@
-"""Tells Django of the models. It changes no table: `apps.py` has created those by now."""
+"""Tells Django of the models. It changes no table, since `apps.py` has already created them."""
 
 from django.db import migrations, models
 

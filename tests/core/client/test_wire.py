@@ -20,7 +20,7 @@ def test_we_send_the_plain_clients_headers(bank, sessions, callback):
         return [
             (rpc.method, {key: key in VARYING or value for key, value in rpc.metadata.items()})
             for rpc in bank.wire()
-            if "session" not in rpc.places
+            if "session" not in rpc.kinds
         ]
 
     callback = getattr(bank, callback)

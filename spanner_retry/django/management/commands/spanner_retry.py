@@ -32,7 +32,7 @@ class _Aliases(Databases):
             default=DEFAULT_DB_ALIAS,
             help=about,
         )
-        for name in "--settings", "--pythonpath":  # Django has seen to these, wherever they stand.
+        for name in "--settings", "--pythonpath":  # Django reads these at any position.
             command.add_argument(name, help=argparse.SUPPRESS)
 
     def open(self, name: str, role: str | None) -> Any:
