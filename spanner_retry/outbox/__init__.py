@@ -1,14 +1,18 @@
 """Durable hooks: side effects that are stored with their commit, and so survive a crash.
 
-`after_commit` of a `@durable` function adds a row to the attempt's Commit (`queueing.py`). Whoever
-then runs the hook first *leases* the row, by writing its own name and a time there, and renews that
-while the hook runs (`holder.py`). It deletes the row once the hook has succeeded (`delivery.py`).
-If it dies, the lease runs out and another takes over, so a message can be delivered twice but never
-lost.
+`@durable` gives a function a name (`_registry.py`). `after_commit` of that function adds a
+*message*, a row with the name and the arguments, to the attempt's Commit (`_queueing.py`). Whoever
+then runs the hook (`_delivery.py`) is the message's *holder*. A holder *leases* the row by writing
+its own name and a time there, renews the lease while the hook runs, and deletes the row once the
+hook has succeeded (`_holder.py`). If the holder dies, the lease runs out and another takes over. So
+a message can be delivered twice, but is never lost.
 
-The call itself is the first holder, unless the hook opts out (`inline.py`). Any other message is
-left to a relay, which finds it by polling an index (`relay/`). `ordering.py` holds a message back
-until those before it with the same key have finished.
+The call itself is the first holder, unless the hook opts out (`_inline.py`). Any other message is
+left to a relay, which polls an index (`_relay/`). `_ordering.py` holds a message back until the
+earlier messages with its order key have finished.
+
+`_rows.py` defines the tables, and `_store.py` sends the requests. `_inspection.py` and
+`_commands.py` are what an operator uses.
 """
 
 from __future__ import annotations
@@ -55,7 +59,9 @@ _LONGEST_INTERVAL = 86_400.0
 
 
 class Relay:
-    """Delivers the messages of durable hooks, in no particular order. Start as many as you like.
+    """Delivers the messages of durable hooks. Start as many relays as you like.
+
+    Messages are delivered in no particular order, unless their hook has an `order_key`.
 
     Args:
         database: What `run_with_retry` takes. For async use, also a database of `AsyncClient`.
@@ -63,6 +69,15 @@ class Relay:
         poll_interval: The longest pause between two looks for new messages.
         names: The durable names to deliver. By default, all that are registered.
         shutdown_timeout: How long a stop waits for running hooks. By default, until they end.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: A number is out of range, or `names` is empty.
+        TransactionUsageError: The database is a fake or a mock, which stores no message.
+
+    Example:
+        with Relay(database, concurrency=4):
+            serve_requests()
     """
 
     def __init__(
@@ -93,32 +108,39 @@ class Relay:
         self._telemetry = OutboxTelemetry(client.tracer_provider(found), found.name)
         self._caller = HookCaller(around_deliveries(database))
         reset_now_and_after_fork(self, Relay._forget_runs)
-        self._last_measurer: Measurer | None = None  # A drain's gauges last while it is kept.
-        self._was_stopped = False  # Before `run` could begin.
+        self._last_measurer: Measurer | None = None  # Keeps the last drain's gauges alive.
+        self._was_stopped = False  # True if `stop()` came before a run had begun.
 
     def _forget_runs(self) -> None:
         self._runs: list[RelayRun] = []
-        self._blocks: list[tuple[RelayRun, Job]] = []  # One for each `with` that is open.
+        self._blocks: list[tuple[RelayRun, Job]] = []  # There is one for each open `with` block.
 
     def __enter__(self) -> Self:
-        """Run it on a thread for the length of the block. Raises if the outbox cannot be read."""
+        """Run the relay on a thread, for the length of a `with` block.
+
+        Raises:
+            TransactionUsageError: As for `run`.
+            GoogleAPICallError: The outbox cannot be read.
+        """
         self._require_a_synchronous_database()
         run_to_end(self._enter(THREADED))
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stop it, and wait for the hooks that are running."""
+        """Stop the relay, and wait for the hooks that are running."""
         run_to_end(self._exit())
 
     async def __aenter__(self) -> Self:
-        """The same, with async hooks on the caller's event loop."""
+        """Run the relay for the length of a block, with async hooks on the caller's event loop."""
         await self._enter(ASYNCIO)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        """Stop the relay, and wait for the hooks that are running."""
         await self._exit()
 
     async def _enter(self, driver: Driver) -> None:
+        """Check that the outbox can be read, and start a run in the background."""
         self._was_stopped = False
         run = self._new_run(driver, self._settings)
         try:
@@ -137,19 +159,37 @@ class Relay:
             await self._wait_for(run, job)
 
     def run(self) -> None:
-        """Deliver messages until `stop()`. It waits out an outage of the database.
+        """Deliver messages until `stop()` is called, and wait out any outage of the database.
 
-        Raises at its start if it cannot read the outbox, as when the table is missing.
+        Raises:
+            TransactionUsageError: The call is inside a transaction callback, one of `names` is
+                not registered, the database is of `AsyncClient`, or the tables are missing.
+            GoogleAPICallError: The outbox cannot be read at the start, as when access is denied.
+
+        Example:
+            relay = Relay(database)
+            signal.signal(signal.SIGTERM, lambda *_: relay.stop())
+            relay.run()
         """
         self._run_in_this_thread(self._settings)
 
     async def run_async(self) -> None:
-        """`run`, with async hooks on the caller's event loop. Cancelling it is a `stop()`."""
+        """Deliver messages until `stop()` is called, with async hooks on the caller's event loop.
+
+        A cancellation stops the relay, and is raised once the running hooks have finished.
+
+        Raises:
+            TransactionUsageError: As for `run`, although a database of `AsyncClient` will do.
+            GoogleAPICallError: The outbox cannot be read at the start.
+
+        Example:
+            task = asyncio.create_task(Relay(database).run_async())
+        """
         run = self._new_run(ASYNCIO, self._settings)
         await self._wait_for(run, TaskJob(run.work))
 
     async def _wait_for(self, run: RelayRun, job: Job) -> None:
-        """Wait for a run to end. A cancellation stops it, and is raised once it has."""
+        """Wait for a run to end. A cancellation stops the run, and is raised afterwards."""
         cancelled = None
         try:
             contextvars.Context().run(job.start)  # The caller's deadline and span are not ours.
@@ -167,18 +207,38 @@ class Relay:
             self._forget(run)
 
     def drain(self, *, advance: checks.Duration = 0) -> int:
-        """Deliver what is due now, once, and return how many deliveries succeeded.
+        """Deliver each message that is due now, once, and return how many deliveries succeeded.
 
         Args:
             advance: For tests. Also deliver what would be due within that time, after a delay or
                 a backoff.
+
+        Raises:
+            TransactionUsageError: As for `run`.
+            GoogleAPICallError: The outbox cannot be read at the start, or for 30 seconds.
+
+        Example:
+            delivered = Relay(database).drain(advance=timedelta(hours=1))
         """
         return self._run_in_this_thread(self._settings_of_a_drain(advance))
 
     async def drain_async(self, *, advance: checks.Duration = 0) -> int:
-        """Do as `drain` does, with async hooks on the caller's event loop.
+        """Deliver each message that is due now, once, with async hooks on the caller's event loop.
 
-        Cancelling it is a `stop()`.
+        A cancellation stops the drain, and is raised once the running hooks have finished.
+
+        Args:
+            advance: As for `drain`.
+
+        Returns:
+            How many deliveries succeeded.
+
+        Raises:
+            TransactionUsageError: As for `run_async`.
+            GoogleAPICallError: The outbox cannot be read at the start, or for 30 seconds.
+
+        Example:
+            delivered = await Relay(database).drain_async()
         """
         run = self._new_run(ASYNCIO, self._settings_of_a_drain(advance))
         await self._wait_for(run, TaskJob(run.work))
@@ -192,6 +252,9 @@ class Relay:
         """Make a run or a drain return, once its running hooks have finished.
 
         This returns at once, and is safe in a signal handler, a hook, or another thread.
+
+        Example:
+            signal.signal(signal.SIGTERM, lambda *_: relay.stop())
         """
         self._was_stopped = not self._runs
         for run in self._runs.copy():
@@ -199,7 +262,11 @@ class Relay:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether it is running, has reached the database lately, and can take work."""
+        """Whether the relay is running, has reached the database lately, and can take work.
+
+        Example:
+            status = 200 if relay.is_healthy else 503
+        """
         return any(run.is_healthy() for run in self._runs.copy())
 
     def _require_a_synchronous_database(self) -> None:
@@ -210,6 +277,7 @@ class Relay:
             )
 
     def _run_in_this_thread(self, settings: Settings) -> int:
+        """Take a run to its end, and return how many deliveries succeeded."""
         self._require_a_synchronous_database()
         run = self._new_run(THREADED, settings)
         try:
@@ -220,7 +288,7 @@ class Relay:
         return run.state.delivered
 
     def _new_run(self, driver: Driver, settings: Settings) -> RelayRun:
-        """Check that it may run here, and add a run that `stop()` will reach."""
+        """Check that a relay may run here, and add a run that `stop()` will reach."""
         if running_callbacks():
             raise TransactionUsageError(
                 "A Relay cannot run inside a transaction callback. Run it after the call."
@@ -239,6 +307,7 @@ class Relay:
         return run
 
     def _forget(self, run: RelayRun) -> None:
+        """Drop a run that has ended. The gauges of a drain are kept until the next run ends."""
         self._runs.remove(run)
         if self._last_measurer is not None:
             self._last_measurer.close()
@@ -247,6 +316,7 @@ class Relay:
 
 
 def _checked_names(names: Iterable[str]) -> frozenset[str]:
+    """Check the `names` of a relay, and return them stripped."""
     if not isinstance(names, Iterable):
         raise TypeError(f"names must be a list of durable names, not {names!r}")
     given = [names] if isinstance(names, str) else list(names)

@@ -22,6 +22,7 @@ _COLUMNS = "id", "name", "state", "deliveries", "created_at", "due_at", "last_er
 
 
 def add_to(commands: Any, databases: Databases) -> None:
+    """Add the `outbox` command and its four actions to a parser's commands."""
     about = "look at the messages of durable hooks, and retry or discard them"
     parent = commands.add_parser("outbox", help=about, description=about)
     actions = parent.add_subparsers(dest="action", required=True)
@@ -55,6 +56,7 @@ async def _open(given: argparse.Namespace) -> Outbox:
 
 
 async def _status(given: argparse.Namespace) -> None:
+    """Print how many messages of each name are in each state."""
     outbox, oldest = await _open(given), 0.0
     by_name: dict[str, Counter[str]] = {}
     for entry in await outbox.entries():
@@ -74,6 +76,7 @@ async def _status(given: argparse.Namespace) -> None:
 
 
 async def _list(given: argparse.Namespace) -> None:
+    """Print the chosen messages, as a table or as JSON."""
     outbox = await _open(given)
     if given.order_key is None:
         entries = await outbox.entries(only_dead=given.dead, names=given.names)
@@ -93,7 +96,7 @@ async def _list(given: argparse.Namespace) -> None:
 
 
 async def _with_the_order_key(outbox: Outbox, given: argparse.Namespace) -> list[Entry]:
-    """List one key's messages. If none has it as typed, it may have been pasted untidily."""
+    """List one order key's messages. The key is tried as typed, and then tidied."""
     typed = given.order_key
     tidy = typed.strip().strip("'\"")
     if not tidy.strip():
@@ -111,6 +114,7 @@ async def _with_the_order_key(outbox: Outbox, given: argparse.Namespace) -> list
 
 
 async def _retry(given: argparse.Namespace) -> None:
+    """Make the chosen messages due now."""
     _check_selection(given)
     if given.dead:
         count = await (await _open(given)).retry_the_dead(given.names)
@@ -120,6 +124,7 @@ async def _retry(given: argparse.Namespace) -> None:
 
 
 async def _discard(given: argparse.Namespace) -> None:
+    """Delete the chosen messages for good."""
     _check_selection(given)
     if not given.dead:
         count = await _change(given, Outbox.discard)
@@ -140,7 +145,7 @@ def _check_selection(given: argparse.Namespace) -> None:
 async def _change(
     given: argparse.Namespace, action: Callable[[Outbox, Sequence[str]], Awaitable[None]]
 ) -> int:
-    """Tidy the ids that were typed, apply `action` to them, and return their number."""
+    """Tidy the typed ids, apply `action` to those messages, and return their number."""
     typed = " ".join(given.ids).lower().replace(",", " ").split()
     ids = list(dict.fromkeys(text.strip("'\"").replace("-", "") for text in typed))
     try:

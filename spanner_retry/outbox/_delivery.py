@@ -37,11 +37,17 @@ _LONGEST_REASON = 500
 
 @dataclass(frozen=True)
 class Delivery:
-    """What `current_delivery()` returns."""
+    """One run of a durable hook, as `current_delivery()` returns it.
 
-    id: str  # The same at every delivery of a message.
-    number: int  # Counts from 1.
-    database: str  # Its full name.
+    Attributes:
+        id: The message's id, which is equal in every delivery of that message.
+        number: Which delivery of the message this is, counting from 1.
+        database: The full name of the database that stores the message.
+    """
+
+    id: str
+    number: int
+    database: str
 
 
 # The deliveries that the current code is inside of, with the innermost last.
@@ -52,20 +58,27 @@ _Call = Callable[[Callable[[], Any], Message], Awaitable[object]]
 
 
 def current_delivery() -> Delivery | Any:
-    """The delivery whose durable hook is running, or `None` elsewhere."""
+    """Return the delivery whose durable hook is running, or `None` outside a delivery.
+
+    Example:
+        @durable("charge")
+        def charge(order_id: str) -> None:
+            payments.charge(order_id, idempotency_key=current_delivery().id)
+    """
     # The annotation has `Any` for `None`, so that a hook need not check for what cannot happen.
     running = _running.get()
     return running[-1] if running else None
 
 
 def delivery_depth() -> int:
+    """Count the deliveries that the current code is inside of."""
     return len(_running.get())
 
 
 async def deliver(
     message: Message, call: _Call, telemetry: OutboxTelemetry, *, can_be_interrupted: bool
 ) -> None:
-    """Run the hook through `call`, and note on the message how that ended."""
+    """Run a message's hook through `call`, and note the outcome on the message."""
     message.started_at = started = OVERRIDES.clock()
     with restoring_baggage(baggage_in(message.arguments)), telemetry.delivery(message) as span:
         try:
@@ -77,7 +90,7 @@ async def deliver(
             try:
                 error = _only_error_in(raised)
                 release = _release_after(error, message, OVERRIDES.clock() - started)
-            except Exception as broken:  # As from a `GiveUp` that never called its `__init__`.
+            except Exception as broken:  # A subclass of `GiveUp` may lack its `reason`.
                 raise_if_interruption(broken)
                 error = broken
                 release = _release_after(broken, message, OVERRIDES.clock() - started)
@@ -141,14 +154,14 @@ def _release_after(error: BaseException, message: Message, duration: float) -> R
 
 Around = Callable[[Callable[[], Any]], Any]  # Calls a hook, and does what an ORM needs around that.
 
-MOST_OVERDUE_THREADS = 16  # Of hooks that are past their timeout, and that cannot be stopped.
+MOST_OVERDUE_THREADS = 16  # How many threads of timed-out hooks may run on without using a worker.
 _LONGEST_WAIT = 86_400.0
 
 
 async def wait_for_thread(
     job: ThreadJob, driver: Driver, until: float, keeps_waiting: Callable[[], bool]
 ) -> bool:
-    """Wait until a thread ends or the time is up, and say whether it has ended.
+    """Wait until a thread ends or the time is up, and return whether the thread has ended.
 
     A cancellation cannot stop the thread, so it is ignored for as long as `keeps_waiting` says.
     """
@@ -162,7 +175,7 @@ async def wait_for_thread(
 
 
 class HookCaller:
-    """Calls hooks, and keeps count of the threads of those that have timed out."""
+    """Calls hooks, and counts the threads that timed-out hooks have left running."""
 
     def __init__(self, around: Around = lambda hook: hook()) -> None:
         self._around = around
@@ -173,6 +186,7 @@ class HookCaller:
         self._loop = _HookLoop()
 
     def overdue_threads(self) -> int:
+        """Count the threads of timed-out hooks that are still running."""
         self._overdue.difference_update(
             [each for each in self._overdue.copy() if each.ended.is_set]
         )
@@ -185,7 +199,7 @@ class HookCaller:
         message: Message,
         keeps_waiting: Callable[[], bool] = lambda: False,
     ) -> object:
-        """Call a hook, on the thread or the loop that suits it.
+        """Call a hook on a suitable thread or event loop, within the hook's timeout.
 
         Once the hook has had its time, this sets `message.has_timed_out` and raises `TimeoutError`.
         Only that flag tells the error from a hook's own `TimeoutError`.
@@ -236,7 +250,7 @@ def _time_out(message: Message) -> TimeoutError:
 
 
 async def _outcome_of(awaitable: Awaitable[object]) -> tuple[object, BaseException | None]:
-    """Await a hook, and return its error too. In a task, a `SystemExit` would stop the loop."""
+    """Await a hook, and return its result and error. A task's `SystemExit` would stop the loop."""
     try:
         return await awaitable, None
     except BaseException as error:
@@ -254,6 +268,7 @@ class _HookLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def started(self) -> asyncio.AbstractEventLoop:
+        """Return the event loop, which is started on first use."""
         with self._lock:
             if self._loop is None:
                 made: concurrent.futures.Future[asyncio.Future[None]] = concurrent.futures.Future()
@@ -278,14 +293,14 @@ def _start_a_real_thread(run: Callable[[], None]) -> None:
 
 
 def _run_a_loop(made: concurrent.futures.Future[asyncio.Future[None]]) -> None:
-    """Run a new event loop on this thread, until the future that it hands over is done."""
+    """Run a new event loop on this thread, until the future that is put in `made` is done."""
     try:
         until: asyncio.Future[None] = asyncio.new_event_loop().create_future()
-    except Exception as error:  # As when the process has no file descriptor left.
+    except Exception as error:  # The process may have no file descriptor left.
         made.set_exception(error)
         return
     made.set_result(until)
     while not until.done():
-        with suppress(SystemExit, KeyboardInterrupt):  # A hook's, which is told so by its task.
+        with suppress(SystemExit, KeyboardInterrupt):  # A hook raised it, and its task reports it.
             until.get_loop().run_until_complete(until)
     until.get_loop().close()

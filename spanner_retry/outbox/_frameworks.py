@@ -65,7 +65,7 @@ def around_deliveries(source: object) -> Callable[[Hook], Any]:
 
 
 def _with_fresh_connections(hook: Hook) -> Any:
-    """Call a hook, and close Django's old connections before and after it."""
+    """Call a hook, and close Django's old connections before and after the call."""
     if "django.db" not in sys.modules:
         return hook()
     from django.conf import settings
@@ -102,7 +102,7 @@ def _close_old_connections() -> None:
 
 
 def _session_keeper_for(source: object) -> Callable[[Hook], Any] | None:
-    """Return what gives a hook a session of its own, if `source` has a `scoped_session`."""
+    """Return a function that calls a hook with a clean session, if `source` is scoped."""
     if _MAKE_SESSIONS.isdisjoint(class_names(type(source))):
         return None
     from .._sqlalchemy.binding import scoped_session_of
@@ -132,6 +132,8 @@ def _in_an_app_context(app: Any, hook: Hook) -> Any:
 
 
 def _with_its_own_session(registry: Any, hook: Hook) -> Any:
+    """Call a hook with a session of its own in the `scoped_session`'s registry."""
+
     async def awaiting(result: Awaitable[object]) -> object:
         with closing(_OwnSession(registry)) as session:
             return await session.around_each_step(result)
@@ -155,6 +157,7 @@ class _OwnSession:
 
     @contextmanager
     def in_scope(self) -> Iterator[None]:
+        """Make this delivery's session the scope's current one, for a block."""
         other = self._swap(self._session)
         try:
             yield
@@ -181,6 +184,7 @@ class _OwnSession:
                 resume = functools.partial(steps.throw, error)
 
     def _swap(self, session: Any) -> Any:
+        """Put a session in the registry, and return the session that was there."""
         before = self._registry() if self._registry.has() else None
         if session is None:
             self._registry.clear()

@@ -22,10 +22,11 @@ T = TypeVar("T")
 MoreWork = Callable[[Edit, list[str]], Awaitable[T]]
 
 _SHORTEST_REQUEST = 1.0
-_MOST_DELETIONS_IN_A_TRANSACTION = 25  # More get a commit of their own, which keeps both short.
+_MOST_DELETIONS_IN_A_TRANSACTION = 25  # A larger deletion is a separate commit, to keep both short.
 
 
 def next_renewal(held: Iterable[Message]) -> float:
+    """Return the earliest time at which a held message's lease is due for renewal."""
     return min([message.renew_at for message in held if not message.is_lost], default=math.inf)
 
 
@@ -42,7 +43,7 @@ class Holder:
         self._telemetry = telemetry
 
     def limit_requests(self, until: float = math.inf) -> None:
-        """Have a request that hangs end by `until`, and leave time for another within a lease."""
+        """Set the request timeout, to end by `until` and leave time for a retry within a lease."""
         shortest = min([m.durable.lease for m in self.held.values()], default=math.inf)
         time_left = min(shortest / 4, until - OVERRIDES.clock())
         self._store.request_timeout = min(LONGEST_REQUEST, max(_SHORTEST_REQUEST, time_left))
@@ -55,7 +56,7 @@ class Holder:
         only: list[Message] | None = None,
         read_ahead: Sequence[str] = (),
     ) -> T | None:
-        """Record the messages that have ended, and renew the rest if any is due for it.
+        """Record the messages that have ended, and renew all other leases if one is due.
 
         `more_work` runs in the same transaction, if there is one. Unless the caller
         `needs_a_transaction`, a mere deletion does without. After a failure, it is safe to call
@@ -129,13 +130,13 @@ class Holder:
 # failure once the thread has ended.
 
 
-_PAUSE = 1.0  # After a write that failed.
+_PAUSE = 1.0  # Seconds to wait after a write has failed.
 
 
 async def hold_until_it_ends(
     message: Message, overdue: Overdue, holder_name: str, store: Store, telemetry: OutboxTelemetry
 ) -> None:
-    """Renew the message's lease until its thread has ended, and then record the failure."""
+    """Renew a message's lease until its hook's thread has ended, and then record the failure."""
     holder = Holder(holder_name, store, telemetry)
     holder.held[message.id] = message
     while holder.held:
@@ -143,7 +144,7 @@ async def hold_until_it_ends(
         if await store.driver.wait(overdue.thread_ended, longest):
             message.end(OVERRIDES.clock(), overdue.release)
         if not await holder.try_to_write():
-            if message.has_ended:  # Its lease runs out.
+            if message.has_ended:  # The failure goes unrecorded, and the lease runs out.
                 return
             await store.driver.sleep(min(_PAUSE, message.durable.lease / 4))
     wake_relays_of(telemetry.database)
@@ -154,6 +155,7 @@ relay_wakers: dict[Callable[[], None], str] = clear_after_fork({})
 
 
 def wake_relays_of(database: str) -> None:
+    """Make each relay of a database in this process poll soon."""
     for wake, name in relay_wakers.copy().items():
         if name == database:
             wake()

@@ -22,14 +22,15 @@ from ._telemetry import OutboxTelemetry
 
 # How long a call waits for its rows to be removed. The removal goes on without it.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 2.0
-_PAUSE = 0.25  # After a renewal that failed.
-_DEEPEST = 10  # A hook that this many deliveries have led to, one inside the next, is a relay's.
+_PAUSE = 0.25  # Seconds to wait after a renewal has failed.
+_DEEPEST = 10  # A hook that is queued inside this many nested deliveries is left to a relay.
 
 
 _caller = HookCaller()
 
 
 def may_run_inline(durable: Durable) -> bool:
+    """Return whether the call itself may deliver a hook, or must leave the hook to a relay."""
     lacks_threads = durable.timeout and _caller.overdue_threads() >= MOST_OVERDUE_THREADS
     return durable.inline and delivery_depth() < _DEEPEST and not lacks_threads
 
@@ -37,7 +38,7 @@ def may_run_inline(durable: Durable) -> bool:
 def deliver_after_commit(
     message: Message, context: AttemptContext, *, is_stored: bool
 ) -> str | None:
-    """Queue the delivery as a hook, and return the name of its holder if it is stored."""
+    """Queue a message's delivery as a hook. For a stored message, return its holder's name."""
     deliveries = context.participant(_LeasedDeliveries if is_stored else _Deliveries, context)
 
     def hook() -> Any:
@@ -58,7 +59,7 @@ class _Deliveries(AttemptParticipant):
         )
 
     def add(self, message: Message) -> str | None:
-        """Returns the name under which the message is held."""
+        """Take on a message, and return the name under which the message is leased."""
         return None
 
     async def deliver(self, message: Message) -> None:
@@ -89,6 +90,7 @@ class _LeasedDeliveries(_Deliveries):
         return self._holder.name
 
     def hooks_starting(self, attempt: Attempt) -> None:
+        """Start the job that renews the leases, which count from when the Commit was sent."""
         if self._keeper is None:
             for message in self._messages:
                 message.leased_at = attempt.commit_began
@@ -100,7 +102,7 @@ class _LeasedDeliveries(_Deliveries):
         self._keeper.start()
 
     async def deliver(self, message: Message) -> None:
-        """Run a message's hook, unless its lease stays in doubt: a relay may have it by now."""
+        """Run a message's hook, unless its lease stays in doubt and may have gone to a relay."""
         if message.has_ended:
             return
         until = OVERRIDES.clock() + self._longest_wait
@@ -129,7 +131,7 @@ class _LeasedDeliveries(_Deliveries):
         assert self._keeper is not None
         self._hooks_are_over.set()
         if await self._keeper.finish(self._longest_wait) and self._holder.held:
-            await self._let_go()  # The job had no thread.
+            await self._let_go()  # The job got no thread, so the caller does its work.
 
     async def _keep(self, caller: threading.Thread | None) -> None:
         """Renew the leases while the hooks run, and then record how each delivery ended."""
@@ -150,6 +152,7 @@ class _LeasedDeliveries(_Deliveries):
                 await self.driver.sleep(_PAUSE)
 
     async def _let_go(self) -> None:
+        """Record each delivery's outcome, and hand the unfinished messages over to the relays."""
         for message in self._messages:
             message.hand_back(OVERRIDES.clock())
         await self._holder.try_to_write()

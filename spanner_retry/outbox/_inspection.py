@@ -31,11 +31,13 @@ class Outbox:
 
     @classmethod
     async def open(cls, store: Store) -> "Outbox":
+        """Read the floor and the server's time, and return the outbox as of that time."""
         outbox = cls(store, *await store.floor_and_time())
-        store.request_timeout = _LONGEST_READ  # It has answered, so a long wait is now a long scan.
+        store.request_timeout = _LONGEST_READ  # Spanner is up, so a slow read is a long scan.
         return outbox
 
     def state_of(self, entry: Entry) -> State:
+        """Return the state that the commands show for a message."""
         if entry.lane == Lane.DEAD:
             return "dead"
         if entry.id in self._blockers or entry.lane == Lane.BLOCKED:
@@ -69,6 +71,7 @@ class Outbox:
         return in_order
 
     async def describe(self, entries: Sequence[Entry], *, arguments: bool) -> list[dict[str, Any]]:
+        """Return the fields that `outbox list` shows, for each message that still exists."""
         details: dict[str, dict[str, Any]] = {}
         columns = ["id", "created_at", "last_error"]
         if arguments:
@@ -79,7 +82,7 @@ class Outbox:
         return [self._summary(each) | details[each.id] for each in entries if each.id in details]
 
     async def retry(self, ids: Sequence[str]) -> None:
-        """Make them due. If one is in a line that is stuck, mend that line."""
+        """Make messages due now, and mend any stuck line that holds one of them."""
         entries, _ = await self._store.entries_and_time(ids)
         stuck, behind_the_stuck = await self._stuck_lines(entries)
 
@@ -102,7 +105,7 @@ class Outbox:
             await self._admit_all(key_hash)
 
     async def _stuck_lines(self, entries: list[Entry]) -> tuple[list[str], set[str]]:
-        """The keys of those messages whose lines are stuck, and the messages that can then go."""
+        """Return the key hashes of the messages' stuck lines, and the ids that mending frees."""
         ordered = [entry.id for entry in entries if entry.is_ordered]
         places = await self._store.read(PLACES, ["key_hash"], ordered)
         keys, ids = [], set[str]()
@@ -110,21 +113,24 @@ class Outbox:
             line = await self.entries_of(key_hash)
             if line and await ordering.is_stuck(self._store, key_hash, line[0]):
                 keys.append(key_hash)
-                if line[0].lane == Lane.BLOCKED:  # Otherwise, that one still blocks the rest.
+                if line[0].lane == Lane.BLOCKED:  # Any other first message still blocks the rest.
                     ids.update([entry.id for entry in line])
         return keys, ids
 
     async def _admit_all(self, key_hash: str) -> None:
+        """Admit every place of one order key, in as many transactions as needed."""
         last = [place.id for place in await ordering.places_of(self._store, key_hash)][-1:]
         while last:
             moves = await self._store.transact(partial(_move_on, last, set()))
             last = [id_ for id_ in last if id_ not in moves.admitted]
 
     async def retry_the_dead(self, names: Names) -> int:
+        """Make the dead messages due again, and return their number."""
         parts = await self._dead(names)
         return sum([await self._store.transact(partial(_revive, part)) for part in parts])
 
     async def discard_the_dead(self, names: Names) -> int:
+        """Delete the dead messages, and return their number."""
         return sum([await self._discard(part, _still_dead) for part in await self._dead(names)])
 
     async def discard(self, ids: Sequence[str]) -> None:
@@ -145,7 +151,7 @@ class Outbox:
                 if self.state_of(entry) == "running":  # The next one would overtake it.
                     raise CannotChange(f"message {entry.id} is being delivered right now")
             edit.delete([entry.id for entry in found])
-            new = [each.id for each in ordered if each.is_in_line]  # That removes their places.
+            new = [each.id for each in ordered if each.is_in_line]  # Admitting drops their places.
             await _move_on(new, {entry.id for entry in ordered}, edit)
             return len(found)
 

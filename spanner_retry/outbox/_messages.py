@@ -41,13 +41,13 @@ class Durable:
 class Release(NamedTuple):
     """What to record of a message that was not delivered."""
 
-    wait: float | None  # Until it is due again. `None` if it is dead.
+    wait: float | None  # Seconds until the message is due again, or `None` if it is dead.
     deliveries: int
     error: str | None = None
 
 
 class Overdue(NamedTuple):
-    """An ordered message that has timed out. It ends, with that release, once its thread has."""
+    """An ordered message that has timed out. It ends with `release` once its hook's thread has."""
 
     thread_ended: Event
     release: Release
@@ -66,11 +66,11 @@ class Message:
     is_ordered: bool = False
     is_suspect: bool = False  # See `planning.is_suspect`.
     claimed_at: float = 0.0
-    leased_at: float = 0.0  # Never after the server's lease began.
-    is_lost: bool = False  # To another holder, or to an operator.
+    leased_at: float = 0.0  # This is never later than the start of the lease on the server.
+    is_lost: bool = False  # True if another holder or an operator has taken the message.
     started_at: float | None = None
     ended_at: float | None = None
-    release: Release | None = None  # If it has ended without one, it was delivered.
+    release: Release | None = None  # A message that has ended with no release was delivered.
     has_timed_out: bool = False  # Whether the hook ran past its `timeout`.
     thread_ended: Event | None = None  # The end of the thread of a sync hook that has timed out.
     overdue: Overdue | None = None
@@ -93,23 +93,25 @@ class Message:
         return self.leased_at + self.durable.lease / 3
 
     def may_start(self, now: float) -> bool:
-        """Whether the lease is ours, with time left to renew it."""
+        """Return whether the lease is still ours, with time left for a renewal."""
         return not self.is_lost and now < self.leased_at + self.durable.lease * 2 / 3
 
     def end(self, now: float, release: Release | None = None) -> None:
-        self.release = release  # First, since another thread reads it once it sees `ended_at`.
+        """End the delivery. With no `release`, the message counts as delivered."""
+        self.release = release  # Set first, since other threads read it once `ended_at` is set.
         self.ended_at = now
 
     def fail(self, now: float, release: Release) -> None:
+        """End a failed delivery. An ordered message waits for its hook's thread to end first."""
         if self.is_ordered and self.thread_ended is not None:
             self.overdue = Overdue(self.thread_ended, release)
         else:
             self.end(now, release)
 
     def hand_back(self, now: float) -> None:
-        """Give up a message for another relay to take, unless it has ended.
+        """Give up an unfinished message, for another relay to take.
 
-        One whose hook had started waits out a lease, since that may have left work under way.
+        A message whose hook had started waits out a lease, since work may still be under way.
         """
         if self.has_ended or self.overdue is not None:
             return
@@ -154,6 +156,8 @@ def baggage_in(text: str) -> dict[str, object]:
 
 
 def decode_call(text: str, fn: Any, signature: inspect.Signature) -> functools.partial[Any]:
+    """Rebuild the call of a hook from a message's stored arguments."""
+
     def decode(_part: str, _key: object, plain: object, annotation: Expected) -> object:
         return Decoder().decode(plain, annotation)
 
@@ -166,7 +170,7 @@ def decode_call(text: str, fn: Any, signature: inspect.Signature) -> functools.p
 def _converted(
     args: Any, kwargs: dict[str, Any], fn: Any, signature: inspect.Signature, convert: _Convert
 ) -> tuple[list[object], dict[str, object]]:
-    """Encode or decode each argument, by the annotation of the parameter that takes it."""
+    """Encode or decode each argument, by the annotation of its parameter."""
     # Binding the arguments' positions and keywords shows which parameter takes each.
     bound = signature.bind(*range(len(args)), **{name: name for name in kwargs})
     annotations: dict[object, Expected] = {}
@@ -182,7 +186,7 @@ def _converted(
 # OpenTelemetry's baggage, such as a tenant, which a hook must also find under a relay.
 
 
-_MOST_BYTES = 8192  # Of names and values. The W3C's header has the same limit.
+_MOST_BYTES = 8192  # The limit on the baggage's names and values, as in the W3C's header.
 
 
 def current_baggage() -> dict[str, object]:

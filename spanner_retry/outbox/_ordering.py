@@ -22,9 +22,9 @@ from . import _rows as rows
 from ._rows import IN_ORDER, LINES, PLACES, Entry
 from ._store import PAGE, Edit, Store
 
-_MOST_ADMITTED = 400  # In one transaction.
+_MOST_ADMITTED = 400  # The most places that one transaction admits.
 _MOST_LINKS = 10_000
-_MOST_SKIPPED = 400  # Discarded messages that one read passes over.
+_MOST_SKIPPED = 400  # The most discarded messages that one read passes over.
 
 
 class Place(NamedTuple):
@@ -68,7 +68,7 @@ class _Line:
     key_hash: str
     head_id: str | None = None
     tail_id: str | None = None
-    blocks: int = 0  # 1 if it has held back a message since it was last empty. Only written.
+    blocks: int = 0  # 1 if the line has blocked a message since it was last empty. Never read.
     last_queued_at: datetime = rows.EPOCH
     last_ordinal: str = ""
     format_version: int = LINES.latest_format
@@ -107,7 +107,7 @@ class Links:
         self.places |= {place.id: place for place in places if place.next_id is not None}
 
     def worth_reading_ahead(self, finished: list[str]) -> list[str]:
-        """If just one message has finished, name it and the next, which one request can read."""
+        """Return the ids of a lone finished message and its successor, for one request to read."""
         place = self.places.get(finished[0]) if len(finished) == 1 else None
         return [place.id, place.next_id] if place and place.next_id else []
 
@@ -115,7 +115,7 @@ class Links:
 async def move_lines(
     edit: Edit, new: Collection[str], gone: Collection[str], links: Links | None = None
 ) -> Moves:
-    """Admit the `new` messages, and move on from each of `gone` that is a head and is no more."""
+    """Admit the `new` messages, and advance each line whose head is among `gone` and deleted."""
     lines = _Lines(edit)
     if links is not None and not new and len(gone) == 1:
         await lines.load_through(links, *gone)
@@ -144,7 +144,7 @@ class _Lines:
         self._removed: dict[str, None] = {}
 
     async def load(self, ids: Iterable[str]) -> None:
-        """Read the places of those messages, and their lines."""
+        """Read the places of some messages, and the lines of their keys."""
         await self._read_places(set(ids) - self._places.keys())
         keys = {place.key_hash for place in self._places.values()} - self._lines.keys()
         self._lines |= {key: _Line(key) for key in keys}
@@ -155,7 +155,7 @@ class _Lines:
                 self._too_new.add(line.key_hash)
 
     async def load_through(self, links: Links, id_: str) -> None:
-        """`load` a head, from the links if they can be trusted. Otherwise, learn those after it."""
+        """Load a head from `links` if they still hold, or else read the head and its followers."""
         place = links.places.pop(id_, None)
         if place is not None and place.next_id is not None:
             self._places[id_] = place
@@ -170,7 +170,7 @@ class _Lines:
             links.remember(await self._places_after([place]))
 
     async def admit(self, ids: Collection[str]) -> tuple[set[str], set[str]]:
-        """Link those messages into their lines, after any that came before them.
+        """Link new messages into their lines, after any earlier messages with their keys.
 
         Returns the ids that are now admitted, and the heads that it found to be gone.
         """
@@ -190,7 +190,7 @@ class _Lines:
         return set(filter(self._is_admitted, ids)), heads - found.keys()
 
     async def advance(self, ids: Iterable[str]) -> None:
-        """Move on from each of those that is the head of its line, and no longer exists."""
+        """Advance each line whose head is among `ids` and no longer exists."""
         ids = sorted(ids)
         await self.load(ids)
         heads = list(filter(self._is_a_head, ids))
@@ -201,7 +201,7 @@ class _Lines:
             gone = await self._skip_discarded(gone)
 
     async def _skip_discarded(self, heads: list[str]) -> list[str]:
-        """Pass over those heads, and the discarded messages behind them, with a few reads.
+        """Pass over deleted heads, and the discarded messages behind them, with a few reads.
 
         Returns the new heads that are gone too, and were past the end of those reads.
         """
@@ -227,7 +227,7 @@ class _Lines:
         return [id_ for id_ in heads if id_ not in existing]
 
     async def _places_after(self, places: list[Place]) -> list[Place]:
-        """Read the places that are behind those in their lines."""
+        """Read the places that follow the given places in their lines."""
         ranges = []
         for place in sorted(places, key=lambda place: place.key_hash):
             key, end = place.key_hash, self._lines[place.key_hash].last_queued_at
@@ -236,6 +236,7 @@ class _Lines:
         return await self._read_places([], index=IN_ORDER.name, ranges=ranges, limit=_MOST_SKIPPED)
 
     def write(self) -> None:
+        """Buffer the mutations for every change that this transaction made to the lines."""
         edit, txn = self._edit, self._edit.txn
         edit.update([rows.blocked(id_) for id_ in self._blocked if id_ not in self.freed])
         links = [link for link in self._links.items() if link[0] not in self._removed]
@@ -247,8 +248,8 @@ class _Lines:
             txn.insert_or_update(LINES.name, list(lines[0]), [[*row.values()] for row in lines])
 
     def _link(self, place: Place, entry: Entry | None) -> None:
-        """Add a place to the end of its line, or drop it if its message is gone."""
-        if place.next_id is not None:  # From before its line was started again.
+        """Add a place to the end of its line, or drop the place if its message is gone."""
+        if place.next_id is not None:  # The link dates from before the line was rebuilt.
             self._links[place.id] = None
         self._changed[place.key_hash] = line = self._lines[place.key_hash]
         line.last_queued_at, line.last_ordinal = place.order
@@ -285,7 +286,7 @@ class _Lines:
         return line is None or line.has_admitted(self._places[id_])
 
     async def _places_up_to(self, new: list[Place]) -> list[Place]:
-        """Read the places of the same keys that are not admitted yet, in order."""
+        """Read, in order, the unadmitted places of the keys in `new`, up to the newest of `new`."""
         if not new:
             return []
         until = rows.on_the_wire(max(place.queued_at for place in new))
@@ -328,7 +329,7 @@ async def places_of(store: Store, key_hash: str) -> list[Place]:
 
 
 async def is_stuck(store: Store, key_hash: str, first: Entry) -> bool:
-    """Whether a line will never move, as after a deletion by hand. `first` is its first message."""
+    """Return whether a line will never move on from its `first` message, as after a hand edit."""
     lines = await store.read(LINES, ["head_id", "format_version"], [key_hash])
     if lines and not LINES.can_read(lines[0][1]):
         return False
@@ -338,7 +339,7 @@ async def is_stuck(store: Store, key_hash: str, first: Entry) -> bool:
 
 
 async def blockers(store: Store, entries: Iterable[Entry]) -> dict[str, str]:
-    """For each of those that is behind another of them, the id of the first with its key."""
+    """Map the id of each blocked entry to the id of the first entry with its order key."""
     ids = [entry.id for entry in entries if entry.is_ordered]
     places = list(map(Place.of, await store.read(PLACES, Place._fields, ids)))
     heads: dict[str, str] = {}

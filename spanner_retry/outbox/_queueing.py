@@ -57,6 +57,7 @@ def queue_durable(
 
 
 def checked_delay(delay: object) -> float:
+    """Check a hook's `delay`, and return the delay in seconds."""
     seconds = checks.seconds_left("delay", delay)
     if seconds > rows.LONGEST_WAIT:
         raise ValueError(f"delay must be at most a year, not {delay!r}")
@@ -70,7 +71,7 @@ def _option(
     attempt: Attempt,
     call: functools.partial[Any],
 ) -> T | None:
-    """The value of an option that may be a function of the hook's arguments."""
+    """Return the checked value of an option that may be a function of the hook's arguments."""
     given = getattr(durable, name)
     if given is None:
         return None
@@ -96,7 +97,7 @@ def _call_with_arguments_of(
 ) -> object:
     """Call `fn` with a hook's arguments.
 
-    As they were given if that fits, or else in the hook's order and with its defaults.
+    They are passed as given if they fit, or else in the hook's order and with its defaults.
     """
     try:
         callables.signature_of(fn).bind(*call.args, **call.keywords)
@@ -111,7 +112,7 @@ def _call_with_arguments_of(
 def _checked_arguments(
     durable: Durable, context: AttemptContext, call: functools.partial[Any]
 ) -> str:
-    """Check that the hook can take its arguments, and return what `encode_call` gives."""
+    """Check that a hook can take its arguments, and return the arguments as text to store."""
     attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):
         raise attempt.misuse(
@@ -139,7 +140,7 @@ class _NewRows(AttemptParticipant):
     def __init__(self, context: AttemptContext) -> None:
         context.attempt.expect_own_rows()
         self.rows: list[rows.Row] = []
-        self.keys: dict[str, str] = {}  # By the id of each ordered message, in the order queued.
+        self.keys: dict[str, str] = {}  # Each ordered message's key hash by its id, in queue order.
         self._telemetry = context.telemetry
 
     def new_id(self) -> str:
@@ -151,6 +152,7 @@ class _NewRows(AttemptParticipant):
         return id_[:-1] + self.rows[0]["id"][-1] if self.rows else id_
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
+        """Return the inserts of the messages, and of the places of the ordered messages."""
         transaction = next(iter(self.keys), "")  # Any id that no other transaction has.
         places = [
             ordering.new_place(id_, key_hash, transaction, number)
@@ -163,6 +165,7 @@ class _NewRows(AttemptParticipant):
         ]
 
     async def attempts_ended(self, attempt: Attempt) -> None:
+        """Count the messages that may be stored, and wake the relays if one is left to them."""
         may_be_stored = outcome_of(attempt).ending in (Ending.COMMITTED, Ending.UNKNOWN)
         stored, self.rows = self.rows, []
         if stored and may_be_stored:
@@ -172,5 +175,5 @@ class _NewRows(AttemptParticipant):
 
 
 def _hash_of_order_key(key: object) -> str:
-    """Hash an order key. A member of an enum stands for its value, which it may equal."""
+    """Hash an order key. A member of an enum is hashed as its value, since the two may be equal."""
     return hash_of_key(key.value if isinstance(key, enum.Enum) else key, "a key")

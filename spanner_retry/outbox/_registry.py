@@ -46,7 +46,7 @@ def durable(
     """Mark a hook that runs at least once if its transaction commits, whatever crashes.
 
     Args:
-        name: What is stored in place of the function, which is therefore free to move.
+        name: What is stored instead of the function, which is therefore free to move.
         inline: Run it right after the commit. If false, only a `Relay` runs it.
         lease: How long a message is left alone after the process that held it went silent.
         max_deliveries: After this many failures the message is dead, and waits for an operator.
@@ -57,6 +57,19 @@ def durable(
             returns that. Only a `Relay` runs it.
         order_key: A function of the hook's arguments. Messages with the same key, of any hook, are
             delivered one at a time, in the order of their commits. Only a `Relay` runs them.
+
+    Raises:
+        TypeError: An option has the wrong type.
+        ValueError: An option is out of range, or both `delay` and `order_key` are given.
+        TransactionUsageError: The name is missing or belongs to another function, or the decorated
+            object is not a plain or async function.
+
+    Example:
+        @durable("send-receipt")
+        def send_receipt(order_id: str) -> None: ...
+
+        def pay(txn, order_id):
+            after_commit(send_receipt, order_id)
     """
     name = _checked_name(name)
     checks.instance("inline", inline, bool)
@@ -140,6 +153,7 @@ def _captured_by(fn: Callable[..., Any]) -> list[object]:
 
 
 def _checked_name(name: object) -> str:
+    """Check the name given to `@durable`, and return the name stripped."""
     if callable(name):
         raise TransactionUsageError('@durable needs a name, as in @durable("send-receipt").')
     checks.instance("name", name, str)
@@ -193,7 +207,7 @@ def _full_name(fn: Any) -> str | None:
 
 
 def _own_wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that stands for this one hook, even if `fn` serves others or is marked already."""
+    """Wrap `fn` in a new function, since `fn` may serve other hooks or be marked already."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)

@@ -163,7 +163,7 @@ class Entry(NamedTuple):
 
     @property
     def polled_at(self) -> datetime:
-        """The time at which a relay's cursor reaches it."""
+        """The time at which a relay's cursor reaches the row."""
         if self.due_at is not None:
             return self.due_at
         return self.written_at + DELAY if self.lane == Lane.DELAYED else self.written_at
@@ -191,7 +191,7 @@ def new(id_: str, name: str, arguments: str, traceparent: str | None, delay: flo
 
 
 def leased(row: Row, holder: str, lease: float) -> Row:
-    """A new row whose first delivery is under way."""
+    """Mark a new row as leased, with its first delivery under way."""
     return row | _state(lease, deliveries=1, holder=holder)
 
 
@@ -201,6 +201,7 @@ def in_line(row: Row) -> Row:
 
 
 def blocked(id_: str) -> Row:
+    """Build the update that moves a message to the lane for blocked messages."""
     return {"id": id_, "lane": Lane.BLOCKED.value}
 
 
@@ -222,7 +223,7 @@ def due_now(id_: str) -> Row:
 
 
 def reindexed(entry: Entry) -> Row:
-    """Moves a row to where the cursors will be when it is due. Its state stays as it is.
+    """Build the update that moves a row to its due time in the index, and keeps its state.
 
     No cursor passes a row that is not due until this has committed, so it needs no new timestamp.
     """
@@ -230,14 +231,17 @@ def reindexed(entry: Entry) -> Row:
 
 
 def moment(value: str | datetime) -> datetime:
+    """Convert a timestamp from the wire or from the client to a plain `datetime`."""
     return datetime.fromisoformat(value if isinstance(value, str) else value.isoformat())
 
 
 def on_the_wire(value: datetime) -> str:
+    """Format a time as Spanner's requests carry timestamps."""
     return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
 
 
 def _state(wait: float | None, deliveries: int, holder: str | None) -> Row:
+    """Build the columns of a message's state. The length of `wait` chooses the lane."""
     lane = Lane.DELAYED if wait and wait >= DELAY.total_seconds() else Lane.PROMPT
     return {
         "lane": (Lane.DEAD if wait is None else lane).value,

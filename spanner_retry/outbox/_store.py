@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 FAILURES = GoogleAPIError, GoogleAuthError, SpannerRetryError
 LONGEST_REQUEST = 5.0
-_MOST_IN_A_REPLY = 3 << 20  # Bytes of arguments. A channel may refuse a reply of over 4 MiB.
+_MOST_IN_A_REPLY = 3 << 20  # The most bytes of arguments, since a reply may be limited to 4 MiB.
 PAGE = 200  # The most rows that one read asks for.
 _TAG = "spanner_retry.outbox"
 _FLOOR = "outbox"
@@ -39,7 +39,7 @@ class Store:
     """Sends the outbox's requests, and runs its transactions."""
 
     def __init__(self, database: Any, driver: Driver) -> None:
-        self.request_timeout = LONGEST_REQUEST  # In seconds, for a request and its resends.
+        self.request_timeout = LONGEST_REQUEST  # Seconds that a request and its resends may take.
         self.database = database
         self.driver = driver
         self._dialect = ""
@@ -52,7 +52,7 @@ class Store:
         return found
 
     async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
-        """Those of the rows that still exist, and the server's time."""
+        """Read the messages among `ids` that still exist, and the server's time."""
         wanted = list(ids)
         if not wanted:
             return [], (await self.floor_and_time())[1]
@@ -67,13 +67,13 @@ class Store:
         return await self._read(table, columns, [], index=index.name, ranges=ranges, limit=limit)
 
     async def floor_and_time(self) -> tuple[datetime, datetime]:
-        """A time up to which the polled lanes hold no message, and the server's time."""
+        """Read the floor, up to which the polled lanes hold no message, and the server's time."""
         found, now = await self._read(FLOORS, FLOORS.column_names, [_FLOOR])
         floors = [rows.moment(at) for _, format_, at in found if FLOORS.can_read(format_)]
         return max([rows.EPOCH, *floors]), now
 
     async def save_floor(self, floor: datetime) -> None:
-        """Store a floor. It stays true for good, so relays may overwrite each other's."""
+        """Store a floor. A floor stays true for good, so relays may overwrite each other's."""
         row = _FLOOR, FLOORS.latest_format, rows.on_the_wire(floor)
         await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
 
@@ -111,6 +111,7 @@ class Store:
         return await send_own_request(sender, request, *args, **kwargs)
 
     def _options(self) -> options.Options:
+        """Build the options of the outbox's own requests and transactions."""
         # The isolation level is named, since a database may default to a weaker one.
         given: dict[str, Any] = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
         given["exclude_txn_from_change_streams"] = True
@@ -164,7 +165,7 @@ def pages_of(ids: Sequence[str]) -> list[Sequence[str]]:
 
 
 def parts_by_size(entries: Iterable[Entry]) -> Iterator[Sequence[Entry]]:
-    """Groups of messages whose arguments fit into one reply."""
+    """Split messages into groups whose arguments fit into one reply."""
     part: list[Entry] = []
     total = 0
     for entry in entries:
@@ -228,7 +229,7 @@ class Scan:
 
 
 async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry | None, datetime]:
-    """The row of that span with the earliest `polled_at`, and how far the span is sure to be empty.
+    """Find a span's row with the earliest `polled_at`, and how far the span is surely empty.
 
     Each read finds the first row that is older than the last one found, so about five will do.
     """
@@ -251,7 +252,7 @@ async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry 
 def _ranges(
     after: datetime, until: datetime, lanes: tuple[Lane, ...]
 ) -> dict[tuple[int, int], KeyRange]:
-    """By lane and shard, in the order of the index."""
+    """Build the key ranges of a span of time, by lane and shard, in the order of the index."""
     ends = {lane: (_key_tail(lane, after), _key_tail(lane, until)) for lane in lanes}
     return {
         (lane, shard): ([f"{lane:d}", str(shard), *start], [f"{lane:d}", str(shard), *end])

@@ -105,6 +105,7 @@ class OutboxTelemetry:
         logs.log(logging.ERROR, text, hook=entry.name, message_id=short_name(entry.id))
 
     def skipped(self, name: str, format_version: int) -> None:
+        """Count a message that this relay cannot deliver, and warn once for each name."""
         name = short_name(name)
         self._count(name, "unknown")
         if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
@@ -147,7 +148,7 @@ class OutboxTelemetry:
             logs.log(logging.ERROR, text, error, **_fields_of(message))
 
     def relay_failed(self, error: BaseException) -> None:
-        """Log that the relay has stopped, since its caller may not look until it shuts down."""
+        """Log that the relay has stopped, since its caller may not look until shutdown."""
         message = "the relay has stopped, since it cannot use the outbox (%(error_type)s)"
         shows = self._shows_messages or isinstance(error, TransactionUsageError)
         logs.log(logging.ERROR, message, error, with_message=shows)

@@ -177,7 +177,7 @@ def test_a_hooks_child_process_can_be_terminated(direct, start):
 
 
 @pytest.mark.long
-def test_it_serves_its_health_and_stops_within_its_shutdown_timeout(direct, start):
+def test_the_relay_command_serves_its_health_and_stops_within_its_shutdown_timeout(direct, start):
     def health():
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(f"http://{address}/health", timeout=10).status_code
@@ -216,7 +216,7 @@ def test_every_command_can_act_as_a_role(direct, spanner_faults, monkeypatch, co
     assert {request.session.creator_role for request in sessions} == {"relay"}
 
 
-def test_discarding_the_dead_spares_one_that_was_revived_meanwhile(direct, monkeypatch):
+def test_discarding_the_dead_spares_a_message_that_was_revived_meanwhile(direct, monkeypatch):
     Mail(then=refuse, inline=False, max_deliveries=1).queue(direct, "revived", "dead")
     Relay(direct).drain()
     list_them = Outbox.entries

@@ -186,10 +186,10 @@ def test_slow_suspects_start_one_by_one_and_hold_up_no_other():
     st.integers(2, 8),
     st.integers(0, 5),
 )
-def test_only_the_hook_that_kills_its_relay_dies(kills_after, healthy, max_deliveries, place):
+def test_only_the_hook_that_kills_its_relay_dies(kills_after, healthy, max_deliveries, position):
     names = [f"healthy {number}" for number in range(len(healthy))]
     seconds = dict(zip(names, healthy, strict=True))
-    names.insert(place, "culprit")
+    names.insert(position, "culprit")
     deliveries, dead = dict.fromkeys(names, 0), []
     while deliveries:
         run = Run(*[hook(name, max_deliveries=max_deliveries) for name in names])
@@ -216,7 +216,7 @@ def test_a_stop_waits_for_running_hooks_up_to_its_timeout(timeout, ends_at):
     assert (run.state.delivered, run.handed_back) == (2 if timeout > 20 else 1, [])
 
 
-def test_it_backs_off_in_an_outage_and_is_healthy_only_while_it_reaches_the_database():
+def test_a_relay_backs_off_in_an_outage_and_is_healthy_only_while_it_reaches_the_database():
     run = Run(hook("a"))
     assert not deciding.is_healthy(run.state, 0)
     assert deciding.is_healthy(run.until(5).state, 5)

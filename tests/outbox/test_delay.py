@@ -31,7 +31,7 @@ def test_a_delay_counts_from_the_commit_and_uses_no_delivery(bank):
     assert (format_version, mail.numbers) == (5, [1])
 
 
-def test_it_may_depend_on_the_arguments_and_waits_without_being_overdue(direct, capsys):
+def test_a_delay_may_depend_on_the_arguments_and_is_not_overdue(direct, capsys):
     delays = {"now": 0, "late": timedelta(hours=-1), "soon": 3.0, "far": timedelta(days=365)}
     (mail := Mail(delay=lambda to: delays[to], inline=True)).queue(direct, *delays)
     assert mail.sent == []

@@ -33,7 +33,7 @@ def send(to: str) -> int:
 '''
 
 
-def test_the_function_stays_what_it_was_and_can_be_reloaded(tmp_path, monkeypatch):
+def test_a_durable_function_stays_what_it_was_and_can_be_reloaded(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (path := tmp_path / "own_hooks.py").write_text(MODULE.format(1))
     monkeypatch.setitem(sys.modules, "own_hooks", module := importlib.import_module("own_hooks"))
@@ -72,7 +72,7 @@ def test_a_bad_setting_is_named(options, field):
         durable(**{"name": "a", **options})
 
 
-def test_so_is_a_bad_use():
+def test_a_bad_use_of_durable_is_refused():
     with pytest.raises(TransactionUsageError, match="needs a name"):
         durable(print)
     with pytest.raises(TransactionUsageError, match="yield"):
@@ -81,7 +81,7 @@ def test_so_is_a_bad_use():
         durable("a")(dict)
 
 
-def test_a_callback_may_not_call_it(unit):
+def test_a_callback_may_not_call_a_durable_function(unit):
     mail = Mail()
     with pytest.raises(SideEffectError, match="send"):
         unit.run(lambda txn: mail.send("bob"))
@@ -120,7 +120,7 @@ def test_a_method_is_refused_and_does_not_become_a_plain_hook(unit):
         unit.run(lambda txn: after_commit(Mailer().send))
 
 
-def test_arguments_are_captured_when_it_is_queued(unit):
+def test_arguments_are_captured_when_a_hook_is_queued(unit):
     mail, lines = Mail(), [Decimal("1.50")]
     unit.run(lambda txn: (after_commit(mail.send, "bob", lines), lines.clear()))
     assert mail.sent == [("bob", [Decimal("1.50")])]
@@ -135,7 +135,7 @@ def test_a_partial_and_a_marked_function_are_durable_too(unit, caplog):
     assert (mail.sent, mail.numbers, caplog.text) == ([("bob", 2), "ann"], [1, 1], "")
 
 
-def test_another_durable_hook_may_call_it(unit):
+def test_one_durable_hook_may_call_another(unit):
     mail = Mail()
     outer = Mail("outer", then=mail.send)
     unit.run(lambda txn: after_commit(outer.send, "ann"))
@@ -143,7 +143,7 @@ def test_another_durable_hook_may_call_it(unit):
 
 
 @pytest.mark.parametrize("inline", [True, False])
-def test_a_fake_runs_it_once_after_the_last_attempt(unit, inline):
+def test_a_fake_runs_a_durable_hook_once_after_the_last_attempt(unit, inline):
     unit.database, sent = FakeDatabase(aborts=2), []
 
     async def send_async(to):
@@ -155,7 +155,7 @@ def test_a_fake_runs_it_once_after_the_last_attempt(unit, inline):
     assert sent == ["bob", "ann"]
 
 
-def test_so_does_a_mock_and_a_failure_is_only_logged(caplog):
+def test_a_mock_runs_a_durable_hook_and_a_failure_is_only_logged(caplog):
     database, mail = mock.Mock(), Mail(then=refuse)
     database.run_in_transaction.side_effect = lambda fn: fn(mock.Mock())
     mail.queue(database, "bob")

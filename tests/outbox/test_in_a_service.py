@@ -94,7 +94,7 @@ def test_a_cancellation_lets_a_running_hook_finish(asyncio_bank, relay_of, cance
     assert (steps, stored(bank.direct, "wait_ms")) == expected
 
 
-def test_it_raises_at_its_start_if_the_table_is_missing(asyncio_bank, relay_of):
+def test_a_relay_raises_at_its_start_if_the_table_is_missing(asyncio_bank, relay_of):
     asyncio_bank.direct.update_ddl(["DROP TABLE spanner_retry_floors"]).result(30)
     with pytest.raises(TransactionUsageError, match="schema --apply"):
         asyncio_bank.finish(relay_of().run_async())

@@ -40,7 +40,7 @@ def is_removal(rpc):
 
 
 @both_dialects
-def test_it_runs_once_in_order_and_costs_one_rpc_after_the_commit(bank, sessions):
+def test_an_inline_hook_runs_once_in_order_and_costs_one_rpc_after_the_commit(bank, sessions):
     mail = Mail(then=bank.receipts.append)
 
     @durable("async or not")
@@ -68,7 +68,7 @@ def test_it_runs_once_in_order_and_costs_one_rpc_after_the_commit(bank, sessions
     assert stored(bank.direct) == []
 
 
-def test_only_the_attempt_that_commits_stores_it(bank):
+def test_only_the_attempt_that_commits_stores_its_message(bank):
     mail = Mail(inline=False)
     bank.faults.abort("commit", times=2)
     bank.run(paying(bank, mail))
@@ -83,12 +83,12 @@ def test_only_the_attempt_that_commits_stores_it(bank):
     assert (Relay(bank.direct).drain(), mail.sent, mail.numbers) == (1, ["bob"], [1])
 
 
-def test_a_callback_that_does_nothing_else_still_commits_it(bank, sessions):
+def test_a_callback_that_only_queues_a_message_still_commits(bank, sessions):
     bank.run(lambda txn: after_commit(Mail(inline=False).send, "bob"))
     assert stored(bank.direct) == ["mail"]
 
 
-def test_it_composes_with_a_key_and_with_joining(bank):
+def test_a_durable_hook_composes_with_a_key_and_with_joining(bank):
     mail = Mail()
 
     @decorated(bank, bank.database, join=True)
@@ -107,7 +107,7 @@ def test_it_composes_with_a_key_and_with_joining(bank):
 
 
 @pytest.mark.parametrize("applied", [True, False])
-def test_an_unknown_commit_leaves_it_to_a_relay_if_it_was_applied(bank, applied):
+def test_an_unknown_commit_that_was_applied_leaves_its_message_to_a_relay(bank, applied):
     mail = Mail(lease=0.2, max_deliveries=1)
     if applied:
         wire.fail_after_effect(bank.faults, "commit", "UNKNOWN")
@@ -171,7 +171,7 @@ def test_a_slow_hook_and_one_that_waits_behind_it_keep_their_leases(bank):
     assert (mail.sent, mail.numbers, stored(bank.direct)) == (["slow", "next"], [1, 1], [])
 
 
-def test_one_whose_lease_was_taken_while_it_waited_is_not_run(bank, caplog):
+def test_an_inline_hook_whose_lease_was_taken_while_it_waited_is_not_run(bank, caplog):
     mail = Mail(lease=0.3)
 
     def take_over():
@@ -184,7 +184,7 @@ def test_one_whose_lease_was_taken_while_it_waited_is_not_run(bank, caplog):
 
 
 @pytest.mark.parametrize("host_time", ["2001-01-01", "2101-01-01"])
-def test_the_hosts_clock_has_no_say(threads_bank, host_time):
+def test_the_hosts_clock_has_no_say_in_when_a_message_is_due(threads_bank, host_time):
     bank, held, due = threads_bank, Mail("held"), Mail("due", inline=False)
     wire.fail_after_effect(bank.faults, "commit", "UNKNOWN")
     with freezegun.freeze_time(host_time, tick=True, ignore=["grpc", "google"]):
@@ -207,7 +207,7 @@ def test_an_interrupted_hook_is_left_to_a_relay_and_the_others_run(threads_bank)
     assert mail.sent == ["bob", "ann", "bob"]
 
 
-def test_the_fixture_collects_it_and_stores_nothing(bank, spanner_hooks):
+def test_the_fixture_collects_a_durable_hook_and_stores_nothing(bank, spanner_hooks):
     mail = Mail(inline=False)
     bank.run(lambda txn: after_commit(mail.send, "bob", amount=1))
     [hook] = spanner_hooks

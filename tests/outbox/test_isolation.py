@@ -197,7 +197,7 @@ def test_an_error_in_handling_an_error_is_a_failed_delivery(direct, monkeypatch,
     assert stored(direct, "deliveries, holder") == [[1, None]] * 2
 
 
-def test_so_is_stop_iteration_from_a_sync_hook(bank):
+def test_stop_iteration_from_a_sync_hook_is_a_failed_delivery(bank):
     mail = Mail(then=lambda to: next(iter([])))
     bank.run(lambda txn: after_commit(mail.send, "a"))
     assert stored(bank.direct, "deliveries, holder") == [[1, None]]

@@ -142,7 +142,7 @@ def test_one_message_holds_back_its_key_alone_until_an_operator_acts(
 
 @pytest.mark.parametrize("by", ["the command", "a deletion"])
 @pytest.mark.parametrize("gone", mostly_long([range(25), range(1), range(1, 26), range(30)], 4))
-def test_no_message_is_left_behind_those_that_vanish(direct, outbox, by, gone):
+def test_no_message_stays_blocked_behind_messages_that_vanish(direct, outbox, by, gone):
     mail = ordered(then=(then := fails_on("a0")))
     mail.queue(direct, *series("a", 30))
     Relay(direct).drain()
@@ -239,7 +239,7 @@ def test_a_busy_key_keeps_no_other_message_waiting_and_no_slow_one_holds_it_up(d
     assert mail.sent[-1] == "a39"
 
 
-def test_more_than_one_transaction_can_admit(direct, monkeypatch):
+def test_a_long_line_is_admitted_in_several_transactions(direct, monkeypatch):
     monkeypatch.setattr(ordering, "_MOST_ADMITTED", 3)
     (mail := ordered()).queue(direct, *series("a", 8), *series("b", 8))
     assert Relay(direct, concurrency=1).drain() == 16
@@ -258,7 +258,7 @@ def test_a_message_keeps_the_kind_that_it_was_queued_as(direct):
 
 
 @both_dialects
-def test_without_its_tables_only_order_is_refused(
+def test_without_the_tables_for_order_only_ordered_hooks_are_refused(
     spanner_emulator, spanner_ddl, spanner_dialect, caplog
 ):
     old = [each for each in spanner_ddl if "_places" not in each and "_lines" not in each]
@@ -320,7 +320,7 @@ def test_a_bad_key_commits_nothing_even_if_the_error_is_caught(threads_bank, key
         ({"delay": 366 * 86_400}, "at most a year"),
     ],
 )
-def test_bad_options_are_refused_at_once(options, said):
+def test_a_bad_delay_or_order_key_is_refused_at_once(options, said):
     with pytest.raises((TypeError, ValueError), match=said):
         durable("mail", **options)
 

@@ -141,7 +141,7 @@ def test_a_span_that_takes_too_long_to_read_is_split(threads_bank):
 
 @pytest.mark.usefixtures("impatient")
 @pytest.mark.long
-def test_so_is_the_span_above_an_old_floor(threads_bank):
+def test_a_slow_span_above_an_old_floor_is_split(threads_bank):
     bank, began = threads_bank, datetime.now(UTC)
 
     def is_too_long(rpc):
@@ -175,7 +175,11 @@ def test_a_scan_finds_exactly_the_rows_of_its_span(direct, monkeypatch):
         entries.append(rows.Entry(*key, f"{number:032x}", 1, "a", 0, 0, 0, None))
     with direct.batch() as batch:
         columns = *rows.INDEXED, "arguments", "created_at"
-        batch.insert("spanner_retry_outbox", columns, [[*each[: len(rows.INDEXED)], "", start] for each in entries])
+        batch.insert(
+            "spanner_retry_outbox",
+            columns,
+            [[*each[: len(rows.INDEXED)], "", start] for each in entries],
+        )
 
     for _ in range(8):
         after, until = sorted([moment(), moment()])

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.with_tables
 
 
 @both_dialects
-def test_a_drain_delivers_each_once_in_few_rpcs(threads_bank, sessions):
+def test_a_drain_delivers_each_message_once_in_few_rpcs(threads_bank, sessions):
     bank, mail = threads_bank, Mail(inline=False)
     mail.queue(bank.direct, *range(1200))
     relay = Relay(bank.database)
@@ -181,7 +181,7 @@ def test_two_relays_that_polled_the_same_message_do_not_both_claim_it(threads_ba
 
 
 @pytest.mark.parametrize("change", ["name = 'other'", "format_version = 9"])
-def test_what_it_does_not_know_is_left_untouched(direct, change, caplog):
+def test_a_relay_leaves_an_unknown_name_or_format_untouched(direct, change, caplog):
     mail = Mail(inline=False)
     mail.queue(direct, "left")
     edit(direct, change)
@@ -227,7 +227,7 @@ def test_large_arguments_arrive_whole(direct):
 
 
 @pytest.mark.long
-def test_it_rides_out_an_outage_without_spinning(threads_bank):
+def test_a_relay_rides_out_an_outage_without_spinning(threads_bank):
     bank, mail = threads_bank, Mail(inline=False)
     with relaying(bank.database):
         eventually(lambda: bank.wire("read"))
@@ -239,7 +239,7 @@ def test_it_rides_out_an_outage_without_spinning(threads_bank):
         eventually(lambda: mail.sent)
 
 
-def test_it_stops_during_an_outage_too(threads_bank):
+def test_a_relay_can_be_stopped_during_an_outage(threads_bank):
     bank = threads_bank
     mail = Mail(then=lambda to: bank.faults.outage(), inline=False, lease=2)
     mail.queue(bank.direct, "bob")
@@ -325,7 +325,7 @@ def test_a_name_is_not_held_up_by_the_backlog_of_another(direct):
         assert len(failing.sent) < 400
 
 
-def test_a_commit_in_this_process_wakes_it(bank):
+def test_a_commit_in_this_process_wakes_a_relay(bank):
     mail = Mail(inline=False)
     with relaying(bank.direct, poll_interval=3600) as relay:
         for count in 1, 2:
@@ -334,7 +334,7 @@ def test_a_commit_in_this_process_wakes_it(bank):
             eventually(lambda count=count: len(mail.sent) == count)
 
 
-def test_it_delivers_only_its_names_and_says_nothing_of_the_others(direct, caplog):
+def test_a_relay_delivers_only_its_names_and_says_nothing_of_the_others(direct, caplog):
     mine, other = Mail("mine", inline=False), Mail("other", inline=False)
     mine.queue(direct, 1, 2), other.queue(direct, 3)
     assert [Relay(direct, names=names).drain() for names in (" mine ", ["mine"])] == [2, 0]
@@ -353,7 +353,7 @@ def test_a_delivery_knows_its_database(direct, inline):
     assert [each.database for each in mail.deliveries] == [direct.name]
 
 
-def test_past_its_shutdown_timeout_it_leaves_a_running_hook_its_lease(direct):
+def test_a_relay_past_its_shutdown_timeout_leaves_a_running_hook_its_lease(direct):
     gate = Gate()
     mail = Mail(then=lambda to: to == "slow" and gate(), inline=False)
     mail.queue(direct, "slow", "quick")
@@ -364,7 +364,7 @@ def test_past_its_shutdown_timeout_it_leaves_a_running_hook_its_lease(direct):
     gate.open()
 
 
-def test_without_a_thread_it_hands_the_message_back_and_raises(direct, monkeypatch):
+def test_a_relay_without_a_thread_hands_the_message_back_and_raises(direct, monkeypatch):
     def start(thread, start=threading.Thread.start):
         if thread.name == "spanner_retry.relay":
             raise RuntimeError("can't create new thread at interpreter shutdown")

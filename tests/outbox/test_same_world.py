@@ -117,7 +117,7 @@ def test_a_block_runs_a_relay_and_lets_its_hooks_finish(bank):
         mail.sent.clear()
 
 
-def test_entering_raises_if_the_outbox_cannot_be_read(spanner_emulator, caplog):
+def test_entering_a_relay_raises_if_the_outbox_cannot_be_read(spanner_emulator, caplog):
     relay = Relay(spanner_emulator.create_database([]))
 
     async def enter():

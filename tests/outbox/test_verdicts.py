@@ -28,7 +28,7 @@ def raising(error):
 
 @both_ways
 @pytest.mark.parametrize("wrap", [lambda error: error, lambda error: ExceptionGroup("", [error])])
-def test_giving_up_makes_it_dead_at_once_and_keeps_the_reason(direct, inline, wrap, caplog):
+def test_giving_up_makes_a_message_dead_at_once_and_keeps_the_reason(direct, inline, wrap, caplog):
     Mail(then=raising(wrap(GiveUp("410\nfor bob"))), inline=inline).queue(direct, "bob")
     assert Relay(direct).drain() == 0
     assert stored(direct, "lane, deliveries, last_error") == [[3, 1, r"GiveUp: 410\nfor bob"]]
@@ -50,18 +50,18 @@ def test_retrying_later_uses_up_no_delivery_and_logs_nothing(direct, inline, cap
     ("given", "seconds"),
     [(" 120 ", 120), (timedelta(hours=1), 3600), (0, 1), (-5, 1), (float("inf"), 365 * 86_400)],
 )
-def test_its_delay_is_kept_within_bounds(given, seconds):
+def test_the_delay_of_retry_later_is_kept_within_bounds(given, seconds):
     assert pickle.loads(pickle.dumps(RetryLater(given))).seconds == seconds
 
 
 @pytest.mark.parametrize("given", [None, "soon", float("nan")])
-def test_and_must_be_a_number(given):
+def test_the_delay_of_retry_later_must_be_a_number(given):
     with pytest.raises(ValueError, match="number of seconds"):
         RetryLater(given)
 
 
 @pytest.mark.parametrize("error", [GiveUp("gone"), RetryLater(5)])
-def test_in_a_plain_hook_both_are_ordinary_errors(unit, error):
+def test_give_up_and_retry_later_are_ordinary_errors_in_a_plain_hook(unit, error):
     with pytest.raises(AfterCommitError) as caught:
         unit.run(lambda txn: after_commit(raising(error), "bob"))
     assert caught.value.__cause__ is error
@@ -83,7 +83,7 @@ def test_a_sync_hook_past_its_timeout_has_failed_and_frees_its_worker(direct, la
     assert stored(direct, "wait_ms, deliveries, last_error") == [[60_000, 1, "TimeoutError"]]
 
 
-def test_only_so_many_threads_are_left_running(direct):
+def test_only_so_many_threads_of_timed_out_hooks_are_left_running(direct):
     hung = Mail(then=(gate := Gate()), inline=False, timeout=0.02, backoff=Fixed(60))
     hung.queue(direct, *range(30))
     with relaying(direct, concurrency=2) as relay:
@@ -119,7 +119,7 @@ def test_an_async_hook_past_its_timeout_is_cancelled(asyncio_bank, where, is_stu
     assert stored(bank.direct, "last_error") == ["TimeoutError"]
 
 
-def test_in_a_call_those_behind_it_are_handed_to_a_relay(bank):
+def test_inline_hooks_behind_a_timed_out_hook_are_handed_to_a_relay(bank):
     hung = Mail("hung", gate := Gate(), timeout=0.1, backoff=Fixed(60))
     before, behind = Mail("before", timeout=30), Mail("behind")
 

@@ -47,14 +47,14 @@ WRAPPED = {
 
 
 @pytest.mark.parametrize("wrap", WRAPPED.values(), ids=WRAPPED)
-def test_it_is_refused_before_anything_commits(unit, wrap):
+def test_a_wrapped_durable_hook_is_refused_before_anything_commits(unit, wrap):
     mail = Mail()
     with pytest.raises(TransactionUsageError, match="would call the durable function send"):
         unit.run(lambda txn: (unit.note(), after_commit(wrap(mail.send), "bob")))
     assert (mail.sent, unit.receipts) == ([], [])
 
 
-def test_a_hook_may_queue_one_in_a_transaction_of_its_own():
+def test_a_plain_hook_may_queue_a_durable_hook_in_a_transaction_of_its_own():
     mail, database = Mail(), FakeDatabase()
 
     def hook():

@@ -21,11 +21,12 @@ from .. import Relay
 from .. import _registry as registry
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
-_replaced: dict[signal.Signals, Any] = {}  # The handlers that ours have taken the place of.
+_replaced: dict[signal.Signals, Any] = {}  # The signal handlers that ours have replaced.
 _before_fork = threading.local()
 
 
 def add_to(commands: Any, databases: Databases) -> None:
+    """Add the `relay` command to a parser's commands."""
     about = "deliver the messages of durable hooks, until SIGTERM or Ctrl-C"
     command = add_command(commands, databases, "relay", about, _run, "read the outbox of")
     command.add_argument(
@@ -59,6 +60,7 @@ def add_to(commands: Any, databases: Databases) -> None:
 
 
 def _run(given: argparse.Namespace) -> None:
+    """Run the command, and put the signal handlers back afterwards."""
     # Nothing is held yet, so a signal may end the process at once.
     _replaced.update({each: signal.signal(each, lambda *_: sys.exit(0)) for each in _SIGNALS})
     try:
@@ -96,7 +98,8 @@ def _relay(given: argparse.Namespace) -> None:
     """Import the hooks, and then relay until a signal, or drain."""
     stay_local_on_the_emulator()
     _import_hooks(" ".join(given.modules).replace(",", " ").split())
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")  # Unless a module has.
+    # This does nothing if one of the imported modules has configured logging.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     database = given.databases.open(given.database, given.database_role)
     try:
         relay = Relay(
@@ -121,7 +124,7 @@ def _relay(given: argparse.Namespace) -> None:
 
 def _import_hooks(modules: list[str]) -> None:
     """Import the modules that define the hooks. A path to a file will do as a name."""
-    sys.path.insert(0, os.getcwd())  # As under `python -m`.
+    sys.path.insert(0, os.getcwd())  # Modules are found as they are under `python -m`.
     if os.environ.get("DJANGO_SETTINGS_MODULE"):
         _set_up_django()
     for typed in modules:
@@ -141,6 +144,7 @@ def _import_hooks(modules: list[str]) -> None:
 
 
 def _set_up_django() -> None:
+    """Load Django's apps, which hooks need before they can import models."""
     try:
         import django
         from django.apps import apps
@@ -155,8 +159,10 @@ def _set_up_django() -> None:
 
 
 def _stop_on_a_signal(relay: Relay) -> None:
+    """Have SIGTERM and Ctrl-C stop the relay gracefully."""
+
     def stop(*_: object) -> None:
-        for number in _SIGNALS:  # A second one ends the process at once.
+        for number in _SIGNALS:  # A second signal ends the process at once.
             signal.signal(number, signal.SIG_DFL)
         relay.stop()
 
@@ -177,7 +183,7 @@ def address(text: str) -> tuple[str, int]:
 
 @contextmanager
 def serving(where: tuple[str, int] | None, is_healthy: Callable[[], bool]) -> Iterator[None]:
-    """Answer health checks on that address, for the length of the block."""
+    """Answer health checks on the address `where`, for the length of a block."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10

@@ -16,18 +16,18 @@ from .._messages import Message
 from .planning import Capacity, Plan, make_plan
 from .state import Kind, State
 
-_SECONDS_AHEAD = 0.5  # Of work, that is claimed before a worker is free for it.
-_MOST_CHARACTERS = 32 << 20  # Of arguments in memory.
-_LONGEST_WAIT_FOR_A_WORKER = 5.0  # After that, a message is better off with another relay.
-_RECORD_WITHIN = 0.25  # An ending waits so long, to be recorded together with others.
-_SUSPECT_ALONE = 5.0  # Then the next may start. It doubles with each delivery.
-_LOOK_AHEAD_AFTER = 1.0  # For which the cursor has to be behind.
-_LOOK_AHEAD_PAUSE = 0.25  # Between pages, while reading them would slow quick hooks down.
-_QUICK = 50  # Hooks that finish within `_SECONDS_AHEAD`.
+_SECONDS_AHEAD = 0.5  # Seconds of work that are claimed before a worker is free.
+_MOST_CHARACTERS = 32 << 20  # The most characters of arguments that a relay holds in memory.
+_LONGEST_WAIT_FOR_A_WORKER = 5.0  # Seconds after which an unstarted message is handed back.
+_RECORD_WITHIN = 0.25  # Seconds that an ending may wait, to be recorded together with others.
+_SUSPECT_ALONE = 5.0  # Seconds before another suspect may start. They double with each delivery.
+_LOOK_AHEAD_AFTER = 1.0  # Seconds that a poll must lag before the relay also reads newer messages.
+_LOOK_AHEAD_PAUSE = 0.25  # Seconds between pages ahead, while reading would slow quick hooks down.
+_QUICK = 50  # Hooks count as quick if this many finish within `_SECONDS_AHEAD`.
 _POLLS_PER_MEASUREMENT = 5
 _SAVE_FLOOR_EVERY = 60.0
 _SHORTEST_HEARTBEAT = 2.0
-_LONGEST_SILENCE = 10.0  # Beyond a heartbeat, after which a relay is not healthy.
+_LONGEST_SILENCE = 10.0  # Seconds past a heartbeat with no answer that make a relay unhealthy.
 _LONGEST_SLEEP = 1.0
 
 
@@ -41,10 +41,10 @@ class Write:
     """Record what has ended, renew what runs, and carry out the plan, in one transaction."""
 
     plan: Plan
-    held: list[Message] = field(default_factory=list)  # Those to record or to renew.
+    held: list[Message] = field(default_factory=list)  # The messages to record or to renew.
 
     def work(self) -> dict[str, Kind]:
-        """The messages that it is for, by id."""
+        """Return the kind of work that the write does for each message, by id."""
         work = dict.fromkeys([*self.plan.to_write, *[each.id for each in self.held]], Kind.PLAIN)
         ordered = [*[each.id for each in self.held if each.moves_a_line], *self.plan.to_admit]
         return work | dict.fromkeys(ordered, Kind.ORDERED)
@@ -62,12 +62,12 @@ class Chore(enum.Enum):
 
 @dataclass(frozen=True)
 class LookAhead:
-    from_the_cursor: bool  # Otherwise, from where it stopped.
+    from_the_cursor: bool  # If false, the look continues from where the last one stopped.
 
 
 @dataclass(frozen=True)
 class Sleep:
-    until: float  # Or until a hook ends, or a commit or `stop` wakes it.
+    until: float  # A hook's end, a commit or `stop` wakes the relay sooner.
 
 
 Request = Write | LookAhead | Chore
@@ -75,7 +75,7 @@ Step = Request | HandBack | Sleep
 
 
 def kind_of(step: Step) -> object:
-    """What the state counts a step under, whatever its details."""
+    """Return the key under which the state records a step, whatever the step's details."""
     return step if isinstance(step, Chore) else type(step)
 
 
@@ -104,7 +104,7 @@ def next_step(state: State, now: float) -> Step:
 
 
 def is_healthy(state: State, now: float) -> bool:
-    """Whether the relay has reached its database lately, and can take work."""
+    """Return whether the relay has reached its database lately, and can take work."""
     if state.stop_by is not None or state.reached_at is None:
         return False
     outages = state.outage, state.troubles.paces.get(Kind.PLAIN)
@@ -137,7 +137,7 @@ def _is_over(state: State, unfinished: list[Message], now: float) -> bool:
 
 
 def _writes(state: State, unfinished: list[Message], now: float) -> list[tuple[float, Step]]:
-    """List the writes that are possible, each with the time at which it is due.
+    """List the possible writes, each with its due time.
 
     There is one for all the work that has not failed, and one for a batch of each kind that has.
     """
@@ -198,6 +198,7 @@ def _write(
 
 
 def _capacity(state: State, unfinished: list[Message], now: float) -> Capacity:
+    """Work out how many more messages the relay can claim now."""
     suspects = [message for message in unfinished if message.is_suspect]
     return Capacity(
         workers=state.settings.concurrency - state.excess_threads - len(unfinished),
@@ -230,6 +231,7 @@ def _lately_finished(state: State, now: float) -> Counter[str]:
 
 
 def _alone_until(suspect: Message) -> float:
+    """Return the time until which a running suspect keeps other suspects from starting."""
     if suspect.number >= suspect.durable.max_deliveries:
         return math.inf
     return suspect.claimed_at + _SUSPECT_ALONE * 2.0 ** min(max(suspect.number - 3, 0), 20)

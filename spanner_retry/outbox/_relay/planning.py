@@ -21,11 +21,11 @@ from .._store import Edit, parts_by_size
 class Capacity:
     """How much more the relay can take on."""
 
-    workers: int  # That are free.
+    workers: int  # How many workers are free.
     ahead: Counter[str]  # By name, how many messages may wait for a worker.
-    characters: int  # Of arguments. The last message may go over.
-    suspect: bool  # Whether one may start.
-    suspect_alone: bool  # Whether it would then be the only one.
+    characters: int  # How many more characters of arguments fit. The last message may go over.
+    suspect: bool  # Whether a suspect may start. See `is_suspect`.
+    suspect_alone: bool  # Whether no other suspect is running.
     # Which names go first: those with the fewest messages held, and then those served longest ago.
     held: Counter[str] = field(default_factory=Counter)
     served_at: Mapping[str, float] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Plan:
     to_skip: dict[str, Entry] = field(default_factory=dict)
     # For messages with an order key.
     to_admit: dict[str, Entry] = field(default_factory=dict)
-    capacity_left: Capacity | None = None  # For those whose turn comes in this transaction.
+    capacity_left: Capacity | None = None  # It serves the heads that this transaction frees.
 
     @property
     def to_write(self) -> dict[str, Entry]:
@@ -59,11 +59,11 @@ def make_plan(
     held: Container[str],
     capacity: Capacity,
 ) -> Plan:
-    """Sort the polled rows into a plan. One that is in no part of it has to wait."""
+    """Sort the polled rows into a plan. A row that the plan leaves out has to wait."""
     chosen, due = Plan(capacity_left=capacity), list[Entry]()
     for entry in entries:
         durable, is_readable = known.get(entry.name), OUTBOX.can_read(entry.format_version)
-        if entry.is_in_line:  # Whatever its name, so that it stops being polled if it is blocked.
+        if entry.is_in_line:  # Even an unknown name is admitted, so that it can be blocked.
             chosen.to_admit[entry.id] = entry
         elif is_readable and entry.due > now:
             chosen.to_reindex[entry.id] = entry
@@ -83,7 +83,7 @@ def make_plan(
 
 
 def is_suspect(entry: Entry, durable: Durable) -> bool:
-    """Whether it may be what kills its relays, and could take other messages down with it.
+    """Return whether a message may be killing its relays, and could take other messages along.
 
     A crash costs each message that the relay held one delivery. So suspects start one at a time,
     and a suspect's last delivery runs beside no other suspect. Only the culprit then dies.
@@ -113,7 +113,7 @@ def _is_last(entry: Entry, durable: Durable) -> bool:
 
 
 def _take_capacity(entry: Entry, durable: Durable, capacity: Capacity) -> bool:
-    """Set aside a worker or a place in the queue for a message, and say whether there was one."""
+    """Reserve a worker or room in the queue for a message, and return whether there was any."""
     suspect, is_last = is_suspect(entry, durable), _is_last(entry, durable)
     if suspect and is_last and not capacity.suspect_alone:
         capacity.suspect = False  # If other suspects passed it, it might never be alone.
@@ -147,7 +147,7 @@ class Done:
     claimed: list[Message] = field(default_factory=list)
     marked_dead: list[Entry] = field(default_factory=list)
     admitted: set[str] = field(default_factory=set)
-    made_due: set[str] = field(default_factory=set)  # Their turn came, and there was no room.
+    made_due: set[str] = field(default_factory=set)  # New heads that there was no room to claim.
 
 
 async def carry_out(
@@ -201,7 +201,7 @@ async def _unchanged(polled: Mapping[str, Entry], edit: Edit) -> list[Entry]:
 async def _claim(
     wanted: Mapping[str, Entry], known: Mapping[str, Durable], holder: str, edit: Edit
 ) -> list[Message]:
-    """Lease each of those rows that is still as it was polled, and return their messages."""
+    """Lease each wanted row that is unchanged since the poll, and return the messages."""
     claimed, changes = [], []
     found: dict[str, Entry] = {}
     for part in parts_by_size(wanted.values()):
@@ -210,7 +210,7 @@ async def _claim(
         if id_ not in found:
             continue
         entry = found[id_]
-        is_ours_already = entry.holder == holder  # By a Commit whose answer never came.
+        is_ours_already = entry.holder == holder  # A Commit whose answer was lost claimed it.
         if entry.written_at == polled.written_at or is_ours_already:
             durable, number = known[polled.name], polled.deliveries + 1
             message = Message(id_, durable, entry.arguments, entry.traceparent, number)

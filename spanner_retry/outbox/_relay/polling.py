@@ -30,6 +30,7 @@ class ScanWindow:
         self.span = _WIDEST
 
     async def resize_after(self, read: Awaitable[T], span: timedelta) -> T:
+        """Await a read of `span`. A timeout halves the window, and a full read doubles it."""
         try:
             result = await read
         except DeadlineExceeded:
@@ -53,25 +54,25 @@ class Poller:
     ) -> None:
         self.cursor = cursor  # Every row up to this time has been read.
         self.latest = latest  # If set, nothing after it is read.
-        self.now = rows.EPOCH  # The server's, when it last asked.
+        self.now = rows.EPOCH  # The server's time when the poller last asked for it.
         self.is_caught_up = False
-        self._advance = advance  # For a drain, which also reads what will be due that much later.
+        self._advance = advance  # A drain also reads the rows that will be due this much later.
         self._store = store
         self._page_size = page_size
         self._scan: Scan | None = None
         self._window = ScanWindow()
 
     def again(self, page_size: int, cursor: datetime) -> "Poller":
-        """Another with the same end, that starts from `cursor`."""
+        """Make another poller with this one's end, which starts from `cursor`."""
         return Poller(self._store, page_size, cursor, self.latest, self._advance)
 
     @property
     def starts_a_scan(self) -> bool:
-        """Whether its next page will look up to the present."""
+        """Whether the next page will look up to the present."""
         return self._scan is None or self._scan.until > self.cursor + self._window.span
 
     async def page(self) -> list[Entry]:
-        """The next rows. Once it `is_caught_up`, this starts on those that have come since."""
+        """Read the next rows. Once the poller has caught up, start on the rows written since."""
         if self.starts_a_scan or self._scan is None:
             floor, self.now = await self._store.floor_and_time()
             self.cursor, self.is_caught_up = max(self.cursor, floor), False
@@ -93,7 +94,7 @@ class Poller:
         return self._present + self._advance
 
     def _may_be_taken_early(self, entry: Entry) -> bool:
-        """Tell whether a drain may run it ahead of time: nobody runs it, nor has it failed here."""
+        """Tell whether a drain may run a message early. A leased or newly failed one waits."""
         is_leased = entry.holder is not None and not entry.is_in_line and entry.due > self._present
         return not is_leased and entry.written_at <= self._present
 
@@ -167,7 +168,7 @@ class Measurer:
             self._jobs[name].start()
 
     async def _raise_the_floor(self, oldest_polled: datetime | None) -> float:
-        """Find the oldest message, raise the floor to it, and return how long it has been due."""
+        """Raise the floor to the oldest message, and return how long that message has been due."""
         store, window = self._store, self._window
         self.saved_floor, now = await store.floor_and_time()
         floor = self.floor = max(self.floor, self.saved_floor)

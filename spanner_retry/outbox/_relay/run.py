@@ -75,15 +75,17 @@ class RelayRun:
         return not self._ended.is_set and deciding.is_healthy(self.state, OVERRIDES.clock())
 
     def stop(self) -> None:
+        """Start no more hooks, and let the loop end once the running hooks have."""
         self.state.stop(OVERRIDES.clock())
         self._wake_loop()
 
     def wake(self) -> None:
-        """Have it poll soon, since a commit has stored a message."""
+        """Have the relay poll soon, since a commit has stored a message."""
         self.state.was_woken = True
         self._wake_loop()
 
     def wait_at_exit(self) -> None:
+        """Block until the run has ended, or its event loop has stopped."""
         while (self._loop is None or self._loop.is_running()) and not self._ended.block(0.1):
             pass
 
@@ -100,7 +102,7 @@ class RelayRun:
         self.state.reached_at = OVERRIDES.clock()
 
     async def work(self) -> None:
-        """Take steps until it is over. After any error, running hooks still get to finish."""
+        """Take steps until the run is over. After any error, running hooks still get to finish."""
         try:
             _running[self] = None
             relay_wakers[self.wake] = self._telemetry.database
@@ -122,10 +124,10 @@ class RelayRun:
             self._close()
 
     async def _take_steps(self) -> None:
-        """The loop itself: bring the state up to date, decide, and act."""
+        """Bring the state up to date, decide on a step and take the step, until the run is over."""
         state = self.state
         while True:
-            self._woken = Event()  # Before the state is read, so that no change to it is missed.
+            self._woken = Event()  # Renewed before the state is read, so that no change is missed.
             self._learn_names()
             self._workers.start_more()
             self._part_with_overdue_hooks()
@@ -148,7 +150,7 @@ class RelayRun:
                     await self._without_blocking(functools.partial(self._request, step, now))
 
     async def _request(self, step: deciding.Request, began: float) -> None:
-        """Take a step that needs the database, and back off if it fails."""
+        """Take a step that needs the database, and back off after a failure."""
         state = self.state
         self._holder.limit_requests(math.inf if state.stop_by is None else state.stop_by)
         try:
@@ -174,7 +176,7 @@ class RelayRun:
             state.succeeded(kind_of(step), OVERRIDES.clock())
 
     async def _write(self, write: Write, began: float) -> None:
-        """Run one transaction, and hand what it has claimed to the workers."""
+        """Run one transaction, and hand the claimed messages to the workers."""
         state, holder, plan = self.state, self._holder, write.plan
         work = write.work()
         more_work = functools.partial(
@@ -199,6 +201,7 @@ class RelayRun:
                 self._telemetry.skipped(entry.name, entry.format_version)
 
     async def _page(self, poller: Poller) -> list[rows.Entry]:
+        """Read a poller's next page, and note the server's time."""
         state = self.state
         if poller.starts_a_scan and (poller is self._poller or state.backlog.is_full(state.known)):
             state.was_woken = False  # That scan will see whatever has committed by now.
@@ -250,7 +253,7 @@ class RelayRun:
             self._telemetry.unreachable(error)
 
     def _part_with_overdue_hooks(self) -> None:
-        """Deal with sync hooks that have timed out, and whose threads go on."""
+        """Hand each timed-out ordered message to a job, and stop a drain with no worker left."""
         state = self.state
         state.overdue = {id_: each for id_, each in state.overdue.items() if not each.has_ended}
         for message in list(state.held.values()):
@@ -264,12 +267,13 @@ class RelayRun:
             self._telemetry.out_of_threads()
             self.stop()
 
-    # Around it
+    # Helpers of the loop
 
     def _wake_loop(self) -> None:
         self._woken.set()
 
     def _learn_names(self) -> None:
+        """Take up hooks that have been registered since the last step."""
         state, names = self.state, self.state.settings.names
         known = {n: each for n, each in registry.by_name.copy().items() if not names or n in names}
         if known.keys() - state.known.keys():  # It may have skipped messages that it now knows.
@@ -299,6 +303,7 @@ class RelayRun:
         self.measurer.start(min([entry.due for entry in polled], default=None))
 
     async def _measure_after_a_drain(self) -> None:
+        """Measure the gauges, and save the floor if the drain was long."""
         is_long = OVERRIDES.clock() - self._began > _SAVE_FLOOR_OF_A_DRAIN_AFTER
         if is_long or instruments() is not None:
             self._start_measuring()
@@ -316,6 +321,7 @@ class RelayRun:
             self._telemetry.unreachable(error)
 
     def _close(self) -> None:
+        """Release the run's workers and gauges, and mark the run as ended."""
         self.stop()
         self.state.delivered += sum(each.is_delivered for each in self.state.held.values())
         self._workers.close()
@@ -366,7 +372,7 @@ class Workers:
         self._telemetry = telemetry
         self._wake = wake
         self._lock = threading.Lock()
-        self._waiting: dict[str, deque[Message]] = {}  # By name, the last served last.
+        self._waiting: dict[str, deque[Message]] = {}  # The name served last comes last.
         self._running: Counter[str] = Counter()
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._for_threads: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -380,7 +386,7 @@ class Workers:
                 self._waiting.setdefault(message.durable.name, deque()).append(message)
 
     def hand_back(self, messages: Iterable[Message]) -> list[Message]:
-        """Give up those messages that have still not started, and return them."""
+        """Give up the messages that have still not started, and return them."""
         with self._lock:
             unstarted = [each for each in messages if each.started_at is None]
             for message in unstarted:
@@ -405,7 +411,7 @@ class Workers:
                     self._start(message)
 
     def close(self) -> None:
-        """A hook that is still running is cancelled if it can be, and otherwise left alone."""
+        """Cancel the running async hooks, and let each thread end once its hook has."""
         self._is_open = False
         for task in self._tasks:
             task.cancel()
@@ -413,9 +419,9 @@ class Workers:
             self._for_threads.put(None)
 
     def _kept_from(self, name: str) -> int:
-        """How many workers wait for the next message of a key, whose name has fewer than this.
+        """Count the workers that are kept free for ordered hooks with fewer running than `name`.
 
-        That message cannot be claimed in advance, so it would otherwise never find a worker free.
+        A key's next message cannot be claimed in advance, so it would never find a worker free.
         """
         names = [each.durable.name for each in self._state.lines_about_to_move()]
         return len([each for each in names if self._running[each] < self._running[name]])
@@ -426,7 +432,7 @@ class Workers:
             try:
                 on_a_thread(self._work, "spanner_retry.relay")
                 self._threads += 1
-            except RuntimeError as error:  # As at the interpreter's shutdown, in some versions.
+            except RuntimeError as error:  # Some Pythons start no thread during shutdown.
                 self.failure = error
                 self._state.stop(OVERRIDES.clock())
                 return
@@ -447,7 +453,7 @@ class Workers:
                 self._finished(message)
 
     async def _deliver(self, message: Message) -> None:
-        """Deliver one message, unless the relay is stopping or its lease has run short."""
+        """Deliver one message, unless the relay is stopping or the lease has run short."""
         with self._lock:
             if message.has_ended or self._state.stop_by is not None:
                 return
@@ -478,9 +484,10 @@ class Workers:
             raise RetryLater(1) from error
 
     def _finished(self, message: Message) -> None:
+        """Free a message's worker, start the next message, and wake the loop."""
         with self._lock:
             now = OVERRIDES.clock()
-            message.hand_back(now)  # Unless it has ended.
+            message.hand_back(now)  # This does nothing to a message that has ended.
             self._running[message.durable.name] -= 1
             if message.started_at is not None:
                 self._state.finishes.append((now, message.durable.name))

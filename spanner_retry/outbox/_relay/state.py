@@ -20,9 +20,9 @@ from .._rows import Entry
 from .._store import PAGE
 from .planning import Done, Plan, is_suspect
 
-MOST_AHEAD = 100  # Messages that are held while they wait for a worker.
-_MOST_FOUND_AHEAD = 300  # Of one name.
-_SHORTEST_POLL_PAUSE = 0.02  # However many commits wake the relay.
+MOST_AHEAD = 100  # The most messages that are held while they wait for a worker.
+_MOST_FOUND_AHEAD = 300  # The most rows of one name that are taken from ahead of the cursor.
+_SHORTEST_POLL_PAUSE = 0.02  # Seconds between polls, however many commits wake the relay.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Backlog:
 
     polled: dict[str, Entry] = field(default_factory=dict)
     found_ahead: dict[str, Entry] = field(default_factory=dict)
-    passed_over: set[str] = field(default_factory=set)  # Names.
+    passed_over: set[str] = field(default_factory=set)  # Names with rows that were not taken.
     to_read_again: set[str] = field(default_factory=set)  # Ids that a drain has made due itself.
 
     def entries(self) -> list[Entry]:
@@ -77,7 +77,7 @@ class State:
 
     settings: Settings
     known: Mapping[str, Durable]  # The hooks that this relay serves.
-    held: dict[str, Message]  # Those that are leased to it. Workers start and end them.
+    held: dict[str, Message]  # The messages leased to this relay. Workers start and end them.
     backlog: Backlog = field(default_factory=Backlog)
     server_time: datetime = rows.EPOCH
     delivered: int = 0
@@ -87,14 +87,14 @@ class State:
     in_doubt: set[str] = field(default_factory=set)  # See `planning.carry_out`.
 
     finishes: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=MOST_AHEAD))
-    served_at: dict[str, float] = field(default_factory=dict)  # By name.
-    excess_threads: int = 0  # Of timed-out hooks, past the limit. Each takes a worker's place.
+    served_at: dict[str, float] = field(default_factory=dict)  # When each name was last claimed.
+    excess_threads: int = 0  # Threads of timed-out hooks beyond the limit. Each uses up a worker.
 
     is_caught_up: bool = False  # Whether the cursor has finished its latest scan.
     behind_since: float | None = None
     has_looked_to_the_end: bool = False
     was_woken: bool = False
-    last_taken: dict[object, float] = field(default_factory=dict)  # By the kind of step.
+    last_taken: dict[object, float] = field(default_factory=dict)  # When each kind of step began.
     poll_at: float = -math.inf
     refresh_at: float = math.inf
 
@@ -102,7 +102,7 @@ class State:
     outage: Outage | None = None  # Nothing is sent while it backs off.
     failed_step: object = None  # The kind of step whose success ends the outage.
     troubles: Troubles = field(default_factory=lambda: Troubles())
-    stop_by: float | None = None  # Set once it is stopping.
+    stop_by: float | None = None  # When a stopping relay gives up on its running hooks.
 
     def stop(self, now: float) -> None:
         if self.stop_by is None:
@@ -116,7 +116,7 @@ class State:
             self.backlog.to_read_again.update(message.id for message in messages)
 
     def wrote(self, plan: Plan, done: Done, recorded: list[Message], began: float) -> None:
-        """Take in what a write has claimed, and drop from the backlog what it has dealt with."""
+        """Hold the messages that a write claimed, and drop the handled rows from the backlog."""
         for message in done.claimed:
             message.claimed_at = message.leased_at = self.served_at[message.durable.name] = began
             self.held[message.id] = message
@@ -147,6 +147,7 @@ class State:
             self.behind_since = now
 
     def looked_ahead(self, entries: list[Entry], is_caught_up: bool) -> None:
+        """Add a page from ahead of the cursor to the backlog, up to a limit for each name."""
         backlog, counts = self.backlog, self.backlog.count_by_name()
         for entry in entries:
             if entry.name not in self.known or entry.id in backlog.polled or entry.id in self.held:
@@ -190,7 +191,7 @@ class State:
         return outage
 
     def leave_for_later(self, ids: Iterable[str]) -> None:
-        """Have a drain give up on those messages. The lease of any that it holds runs out."""
+        """Have a drain give up on some messages. Any lease on them runs out."""
         for id_ in ids:
             message = self.held.pop(id_, None)
             if message is not None and message.is_delivered:
@@ -203,7 +204,7 @@ class State:
             self.troubles.keep_only({*waiting, *self.held})
 
     def lines_about_to_move(self) -> list[Message]:
-        """Ordered messages that were delivered, and whose successors the next write will claim."""
+        """List the delivered ordered messages whose successors the next write will claim."""
         held, troubled = list(self.held.values()), self.troubles.ids()
         return [each for each in held if each.moves_a_line and each.id not in troubled]
 
@@ -252,7 +253,7 @@ class Outage:
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether a relay that is stopping, and so cannot wait, should give up on it."""
+        """Whether a relay that is stopping, and so cannot wait, should give up on the requests."""
         return self.failures >= 2
 
 
@@ -308,7 +309,7 @@ class Troubles:
             self.paces.pop(kind, None)
 
     def keep_only(self, ids: Container[str]) -> None:
-        """Forget the other messages, which a rival has dealt with."""
+        """Forget the messages that are not among `ids`, which a rival has dealt with."""
         for batch in self.batches:
             batch.ids = frozenset([id_ for id_ in batch.ids if id_ in ids])
         self.batches = [batch for batch in self.batches if batch.ids]
