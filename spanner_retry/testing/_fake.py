@@ -17,7 +17,7 @@ class _AwaitableMock(MagicMock):
 
 
 class FakeDatabase(Fake):
-    """Takes the place of a database, in the sync and the async API. It runs no SQL.
+    """Stands in for a database, in the sync and the async API. It runs no SQL.
 
     Each call runs its callback `aborts + 1` times, with the guard on and no sleeps, and then the
     last attempt's hooks. Idempotency keys are kept in memory, for as long as this object lives.

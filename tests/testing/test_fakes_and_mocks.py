@@ -1,4 +1,4 @@
-"""Mocks, proxies and the fake, in the place of a database."""
+"""Mocks, proxies and the fake, in place of a database."""
 
 import asyncio
 import contextlib

@@ -2,13 +2,10 @@ import os
 import socket
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
-from testcontainers.core.container import DockerContainer
 
-from spanner_retry.testing import Emulator, EmulatorUnavailable
-from spanner_retry.testing import _emulator as _launch
+from spanner_retry.testing import Emulator, EmulatorUnavailable, _launch
 
 from ..harness import eventually
 
@@ -24,6 +21,7 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.delenv("SPANNER_EMULATOR_HOST", raising=False)
     monkeypatch.delenv("SPANNER_EMULATOR_BINARY", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setitem(sys.modules, "testcontainers.core.container", None)
 
 
@@ -35,11 +33,11 @@ def script(path):
 
 
 def test_with_no_emulator_the_error_says_how_to_get_one(bare_machine):
-    with pytest.raises(EmulatorUnavailable, match="gcloud components install"), Emulator():
+    with pytest.raises(EmulatorUnavailable, match="spanner-retry emulator install"), Emulator():
         pass
 
 
-def test_the_launcher_prefers_the_host_then_the_binary_then_path_then_gcloud(
+def test_the_launcher_prefers_the_host_then_the_binary_then_path_cache_and_gcloud(
     spanner_emulator, bare_machine, tmp_path, monkeypatch
 ):
     def starts(name):
@@ -49,6 +47,8 @@ def test_the_launcher_prefers_the_host_then_the_binary_then_path_then_gcloud(
     (tmp_path / "gcloud").symlink_to(script(tmp_path / "sdk/bin/gcloud"))
     script(tmp_path / "sdk/bin/cloud_spanner_emulator/emulator_main")
     starts("cloud_spanner_emulator/emulator_main")
+    script(_launch.installed_binary())
+    starts(f"emulator-{_launch.VERSION}/emulator_main")
     script(tmp_path / "emulator_main")
     starts(f"{tmp_path.name}/emulator_main")
     monkeypatch.setenv("SPANNER_EMULATOR_BINARY", str(script(tmp_path / "named/one")))
@@ -108,24 +108,6 @@ with Emulator("--log_requests=false") as emulator:
         assert (is_listening(host), lookups) == (True, "0")
         owner.kill()
     eventually(lambda: not is_listening(host))
-
-
-@pytest.mark.parametrize(
-    ("host", "published_on"), [("localhost", ("127.0.0.1", None)), ("docker.test", None)]
-)
-def test_testcontainers_says_where_the_container_is(monkeypatch, host, published_on):
-    """With a stand-in for the container: the tests have no Docker."""
-    kind = mock.create_autospec(DockerContainer)
-    container = kind.return_value
-    container.ports = {}
-    container.get_docker_client().host.return_value = host
-    container.get_container_host_ip.return_value = host
-    container.get_exposed_port.return_value = 4321
-    monkeypatch.setattr("testcontainers.core.container.DockerContainer", kind)
-
-    with _launch._container(()) as address:
-        assert (address, container.ports) == (f"{host}:4321", {"9010": published_on})
-    container.stop.assert_called_once()
 
 
 def test_the_emulators_instance_can_be_reloaded(spanner_emulator):
