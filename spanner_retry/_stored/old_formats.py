@@ -34,6 +34,11 @@ def complete_old_answer(stored: dict[str, Any]) -> dict[str, Any]:
     return {"was_raised": stored["status"] >= 400, "hides": None} | stored
 
 
+# Messages in formats 1 to 4. They have today's columns, and those in these two have an order key.
+
+OLD_ORDERED_FORMATS = 2, 4
+
+
 # `$typed` values, in format 2 of keys and formats 3 and 4 of the outbox.
 #
 # Such a value is pydantic's JSON and names no class, so it can only be rebuilt by validating it.

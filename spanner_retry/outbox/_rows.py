@@ -11,10 +11,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from .._core.client.own_rows import COMMIT_TIMESTAMP
+from .._stored.old_formats import OLD_ORDERED_FORMATS
 from .._stored.tables import Column, Expiry, Index, Table
 
-# New messages are written in these two formats. Formats 1 to 4 are only read. They have the same
-# columns and fewer tags in their arguments, and the even ones have an order key.
+# The formats of a new message, without an order key and with one. Earlier ones are only read.
 PLAIN_FORMAT, ORDERED_FORMAT = 5, 6
 
 BY_TIME = Index(
@@ -147,7 +147,7 @@ class Entry(NamedTuple):
 
     @property
     def is_ordered(self) -> bool:
-        return self.format_version in (2, 4, ORDERED_FORMAT)
+        return self.format_version in (ORDERED_FORMAT, *OLD_ORDERED_FORMATS)
 
     @property
     def is_in_line(self) -> bool:
