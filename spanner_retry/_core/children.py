@@ -35,7 +35,7 @@ from typing import Any
 
 from . import guard
 from .context import AttemptContext, current
-from .runtime.callables import StandIn, printable
+from .runtime.callables import Lookalike, printable
 from .runtime.drivers import Driver
 from .runtime.patches import Installer, Patch
 from .state.attempt import Attempt, Stage, work_listeners
@@ -95,7 +95,7 @@ class Child:
         self.was_looked_at: Callable[[], bool] = lambda: False  # Whether its error was asked for.
         self.was_cancelled: Callable[[], bool] = lambda: False
         self._error: BaseException | None = None
-        self._has_ended: Callable[[], bool] = lambda: False
+        self.has_ended: Callable[[], bool] = lambda: False
         self._siblings: list[Child] = context.children
         self.site = stack.site()
         self.outermost: list[FrameType | None] = []  # The frames at the root of a task.
@@ -134,15 +134,12 @@ class Child:
 
     def started(self, has_ended: Callable[[], bool]) -> None:
         """Register this child with its attempt. `has_ended` tells when its work is over."""
-        self._has_ended = has_ended
+        self.has_ended = has_ended
         self._siblings.append(self)
-
-    def has_ended(self) -> bool:
-        return self._has_ended()
 
     def is_left_behind(self) -> bool:
         """Return whether this child has to end with the callback, and is still running."""
-        return self.must_end and not self._has_ended()
+        return self.must_end and not self.has_ended()
 
     def is_abandoned(self) -> bool:
         """Return whether this child or an ancestor was cancelled, and it has written nothing."""
@@ -153,7 +150,7 @@ class Child:
 
     def is_ending(self) -> bool:
         """Return whether this child has ended, or the callback has given up on it."""
-        return self._has_ended() or self.is_abandoned()
+        return self.has_ended() or self.is_abandoned()
 
     def needs_a_moment(self) -> bool:
         """Return whether a brief wait might let this child end."""
@@ -364,7 +361,7 @@ class _UnstartedCall(Child):
             )
 
 
-class MustBeAwaited(StandIn):
+class MustBeAwaited(Lookalike):
     """A wrapper of an `async def` that joins, which notices a call that is never awaited.
 
     To `inspect`, `pickle` and a class, it looks like the function. A wrapper that was itself an
@@ -372,16 +369,8 @@ class MustBeAwaited(StandIn):
     """
 
     def __init__(self, fn: Start, name: str) -> None:
-        functools.update_wrapper(self, fn)
-        self._fn = fn
+        super().__init__(fn)
         self._name = name
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._fn.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fn, name)
 
     def __get__(self, instance: object, _owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -303,7 +303,7 @@ class CommitHooks(Hooks):
                 self._failures.append(error)
                 telemetry.hook_failed(None, error)
         while self._has_pending():
-            with telemetry.hook(callables.name_of(self._pending[0])) as span:
+            with telemetry.span(f"after_commit {callables.name_of(self._pending[0])}") as span:
                 failure = await self._call(
                     self._pending.popleft, partial(telemetry.hook_failed, span)
                 )
@@ -337,7 +337,7 @@ class RollbackHooks(Hooks):
         attempt, telemetry = self._attempt, self._telemetry
         pending = attempt.rollback_hooks
         while pending:
-            with telemetry.rollback_hook(callables.name_of(pending[-1])) as span:
+            with telemetry.span(f"after_rollback {callables.name_of(pending[-1])}") as span:
                 failure = await self._call(
                     pending.pop, partial(telemetry.rollback_hook_failed, span)
                 )

@@ -158,7 +158,7 @@ class _Request:
             return False
         if watched.get() is not None:
             stack = watch.stack(backend)
-            writer = stack.user_of_the_cache(backend)
+            writer = stack.module_behind(["django.core.cache", "asgiref", backend])
             # A lock that was taken at once must be released at once, or a rerun would find it.
             is_direct = not watch.let_through.made.isdisjoint(self._keys)
             is_direct |= stack.is_plumbing() or stack.is_allowed(watch.allow_modules)

@@ -54,7 +54,9 @@ def _send_or_report(send: Callable[[], int], attempt: Attempt, telemetry: Teleme
     if attempt.was_declined and _ended_in_a_4xx(attempt):
         send()
     elif attempt.commit_state is not CommitState.COMMITTED:
-        telemetry.log_dropped_mail()
+        telemetry.warn(
+            "an email was dropped, since transaction %(transaction)s may not have committed"
+        )
 
 
 def _ended_in_a_4xx(attempt: Attempt) -> bool:

@@ -70,7 +70,7 @@ class Marker(AttemptParticipant):
             return
         sender, telemetry = self._sender, self._telemetry
         settler = _Settler(sender, self._commit_id, lambda: attempt.commit_limit, attempt)
-        with telemetry.settling() as span:
+        with telemetry.span("settle") as span:
             try:
                 timestamp = await resend_until_answered(
                     settler.read_or_fence, sender, lease, settler.limit, "settle"

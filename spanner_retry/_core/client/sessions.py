@@ -14,17 +14,10 @@ from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from google.api_core import exceptions as api
-from google.api_core.exceptions import (
-    DeadlineExceeded,
-    GoogleAPIError,
-    RetryError,
-    ServiceUnavailable,
-)
 
 from ..runtime.drivers import Driver, Job
 from ..runtime.interruptions import ignoring, raise_if_interruption
 from ..state import failures
-from ..state.failures import missing_table
 from .classes import classes, require_names
 from .sender import Rpc, Sender
 
@@ -92,10 +85,10 @@ class SessionLease:
                 await self._wait(self._checkout.wait, until)
                 self._checkout = None
                 return
-            except GoogleAPIError as error:
+            except api.GoogleAPIError as error:
                 raise_if_interruption(error)
                 # A RetryError means that the client resent for 30 s by itself, and gave up.
-                cause = error.cause if isinstance(error, RetryError) else error
+                cause = error.cause if isinstance(error, api.RetryError) else error
                 broken = failures.broken_credentials(cause, None)
                 if broken:
                     raise broken from cause
@@ -110,7 +103,7 @@ class SessionLease:
         schedule, since = self._schedule, self._schedule.now()
         while not await wait_for_job(min(SLOW, until - schedule.now())):
             if schedule.now() >= until:
-                silence = DeadlineExceeded("No Spanner session arrived")
+                silence = api.DeadlineExceeded("No Spanner session arrived")
                 self._sender.availability.saw_silence(silence, since)
                 raise schedule.exhausted("deadline")
             slow_checkouts(self._pool).check_credentials(self._sender, since)
@@ -169,7 +162,7 @@ class SlowCheckouts:
 
         The client hides their error behind 30 s of resends, so we send a probe of our own.
         """
-        broken = failures.broken_credentials(ServiceUnavailable(self._probe_failure), None)
+        broken = failures.broken_credentials(api.ServiceUnavailable(self._probe_failure), None)
         if broken is not None and self._answered_at >= since:
             raise broken
         probe, now = self._probe and self._probe(), sender.schedule.now()
@@ -185,7 +178,7 @@ class SlowCheckouts:
         with ignoring(Exception):
             try:
                 await rpc.send(sender.schedule.now() + _LONGEST_PROBE)
-            except ServiceUnavailable as error:
+            except api.ServiceUnavailable as error:
                 raise_if_interruption(error)
                 failure = str(error.message)
         self._probe_failure, self._answered_at = failure, sender.schedule.now()
@@ -215,7 +208,7 @@ async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender
         return await resend_until_answered(step, sender, lease, lambda: schedule.deadline, phase)
     except api.GoogleAPIError as error:
         raise_if_interruption(error)
-        missing = missing_table(error, sender.database.name)
+        missing = failures.missing_table(error, sender.database.name)
         if missing:
             raise missing from error
         raise
@@ -333,9 +326,8 @@ class Pool:
                 held.append(await call(manager.get_session, self._classes.read_write))
         except BaseException as error:
             # A FixedSizePool drops the session that it was checking when an RPC fails.
-            dropped_one = isinstance(self._pool, self._classes.fixed_size_pool) and isinstance(
-                error, GoogleAPIError
-            )
+            is_fixed = isinstance(self._pool, self._classes.fixed_size_pool)
+            dropped_one = is_fixed and isinstance(error, api.GoogleAPIError)
             if fills_vacancy or (dropped_one and not self._multiplexed):
                 vacancies.append(True)
             raise

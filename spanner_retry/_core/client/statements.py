@@ -11,7 +11,7 @@ from typing import Any
 from google.api_core import exceptions as api
 
 from ...errors import RetriesExhausted
-from ..runtime.drivers import Driver, Event
+from ..runtime.drivers import Event
 from ..runtime.interruptions import is_interruption, raise_if_interruption
 from ..state import failures, sql
 from ..state.attempt import Attempt
@@ -113,8 +113,8 @@ class StatementRpc:
         self.fruitless_sends = 0  # The sends since the statement last made progress.
         self.waiting_since = sender.schedule.now()
         self._rpc = rpc
-        self._attempt = attempt
-        self._sender = sender
+        self.attempt = attempt
+        self.sender = sender
         self._gate = gate
         self._token = token
         self._listeners = listeners
@@ -137,7 +137,7 @@ class StatementRpc:
     @property
     def _was_to_begin(self) -> bool:
         """Whether this request was chosen to begin the transaction, and has brought no id yet."""
-        return self._gate.opener is self.key and self._attempt.transaction_id is None
+        return self._gate.opener is self.key and self.attempt.transaction_id is None
 
     async def send(self) -> Any:
         """Send the request until it is answered, and return the reply or the open stream.
@@ -148,9 +148,9 @@ class StatementRpc:
             if not await self._join():
                 return None
             while True:
-                self._attempt.check_may_send()
+                self.attempt.check_may_send()
                 self.fruitless_sends += 1
-                self.waiting_since = self._sender.schedule.now()
+                self.waiting_since = self.sender.schedule.now()
                 try:
                     return await self.wait_for(self._rpc.send(self._limit_of_a_send()))
                 except api.GoogleAPICallError as error:
@@ -171,13 +171,13 @@ class StatementRpc:
 
     def began(self, transaction: Any) -> None:
         """Note a reply, whose `transaction` may name a newly begun transaction."""
-        self._sender.availability.saw_answer()
+        self.sender.availability.saw_answer()
         self._token.offer(transaction)
-        if self._attempt.transaction_id is None and transaction.id:
-            self._attempt.began(transaction.id)
+        if self.attempt.transaction_id is None and transaction.id:
+            self.attempt.began(transaction.id)
             self._gate.ended.set()
-            if not self._attempt.schedule.remaining:
-                self._attempt.check_may_send()
+            if not self.attempt.schedule.remaining:
+                self.attempt.check_may_send()
 
     def got_result(self, result: Any) -> None:
         """Note a result set, or a part of one."""
@@ -188,7 +188,7 @@ class StatementRpc:
     async def recover(self, error: api.GoogleAPICallError) -> None:
         """Sleep before a resend after `error`, or raise the error that the callback is to get."""
         raise_if_interruption(error)
-        attempt, sender, schedule = self._attempt, self._sender, self._sender.schedule
+        attempt, sender, schedule = self.attempt, self.sender, self.sender.schedule
         error = failures.broken_credentials(error, self.fruitless_sends) or error
         if failures.is_invalidated_begin(error) and self._was_to_begin:
             sender.availability.saw_refusal(error)
@@ -217,18 +217,18 @@ class StatementRpc:
 
     def abandon(self, error: BaseException) -> None:
         """Record that this request will not be sent again, and release any that wait for it."""
-        if not isinstance(error, Exception) and self._sender.schedule.remaining < _CLOCK_SLACK:
+        if not isinstance(error, Exception) and self.sender.schedule.remaining < _CLOCK_SLACK:
             silence = api.DeadlineExceeded("No reply came before the deadline")
-            self._sender.availability.saw_silence(silence, self.waiting_since)
+            self.sender.availability.saw_silence(silence, self.waiting_since)
         # Without the id, a later statement would begin a second transaction. And DML that
         # got no answer may or may not be part of this one.
         if self._was_to_begin or (self.writes and not failures.is_refusal(error)):
-            self._attempt.left_unresolved(self.phase, error)
+            self.attempt.left_unresolved(self.phase, error)
         elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
             # The client could mistake the error for a broken stream.
-            self._attempt.interrupt(error)
+            self.attempt.interrupt(error)
         if self._gate.opener is self.key:
-            self._attempt.beginning(False)
+            self.attempt.beginning(False)
             self._gate.ended.set()
 
     async def _join(self) -> bool:
@@ -240,12 +240,12 @@ class StatementRpc:
             return await self._gate.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
         if not selector.id and not await self._gate.take_turn(self.key):
-            selector.id = self._attempt.transaction_id
+            selector.id = self.attempt.transaction_id
         return True
 
     def _limit_of_a_send(self) -> float:
         """Return when to stop waiting for a reply. The reply with the id gets a little longer."""
-        attempt, schedule = self._attempt, self._sender.schedule
+        attempt, schedule = self.attempt, self.sender.schedule
         if self._was_to_begin and self._rpc.method != "begin_transaction":
             attempt.beginning(True)
             if attempt.is_beginning and self._until == schedule.deadline:
@@ -288,17 +288,11 @@ class Stream:
     # an interruption. So `cancel` must run no Python code. DML has none, and is left for `drain`.
     cancel: Callable[[], object]
 
-    def __init__(
-        self,
-        statement: StatementRpc,
-        attempt: Attempt,
-        driver: Driver,
-        unfinished: dict[int, Stream],
-    ) -> None:
+    def __init__(self, statement: StatementRpc, unfinished: dict[int, Stream]) -> None:
         self.statement = statement
         self.reading = False
-        self._attempt = attempt
-        self._driver = driver
+        self._attempt = statement.attempt
+        self._driver = statement.sender.driver
         self._unfinished = unfinished
         self._closers = [partial(unfinished.pop, id(statement.message), None)]
         self._chunks: Any = None

@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from google.api_core import exceptions as api
-from google.api_core.exceptions import GoogleAPICallError
 
 from ..runtime.drivers import Job
 from ..runtime.interruptions import ignoring, is_interruption, raise_if_interruption
@@ -72,9 +71,7 @@ class TransactionStub:
         stream = self.streams.get(id(request))  # The client resumes with the same message.
         if stream is None:
             statement = self._statement(method, request, metadata, timeout)
-            stream = self.streams[id(request)] = Stream(
-                statement, self._attempt, self._sender.driver, self.streams
-            )
+            stream = self.streams[id(request)] = Stream(statement, self.streams)
             self.opened.append(fields.table if method == "streaming_read" else fields.sql)
         return self._run_or_return_awaitable(stream.open())
 
@@ -258,7 +255,7 @@ class Commit:
             attempt.sending_commit(datetime.now(UTC))
             try:
                 self._reply = reply = await rpc.send(attempt.resend_limit)
-            except GoogleAPICallError as error:
+            except api.GoogleAPICallError as error:
                 raise_if_interruption(error)
                 await self._recover(error, rpc, sent)
                 continue
@@ -269,7 +266,7 @@ class Commit:
                 attempt.commit_succeeded(reply.commit_timestamp)
             return
 
-    async def _recover(self, error: GoogleAPICallError, rpc: Rpc, sent: float) -> None:
+    async def _recover(self, error: api.GoogleAPICallError, rpc: Rpc, sent: float) -> None:
         """Record the error of one send. Sleep before the next send, or raise if there is none."""
         attempt, sender = self._attempt, self._sender
         error = failures.broken_credentials(error, rpc.sends) or error
@@ -306,7 +303,7 @@ async def roll_back(rpc: Rpc, sender: Sender, limit: float) -> None:
         try:
             await rpc.send(limit)
             return
-        except GoogleAPICallError as error:
+        except api.GoogleAPICallError as error:
             raise_if_interruption(error)
             if not (
                 failures.is_transient(error)

@@ -12,6 +12,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
@@ -250,7 +251,7 @@ class _Nothing:
         yield from ()
 
 
-class _NoLock:
+class _NoLock(nullcontext[None]):
     """Replaces a transaction's lock, and never blocks.
 
     The client calls `acquire` for its first statement, and some releases keep the lock if that
@@ -262,18 +263,6 @@ class _NoLock:
         return _Nothing()
 
     def release(self) -> None:
-        pass
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    async def __aenter__(self) -> None:
-        pass
-
-    async def __aexit__(self, *_: object) -> None:
         pass
 
 

@@ -10,13 +10,12 @@ Audit hooks would need no wrappers, but they slow the whole process for good, an
 a connection that is already open.
 """
 
-from .stack import Frame, Stack, boundary, is_started_by_the_client
+from .stack import Stack, boundary, is_started_by_the_client
 from .targets import OTHER_TRANSACTION, add, install
 from .watch import LetThrough, Unwatched, Watch, allow_side_effects, check, side_effect, watched
 
 __all__ = [
     "OTHER_TRANSACTION",
-    "Frame",
     "LetThrough",
     "Stack",
     "Unwatched",

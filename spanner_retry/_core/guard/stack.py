@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -15,7 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The callback's part of the stack begins at one of these functions, in any of its tasks.
 _boundaries = {asyncio.Handle._run.__code__}
-_DJANGO_FILES = "django.core.files.storage.base", "django.db.models.fields.files"
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
 _CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
 _TASK_GROUPS = "asyncio.taskgroups"
@@ -41,6 +39,11 @@ class Frame(NamedTuple):
     def is_in(self, modules: Sequence[str]) -> bool:
         """Return whether the frame is in one of `modules`, or in a submodule of one."""
         return f"{self.module}.".startswith(tuple(f"{module}." for module in modules))
+
+
+# A framework may add a function here that names the pluggable backend behind an effect, if any. It
+# takes the frames, innermost first, and the index of the user's innermost frame.
+backend_finders: list[Callable[[Sequence[Frame], int], str | None]] = []
 
 
 def boundary(fn: F) -> F:
@@ -104,13 +107,11 @@ class Stack:
                 return self._is_users(frame)
         return True
 
-    def user_of_the_cache(self, backend: str) -> str:
-        """Name the module that has called Django's cache."""
+    def module_behind(self, layers: Sequence[str]) -> str:
+        """Name the module that made the call, skipping the modules in `layers`."""
         for frame in self.frames:
-            is_on_the_way = frame.is_in(["django.core.cache", "asgiref", backend])
-            if self._is_users(frame) or not (
-                is_on_the_way or _only_starts_work(f"{frame.module}.")
-            ):
+            is_on_the_way = frame.is_in(layers) or _only_starts_work(f"{frame.module}.")
+            if self._is_users(frame) or not is_on_the_way:
                 return frame.module
         return self._users_package
 
@@ -121,7 +122,7 @@ class Stack:
 
     def is_plumbing(self) -> bool:
         """Return whether the call comes from an import, logging, credentials or a finalizer."""
-        return any(map(is_plumbing, self._modules(), [f.function for f in self._frames]))
+        return any([is_plumbing(f"{each.module}.", each.function) for each in self._frames])
 
     def is_allowed(self, allow_modules: Sequence[str]) -> bool:
         """Return whether a harmless module, or one of `allow_modules`, made the call.
@@ -148,22 +149,17 @@ class Stack:
         return blamed.filename, blamed.lineno
 
     def module_to_allow(self) -> str | None:
-        """Name the Django storage, or else the user's helper module, that caused the effect.
+        """Name the framework's backend, or else the user's helper module, that caused the effect.
 
         It is never another library, since one client both looks up a rate and charges a card. Nor
         is it the callback's own module, which would allow all that the callback does.
         """
-        position = self._users_position()
-        for inner, outer in itertools.pairwise(self._frames):
-            if outer.is_in(_DJANGO_FILES) and not inner.is_in(_DJANGO_FILES):
-                return inner.module
-        if self._frames[position - 1].is_in(["django.core.files.storage"]):
-            return self._frames[position - 1].module
+        for find_backend in backend_finders:
+            backend = find_backend(self._frames, self._users_position())
+            if backend is not None:
+                return backend
         users = [frame.module for frame in self._frames if self._is_users(frame)]
         return users[0] if users and users[0] != users[-1] else None
-
-    def _modules(self) -> list[str]:
-        return [f"{frame.module}." for frame in self._frames]
 
     def _users_position(self) -> int:
         """Return the index of the user's innermost frame, or else of the outermost frame."""

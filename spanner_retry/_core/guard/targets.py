@@ -247,8 +247,6 @@ _installer = Installer(
         *(guarding(target, on_top=True) for target in ENTRY_POINTS),
         Patch("shutil", "", "rmtree", _sparing_temporary_trees),
     ],
-    [
-        *(Setup(module, _batches.install) for module in _BATCH_MODULES),
-    ],
+    [Setup(module, _batches.install) for module in _BATCH_MODULES],
 )
 install, add = _installer.install, _installer.add

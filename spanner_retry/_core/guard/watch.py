@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 from ...errors import SideEffectError, TransactionUsageError
-from ..runtime.callables import StandIn, name_of, printable
+from ..runtime.callables import Lookalike, name_of, printable
 from ..runtime.interruptions import raise_if_interruption
 from ..state.attempt import Attempt, Stage
 from ..telemetry.report import Telemetry
@@ -20,6 +20,7 @@ from .stack import Frame, Stack
 
 QUEUE_IT = "Queue it with after_commit(fn, ...)."
 _RECIPE = 'If the transaction needs its result, see "A card charge" in docs/guide/recipes.md.'
+_REPEATS = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
 _NOT_RERUN = (
     'Under side_effects="warn", a function that uses an ORM is not run again after an effect. '
     f"{QUEUE_IT} Or leave that function to the ORM's own transaction."
@@ -88,7 +89,7 @@ class Watch:
             self.telemetry.guard_hit(self.mode)
             if site not in _warned:
                 _warned.add(site)
-                self.telemetry.log_side_effect(what, printable(f"{site[0]}:{site[1]}"))
+                self.telemetry.warn(_REPEATS, what=what, site=printable(f"{site[0]}:{site[1]}"))
 
 
 watched: ContextVar[Watch | None] = ContextVar("spanner_retry.watched", default=None)
@@ -244,25 +245,16 @@ def wrap_function(
     return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
 
 
-class WrappedBuiltin(StandIn):
+class WrappedBuiltin(Lookalike):
     """A wrapper that checks each call of a module's function, such as `open`, from a callback.
 
     Like a builtin, it does not bind as a method, and pickles by name.
     """
 
     def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
-        functools.update_wrapper(self, fn)
-        self._fn = fn
+        super().__init__(fn)
         self._describe = describe
         self._module = module
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Tools such as pyfakefs look for functions to replace, and must find this one."""
-        return self._fn.__class__
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fn, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if watched.get() is not None:

@@ -41,6 +41,26 @@ class StandIn:
         return repr(self._fn)
 
 
+class Lookalike(StandIn):
+    """A stand-in that also has its function's class and attributes.
+
+    `inspect`, and tools such as pyfakefs that look for functions to replace, take it for one.
+    """
+
+    __call__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn)
+        self._fn = fn
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fn, name)
+
+
 def printable(text: str) -> str:
     """Escape a text, if it has a character that could break a log line."""
     return text if text.isprintable() else text.encode("unicode_escape").decode()

@@ -131,7 +131,7 @@ def _apply(patch: Patch, look: _LastLook) -> None:
 def _original(kind: Any, name: str) -> Any:
     """Find the class called `name` among `kind` and its bases.
 
-    A test tool, such as pytest-socket, may have put a subclass in the place of a class.
+    A test tool, such as pytest-socket, may have replaced a class by a subclass.
     """
     named = [base for base in getattr(kind, "__mro__", ()) if base.__name__ == name]
     return named[0] if named else kind

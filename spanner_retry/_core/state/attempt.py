@@ -31,7 +31,6 @@ from ...errors import TransactionUsageError
 from ..runtime.interruptions import is_interruption, related
 from . import commit_state, failures
 from .commit_state import CommitEvent, CommitState
-from .failures import missing_table
 from .schedule import Schedule
 
 E = TypeVar("E", bound=BaseException)
@@ -351,7 +350,7 @@ class Attempt:
         elif failures.lacked_credentials(error):
             self.fail(error)
         else:
-            missing = missing_table(error, self.database)
+            missing = failures.missing_table(error, self.database)
             if missing is not None:
                 self.fail(missing)
 

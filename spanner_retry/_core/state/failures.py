@@ -4,7 +4,6 @@ import re
 from typing import Any, NamedTuple
 
 from google.api_core import exceptions as api
-from google.api_core.exceptions import Aborted
 from google.rpc.error_details_pb2 import RetryInfo
 
 from ...errors import SpannerRetryError, TransactionUsageError
@@ -60,9 +59,8 @@ def is_cut_short(error: BaseException) -> bool:
 
 def is_invalidated_begin(error: BaseException) -> bool:
     """Return whether a later transaction on the session displaced one that was beginning."""
-    return isinstance(error, api.Cancelled) and "invalidated by a later transaction" in str(
-        error.message
-    )
+    text = "invalidated by a later transaction"
+    return isinstance(error, api.Cancelled) and text in str(error.message)
 
 
 def lacked_credentials(error: BaseException | None) -> bool:
@@ -189,7 +187,7 @@ class Abort(NamedTuple):
 
 def abort_of(error: BaseException | None) -> Abort | None:
     """Read an abort's kind, table and column from its message. Other errors give `None`."""
-    if not isinstance(error, Aborted):
+    if not isinstance(error, api.Aborted):
         return None
     text = str(error.message)
     match, locations = _KIND.search(text), _LOCATION.findall(text)

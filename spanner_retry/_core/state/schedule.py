@@ -13,7 +13,6 @@ from ...budget import RetryBudget
 from ...errors import RetriesExhausted, _Reason
 from ..runtime import checks
 from . import failures
-from .failures import abort_of
 
 _LONGEST = 30 * 86_400.0  # Times are capped, since gRPC and threading overflow on huge timeouts.
 _DRAWS = 10  # How often the backoff is asked for a delay that fits before the deadline.
@@ -100,7 +99,7 @@ class Schedule:
     def retry_delay(self, error: BaseException, attempt_duration: float) -> float:
         """Return the wait before the next attempt, or raise `RetriesExhausted`."""
         self.last_error = error
-        abort = abort_of(error)
+        abort = failures.abort_of(error)
         if abort and abort.table and not failures.is_forced_retry(error):
             location = abort.table, abort.column
             self._conflicts[location] = self._conflicts.pop(location, 0) + 1

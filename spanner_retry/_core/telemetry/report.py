@@ -11,7 +11,6 @@ from ...errors import RetriesExhausted
 from ..client import Observability
 from ..runtime.interruptions import raise_if_interruption
 from ..state import failures
-from ..state.failures import Abort, abort_of
 from ..state.outcome import Ending, Outcome
 from ..state.schedule import Schedule
 from . import logs, metrics
@@ -26,11 +25,6 @@ _KIND = "spanner_retry.abort.kind"
 _TABLE = "db.collection.name"
 _COLUMN = "spanner_retry.conflict.column"
 _DELAY = "spanner_retry.delay"
-_OUTCOMES = {
-    Ending.COMMITTED: "committed",
-    Ending.UNKNOWN: "unknown",
-    Ending.DUPLICATE: "duplicate",
-}
 _NO_SPAN = Span(None, "", {})
 
 
@@ -109,7 +103,7 @@ class Telemetry:
         """Trace and time a block in which the call waits for its turn at a hot row."""
         started = self._schedule.now()
         try:
-            with Span(self._tracer, "queue", {}):
+            with self.span("queue"):
                 yield
         finally:
             self.measure(lambda m: m.queue.record, self._schedule.now() - started)
@@ -168,8 +162,9 @@ class Telemetry:
         self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay, **about)
         return Span(self._tracer, "backoff", {**why, _DELAY: delay})
 
-    def settling(self) -> Span:
-        return Span(self._tracer, "settle", {})
+    def span(self, name: str) -> Span:
+        """Start a span for a step of this call, such as a hook."""
+        return Span(self._tracer, name, {})
 
     def settling_failed(self, span: Span, error: Exception) -> None:
         span.fail(error, with_message=self._shows_messages)
@@ -195,9 +190,6 @@ class Telemetry:
         """Note that the callback's error is an answer for its caller, and no failure."""
         self._decline = error
 
-    def hook(self, name: str) -> Span:
-        return Span(self._tracer, f"after_commit {name}", {})
-
     def hook_failed(self, span: Span | None, error: BaseException) -> None:
         (span or _NO_SPAN).fail(error, with_message=self._shows_messages)
         self.measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
@@ -205,9 +197,6 @@ class Telemetry:
     def log_hook_failure(self, error: Exception) -> None:
         message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
         self._log_failure(message, error)
-
-    def rollback_hook(self, name: str) -> Span:
-        return Span(self._tracer, f"after_rollback {name}", {})
 
     def rollback_hook_failed(self, span: Span, error: BaseException) -> None:
         span.fail(error, with_message=self._shows_messages)
@@ -219,17 +208,9 @@ class Telemetry:
     def guard_hit(self, mode: str) -> None:
         self.measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
 
-    def log_side_effect(self, what: str, site: str) -> None:
-        message = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
-        self._log(logging.WARNING, message, None, what=what, site=site)
-
-    def log_dropped_mail(self) -> None:
-        message = "an email was dropped, since transaction %(transaction)s may not have committed"
-        self._log(logging.WARNING, message, None)
-
-    def log_unsafe_rerun(self, problem: str, fix: str) -> None:
-        message = "%(problem)s; going on as the plain client would. %(fix)s"
-        self._log(logging.WARNING, message, None, problem=problem, fix=fix)
+    def warn(self, message: str, **fields: object) -> None:
+        """Log a warning about this call. `fields` fill in `message`."""
+        self._log(logging.WARNING, message, None, **fields)
 
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
@@ -243,8 +224,10 @@ class Telemetry:
         """Return the value of the `spanner_retry.outcome` attribute."""
         if self._is_read_only and outcome.ending is Ending.COMMITTED:
             return "read"
+        if outcome.ending is not Ending.NOT_COMMITTED:
+            return outcome.ending.value
         was_asked_for = outcome.error is None and outcome.retry_reason is None
-        return _OUTCOMES.get(outcome.ending, "rolled_back" if was_asked_for else "failed")
+        return "rolled_back" if was_asked_for else "failed"
 
     def _of_its_kind(self, instruments: metrics.Instruments) -> metrics.CallInstruments:
         """Choose the instruments for reads or for transactions, as fits this call."""
@@ -290,9 +273,9 @@ class Telemetry:
         )
 
 
-def _abort_of(cause: str, error: BaseException) -> Abort | None:
+def _abort_of(cause: str, error: BaseException) -> failures.Abort | None:
     """Describe an abort, unless the callback raised it and so chose its text."""
-    return abort_of(error) if cause == "aborted" else None
+    return failures.abort_of(error) if cause == "aborted" else None
 
 
 class SilentTelemetry(Telemetry):
