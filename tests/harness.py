@@ -55,7 +55,7 @@ NOTES = {
     "not committed": "was not committed",
     "unknown": "is unknown",
 }
-SLACK = 0.5  # For a busy machine. `call/test_time.py` checks the same bounds with no slack.
+SLACK = 0.5  # For a busy machine. `core/test_time.py` checks the same bounds with no slack.
 
 
 class Fixed:
@@ -133,7 +133,7 @@ def as_plain_function(callback):
 
 
 def decorated(bank, *args, **options):
-    """`@transactional`, over an `async def` or over its plain twin."""
+    """`@transactional`, over an `async def` or over its synchronous version."""
     return lambda f: transactional(*args, **options)(f if bank.is_async else as_plain_function(f))
 
 

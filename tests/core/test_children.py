@@ -132,7 +132,7 @@ def test_an_effect_in_a_thread_is_stopped(threads_bank, start, pool, peer):
     assert caught.value.filename == __file__
 
 
-def test_and_in_what_a_job_does_when_it_is_done(pool, peer):
+def test_an_effect_in_the_done_callback_of_a_job_is_stopped(pool, peer):
     def callback(txn):
         go = threading.Event()
         pool.submit(go.wait).add_done_callback(lambda _: peer.send())
@@ -145,7 +145,7 @@ def test_and_in_what_a_job_does_when_it_is_done(pool, peer):
 
 
 @LOOPS
-def test_and_in_run_in_executor(asyncio_bank, peer):
+def test_an_effect_in_run_in_executor_is_stopped(asyncio_bank, peer):
     with pytest.raises(SideEffectError):
         asyncio_bank.run(lambda txn: asyncio.get_running_loop().run_in_executor(None, peer.send))
     assert peer.received == []
@@ -160,7 +160,7 @@ def test_a_thread_that_is_left_running_is_refused_and_stopped(threads_bank, star
         start(lambda: (go.wait(), peer.send()), pool)
 
     try:
-        with pytest.raises(TransactionUsageError, match=r"test_branches.py:\d+ .* after_commit"):
+        with pytest.raises(TransactionUsageError, match=r"test_children.py:\d+ .* after_commit"):
             threads_bank.run(callback)
     finally:
         go.set()
@@ -189,7 +189,7 @@ TASKS = {
 
 @LOOPS
 @pytest.mark.parametrize("start", TASKS.values(), ids=TASKS)
-def test_and_so_is_a_task(asyncio_bank, start, peer):
+def test_a_task_that_is_left_running_is_refused_and_stopped(asyncio_bank, start, peer):
     async def callback(txn):
         await txn.execute_update(DEBIT)
         start(peer.send)
@@ -215,7 +215,7 @@ def test_what_an_aborted_attempt_left_running_is_stopped(threads_bank, peer):
     assert (peer.received, threads_bank.balances()["alice"]) == ([], 90)
 
 
-def test_under_warn_it_is_only_logged(peer, caplog):
+def test_under_warn_a_child_that_is_left_running_is_only_logged(peer, caplog):
     go = threading.Event()
     start = lambda txn: in_a_thread(lambda: (go.wait(), peer.send()))  # noqa: E731
     join = run_with_retry(FakeDatabase(), start, policy=RetryPolicy(side_effects="warn"))
@@ -246,7 +246,7 @@ def test_a_failure_that_no_one_took_is_refused(threads_bank, start, pool, work):
 
 @pytest.mark.parametrize("statement", [BAD_DML, "SELECT nonsense"])
 @pytest.mark.parametrize("how", ["at the statement", "at the result", "by looking"])
-def test_one_that_was_handled_is_not(bank, pool, statement, how):
+def test_a_childs_failure_that_was_handled_is_not_refused(bank, pool, statement, how):
     async def work(txn):
         with contextlib.suppress(*[api.InvalidArgument] * (how == "at the statement")):
             await rows(txn.execute_sql(statement))
@@ -362,7 +362,7 @@ def test_an_async_function_that_was_to_join_must_be_awaited(asyncio_bank):
     assert inspect.iscoroutinefunction(mock.create_autospec(Service)().credit)
 
 
-def test_and_is_still_a_coroutine_function():
+def test_an_async_function_that_joins_is_still_a_coroutine_function():
     fn = at_the_top_of_a_module
     assert inspect.iscoroutinefunction(fn) and str(inspect.signature(fn)) == "(amount: int)"
     assert asyncio.run(pickle.loads(pickle.dumps(fn))(7)) == 7
@@ -370,7 +370,7 @@ def test_and_is_still_a_coroutine_function():
 
 @LOOPS
 @pytest.mark.parametrize("wait_with", ["wait", "gather"])
-def test_a_job_of_the_loop_that_fails(asyncio_bank, wait_with):
+def test_a_failed_job_of_the_loop_is_refused_unless_its_error_was_taken(asyncio_bank, wait_with):
     async def callback(txn):
         job = asyncio.get_running_loop().run_in_executor(None, int, "x")
         if wait_with == "wait":
@@ -382,12 +382,12 @@ def test_a_job_of_the_loop_that_fails(asyncio_bank, wait_with):
         asyncio_bank.run(callback)
 
 
-def test_a_thread_that_exits_after_a_write(threads_bank):
+def test_a_thread_that_exits_after_a_write_is_refused(threads_bank):
     with pytest.raises(TransactionUsageError):
         threads_bank.run(lambda txn: in_a_thread(lambda: sys.exit(txn.execute_update(DEBIT)))())
 
 
-def test_beside_sentrys_own_wrappers():
+def test_children_are_followed_beside_sentrys_own_wrappers():
     script = """
 import asyncio, pytest, sentry_sdk, threading
 from sentry_sdk.integrations.asyncio import AsyncioIntegration
@@ -543,7 +543,7 @@ class TestATaskWithAContextOfItsOwn:
             asyncio_bank.run(callback)
         assert asyncio_bank.balances() == UNTOUCHED
 
-    def test_it_is_guarded_and_may_join_and_its_context_is_still_its_own(
+    def test_the_task_is_guarded_and_may_join_and_keeps_its_context(
         self, asyncio_bank, context, peer
     ):
         variable, bank = contextvars.ContextVar("variable"), asyncio_bank

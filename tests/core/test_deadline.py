@@ -38,7 +38,7 @@ def nowhere():
         yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
-def test_no_server_at_all(bank, sessions, spanner_emulator, nowhere):
+def test_the_deadline_holds_with_no_server_at_all(bank, sessions, spanner_emulator, nowhere):
     connect = spanner_emulator.connect_async if bank.is_async else spanner_emulator.connect
     bank.database = connect(bank.direct, via=nowhere)
 
@@ -157,7 +157,7 @@ def test_a_shorter_timeout_of_the_users_still_counts(bank, fault, timeout):
     assert bank.elapsed < 10
 
 
-def test_a_longer_timeout_of_the_users_does_not(bank):
+def test_a_longer_timeout_of_the_users_does_not_extend_the_deadline(bank):
     bank.faults.hang("dml")
     with pytest.raises(RetriesExhausted):
         bank.run(lambda txn: txn.execute_update(DEBIT, timeout=60), timeout_secs=0.5)

@@ -131,7 +131,7 @@ def test_concurrent_calls_never_see_each_others_hooks(bank):
     assert ran == ["winner"]
 
 
-def test_a_thread_started_by_the_callback_can_queue_one(threads_bank):
+def test_a_thread_started_by_the_callback_can_queue_a_hook(threads_bank):
     def callback(txn):
         thread = threading.Thread(target=threads_bank.note)
         thread.start()
@@ -141,7 +141,7 @@ def test_a_thread_started_by_the_callback_can_queue_one(threads_bank):
     assert threads_bank.receipts == [1]
 
 
-def test_current_attempt(bank):
+def test_current_attempt_describes_the_running_attempt(bank):
     bank.faults.abort()
     seen = []
 

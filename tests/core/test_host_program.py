@@ -88,7 +88,7 @@ def test_an_abort_does_not_bury_a_time_limit(bank, order, installed):
     assert (bank.attempts, bank.balances()) == ([1], UNTOUCHED)
 
 
-def test_nor_a_timeout_of_gevent(threads_bank):
+def test_an_abort_does_not_bury_a_timeout_of_gevent(threads_bank):
     threads_bank.faults.abort("dml")
 
     def callback(txn):
@@ -105,7 +105,7 @@ def test_nor_a_timeout_of_gevent(threads_bank):
 
 @pytest.mark.parametrize("parent", ["waits for the group", "is in its body", "awaits its task"])
 @pytest.mark.parametrize("order", ["limit, then abort", "abort, then limit", "a retry between"])
-def test_nor_a_timeout_around_a_task_group(asyncio_bank, parent, order):
+def test_an_abort_does_not_bury_a_timeout_around_a_task_group(asyncio_bank, parent, order):
     bank, timers = asyncio_bank, []
     bank.faults.abort("dml")
 
@@ -194,7 +194,7 @@ def test_a_time_limit_is_not_taken_for_the_error_that_it_looks_like(threads_bank
     assert said(limit) == (["committed"] if at == "commit" else [])
 
 
-def test_a_time_limit_during_rollback(threads_bank):
+def test_a_time_limit_during_rollback_reaches_the_caller(threads_bank):
     bank = threads_bank
     bank.faults.abort()
 
@@ -212,7 +212,7 @@ def test_a_time_limit_during_rollback(threads_bank):
 
 
 @pytest.mark.parametrize("applied", [True, False])
-def test_a_time_limit_during_a_commit_that_follows_an_abort(threads_bank, applied):
+def test_a_time_limit_during_a_commit_that_follows_an_abort_gets_a_note(threads_bank, applied):
     bank = threads_bank
 
     with time_limit(TimeLimit()) as expire, pytest.raises(TimeLimit) as caught:
@@ -397,7 +397,7 @@ def test_the_ending_of_an_inner_call_is_not_passed_off_as_the_outers(bank, other
     assert (bank.balances(), other.table("SELECT Id FROM Ledger")) == (UNTOUCHED, [["inner"]])
 
 
-def test_nor_is_the_note_of_an_inner_call(bank, other):
+def test_the_note_of_an_inner_call_is_not_passed_off_as_the_outers(bank, other):
     def inner(txn):
         txn.insert("Ledger", ["Id"], [["inner"]])
         after_commit(signal.raise_signal, signal.SIGALRM)

@@ -114,7 +114,7 @@ def test_all_reads_see_one_moment_even_if_opened_together(bank):
     assert read(bank, alices) == 7
 
 
-def test_stale_reads(bank):
+def test_a_read_honours_its_timestamp_or_staleness(bank):
     moment = pay_alice(bank, 1)
     time.sleep(0.5)
     pay_alice(bank, 2)
@@ -216,7 +216,7 @@ def test_staleness_is_only_for_reads_and_other_keywords_go_to_the_function(unit)
     assert read(unit, lambda snapshot, transaction_tag: transaction_tag, transaction_tag=2) == 2
 
 
-def test_joining(bank):
+def test_the_rules_for_joining_with_a_read(bank):
     def joining(fn, **options):
         return decorated(bank, bank.database, join=True, **options)(fn)
 
@@ -252,12 +252,12 @@ def test_a_callback_may_read_another_database(threads_bank, spanner_emulator):
     assert threads_bank.run(callback) == [[1]]
 
 
-def test_a_fake_database_serves_it(unit):
+def test_a_fake_database_serves_a_read(unit):
     assert read(unit, lambda snapshot, n: (snapshot, n), 1) == (unit.database.txn, 1)
 
 
 @pytest.mark.parametrize("kind", [mock.MagicMock, mock.AsyncMock])
-def test_a_mocks_snapshot_is_called_as_before(unit, kind):
+def test_a_read_calls_the_snapshot_of_a_mock(unit, kind):
     database = kind() if unit.is_async else mock.MagicMock()
     block = database.snapshot.return_value
     entered = (block.__aenter__ if unit.is_async else block.__enter__).return_value

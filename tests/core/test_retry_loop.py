@@ -290,7 +290,7 @@ def test_16_workers_on_one_row_lose_no_update_and_repeat_no_hook(bank):
 
 
 @pytest.mark.long
-def test_nor_do_they_under_the_emulators_own_fault_injection():
+def test_workers_lose_no_update_under_the_emulators_own_fault_injection():
     with Emulator("--enable_fault_injection") as emulator:
         database = emulator.create_database(DDL)
         run_with_retry(

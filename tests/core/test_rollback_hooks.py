@@ -39,7 +39,7 @@ async def debit(txn, *hooks, then=None):
         raise then
 
 
-def test_they_run_in_reverse_before_the_next_attempt_and_never_after_a_commit(bank):
+def test_rollback_hooks_run_in_reverse_before_a_retry_and_never_after_a_commit(bank):
     events = []
 
     async def callback(txn):
@@ -54,7 +54,7 @@ def test_they_run_in_reverse_before_the_next_attempt_and_never_after_a_commit(ba
 
 
 @pytest.mark.parametrize("error", [LookupError, KeyboardInterrupt])
-def test_they_run_after_the_rollback_with_the_guard_off(threads_bank, error):
+def test_rollback_hooks_run_after_the_rollback_with_the_guard_off(threads_bank, error):
     bank, seen = threads_bank, []
 
     def hook():
@@ -65,7 +65,7 @@ def test_they_run_after_the_rollback_with_the_guard_off(threads_bank, error):
     assert seen == [(1, 0)]
 
 
-def test_and_when_the_attempts_run_out_or_the_commit_is_refused(bank):
+def test_rollback_hooks_run_when_attempts_run_out_or_the_commit_is_refused(bank):
     hook = mock.Mock(return_value=None)
     bank.faults.abort(times=2)
     with pytest.raises(RetriesExhausted):
@@ -77,7 +77,7 @@ def test_and_when_the_attempts_run_out_or_the_commit_is_refused(bank):
 
 
 @pytest.mark.with_tables
-def test_a_commit_in_doubt_runs_them_only_once_it_is_fenced(bank):
+def test_a_commit_in_doubt_runs_rollback_hooks_only_once_it_is_fenced(bank):
     fences, policy = [], RetryPolicy(settle_commits=True)
 
     def hook():
@@ -95,7 +95,7 @@ def test_a_commit_in_doubt_runs_them_only_once_it_is_fenced(bank):
 
 
 @pytest.mark.parametrize("cause", [api.Aborted, LookupError])
-def test_one_that_raises_ends_the_call_and_the_others_still_run(bank, cause):
+def test_a_rollback_hook_that_raises_ends_the_call_and_the_others_still_run(bank, cause):
     first, second, other = KeyError(), api.Aborted("not ours"), mock.Mock(return_value=None)
     hooks = other, lambda: fail(second), lambda: fail(first)
     if cause is api.Aborted:
@@ -138,7 +138,7 @@ def test_an_interruption_wins_and_no_failure_goes_unseen(bank, caplog):
     assert "after_rollback hook of transaction debit raised KeyError" in caplog.text
 
 
-def test_an_async_one_runs_when_the_call_is_cancelled(asyncio_bank):
+def test_an_async_rollback_hook_runs_when_the_call_is_cancelled(asyncio_bank):
     ran = []
 
     async def hook():
@@ -170,7 +170,7 @@ def test_a_mock_that_runs_the_callback_twice_has_rolled_back_once(unit):
 
 
 @pytest.mark.parametrize("hook", [None, asyncio.sleep, lambda: (yield)])
-def test_what_cannot_run_is_refused_even_if_that_is_caught(hook):
+def test_a_rollback_hook_that_cannot_run_is_refused_even_if_that_is_caught(hook):
     def callback(txn):
         with contextlib.suppress(Exception):
             after_rollback(hook)

@@ -28,7 +28,7 @@ def test_a_time_limit_at_any_function_entry_of_a_read(bank):
     ["abort", "abort, then fail", "settled", "health probe", "read, lost session"],
 )
 @pytest.mark.long
-def test_ctrl_c_at_every_fifth(bank, path):
+def test_ctrl_c_at_every_fifth_function_entry(bank, path):
     """`make soak` tries them all."""
     points, problems = Sweep(bank, path, KeyboardInterrupt).run(itertools.count(step=5))
     assert problems == []

@@ -159,7 +159,7 @@ def request_without_id(request):
 
 
 @pytest.mark.parametrize("seed", mostly_long(range(20), every=10))
-def test_the_answers_are_the_same(spanner_emulator, spanner_database, seed):
+def test_the_model_answers_as_the_emulator_does(spanner_emulator, spanner_database, seed):
     database = spanner_emulator.connect(spanner_database)
     expected = run_to_end(Script(database.spanner_api, database.name, seed).run(100))
     api = Api(Network(Spanner(world := World(seed), [TABLE])))

@@ -72,7 +72,7 @@ async def waits(coroutine):
 
 
 @on_the_model(retry_infos=1)
-async def test_a_younger_one_waits_and_an_older_one_wounds(client):
+async def test_a_younger_transaction_waits_and_an_older_one_wounds(client):
     older, younger = await client.two_readers()
     blocked = await waits(client.write(younger, 1))
     await client.write(older, 2)

@@ -40,8 +40,8 @@ class World:
     def run(self, coroutine, *, multiplexed=True):
         """Until it ends, on a process of its own. Then all the others are ended too."""
         with contextlib.ExitStack() as stack:
-            seam = {"clock": lambda: self.now, "rng": self.rng, "utc_now": self._utc_now}
-            stack.enter_context(mock.patch.multiple(OVERRIDES, **seam))
+            overrides = {"clock": lambda: self.now, "rng": self.rng, "utc_now": self._utc_now}
+            stack.enter_context(mock.patch.multiple(OVERRIDES, **overrides))
             sessions = dict.fromkeys(_MULTIPLEXED, str(multiplexed))
             stack.enter_context(mock.patch.dict(os.environ, sessions))
             for module, name, make in PROCESS_WIDE:

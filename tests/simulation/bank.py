@@ -33,7 +33,10 @@ HOOKS = {  # By name, the options of `durable`.
 DELAYS = 0, 0.3, 7
 SHORT_RETENTION = 2
 _ADD = "UPDATE accounts SET balance = balance + @amount WHERE id = @id"
-_LOG = "INSERT INTO ledger (id, request, source, target, sum) VALUES (@id, @request, @source, @target, @sum)"
+_LOG = (
+    "INSERT INTO ledger (id, request, source, target, sum) "
+    "VALUES (@id, @request, @source, @target, @sum)"
+)
 _TYPES = {int: param_types.INT64, str: param_types.STRING, type(None): param_types.STRING}
 
 current_call = contextvars.ContextVar("current_call")

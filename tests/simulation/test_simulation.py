@@ -18,7 +18,7 @@ from .run import simulate
 
 
 @pytest.mark.parametrize("seed", mostly_long(range(12), every=4))
-def test_every_promise_holds(seed):
+def test_every_promise_holds_in_the_simulation(seed):
     violations = simulate(seed, calls=200).history.violations
     assert not violations, f"python -m tests.simulation --first {seed} --seeds 1 --calls 200"
 
@@ -37,7 +37,7 @@ def test_a_seed_repeats_itself_in_any_process():
 # Faults that are planted, to show that the simulation can fail.
 
 
-def a_twin_is_not_looked_for(patch):
+def a_duplicate_is_not_looked_for(patch):
     patch.delattr(keys._Keys, "attempt_declined")
 
 
@@ -109,7 +109,7 @@ def an_ordered_message_is_deleted_unread(patch):
 
 # Each with the rule that it breaks, and a seed that shows it. After a change, later ones are tried.
 PLANTED = [
-    (a_twin_is_not_looked_for, "A payment that had succeeded was said to have failed", 14),
+    (a_duplicate_is_not_looked_for, "A payment that had succeeded was said to have failed", 14),
     (the_last_statement_is_kept, "An error that no fault explains", 0),
     (the_marker_is_upserted, "It committed, and said that it had not", 37),
     (the_fence_is_skipped, "It committed, and said that it had not", 29),
@@ -122,7 +122,7 @@ PLANTED = [
 
 @pytest.mark.long
 @pytest.mark.parametrize(("plant", "rule", "first_seed"), PLANTED)
-def test_it_finds_a_planted_fault(monkeypatch, plant, rule, first_seed):
+def test_the_simulation_finds_a_planted_fault(monkeypatch, plant, rule, first_seed):
     plant(monkeypatch)
     seeds = range(first_seed, first_seed + 60)
     assert any(rule in simulate(seed, calls=300).history.violations for seed in seeds)

@@ -38,7 +38,7 @@ def test_broken_credentials_fail_soon_and_are_no_outage(bank, sessions, at):
     assert (monitor.state, bank.balances()) == (Health.NORMAL, UNTOUCHED)
 
 
-def test_an_error_that_we_do_not_know_gets_about_a_second(bank):
+def test_an_unknown_credential_error_gets_about_a_second(bank):
     bank.faults.fail("UNAVAILABLE", "dml", times=2, message=NO_TOKEN + "something odd")
     assert bank.run(bank.transfer) == "moved"
     bank.faults.fail("UNAVAILABLE", "dml", times=None, message=NO_TOKEN + "something odd")
@@ -62,7 +62,7 @@ def test_a_token_endpoint_that_is_briefly_down_is_waited_for(threads_bank, at):
     assert bank.run(bank.transfer) == "moved"
 
 
-def test_one_that_stays_down_leaves_no_commit_in_doubt(bank):
+def test_a_token_endpoint_that_stays_down_leaves_no_commit_in_doubt(bank):
     bank.faults.fail("UNAVAILABLE", "commit", times=None, message=UNREACHABLE)
     with pytest.raises(RetriesExhausted):
         bank.run(bank.transfer, timeout_secs=0.5)
@@ -75,7 +75,9 @@ class Revoked(servers.Http):
 
 @pytest.mark.parametrize("endpoint", ["refuses", "is down"])
 @pytest.mark.long
-def test_the_texts_are_those_of_the_real_libraries(threads_bank, endpoint):
+def test_the_credential_errors_that_we_match_are_those_of_the_real_libraries(
+    threads_bank, endpoint
+):
     """gRPC asks for credentials only on a secure channel, which the emulator cannot serve."""
     reply = json.dumps({"error": "invalid_grant", "error_description": "Bad Request"}).encode()
     with (

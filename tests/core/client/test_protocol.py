@@ -68,7 +68,7 @@ def test_a_resend_raises_the_attempt_number_of_its_request_id(bank, at):
     assert ids == [f"{request}.{int(first) + resends}" for resends in range(3)]
 
 
-def test_so_does_a_stream_that_resumes(bank):
+def test_a_resumed_stream_raises_the_attempt_number_of_its_request_id(bank):
     bank.faults.fail("UNAVAILABLE", "query")
     wire.stream_row_by_row(bank.faults, wire.once_at(1, "UNAVAILABLE"))
 
@@ -99,7 +99,7 @@ def test_an_invalidated_inline_begin_is_rerun_with_an_explicit_one(bank, session
 def test_every_private_name_that_the_adapter_uses_is_checked():
     used = {
         node.attr
-        for path in (ROOT / "spanner_retry/_client").glob("*.py")
+        for path in (ROOT / "spanner_retry/_core/client").glob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
         if ast.unparse(node.value) != "self"

@@ -66,7 +66,7 @@ def kept_alive(request):
 
 
 @pytest.mark.parametrize("library", ["requests", "httpx"])
-def test_http(threads_bank, web, kept_alive, library):
+def test_the_guard_stops_http(threads_bank, web, kept_alive, library):
     if library == "requests":
         client, options = requests.Session(), {"verify": web.ca_file}
         client.trust_env = False
@@ -88,7 +88,7 @@ on_both_loops = pytest.mark.parametrize(
 
 @on_both_loops
 @pytest.mark.parametrize("library", ["httpx", "aiohttp"])
-def test_async_http(asyncio_bank, web, kept_alive, library):
+def test_the_guard_stops_async_http(asyncio_bank, web, kept_alive, library):
     bank = asyncio_bank
 
     async def connect():
@@ -109,7 +109,7 @@ def test_async_http(asyncio_bank, web, kept_alive, library):
     assert len(web.received) == kept_alive + 1
 
 
-def test_smtplib(threads_bank, kept_alive):
+def test_the_guard_stops_smtplib(threads_bank, kept_alive):
     with servers.serve(servers.Smtp) as server:
         mail = smtplib.SMTP(local_hostname="localhost")
         if kept_alive:
@@ -121,7 +121,7 @@ def test_smtplib(threads_bank, kept_alive):
 
 
 @pytest.mark.parametrize("method", ["send", "sendall", "sendto", "sendmsg", "connect"])
-def test_a_raw_socket(bank, method):
+def test_the_guard_stops_a_raw_socket(bank, method):
     with (
         socket.socket(type=socket.SOCK_DGRAM) as peer,
         socket.socket(type=socket.SOCK_DGRAM) as raw,
@@ -152,7 +152,7 @@ FILE_EFFECTS = {
 
 
 @pytest.mark.parametrize("name", FILE_EFFECTS)
-def test_files_and_processes(bank, tmp_path, name):
+def test_the_guard_stops_files_and_processes(bank, tmp_path, name):
     effect, what = FILE_EFFECTS[name]
     (old := tmp_path / "old").write_text("kept")
 
@@ -162,11 +162,11 @@ def test_files_and_processes(bank, tmp_path, name):
 
 
 @on_both_loops
-def test_an_asyncio_subprocess(asyncio_bank):
+def test_the_guard_stops_an_asyncio_subprocess(asyncio_bank):
     stopped(asyncio_bank, lambda: asyncio.create_subprocess_exec(sys.executable, "-V"), "process")
 
 
-def test_another_grpc_client(bank):
+def test_the_guard_stops_another_grpc_client(bank):
     async def call():
         module = grpc.aio if bank.is_async else grpc
         await done(module.insecure_channel(server.host).unary_unary("/shop.Pay/Charge")(b""))
@@ -177,7 +177,7 @@ def test_another_grpc_client(bank):
     assert len(server.received) == 1
 
 
-def test_pubsub(threads_bank, monkeypatch):
+def test_the_guard_stops_pubsub(threads_bank, monkeypatch):
     reply = pubsub_v1.types.PublishResponse(message_ids=["1"])
     with servers.Grpc(type(reply).serialize(reply)) as server:
         monkeypatch.setenv("PUBSUB_EMULATOR_HOST", server.host)
@@ -187,7 +187,7 @@ def test_pubsub(threads_bank, monkeypatch):
     assert [b"stopped" in request for _, request in server.received] == [False]
 
 
-def test_a_batch(bank):
+def test_the_guard_stops_a_batch(bank):
     async def write():
         if bank.is_async:
             async with bank.database.batch() as batch:
@@ -238,12 +238,12 @@ def test_a_batch_that_an_attempt_makes_may_be_committed_by_its_hook(threads_bank
     assert Transaction.insert.__code__.co_name == "insert"  # The transaction's has no wrapper.
 
 
-def test_partitioned_dml(bank):
+def test_the_guard_stops_partitioned_dml(bank):
     stopped(bank, lambda: bank.database.execute_partitioned_dml(DEBIT), "partitioned DML")
 
 
 @pytest.mark.parametrize("start", [run_with_retry, lambda db, fn: db.run_in_transaction(fn)])
-def test_a_transaction_on_another_database(threads_bank, spanner_emulator, start):
+def test_the_guard_stops_a_transaction_on_another_database(threads_bank, spanner_emulator, start):
     other, ran = spanner_emulator.create_database(DDL), []
 
     def insert(txn):
@@ -275,7 +275,7 @@ def test_a_marked_function_names_itself_the_users_line_and_the_fix(bank):
     assert calls == [True]
 
 
-def test_a_marked_coroutine_in_a_task_of_the_callback(asyncio_bank):
+def test_the_guard_stops_a_marked_coroutine_in_a_task_of_the_callback(asyncio_bank):
     @side_effect
     async def charge():
         pytest.fail("charged")

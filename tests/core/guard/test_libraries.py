@@ -102,7 +102,9 @@ def test_metrics_are_let_through(bank, udp, library):
 
 @pytest.mark.parametrize("library", ["statsd", "datadog", "prometheus"])
 @pytest.mark.parametrize("timed_function", ["the user's", "another library's"])
-def test_but_not_what_they_call_back(unit, udp, web, library, timed_function):
+def test_an_effect_in_a_function_that_a_metrics_library_calls_is_stopped(
+    unit, udp, web, library, timed_function
+):
     if library == "prometheus":
         timer = prometheus_client.Summary("time", "", registry=None).time()
     else:
@@ -112,13 +114,13 @@ def test_but_not_what_they_call_back(unit, udp, web, library, timed_function):
     assert web.received == []
 
 
-def test_nor_a_gauges_function(unit, tmp_path):
+def test_an_effect_in_a_gauges_function_is_stopped(unit, tmp_path):
     gauge = prometheus_client.Gauge("size", "", registry=None)
     gauge.set_function(lambda: (tmp_path / "file").touch() or 1)
     stopped(unit, gauge.collect)
 
 
-def test_prometheus_in_a_cold_worker(tmp_path):
+def test_prometheus_may_create_its_files_in_a_cold_worker(tmp_path):
     in_a_fresh_process(
         """
         from prometheus_client import Counter
@@ -163,7 +165,7 @@ def test_sentry_reports_but_its_instrumentation_hides_nothing(web, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_standard_librarys_probing_in_a_cold_process():
+def test_the_standard_librarys_probing_is_let_through_in_a_cold_process():
     in_a_fresh_process(
         """
         import ctypes.util, platform, tempfile, uuid
@@ -175,7 +177,7 @@ def test_the_standard_librarys_probing_in_a_cold_process():
     )
 
 
-def test_temporary_files_that_have_no_name(unit, tmp_path):
+def test_temporary_files_that_have_no_name_are_let_through(unit, tmp_path):
     run(unit, lambda: tempfile.TemporaryFile(dir=tmp_path).close())
     with tempfile.SpooledTemporaryFile(1, dir=tmp_path) as spooled:
         run(unit, lambda: spooled.write(b"more than it holds in memory"))
@@ -231,7 +233,7 @@ def test_a_module_of_the_users_is_allowed_with_what_it_calls(unit, cache, myapp,
     stopped(unit, calls_back, allow_modules="myapp.cache")
 
 
-def test_it_never_allows_a_marked_function_or_a_spanner_write(bank, myapp):
+def test_a_marked_function_or_a_spanner_write_is_stopped_in_an_allowed_module(bank, myapp):
     async def batch():
         checkout = bank.database.batch()
         (await done(checkout.__aenter__() if bank.is_async else checkout.__enter__())).insert(
@@ -263,7 +265,7 @@ def test_the_blame_is_on_the_users_line_and_not_on_generated_code(unit, tmp_path
 # Test tools that use no socket
 
 
-def test_responses(unit, web):
+def test_a_request_is_stopped_under_responses(unit, web):
     with responses.RequestsMock() as mocked:
         mocked.post(web.url)
         stopped(unit, lambda: requests.post(web.url))
@@ -276,7 +278,7 @@ def test_responses(unit, web):
 
 
 @pytest.mark.parametrize("using", ["httpcore", "httpx"])
-def test_respx(unit, web, using):
+def test_a_request_is_stopped_under_respx(unit, web, using):
     client = (httpx.AsyncClient if unit.is_async else httpx.Client)()
     with respx.mock(using=using) as mocked:
         route = mocked.post(web.url)
@@ -285,7 +287,7 @@ def test_respx(unit, web, using):
     assert (route.call_count, web.received) == (1, [])
 
 
-def test_httpx_in_process(unit):
+def test_httpx_transports_that_stay_in_the_process_are_let_through(unit):
     def wsgi(environ, start_response):
         start_response("200 OK", [])
         return [b""]
@@ -318,7 +320,7 @@ def test_an_instrumentation_of_httpx_can_still_be_removed(unit, web, monkeypatch
 @pytest.mark.parametrize(
     ("driver", "library"), [("threads", "requests"), ("threads", "httpx"), ("asyncio", "aiohttp")]
 )
-def test_vcrpy(unit, web, tmp_path, library):
+def test_a_request_is_stopped_under_vcrpy(unit, web, tmp_path, library):
     async def post_async():
         async with aiohttp.ClientSession() as session, session.post(web.url):
             pass
@@ -331,14 +333,14 @@ def test_vcrpy(unit, web, tmp_path, library):
     assert len(web.received) == 1
 
 
-def test_smtplib_with_its_connection_mocked(unit):
+def test_smtplib_is_stopped_with_its_connection_mocked(unit):
     with mock.patch.multiple(smtplib.SMTP, connect=mock.DEFAULT, ehlo=mock.DEFAULT):
         mail = smtplib.SMTP(local_hostname="localhost")
         stopped(unit, lambda: mail.sendmail("a@example.test", "b@example.test", "Receipt"))
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_celery(unit, eager):
+def test_sending_a_celery_task_is_stopped(unit, eager):
     app = celery.Celery(broker="memory://", backend="cache+memory://", set_as_current=False)
     app.conf.task_always_eager, ran = eager, []
     app.conf.task_default_queue = own = uuid.uuid4().hex  # The broker is the whole process's.
@@ -363,7 +365,7 @@ def test_celery(unit, eager):
         assert (ran, queue.clear()) == ((["bob", "ann"], 0) if eager else ([], 2))
 
 
-def test_none_of_them_is_imported_and_the_fake_needs_no_extra():
+def test_no_guarded_library_is_imported_and_the_fake_needs_no_extra():
     code = """
 import sys
 sys.modules.update(dict.fromkeys(["pytest", "testcontainers"]))

@@ -49,7 +49,7 @@ def http():
         yield session
 
 
-def test_snapshot_reads(bank):
+def test_the_guard_spares_snapshot_reads(bank):
     async def read():
         if bank.is_async:
             async with bank.database.snapshot() as snapshot:
@@ -60,7 +60,7 @@ def test_snapshot_reads(bank):
     assert spared(bank, read) == [[100]]
 
 
-def test_credential_refresh_but_not_the_request_that_it_signs(threads_bank, http):
+def test_the_guard_spares_credential_refresh_but_not_the_request_that_it_signs(threads_bank, http):
     with servers.serve(servers.Http, reply=b'{"access_token": "fresh"}') as server:
         credentials = google.oauth2.credentials.Credentials(
             None, "refresh", token_uri=server.url, client_id="id", client_secret="secret"
@@ -76,7 +76,7 @@ def test_credential_refresh_but_not_the_request_that_it_signs(threads_bank, http
     assert len(server.received) == 1
 
 
-def test_a_login_to_spanner_omni(unit):
+def test_the_guard_spares_a_login_to_spanner_omni(unit):
     omni = pytest.importorskip("google.cloud.spanner_v1.omni.credentials")
     with servers.Grpc() as server:  # It is reached, and does not know how to log anyone in.
         credentials = omni.SpannerOmniCredentials(
@@ -94,7 +94,7 @@ def test_a_login_to_spanner_omni(unit):
     assert ["Login" in method for method, _ in server.received] == [True]
 
 
-def test_logging_with_rotation_and_syslog(bank, tmp_path):
+def test_the_guard_spares_logging_with_rotation_and_syslog(bank, tmp_path):
     logger = logging.Logger("app")
     with socket.socket(type=socket.SOCK_DGRAM) as syslog:
         syslog.bind(("127.0.0.1", 0))
@@ -107,13 +107,13 @@ def test_logging_with_rotation_and_syslog(bank, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["log", "log.1", "log.2"]
 
 
-def test_print_and_reading_files(bank, tmp_path, capsys):
+def test_the_guard_spares_print_and_reading_files(bank, tmp_path, capsys):
     (tmp_path / "rate").write_text("7")
     spared(bank, lambda: print((tmp_path / "rate").read_text()))
     assert capsys.readouterr().out == "7\n"
 
 
-def test_finalizers_of_unrelated_garbage(bank, tmp_path):
+def test_the_guard_spares_finalizers_of_unrelated_garbage(bank, tmp_path):
     garbage = [tempfile.TemporaryDirectory(dir=tmp_path)]
     garbage.append(garbage)  # So that only the collector frees it.
     gc.disable()
@@ -126,7 +126,7 @@ def test_finalizers_of_unrelated_garbage(bank, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-def test_a_lazy_import(bank, tmp_path, monkeypatch):
+def test_the_guard_spares_a_lazy_import(bank, tmp_path, monkeypatch):
     (tmp_path / "lazy_module.py").write_text("VALUE = 7")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
@@ -147,7 +147,7 @@ def test_a_transaction_run_during_an_import_is_still_guarded(threads_bank, tmp_p
         importlib.import_module("eager_module")
 
 
-def test_an_opentelemetry_exporter(bank, http):
+def test_the_guard_spares_an_opentelemetry_exporter(bank, http):
     with servers.serve(servers.Http) as collector:
         provider = TracerProvider(shutdown_on_exit=False)
         exporter = OTLPSpanExporter(collector.url, session=http)
@@ -156,7 +156,7 @@ def test_an_opentelemetry_exporter(bank, http):
     assert len(collector.received) == 1
 
 
-def test_the_event_loops_own_wake_ups(asyncio_bank):
+def test_the_guard_spares_the_event_loops_own_wake_ups(asyncio_bank):
     async def wake():
         loop = asyncio.get_running_loop()
         loop.call_soon_threadsafe(int)
@@ -165,7 +165,7 @@ def test_the_event_loops_own_wake_ups(asyncio_bank):
     assert spared(asyncio_bank, wake) == "woken"
 
 
-def test_other_threads_and_tasks(bank, tmp_path):
+def test_the_guard_spares_other_threads_and_tasks(bank, tmp_path):
     async def neighbour():
         await bank.until(lambda: bank.attempts)
         (tmp_path / "file").touch()
@@ -180,7 +180,7 @@ def test_other_threads_and_tasks(bank, tmp_path):
     assert bank.together(caller, neighbour) == [None, None]
 
 
-def test_hooks_allowed_blocks_and_off(bank, tmp_path):
+def test_the_guard_spares_hooks_allowed_blocks_and_off(bank, tmp_path):
     def callback(txn):
         after_commit((tmp_path / "hook").touch)
         with allow_side_effects():
@@ -222,7 +222,7 @@ def test_wrapped_functions_behave_as_before(threads_bank, tmp_path):
         threads_bank.run(lambda txn: open())  # noqa: SIM115
 
 
-def test_it_lives_beside_opentelemetrys_instrumentation(threads_bank, http):
+def test_the_guard_lives_beside_opentelemetrys_instrumentation(threads_bank, http):
     instrumentor = RequestsInstrumentor()
     instrumentor.instrument(tracer_provider=TracerProvider(shutdown_on_exit=False))
     try:
@@ -235,7 +235,7 @@ def test_it_lives_beside_opentelemetrys_instrumentation(threads_bank, http):
     assert len(server.received) == 1
 
 
-def test_it_leaves_a_wrapper_above_its_own_in_place(threads_bank, tmp_path, monkeypatch):
+def test_the_guard_leaves_a_wrapper_above_its_own_in_place(threads_bank, tmp_path, monkeypatch):
     threads_bank.run(lambda txn: None)
     ours = os.rename
 
@@ -249,7 +249,7 @@ def test_it_leaves_a_wrapper_above_its_own_in_place(threads_bank, tmp_path, monk
     assert os.rename is theirs
 
 
-def test_it_comes_back_when_a_patch_has_undone_it(threads_bank, tmp_path):
+def test_the_guard_comes_back_when_a_patch_has_undone_it(threads_bank, tmp_path):
     threads_bank.run(lambda txn: None)
     with mock.patch("os.rename", inspect.unwrap(os.rename)), pytest.raises(SideEffectError):
         threads_bank.run(lambda txn: os.rename(tmp_path / "a", tmp_path / "b"))

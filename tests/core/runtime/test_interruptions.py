@@ -54,11 +54,11 @@ def walks_the_stack(number, frame):
 
 
 @pytest.mark.parametrize("handler", [functools.partial(forgetful), walks_the_stack])
-def test_even_if_it_dropped_its_arguments(handler):
+def test_a_handler_that_dropped_its_arguments_still_raises_an_interruption(handler):
     assert raised_by(handler, keep_installed=True)
 
 
-def test_other_errors_are_not_even_inside_a_handler():
+def test_an_ordinary_error_is_no_interruption_even_inside_a_handler():
     verdicts = []
 
     def handler(number, frame):

@@ -15,7 +15,7 @@ REJECTED    IN_FLIGHT  REJECTED   REJECTED   REJECTED   IN_DOUBT   REJECTED
 """
 
 
-def test_each_event_in_each_state():
+def test_each_event_moves_each_commit_state_as_listed():
     events, *rows = [line.split() for line in TABLE.strip().splitlines()]
     assert rows == [
         [state.name, *[after(state, CommitEvent[event]).name for event in events]]

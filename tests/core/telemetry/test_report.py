@@ -179,7 +179,7 @@ def everything_goes_wrong(bank, secret="x"):
     return health
 
 
-def test_metrics(bank, backend):
+def test_each_metric_has_its_unit_and_its_values(bank, backend):
     _health = everything_goes_wrong(bank)
 
     assert {name: metric.unit for name, metric in backend.metrics().items()} == {
@@ -211,7 +211,7 @@ def test_tags_made_from_data_cannot_flood_the_metrics(threads_bank, backend):
     assert len(backend.points("transaction.duration")) == 201
 
 
-def test_logs(bank, backend, caplog):
+def test_each_event_is_logged_at_its_level(bank, backend, caplog):
     bank.run(bank.transfer)
     assert caplog.records == []
 

@@ -47,7 +47,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("suffix", ["", ", request_id = 1.9f.1.1.3.1", "\nretry_delay {}"])
 @pytest.mark.parametrize("text", SHAPES)
-def test_the_shapes_of_an_abort(text, suffix):
+def test_each_shape_of_abort_message_is_understood(text, suffix):
     assert abort_of(Aborted(text + suffix)) == SHAPES[text]
 
 
