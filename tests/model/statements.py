@@ -4,6 +4,7 @@ import re
 
 from google.api_core import exceptions as api
 
+from spanner_retry._api.overwrites import _COLUMNS as SCHEMA_QUERY
 from spanner_retry._core.client.own_rows import DIALECT_QUERY
 from spanner_retry._stored.tables import Column
 
@@ -24,7 +25,7 @@ async def run(server, txn, sql, params):
 
 class _Context:
     def __init__(self, server, txn, params, is_exclusive):
-        self.table, self.txn = server.table, txn
+        self.table, self.tables, self.txn = server.table, server.tables, txn
         self._params, self._is_exclusive = params.fields, is_exclusive
 
     def param(self, name, column):
@@ -41,6 +42,16 @@ async def _one(context):
 
 async def _dialect(context):
     return _TEXT, [["GOOGLE_STANDARD_SQL"]], None
+
+
+async def _schema(context):
+    """List each column with its schema, table, parent table, and position in the primary key."""
+    rows = [
+        ["", name, None, column, 1 if column == table.key_columns[0].name else None]
+        for name, table in context.tables.items()
+        for column in table.columns
+    ]
+    return _TEXT * 4 + _NUMBER, rows, None
 
 
 async def _select(context, column, name):
@@ -81,4 +92,5 @@ _KNOWN = {
     r"SELECT a\.(\w+) FROM (\w+) a, (\w+) b WHERE a\.id = @id AND b\.id = @other": _join,
     r"SELECT 1": _one,
     re.escape(DIALECT_QUERY): _dialect,
+    re.escape(SCHEMA_QUERY): _schema,
 }
