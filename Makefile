@@ -10,6 +10,7 @@ $(VENV)/.test: GROUP = test-django
 .PHONY: test test-oldest demo service traces bench soak lint format clean
 
 test: $(VENV)/.test
+	@$(BIN)/python .ci/need_emulator.py
 	$(BIN)/pytest -n $(WORKERS) -m 'not long' $(ARGS)
 
 # Django's backend does not accept the oldest client, so its extra is left out.
@@ -17,6 +18,7 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest EXTRAS=testing,fastapi,pydantic,sqlalchemy GROUP=test FLOORS=1
 
 demo: $(VENV)/.demo
+	@$(BIN)/python .ci/need_emulator.py
 	$(BIN)/python examples/demo.py
 
 service: $(VENV)/.service

@@ -8,7 +8,19 @@ from importlib.metadata import version
 
 from spanner_retry.testing import Emulator
 
-from . import exactly_once, hot_row, load, locks, model, orm, outbox, overhead, reading, report
+from . import (
+    costs,
+    exactly_once,
+    hot_row,
+    load,
+    locks,
+    model,
+    orm,
+    outbox,
+    overhead,
+    reading,
+    report,
+)
 
 PARTS = [
     "model",
@@ -22,6 +34,7 @@ PARTS = [
     "outbox",
     "order",
     "load",
+    "costs",
 ]
 
 
@@ -78,6 +91,8 @@ def main():
             outbox.run_ordered(emulator)
         if "load" in parts:
             load.run(emulator)
+        if "costs" in parts:
+            costs.run(emulator)
     print(f"\n{len(report.missed)} target(s) missed")
 
 

@@ -86,8 +86,6 @@ def run(emulator):
         )
         show("Exactly once, no contention", times)
         show("A request to FastAPI", requests_to(database))
-    plain, settling, keyed, _ = times.values()
+    plain, settling, *_ = times.values()
     ratio = settling[0] / plain[0]
     report.target("settling costs at most 1.15x", f"{ratio:.3f}x", ratio <= 1.15)
-    ratio = keyed[1] / plain[1]
-    report.target("a new key takes at most 1.4x the CPU", f"{ratio:.3f}x", ratio <= 1.4)

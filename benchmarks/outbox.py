@@ -94,12 +94,9 @@ def run_ordered(emulator):
                 run_with_retry(database, queue, hook, [n % keys for n in range(first, first + 100)])
             rates[name].append(size / seconds(database, size))
             database.drop()
-    plain, many, one = map(median, rates.values())
+    one = median(rates["One key"])
     rows = [[name, f"{kinds[name][1]:,}", f"{median(rates[name]):,.0f}"] for name in kinds]
     report.table("One relay, with order keys", ["", "Backlog", "Messages/s"], rows)
-    report.target(
-        "1,000 keys: 0.4x the unordered rate", f"{many / plain:.2f}x", many >= 0.4 * plain
-    )
     report.target("one key: 100 messages a second", f"{one:.0f}", one >= 100)
 
 

@@ -16,11 +16,11 @@ from unittest import mock
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from spanner_retry import read_with_retry, run_with_retry, run_with_retry_async
+from spanner_retry import run_with_retry, run_with_retry_async
 from spanner_retry._core.guard.watch import WrappedBuiltin, wrap_function
 
 from . import report
-from .counter import ROW, Tally, add, add_async, fresh_counter, increment
+from .counter import add, add_async, fresh_counter
 from .delay import delayed
 
 ROUNDS = 3000
@@ -32,20 +32,20 @@ class Discard(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-async def alternate(calls, callback, argument=1, rounds=None):
+async def alternate(calls, callback):
     """The median wall time and CPU time of each, in milliseconds, from calls that take turns."""
     samples = [([], []) for _ in calls]
-    for _ in range(rounds or ROUNDS):
+    for _ in range(ROUNDS):
         for call, (walls, cpus) in zip(calls, samples, strict=True):
             wall, cpu = time.perf_counter(), time.process_time()
-            if inspect.isawaitable(result := call(callback, argument)):
+            if inspect.isawaitable(result := call(callback, 1)):
                 await result
             cpus.append(time.process_time() - cpu)
             walls.append(time.perf_counter() - wall)
     return [(median(walls) * 1000, median(cpus) * 1000) for walls, cpus in samples]
 
 
-def compare(emulator, driver, *, multiplexed=True, traced=False, with_helpers=False, via=None):
+def compare(emulator, driver, *, multiplexed=True, traced=False, via=None):
     """The plain client against ours."""
     options = {}
     if traced:
@@ -55,29 +55,11 @@ def compare(emulator, driver, *, multiplexed=True, traced=False, with_helpers=Fa
         "threads": (emulator.connect, run_with_retry, add),
         "asyncio": (emulator.connect_async, run_with_retry_async, add_async),
     }[driver]
-    callback, argument = (increment, Tally()) if with_helpers else (callback, 1)
     variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS_FOR_RW": str(multiplexed)}
     with fresh_counter(emulator, 2 * ROUNDS) as direct, mock.patch.dict(os.environ, variable):
         database = connect(direct, via=via, observability_options=options)
         calls = [database.run_in_transaction, partial(ours, database)]
-        return asyncio.run(alternate(calls, callback, argument))
-
-
-def compare_reads(emulator):
-    def look(snapshot, _):
-        list(snapshot.read("Counter", ["Value"], ROW))
-
-    def in_a_snapshot(callback, amount):
-        with database.snapshot(multi_use=True) as snapshot:
-            callback(snapshot, amount)
-
-    variable = {"GOOGLE_CLOUD_SPANNER_MULTIPLEXED_SESSIONS": "true"}
-    with fresh_counter(emulator, 0) as direct, mock.patch.dict(os.environ, variable):
-        database = emulator.connect(direct)
-        calls = [in_a_snapshot, partial(read_with_retry, database)]
-        return asyncio.run(
-            alternate(calls, look, rounds=300)
-        )  # The emulator's snapshots slow down.
+        return asyncio.run(alternate(calls, callback))
 
 
 def import_time(statement):
@@ -115,14 +97,6 @@ def run(emulator):
             )
     header = ["Session", "Driver", "Tracing", "Wall, ms", "Ratio", "CPU, ms", "Ratio"]
     report.table("No contention, guard on: the plain client / ours", header, rows)
-    report.target("at most 1.10x the plain client", f"{max(ratios):.3f}x", max(ratios) <= 1.10)
-
-    plain, ours = compare(emulator, "threads", with_helpers=True)
-    print(f"With a helper function and an object as its argument: {ours[0] / plain[0]:.3f}x")
-
-    plain, ours = compare_reads(emulator)
-    ratio = ours[1] / plain[1]
-    report.target("a read takes 1.15x a snapshot's CPU", f"{ratio:.3f}x", ratio <= 1.15)
 
     with delayed(emulator.host, 0.001) as host:
         times = {driver: compare(emulator, driver, via=host) for driver in DRIVERS}

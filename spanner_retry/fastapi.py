@@ -10,7 +10,7 @@ import inspect
 import io
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from fastapi import BackgroundTasks, Depends, Header, HTTPException, Request, Response, params
 from fastapi.concurrency import run_in_threadpool
@@ -19,6 +19,7 @@ from fastapi.routing import serialize_response
 from fastapi.utils import is_body_allowed_for_status_code
 
 from ._api.decorator import Transactional, transactional_of
+from ._api.typed import EndpointOptions
 from ._core.runtime import checks
 from ._core.runtime.callables import class_names, is_coroutine_function, signature_of
 from ._core.runtime.drivers import run_to_end
@@ -39,7 +40,11 @@ _LARGEST_ON_THE_LOOP = 16 << 10  # A body of more bytes than this is parsed on a
 
 
 def idempotent(
-    database: Any, *, scope: Callable[..., Any], required: bool = True, **options: Any
+    database: Any,
+    *,
+    scope: Callable[..., Any],
+    required: bool = True,
+    **options: Unpack[EndpointOptions],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Run `endpoint(txn, ...)` as one transaction, and only once for each `Idempotency-Key`.
 

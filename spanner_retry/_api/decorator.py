@@ -18,10 +18,10 @@ from .._core.options import (
     READ_OPTIONS,
     RESERVED,
     Callback,
+    advice_on,
     contention_keys,
     parse,
     parse_for_a_read,
-    advice_on,
 )
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import ASYNCIO, THREADED

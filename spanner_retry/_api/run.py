@@ -1,10 +1,14 @@
 """The entry points, and putting a call together."""
 
+# When mypy compares overloads, it misjudges both a ParamSpec and a TypeVarTuple. It checks calls
+# rightly, as tests/api/typing_cases.py shows.
+# mypy: disable-error-code="overload-cannot-match, misc"
+
 from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Set
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, overload
 
 from .._core import client, guard, options
 from .._core.call import Call
@@ -86,7 +90,7 @@ def run_with_retry(
 def run_with_retry(
     database: Db, fn: Callable[..., R], /, *args: Any, transaction_tag: str, **kwargs: Any
 ) -> R: ...
-def run_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def run_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and again if Spanner aborts it.
 
     It replaces `database.run_in_transaction(fn, *args, **kwargs)`.
@@ -117,7 +121,7 @@ def run_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs: 
 
         run_with_retry(database, rename, "alice", "Alice")
     """
-    return cast(R, run_in_this_thread(prepare(THREADED, database, fn, args, kwargs)))
+    return run_in_this_thread(prepare(THREADED, database, fn, args, kwargs))
 
 
 @overload
@@ -169,9 +173,7 @@ async def run_with_retry_async(
     database: AsyncDb, fn: Callable[[Any, *Ts], V], /, *args: *Ts, **options: Unpack[WriteOptions]
 ) -> V: ...
 @runs_its_call
-async def run_with_retry_async(
-    database: AsyncDb, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+async def run_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Await `fn(txn, *args, **kwargs)` in a read-write transaction, and again if it is aborted.
 
     Args:
@@ -209,7 +211,7 @@ def read_with_retry(
 def read_with_retry(
     database: Db, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
 ) -> R: ...
-def read_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def read_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
 
     Args:
@@ -229,7 +231,7 @@ def read_with_retry(database: Db, fn: Callable[..., R], /, *args: Any, **kwargs:
 
         read_with_retry(database, total, exact_staleness=10)
     """
-    return cast(R, run_in_this_thread(_prepare_to_read(THREADED, database, fn, args, kwargs)))
+    return run_in_this_thread(_prepare_to_read(THREADED, database, fn, args, kwargs))
 
 
 @overload
@@ -259,9 +261,7 @@ async def read_with_retry_async(
     **kwargs: Any,
 ) -> R: ...
 @runs_its_call
-async def read_with_retry_async(
-    database: AsyncDb, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+async def read_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Await `fn(snapshot, *args, **kwargs)`, whose reads see one moment and take no locks.
 
     Args:

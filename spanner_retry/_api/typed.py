@@ -72,7 +72,6 @@ class KeyOptions(WriteOptions, total=False):
 class EndpointOptions(WriteOptions, total=False):
     """The options of `@idempotent`, whose key comes with the request."""
 
-    idempotency_fingerprint: Callable[..., object] | None
     idempotency_retention: Duration | None
 
 
@@ -82,3 +81,4 @@ class DecoratorOptions(EndpointOptions, ReadOptions, total=False):
     join: bool
     read_only: bool
     idempotency_key: Callable[..., Key] | None
+    idempotency_fingerprint: Callable[..., object] | None

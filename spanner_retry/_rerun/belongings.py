@@ -43,6 +43,9 @@ class Belongings:
     def holds(self, value: object) -> bool:
         return self._memory is not None and self._memory.holds(value)
 
+    def not_held(self, values: list[Any]) -> list[Any]:
+        return values if self._memory is None else [v for v in values if not self.holds(v)]
+
     def note_what_was_given(self) -> None:
         """Note the objects that a quick look at the function and its arguments finds."""
         roots = [self._callback.given, *self._callback.arguments(), *current_requests()]

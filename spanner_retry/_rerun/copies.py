@@ -5,8 +5,10 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 """
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._core.children import Child
@@ -77,12 +79,14 @@ class Copies(Listener):
         self.before: dict[int, Any] = {}  # By id, as are all the others.
         self.paths: dict[int, Path] = {}  # To the roots through which `add_all` found each.
         self.looks_around_waits = True
-        self._after: dict[int, Any] = {}
+        self._after: list[list[Any]] | None = None  # In the order of the groups.
         self._groups: list[tuple[Keeper, list[Any]]] = []
+        self._before: list[list[Any]] = []
         self._room = MOST_OBJECTS
         self._children = children
         self._ended_children = 0
         self._watched: list[tuple[Keeper, Any]] = []
+        self._copiers: list[Callable[[], Any]] = []  # One for each that is watched.
         self._as_the_wait_began: list[Any] | None = None
         self._waits: list[tuple[list[Any], list[Any]]] = []
         self._by_others: dict[int, Difference] = {}
@@ -92,11 +96,10 @@ class Copies(Listener):
         keeper = keeper_of(kind)
         if keeper is None:
             return
-        values = list({id(each): each for each in values if id(each) not in self.before}.values())
+        new = dict(zip(map(id, values), values, strict=True))
         if is_limited and container_base(kind):
-            self._add(LENGTH, [each for each in values if size_of(each) > MOST_OBJECTS])
-            values = [each for each in values if id(each) not in self.before]
-        self._add(keeper, values)
+            self._add(LENGTH, {k: v for k, v in new.items() if size_of(v) > MOST_OBJECTS})
+        self._add(keeper, new)
 
     def add_all(
         self, path: Path, roots: list[Any], is_opened: Callable[[Any], Any] = id
@@ -106,19 +109,14 @@ class Copies(Listener):
         `is_opened` is asked of each object whether to look at it.
         """
         level, opened = roots, set[int]()
-        while level:
+        while level and len(opened) < MOST_OBJECTS:
             inner: list[Any] = []
             for kind, values in by_class(level, is_looked_into).items():
-                for each in values:
-                    is_new = id(each) not in self.before
-                    if id(each) in opened or (is_new and self._room <= 0) or not is_opened(each):
-                        continue
-                    opened.add(id(each))
-                    self.add(kind, [each], is_limited=True)
-                    held = self._held_by(each)
-                    self._room -= is_new * (1 + len(held) // _ITEMS_LIKE_AN_OBJECT)
-                    inner += held
-            level = inner if len(opened) < MOST_OBJECTS else []
+                values = self._fitting(filter(is_opened, values), kind, opened)
+                self.add(kind, values, is_limited=True)
+                if len(opened) < MOST_OBJECTS:
+                    inner += itertools.chain.from_iterable(map(self._held_by, values))
+            level = inner
         self.paths |= dict.fromkeys(opened, path)
         return opened
 
@@ -147,7 +145,7 @@ class Copies(Listener):
 
     def differences(self) -> dict[int, Difference]:
         """Find every change that was made while the callback ran, by any thread."""
-        return self._compare(self.before, self._after or self._copy_everything())
+        return self._compare(self._before, self._after or self._copy_everything())
 
     def changed_by_others(self) -> dict[int, Difference]:
         """Find the changes that were made during the callback's waits or after its end."""
@@ -157,11 +155,34 @@ class Copies(Listener):
             self._note_anothers(difference)
         return self._by_others
 
-    def _add(self, keeper: Keeper, values: list[Any]) -> None:
-        if values:
-            self._groups.append((keeper, values))
-            self.before.update(zip(map(id, values), map(keeper.copy, values), strict=True))
-            self._watched += [(keeper, v) for v in values[: _MOST_IN_WAITS - len(self._watched)]]
+    def _fitting(self, values: Iterable[Any], kind: type, opened: set[int]) -> list[Any]:
+        """Choose the values to open: those with a copy, and as many more as there is room for."""
+        found = {id(each): each for each in values if id(each) not in opened}
+        is_a_container = container_base(kind)
+        for key in [key for key in found if key not in self.before]:
+            if self._room <= 0:
+                del found[key]
+            size = size_of(found.get(key)) if is_a_container else 0
+            self._room -= 1 + (size if size <= MOST_OBJECTS else SAMPLE) // _ITEMS_LIKE_AN_OBJECT
+        opened.update(found)
+        return list(found.values())
+
+    def _add(self, keeper: Keeper, by_id: dict[int, Any]) -> None:
+        for key in by_id.keys() & self.before.keys():
+            del by_id[key]
+        if not by_id:
+            return
+        values = list(by_id.values())
+        states = list(map(keeper.copy, values))
+        self._groups.append((keeper, values))
+        self._before.append(states)
+        self.before.update(zip(by_id, states, strict=True))
+        for value in values[: _MOST_IN_WAITS - len(self._watched)]:
+            self._watched.append((keeper, value))
+            copy = (
+                partial(_copy_unless_long, keeper) if container_base(type(value)) else keeper.copy
+            )
+            self._copiers.append(partial(copy, value))
 
     def _held_by(self, value: Any) -> list[Any]:
         """List what an object held as the attempt began. Of a long one, that is a sample."""
@@ -170,25 +191,19 @@ class Copies(Listener):
             return list(state.values()) if isinstance(state, dict) else state
         return items_of(value, SAMPLE) if container_base(type(value)) else []
 
-    def _copy_everything(self) -> dict[int, Any]:
-        states: dict[int, Any] = {}
-        for keeper, values in self._groups:
-            states.update(zip(map(id, values), map(keeper.copy, values), strict=True))
-        return states
+    def _copy_everything(self) -> list[list[Any]]:
+        return [list(map(keeper.copy, values)) for keeper, values in self._groups]
 
     def _copy_the_watched(self) -> list[Any]:
-        return [
-            (keeper if size_of(value) <= _LONGEST_IN_WAITS else LENGTH).copy(value)
-            for keeper, value in self._watched
-        ]
+        return list(map(operator.call, self._copiers))
 
-    def _compare(self, old: dict[int, Any], new: dict[int, Any]) -> dict[int, Difference]:
+    def _compare(self, olds: list[list[Any]], news: list[list[Any]]) -> dict[int, Difference]:
         found = {}
-        for keeper, values in self._groups:
-            for value, key in zip(values, map(id, values), strict=True):
-                parts = changed_parts(old[key], new[key])
+        for (keeper, values), *states in zip(self._groups, olds, news, strict=False):
+            for value, old, new in zip(values, *states, strict=True):
+                parts = changed_parts(old, new)
                 if parts:
-                    found[key] = Difference(value, keeper, old[key], new[key], parts)
+                    found[id(value)] = Difference(value, keeper, old, new, parts)
         return found
 
     def _compare_waits(self) -> None:
@@ -203,9 +218,16 @@ class Copies(Listener):
         known.parts.update(difference.parts)
 
 
+def _copy_unless_long(keeper: Keeper, container: Any) -> Any:
+    return (keeper if size_of(container) <= _LONGEST_IN_WAITS else LENGTH).copy(container)
+
+
 def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
     """Group the values by class, and leave out the classes that are not wanted."""
-    kinds = set(filter(is_wanted, set(map(type, values))))
+    present = set(map(type, values))
+    kinds = set(filter(is_wanted, present))
+    if len(present) == 1:
+        return dict.fromkeys(kinds, values)
     groups = defaultdict(list)
     for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):
         groups[type(each)].append(each)

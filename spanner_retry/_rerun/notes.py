@@ -54,7 +54,7 @@ class Notes:
     survey: Survey
     objects: Objects
     copies: Copies
-    is_a_frameworks: Callable[[object], bool]  # Such an object goes back with its request.
+    without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
     rules: list[Rule] = field(default_factory=list)
     # The ids of what code that we do not read may get. That is the function's own data if the
     # code may be the user's, its records if it is a library's, and also any shared list.
@@ -110,7 +110,9 @@ class Notes:
         path = change.path
         values = objects.at(path)
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
-        if owners and self.is_a_frameworks(owners[0]):  # An ORM's collection goes back with it.
+        if owners and not self.without_a_frameworks(
+            owners[:1]
+        ):  # An ORM puts back its collections.
             values = [each for each in values if type(each) is container_base(type(each))]
         self._add_rules(change, values, objects)
         for length, step in enumerate(path.steps):
@@ -127,7 +129,7 @@ class Notes:
         is_an_attribute = type(step) is Attribute
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
         for kind, alike in by_class(values, lambda _: True).items():
-            alike = [each for each in alike if not self.is_a_frameworks(each)]
+            alike = self.without_a_frameworks(alike)
             if not is_an_attribute and keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in fields_of(each).values()]
                 self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)

@@ -128,7 +128,9 @@ class Reruns(Participant):
                     callback.kwargs,
                 )
                 survey = Survey() if reader is None else read(reader, objects)
-                self._take_notes(Notes(survey, objects, copies, self._belongings.holds), is_first)
+                self._take_notes(
+                    Notes(survey, objects, copies, self._belongings.not_held), is_first
+                )
                 break
         if copies.before:
             context.transaction.add_listener(copies)
@@ -231,7 +233,9 @@ class Reruns(Participant):
         if context.options.policy.side_effects != "warn" or self._is_through_an_orm:
             context.attempt.misuse(*refusal.args).__cause__ = cause
             return
-        context.telemetry.log_unsafe_rerun(*refusal.args)
+        problem, fix = refusal.args
+        message = "%(problem)s; going on as the plain client would. %(fix)s"
+        context.telemetry.warn(message, problem=problem, fix=fix)
         self._has_stopped_undoing = True
         if self._notes is not None:
             self._checks.give_back(self._notes.copies)

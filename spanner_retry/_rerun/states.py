@@ -15,7 +15,7 @@ from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from .._core.runtime.callables import cached_by_class, class_names
-from .._core.runtime.interruptions import ignoring
+from .._core.runtime.interruptions import ignoring, raise_if_interruption
 from .._core.runtime.objects import (
     MISSING,
     SCALARS,
@@ -23,6 +23,7 @@ from .._core.runtime.objects import (
     fields_of,
     has_a_namespace,
     inner_namespaces,
+    member_of,
     namespace_of,
     slots_of,
 )
@@ -32,6 +33,7 @@ EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a
 
 _MUTATORS = "__setitem__", "__delitem__", "append", "add", "pop"
 _FIELDS_SET = "__pydantic_fields_set__"
+_SLOTS_OF_A_MODEL = _FIELDS_SET, "__pydantic_private__", "__pydantic_extra__"
 
 
 class Keeper(NamedTuple):
@@ -114,6 +116,7 @@ def _restore_items(container: Any, state: Any, keys: Parts) -> None:
 class _Fields(dict[str, Any]):
     """The attributes of an object that keeps some in inner dicts, as a pydantic model does."""
 
+    __slots__ = ("were_set",)
     were_set: set[str]
 
 
@@ -123,6 +126,24 @@ def _copy_inner_fields_too(value: object) -> _Fields:
         fields.update(namespace)
     fields.were_set = set(fields_of(value).get(_FIELDS_SET, ()))
     return fields
+
+
+def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
+    """Return what copies a pydantic model of one class. A callback may change thousands."""
+    get_namespace = member_of(kind, "__dict__").__get__
+    get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
+
+    def copy(model: object) -> _Fields:
+        try:
+            if not (get_private(model) or get_extra(model)):
+                fields = _Fields(get_namespace(model))
+                fields.were_set = get_set(model).copy()
+                return fields
+        except AttributeError as error:  # It is still being built.
+            raise_if_interruption(error)
+        return _copy_inner_fields_too(model)
+
+    return copy
 
 
 def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
@@ -193,6 +214,8 @@ def keeper_of(kind: type) -> Keeper | None:
         owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
         is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
         return ITEMS if is_plain else ITEMS._replace(restore=None)
+    if _FIELDS_SET in slots_of(kind) and has_a_namespace(kind):
+        return Keeper(_copier_of_models(kind), _restore_fields)
     if not {"pydantic.BaseModel", "starlette.State"}.isdisjoint(class_names(kind)):
         return Keeper(_copy_inner_fields_too, _restore_fields)
     return Keeper(fields_of, _restore_fields) if has_a_namespace(kind) or slots_of(kind) else None

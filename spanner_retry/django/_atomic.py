@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+from types import FunctionType
+from typing import Any, NoReturn, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.conf import settings
@@ -14,14 +15,12 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from .._api.decorator import Transactional, transactional_of
 from .._api.run import check_callback
+from .._api.typed import DecoratorOptions, P, R
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import THREADED
 from .._core.runtime.objects import DROPPED_PARAMETER
 from .._core.runtime.patches import wrap_once
 from ..errors import TransactionUsageError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # This attribute lists the aliases on which a view has our `@atomic`. Django's decorators and
 # `as_view()` copy it to their wrappers.
@@ -72,7 +71,11 @@ class Atomic:
 def atomic(using: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
 def atomic(
-    using: str | None = None, *, savepoint: bool = True, durable: bool = False, **options: Any
+    using: str | None = None,
+    *,
+    savepoint: bool = True,
+    durable: bool = False,
+    **options: Unpack[DecoratorOptions],
 ) -> Atomic: ...
 def atomic(
     using: Any = None, *, savepoint: bool = True, durable: bool = False, **options: Any
@@ -195,12 +198,14 @@ def with_our_atomic(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
         alias = _alias.get()
         is_exempt = alias in getattr(view, "_non_atomic_requests", ())
         if alias is not None and not is_exempt and not iscoroutinefunction(view):
-            view = _under_atomic(view, alias)
+            wrap = _under_atomic if type(view) is FunctionType else _under_atomic.__wrapped__
+            view = wrap(view, alias)
         return make_view_atomic(handler, view)
 
     return wrapper
 
 
+@functools.lru_cache(maxsize=1024)  # Django asks on every request. Only a function is a safe key.
 def _under_atomic(view: View, alias: str) -> View:
     """Wrap a view in our `atomic`, unless the method for the request has one of its own."""
 
@@ -212,6 +217,7 @@ def _under_atomic(view: View, alias: str) -> View:
     if view_class is not None:
         # Telemetry shows this name, and Django names every class-based view `view`.
         callback.__qualname__ = view_class.__name__
+    wrapped_in = functools.cache(lambda around: around(alias)(callback))
 
     @functools.wraps(view)
     def run(request: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -220,7 +226,7 @@ def _under_atomic(view: View, alias: str) -> View:
             return view(request, *args, **kwargs)
         module = getattr(_class_of(inner) or inner, "__module__", "")
         around = transaction.atomic if f"{module}.".startswith(_exempt_packages()) else atomic
-        return around(alias)(callback)(request, *args, **kwargs)
+        return wrapped_in(around)(request, *args, **kwargs)
 
     vars(run)["_non_atomic_requests"] = {alias}
     return run

@@ -7,7 +7,7 @@ is serving the request, and the other hands us the response that was made of an 
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, Unpack, cast
 
 from asgiref.sync import SyncToAsync, async_to_sync, iscoroutinefunction
 from django.core.handlers.base import BaseHandler
@@ -16,6 +16,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from .._api.decorator import Transactional
+from .._api.typed import EndpointOptions
 from .._core.runtime import checks
 from .._core.runtime.callables import class_names, package_of
 from .._core.runtime.drivers import run_to_end
@@ -42,7 +43,9 @@ def idempotent(
     scope: Callable[[Any], object],
     using: str | None = None,
     required: bool = True,
-    **options: Any,
+    savepoint: bool = True,
+    durable: bool = False,
+    **options: Unpack[EndpointOptions],
 ) -> Callable[[F], F]:
     """Run a view as one transaction, and only once for each `Idempotency-Key`.
 
@@ -53,6 +56,8 @@ def idempotent(
             `UUID`. Each scope has keys of its own.
         using: The alias of the database.
         required: If false, a request with no key runs as a plain transaction, and gets no 400.
+        savepoint: Has no effect, since the view never joins a call.
+        durable: Has no effect either.
         options: Those of `@atomic`.
 
     Raises:
@@ -71,9 +76,7 @@ def idempotent(
     checks.instance("required", required, bool)
     retention = http.retention_in(options)
     alias = DEFAULT_DB_ALIAS if using is None else using
-    for name in "savepoint", "durable":  # The view never joins a call, so these do nothing.
-        options.pop(name, None)
-    atomic = Atomic(alias, options)
+    atomic = Atomic(alias, dict(options))
     wrap_once(BaseHandler, "make_view_atomic", with_our_atomic)
     wrap_once(BaseHandler, "process_exception_by_middleware", _storing_a_decline)
 

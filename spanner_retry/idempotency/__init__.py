@@ -8,6 +8,10 @@ For the first, that row holds a key, a fingerprint of the request and the result
 the second, it is a marker with a random id (`_settling.py`). The endpoints are built on keys.
 """
 
+# When mypy compares overloads, it misjudges both a ParamSpec and a TypeVarTuple. It checks calls
+# rightly, as tests/api/typing_cases.py shows.
+# mypy: disable-error-code="overload-cannot-match, misc"
+
 from __future__ import annotations
 
 import functools
@@ -52,7 +56,7 @@ def run_once(
 def run_once(
     database: Db, key: Key, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
 ) -> R: ...
-def run_once(database: Db, key: Key, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+def run_once(database: Db, key: Key, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run `fn` as `run_with_retry` does, or return the result of an earlier call with this key.
 
     Args:
@@ -72,7 +76,7 @@ def run_once(database: Db, key: Key, fn: Callable[..., R], /, *args: Any, **kwar
     Example:
         receipt = run_once(database, request_id, pay, "alice", 10)
     """
-    return cast(R, run_in_this_thread(_prepare(THREADED, database, key, fn, args, kwargs)))
+    return run_in_this_thread(_prepare(THREADED, database, key, fn, args, kwargs))
 
 
 @overload
@@ -119,9 +123,7 @@ async def run_once_async(
     **options: Unpack[KeyOptions],
 ) -> V: ...
 @runs_its_call
-async def run_once_async(
-    database: AsyncDb, key: Key, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+async def run_once_async(database: AsyncDb, key: Key, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Await `fn` as `run_with_retry_async` does, or return the result of an earlier call.
 
     Args:

@@ -83,7 +83,7 @@ _BUSY = _problem(503, f"This request changed nothing. Send it again with the sam
 _UNKNOWN = _problem(504, f"This request may have succeeded. Send it again with the same {HEADER}.")
 
 
-def retention_in(options: dict[str, Any]) -> timedelta:
+def retention_in(options: Any) -> timedelta:
     """Remove and return `idempotency_retention`, and refuse options that no endpoint can use."""
     for name in _NOT_OUR_OPTIONS:
         if options.pop(name, None):

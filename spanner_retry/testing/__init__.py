@@ -8,8 +8,9 @@ _replay.py    `--spanner-replay`, which runs each callback twice and compares th
 plugin.py     the fixtures and the flag, which pytest loads by itself
 """
 
-from ._emulator import Emulator, EmulatorUnavailable
+from ._emulator import Emulator
 from ._fake import FakeDatabase
 from ._faults import FaultProxy
+from ._launch import EmulatorUnavailable
 
 __all__ = ["Emulator", "EmulatorUnavailable", "FakeDatabase", "FaultProxy"]

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import pytest
 
 from .._core.overrides import OVERRIDES
-from ._emulator import HOST_VARIABLE, Emulator
+from ._emulator import Emulator
 from ._faults import FaultProxy
+from ._launch import HOST_VARIABLE
 from ._replay import replay_transactions
 
 if TYPE_CHECKING:

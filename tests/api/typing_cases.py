@@ -22,7 +22,8 @@ from spanner_retry import (
     side_effect,
     transactional,
 )
-from spanner_retry.django import atomic
+from spanner_retry.django import atomic, idempotent
+from spanner_retry.fastapi import idempotent as idempotent_endpoint
 from spanner_retry.idempotency import run_once, run_once_async
 from spanner_retry.outbox import Relay, durable
 
@@ -254,6 +255,13 @@ def options_of_decorators() -> None:
     transactional(database, read_only=True, exact_staleness=timedelta(seconds=10))
     transactional(database, idempotency_key=lambda request: request.id)
 
+    atomic(durable=True, policy=fast)
+    idempotent(scope=id, idempotency_retention=60)
+    idempotent_endpoint(database, scope=id, policy=fast)
+
+    atomic(policy="fast")  # type: ignore
+    idempotent(scope=id, polcy=fast)  # type: ignore
+    idempotent_endpoint(database, scope=id, policy="fast")  # type: ignore
     transactional(database, policy="fast")  # type: ignore
     transactional(database, joins=True)  # type: ignore
     transactional(database, idempotency_key="key")  # type: ignore
