@@ -10,6 +10,7 @@ from ._core.deadlines import deadline
 from ._core.guard import allow_side_effects, side_effect
 from ._core.hooks import after_commit, after_rollback, current_attempt
 from ._core.options import set_default_policy
+from ._core.telemetry import VERSION as _VERSION
 from .budget import RetryBudget
 from .errors import (
     AfterCommitError,
@@ -22,6 +23,8 @@ from .errors import (
 )
 from .health import Health, HealthMonitor
 from .policy import RetryPolicy
+
+__version__ = _VERSION
 
 if TYPE_CHECKING:
     from . import idempotency as idempotency

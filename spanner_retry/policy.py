@@ -35,6 +35,8 @@ class RetryPolicy:
             gets no answer. This needs the tables of `spanner_retry.schema`.
         error_messages: Put the messages of errors on spans and in logs. They can hold row keys
             and other data of yours.
+        report_row_keys: Put the key range of a conflict on the aborted attempt's span and log
+            record, and the contention key on the `queue` span. Neither reaches a metric.
 
     Raises:
         TypeError: A setting has the wrong type. The message names the setting.
@@ -58,6 +60,7 @@ class RetryPolicy:
     retry_on: _Classes | _Predicate
     settle_commits: bool
     error_messages: bool
+    report_row_keys: bool
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class RetryPolicy:
         retry_on: type[BaseException] | _Classes | _Predicate = (),
         settle_commits: bool = False,
         error_messages: bool = False,
+        report_row_keys: bool = False,
     ) -> None:
         if max_attempts is not None:
             checks.count("max_attempts", max_attempts, minimum=1)
@@ -86,6 +90,7 @@ class RetryPolicy:
         checks.instance("essential", essential, bool)
         checks.instance("settle_commits", settle_commits, bool)
         checks.instance("error_messages", error_messages, bool)
+        checks.instance("report_row_keys", report_row_keys, bool)
         checks.choice("hook_errors", hook_errors, "raise", "log")
         checks.choice("side_effects", side_effects, "raise", "warn", "off")
         vars(self).update(
@@ -102,6 +107,7 @@ class RetryPolicy:
             retry_on=_errors_to_retry(retry_on),
             settle_commits=settle_commits,
             error_messages=error_messages,
+            report_row_keys=report_row_keys,
         )
 
 

@@ -37,7 +37,7 @@ class QueueEntry(Participant):
         # limit it can commit nothing, so those behind it may take it out.
         if sender.driver.asynchronous:
             self._expires = sender.schedule.limit
-        with telemetry.queue():
+        with telemetry.queue(self._contention_keys):
             await self._wait(sender.driver, sender.schedule)
 
     async def attempts_ended(self, attempt: Attempt) -> None:

@@ -86,6 +86,7 @@ class Call:
             name,
             schedule,
             error_messages=options.policy.error_messages,
+            report_row_keys=options.policy.report_row_keys,
             is_read_only=options.is_read_only,
         )
         self._sender = client.Sender(database, driver, schedule, self._telemetry.backoff)

@@ -7,7 +7,6 @@ from spanner_retry import CommitOutcomeUnknown, SideEffectError, run_with_retry,
 from spanner_retry.outbox import Relay
 
 from .. import wire_faults as wire
-from ..harness import ROOT
 from .test_docs import CODE
 
 
@@ -82,10 +81,9 @@ def test_no_order_without_a_card_and_no_charge_without_an_order(page, spanner_da
     assert CARDS.captured == {}
 
 
-def test_the_guard_points_to_the_recipe(page, spanner_database):
-    with pytest.raises(SideEffectError, match=r'"A card charge" in docs/guide/recipes\.md'):
+def test_the_guard_gives_the_recipe_in_its_message(page, spanner_database):
+    with pytest.raises(SideEffectError, match=r"authorize before the call.*capture from a hook"):
         run_with_retry(spanner_database, lambda txn: CARDS.authorize("good", 10, "key"))
-    assert "## A card charge" in (ROOT / "docs/guide/recipes.md").read_text()
 
 
 @pytest.mark.parametrize("count", [3500, pytest.param(50_000, marks=pytest.mark.long)])

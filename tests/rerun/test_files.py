@@ -138,9 +138,7 @@ def test_one_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path)
             twice_aborted.run(callback, pipe if why == "pipe" else file)
 
 
-def test_a_file_is_allowed_if_it_is_only_written_or_each_attempt_starts_it_anew(
-    twice_aborted, path
-):
+def test_a_file_may_be_only_written_or_be_started_anew_by_each_attempt(twice_aborted, path):
     def callback(txn, log, out):
         print("attempt", file=log)
         out.seek(0), out.truncate(), shutil.copyfileobj(io.BytesIO(TEXT), out)

@@ -22,7 +22,7 @@ from ..runtime.objects import within_reach
 from ..state import failures, sql
 from ..state.attempt import Attempt, cannot_write
 from ..state.commit_state import CommitState
-from . import own_rows
+from . import mutations, own_rows
 from .classes import is_result_set, require_names, unsupported
 from .own_rows import COMPARING, Insert
 from .sender import Sender
@@ -154,7 +154,7 @@ class Transaction(BaseTransaction):
         builder = copy.copy(self.txn)
         builder._mutations = []
         for each in inserts:
-            builder.insert(each.table, each.columns, each.rows)
+            mutations.buffer(builder, "insert", builder.insert, each.table, each.columns, each.rows)
         self.txn._mutations.extend(builder._mutations)
 
     async def close(self) -> None:
@@ -322,7 +322,7 @@ class StatementTracker:
         if not attempt.is_read_only:
             # Older releases lack `send` and `ack`.
             for name in filter(functools.partial(hasattr, txn), _MUTATIONS):
-                shadows[name] = functools.partial(self._buffer, getattr(txn, name))
+                shadows[name] = functools.partial(self._buffer, name, getattr(txn, name))
 
     def add_listener(self, listener: Listener) -> None:
         """Tell `listener` of the reads and the mutations so far, and of all that is to come."""
@@ -335,8 +335,8 @@ class StatementTracker:
     def detach(self) -> None:
         """Give the transaction its own methods back."""
         self._txn._read_request_count = 0  # A query that was never sent must not bar a Begin.
-        mutations = () if self._attempt.is_read_only else _MUTATIONS
-        for name in *_STATEMENTS, *mutations, "commit", "rollback":
+        writes = () if self._attempt.is_read_only else _MUTATIONS
+        for name in *_STATEMENTS, *writes, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
     async def check_complete(self, objects_outliving_callback: Iterable[object]) -> None:
@@ -384,12 +384,12 @@ class StatementTracker:
     def _refuse(self, name: str, /, *_: object, **__: object) -> None:
         raise self._stub.ended_by_hand(name)
 
-    def _buffer(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _buffer(self, name: str, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Run one of the mutation methods, and tell the attempt and the listeners."""
         self._attempt.note_work()
         self._attempt.wrote()
         self._on_write()
-        method(*args, **kwargs)
+        mutations.buffer(self._txn, name, method, *args, **kwargs)
         for listener in self._stub.listeners:
             listener.buffered(self._txn._mutations[-1])
 

@@ -19,7 +19,10 @@ from ..telemetry.report import Telemetry
 from .stack import Frame, Stack
 
 QUEUE_IT = "Queue it with after_commit(fn, ...)."
-_RECIPE = 'If the transaction needs its result, see "A card charge" in docs/guide/recipes.md.'
+_RECIPE = (
+    "If the transaction needs its result, as with a card charge, authorize before the call, pass "
+    "that in, and capture from a hook."
+)
 _REPEATS = "%(what)s at %(site)s repeats with every attempt; move it to after_commit()"
 _NOT_RERUN = (
     'Under side_effects="warn", a function that uses an ORM is not run again after an effect. '

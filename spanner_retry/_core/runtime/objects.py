@@ -20,7 +20,7 @@ from types import (
 from typing import Any
 
 from .callables import cached_by_class, class_names
-from .interruptions import ignoring
+from .interruptions import ignoring, raise_if_interruption
 
 MISSING: Any = object()
 SCALARS = {type(None), bool, int, float, str, bytes}
@@ -74,9 +74,11 @@ def has_a_namespace(kind: type) -> bool:
 
 def namespace_of(value: object) -> dict[str, Any]:
     """Return an object's `__dict__`, or an empty one."""
-    if has_a_namespace(type(value)):
-        with ignoring(AttributeError):  # A proxy that is written in C passes the question on.
+    try:
+        if has_a_namespace(type(value)):
             return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError as error:  # A proxy that is written in C passes the question on.
+        raise_if_interruption(error)
     return {}
 
 

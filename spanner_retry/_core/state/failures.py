@@ -194,3 +194,10 @@ def abort_of(error: BaseException | None) -> Abort | None:
     kind = match.lastgroup if match else None
     column, table = locations[-1] if locations else (None, None)
     return Abort(kind or ("conflict" if table else "other"), table or None, column or None)
+
+
+def key_range_of(error: BaseException) -> str | None:
+    """Read the range of keys in conflict from an abort's message, as Spanner wrote it."""
+    text = str(getattr(error, "message", "")).partition("keys in range ")[2]
+    locations = list(_LOCATION.finditer(text))
+    return text[: locations[-1].start()].rstrip(", ") if locations else None

@@ -7,6 +7,6 @@ hold row keys, so only its type is reported unless the policy asks for more.
 `spans.py`, `metrics.py` and `logs.py` each wrap one kind of signal so that it cannot raise.
 """
 
-VERSION = "0.4.0"  # The package's own: pyproject.toml reads it from here.
+VERSION = "0.5.0"  # The package's own: pyproject.toml reads it from here.
 # OpenTelemetry's instrumentation scope.
 SCOPE = "spanner_retry", VERSION, "https://opentelemetry.io/schemas/1.45.0"

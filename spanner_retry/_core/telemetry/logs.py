@@ -26,10 +26,10 @@ class LoggedError(Exception):
     """Stands in for a user's error, whose own message could forge a line of the log."""
 
 
-def error_message(error: BaseException) -> str:
-    """Return an error's message, shortened and escaped for a log line."""
+def text_of(value: object) -> str:
+    """Return an error's message, or any other `str(value)`, shortened and escaped for a log."""
     with ignoring(Exception):
-        return printable(str(error)[:_LONGEST_MESSAGE])
+        return printable(str(value)[:_LONGEST_MESSAGE])
     return "(its str() failed)"
 
 
@@ -59,7 +59,7 @@ def log(
     fields["error_type"] = kind = None if error is None else error_type(error)
     if error is not None:
         if messages_by_default if with_message is None else with_message:
-            fields["error_message"] = text = error_message(error)
+            fields["error_message"] = text = text_of(error)
             message += " [%(error_message)s]"
             stand_in = LoggedError(f"{kind}: {text}")
         else:

@@ -1,7 +1,7 @@
 """What one call reports: which span, metric and log record goes with each event."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,12 +39,14 @@ class Telemetry:
         schedule: Schedule,
         *,
         error_messages: bool,
+        report_row_keys: bool = False,
         is_read_only: bool = False,
     ) -> None:
         self._client = client
         self._name = name
         self._schedule = schedule
         self._shows_messages = error_messages
+        self._shows_keys = report_row_keys
         self._is_read_only = is_read_only
         self._tracer = tracer_for(client.tracer_provider)
         self._instruments = metrics.instruments()
@@ -99,11 +101,14 @@ class Telemetry:
         self.measure(lambda m: self._of_its_kind(m).attempts.record, schedule.attempts, ending)
 
     @contextmanager
-    def queue(self) -> Iterator[None]:
+    def queue(self, keys: Iterable[object]) -> Iterator[None]:
         """Trace and time a block in which the call waits for its turn at a hot row."""
         started = self._schedule.now()
         try:
-            with self.span("queue"):
+            with self.span("queue") as span:
+                if span and self._shows_keys:
+                    text = logs.text_of(", ".join(sorted(map(logs.text_of, keys))))
+                    span.set({"spanner_retry.contention_key": text})
                 yield
         finally:
             self.measure(lambda m: m.queue.record, self._schedule.now() - started)
@@ -139,6 +144,7 @@ class Telemetry:
             abort = _abort_of(reason.cause, reason.error)
             if abort:
                 span.set({_KIND: abort.kind, _TABLE: abort.table, _COLUMN: abort.column})
+                span.set({"spanner_retry.conflict.key_range": self._key_range(reason.error)})
         elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
             span.fail(outcome.error, with_message=self._shows_messages)
         span.__exit__()
@@ -159,6 +165,9 @@ class Telemetry:
             message += " (%(abort_kind)s in table %(table)s)" if table else " (%(abort_kind)s)"
         message += "; retrying in %(delay).3f s, %(remaining).3f s left"
         about = {"abort_kind": kind, "table": table, "column": column}
+        if kind and (key_range := self._key_range(error)):
+            about["key_range"] = key_range
+            message += " [keys in range %(key_range)s]"
         self._log(logging.INFO, message, error, cause=cause, phase=phase, delay=delay, **about)
         return Span(self._tracer, "backoff", {**why, _DELAY: delay})
 
@@ -215,6 +224,11 @@ class Telemetry:
     def log_cleanup_failure(self, error: Exception) -> None:
         message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
         self._log_failure(message, error)
+
+    def _key_range(self, abort: BaseException) -> str | None:
+        """Return the keys that an abort names, if the policy lets us report them."""
+        key_range = failures.key_range_of(abort) if self._shows_keys else None
+        return key_range and logs.text_of(key_range)
 
     def _as_reported(self, outcome: Outcome) -> Outcome:
         """Drop the outcome's error, if `declined` has marked that error as an answer."""

@@ -13,7 +13,7 @@ from ...errors import SpannerRetryError
 from ..runtime.interruptions import ignoring
 from ..state import failures
 from . import SCOPE
-from .logs import error_message, error_type
+from .logs import error_type, text_of
 
 Attributes = Mapping[str, Any]
 
@@ -107,7 +107,7 @@ class Span:
             description = type(error).__name__
             with ignoring(Exception):
                 if with_message:
-                    text = error_message(error)
+                    text = text_of(error)
                     description += f": {text}"
                     details = {"exception.type": error_type(error), "exception.message": text}
                     self._span.add_event("exception", details)

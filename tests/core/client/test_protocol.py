@@ -107,6 +107,7 @@ def test_every_private_name_that_the_adapter_uses_is_checked():
     set_but_not_needed = {
         "_cloud_region",
         "_instance",
+        "_make_value_pb",  # Without it, the client builds the mutation.
         "_statement_result_details_list",  # Of a scoped_session's own connection.
         "_wait_for_transaction_begin",
         "_transaction_begin_event",

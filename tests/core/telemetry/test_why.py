@@ -8,6 +8,7 @@ from google.api_core.exceptions import Aborted
 from hypothesis import given
 from hypothesis import strategies as st
 
+import spanner_retry
 from spanner_retry import (
     RetriesExhausted,
     RetryPolicy,
@@ -15,7 +16,7 @@ from spanner_retry import (
     current_attempt,
     set_default_policy,
 )
-from spanner_retry._core.state.failures import abort_of
+from spanner_retry._core.state.failures import abort_of, key_range_of
 from spanner_retry.outbox import Relay, durable
 
 from ...harness import SELECT, rows
@@ -71,6 +72,40 @@ def test_a_retry_says_what_it_fought_over(bank, backend, caplog, at):
     assert (record.abort_kind, record.table, record.column) == ("conflict", "Accounts", "Balance")
     assert "(conflict in table Accounts)" in record.message
     assert [point.attributes.get(name) for name in names] == ["conflict", None, None]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_row_keys_reach_spans_and_logs_only_on_request_and_never_metrics(
+    bank, backend, caplog, is_on
+):
+    bank.faults.abort(message=wounded("ann\n%s") + " Another secret.")
+    policy = RetryPolicy(report_row_keys=is_on)
+    bank.run(bank.transfer, policy=policy, contention_key={"ann", ("Accounts", "bob")})
+
+    spans, [record] = backend.spans(), caplog.records
+    key_range = "[[ann\\n%s], [ann\\n%s])" if is_on else None
+    on_attempts = [
+        s.attributes.get("spanner_retry.conflict.key_range") for s in backend.spans("attempt")
+    ]
+    assert on_attempts == [key_range, None]
+    assert (vars(record).get("key_range"), "[ann" in record.message) == (key_range, is_on)
+    queued = backend.spans("queue")[0].attributes.get("spanner_retry.contention_key")
+    assert queued == ("('Accounts', 'bob'), ann" if is_on else None)
+    points = [dict(p.attributes) for name in backend.metrics() for p in backend.points(name)]
+    assert "[ann" not in str(points)
+    assert "bob" not in str(points)
+    assert "secret" not in str([each.to_json() for each in spans]) + caplog.text
+
+
+@given(st.lists(st.sampled_from([*SHAPES, "column Card in table Secret. ", "\n", "]), "])))
+def test_the_key_range_is_read_whole_whatever_the_key_holds(parts):
+    key = "".join(parts)
+    assert key_range_of(Aborted(wounded(key))) == f"[[{key}], [{key}])"
+    assert key_range_of(Aborted("Aborted due to transient fault")) is None
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert spanner_retry.__version__ == importlib.metadata.version("spanner-retry")
 
 
 def test_giving_up_names_what_was_lost_most_often(bank):
