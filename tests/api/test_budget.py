@@ -22,7 +22,7 @@ def test_a_budget_is_shared_between_calls(bank):
 
 
 @pytest.mark.parametrize("at", ["query", "dml"])
-def test_resends_draw_on_it(bank, at):
+def test_resends_draw_on_the_budget(bank, at):
     bank.faults.outage(at)
     with pytest.raises(RetriesExhausted) as caught:
         bank.run(bank.transfer, policy=RetryPolicy(budget=RetryBudget(ratio=0, reserve=2)))

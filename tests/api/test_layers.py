@@ -76,7 +76,7 @@ class TestJoin:
         assert (bank.attempts, bank.receipts, bank.balances()) == ([1, 2], [2], MOVED_ONCE)
         assert len(bank.wire("commit")) == 2
 
-    def test_elsewhere_it_starts_its_own(self, bank, debit):
+    def test_outside_a_callback_a_joining_function_starts_its_own_transaction(self, bank, debit):
         bank.finish(debit())
         bank.run(lambda txn: after_commit(debit))
         assert (len(bank.wire("commit")), bank.balances()["alice"]) == (2, 80)
@@ -87,7 +87,7 @@ class TestJoin:
         assert bank.balances() == UNTOUCHED
 
     @pytest.mark.parametrize("error", [Declined(), asyncio.CancelledError(), StopIteration()])
-    def test_one_that_is_caught_dooms_the_attempt(self, bank, debit, error):
+    def test_a_joined_functions_error_that_is_caught_dooms_the_attempt(self, bank, debit, error):
         async def pay(txn):
             with contextlib.suppress(BaseException):
                 await done(debit(error))
@@ -110,7 +110,7 @@ class TestJoin:
         bank.run(pay)
         assert (bank.receipts, bank.balances()) == ([2], MOVED_ONCE)
 
-    def test_one_that_is_still_running_dooms_it_too(self, asyncio_bank):
+    def test_a_joined_function_that_is_still_running_dooms_the_attempt(self, asyncio_bank):
         @joined(asyncio_bank)
         async def slow(txn):
             await txn.execute_update(DEBIT)
@@ -203,7 +203,7 @@ def remaining(txn):
 
 
 class TestDeadline:
-    def test_calls_share_it(self, bank, clock):
+    def test_calls_in_one_block_share_its_deadline(self, bank, clock):
         with deadline(timedelta(seconds=10)):
             assert bank.run(remaining) == 10
             clock.now += 4
@@ -248,7 +248,7 @@ class TestDeadline:
         assert asyncio_bank.finish(main()) == (5, 30)
 
     @pytest.mark.parametrize("seconds", [None, "5", True, float("nan"), float("inf")])
-    def test_a_bad_one_is_refused(self, seconds):
+    def test_a_bad_deadline_is_refused(self, seconds):
         with pytest.raises((TypeError, ValueError), match="seconds"):
             deadline(seconds)
 
@@ -291,7 +291,7 @@ class TestRetryOn:
             ("deadline", {"deadline": 0.2}),
         ],
     )
-    def test_under_the_same_limits(self, bank, reason, limit):
+    def test_retry_on_keeps_to_the_policys_limits(self, bank, reason, limit):
         with pytest.raises(RetriesExhausted) as caught:
             bank.run(lambda txn: 1 / 0, policy=RetryPolicy(retry_on=ZeroDivisionError, **limit))
         assert (caught.value.reason, type(caught.value.__cause__)) == (reason, ZeroDivisionError)
@@ -309,7 +309,7 @@ class TestRetryOn:
             (lambda txn: sys.exit(), SystemExit),
         ],
     )
-    def test_what_it_never_applies_to(self, threads_bank, step, raised):
+    def test_what_retry_on_never_applies_to(self, threads_bank, step, raised):
         bank, policy = threads_bank, RetryPolicy(retry_on=BaseException, max_attempts=2)
         with pytest.raises(raised):
             bank.run(lambda txn: bank.note() or step(txn), policy=policy)
@@ -338,7 +338,7 @@ def test_a_keyword_that_went_astray_gets_a_note(bank, keyword, place):
     assert place in caught.value.__notes__[0]
 
 
-def test_other_type_errors_get_none(bank):
+def test_a_type_error_of_the_callbacks_own_gets_no_note(bank):
     with pytest.raises(TypeError) as caught:
         bank.run(lambda txn, deadline: deadline + "s", deadline=5)
     assert not hasattr(caught.value, "__notes__")

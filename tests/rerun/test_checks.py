@@ -445,7 +445,7 @@ class TestAnAttemptThatLiftedTheGuard:
 
         assert run(pay, Order(), aborts=2) == 27
 
-    def test_nothing_of_it_is_put_back(self):
+    def test_nothing_is_put_back_after_the_guard_was_lifted(self):
         def pay(txn, charges):
             with allow_side_effects():
                 charges.append("charge")

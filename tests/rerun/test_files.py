@@ -70,7 +70,7 @@ def test_each_attempt_reads_from_where_the_call_began(twice_aborted, kind, path,
     assert (seen, caplog.text) == ([b"two\nthree\n"] * 3, "")
 
 
-def test_on_the_emulator_with_an_upload_of_starlette(bank):
+def test_an_upload_of_starlette_is_rewound_on_the_emulator(bank):
     def load(txn, upload):
         txn.insert("Ledger", ["Id"], [[line.decode()] for line in upload.file])
 
@@ -99,7 +99,7 @@ def nested(value, depth):
         (lambda file: types.SimpleNamespace(file=file), False),
     ],
 )
-def test_where_it_is_looked_for(twice_aborted, wrap, is_found, monkeypatch):
+def test_where_a_file_is_looked_for(twice_aborted, wrap, is_found, monkeypatch):
     class Service:
         file = io.BytesIO(TEXT)
 
@@ -108,7 +108,7 @@ def test_where_it_is_looked_for(twice_aborted, wrap, is_found, monkeypatch):
     assert twice_aborted.run(lambda txn, _: READ(), held) == (TEXT if is_found else b"")
 
 
-def test_one_that_the_functions_code_leads_to_is_found_however_far_in(twice_aborted):
+def test_a_file_that_the_functions_code_leads_to_is_found_however_far_in(twice_aborted):
     data = {"rows": [*range(5 * FIRST_LOOK), nested(io.BytesIO(TEXT), DEEPEST)]}
 
     def callback(txn, data):
@@ -118,7 +118,7 @@ def test_one_that_the_functions_code_leads_to_is_found_however_far_in(twice_abor
 
 
 @pytest.mark.parametrize("why", ["written", "iterated", "pipe", "closed", "changed on disk"])
-def test_one_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path):
+def test_a_file_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path):
     reader, writer = os.pipe()
     os.close(writer)
 
@@ -249,7 +249,7 @@ SHARED = Importer(None)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("held_by", ["self", "an argument", "a dataclass", "the closure"])
 @pytest.mark.parametrize("kind", ["StringIO", "text"])
-def test_one_that_an_object_holds_goes_back_too(twice_aborted, kind, held_by, way, path):
+def test_a_file_that_an_object_holds_goes_back(twice_aborted, kind, held_by, way, path):
     method = getattr(Importer, way)
     with FILES[kind](path) as file:
         holder = Job(file) if held_by == "a dataclass" else Importer(file)
@@ -262,7 +262,7 @@ def test_one_that_an_object_holds_goes_back_too(twice_aborted, kind, held_by, wa
 
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "peeks"])
 @pytest.mark.parametrize("why", ["a global", "a pipe", "another call has it"])
-def test_reading_one_that_may_not_go_back_refuses_the_rerun(why, way, monkeypatch):
+def test_reading_a_file_that_may_not_go_back_refuses_the_rerun(why, way, monkeypatch):
     reader, writer = os.pipe()
     os.close(writer)
     importer, database = Importer(io.StringIO(TEXT.decode())), FakeDatabase(aborts=1)
@@ -314,7 +314,7 @@ def test_an_object_that_closes_its_file_or_remembers_a_part_refuses_the_rerun(tw
         twice_aborted.run(getattr(Importer(io.StringIO(TEXT.decode())), way))
 
 
-def test_one_that_someone_else_moves_while_the_call_waits_is_left_to_them():
+def test_a_file_that_someone_else_moves_while_the_call_waits_is_left_to_them():
     importer = Importer(io.StringIO(TEXT.decode()))
 
     def callback(txn):

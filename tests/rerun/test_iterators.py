@@ -56,7 +56,7 @@ def test_every_attempt_sees_the_same_items(threads_bank, source, caplog):
 
 
 @pytest.mark.parametrize("way", ["keyword", "partial", "decorator"])
-def test_however_it_is_passed(bank, way):
+def test_an_iterator_is_replayed_however_it_is_passed(bank, way):
     async def load_async(txn, ids):
         load(txn, ids)
 
@@ -71,7 +71,7 @@ def test_however_it_is_passed(bank, way):
     assert stored(bank) == IDS
 
 
-def test_an_async_generator(asyncio_bank):
+def test_an_async_generator_is_replayed(asyncio_bank):
     async def ids():
         for key in IDS:
             yield key
@@ -154,7 +154,7 @@ def test_a_generator_that_the_callback_closes_is_closed_after_the_last_attempt(b
     ],
     ids=["a reused buffer", "one-shot items", "groups", "another class"],
 )
-def test_one_that_cannot_be_replayed_refuses_only_a_rerun(source):
+def test_an_iterator_that_cannot_be_replayed_refuses_only_a_rerun(source):
     def callback(txn, source):
         return list(source)
 

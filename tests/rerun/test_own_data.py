@@ -164,7 +164,7 @@ WAYS = [
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_however_the_code_gets_there(way):
+def test_a_change_is_put_back_however_the_code_reaches_the_object(way):
     order, chain = Order(), Order()
     chain.lines = [functools.reduce(lambda inner, _: Order(lines=[inner]), range(30), order)]
     mixed = [*range(5000), order]
@@ -228,7 +228,7 @@ def test_two_aborts_leave_what_none_would(change, make):
     assert (repr(thrice), thrice) == (repr(once), once)
 
 
-def test_variables_of_the_closure(unit):
+def test_variables_of_the_closure_are_put_back(unit):
     deleted, won, results, cart = 0, False, [], Order()
 
     async def callback(txn):
@@ -378,7 +378,7 @@ class TestWhatIsShared:
         assert (service.requests, service.memo["rate"]) == (3, 1)
 
     @pytest.mark.parametrize("name", ["drain", "swap", "cut", "through_a_helper", "from_a_queue"])
-    def test_taking_from_it_refuses_the_rerun(self, name):
+    def test_taking_from_a_shared_container_refuses_the_rerun(self, name):
         refused("self", getattr(Service(), name))
 
     def test_taking_from_a_global_list_refuses_the_rerun(self):
@@ -436,7 +436,7 @@ class TestWhatIsShared:
             list(pool.map(functools.partial(run, callback), range(4)))
         assert sorted(log) == sorted([0, 1, 2, 3] * (3 if how == "directly" else 1))
 
-    def test_one_that_changes_while_the_call_waits(self, threads_bank):
+    def test_a_list_that_changes_while_the_call_waits_is_shared(self, threads_bank):
         log = []
 
         def meanwhile():
@@ -465,7 +465,7 @@ class TestWhatIsShared:
 
 class TestWhatCarriesOver:
     @pytest.mark.parametrize("error", [Aborted("again"), KeyError()])
-    def test_if_it_asked_for_the_retry(self, unit, error):
+    def test_changes_carry_over_if_the_callback_asked_for_the_retry(self, unit, error):
         tries, script = 0, iter([error, error, None])
 
         async def callback(txn):
@@ -505,13 +505,13 @@ class TestWhatCarriesOver:
 
 
 class TestIterators:
-    def test_one_in_the_closure_is_replayed(self):
+    def test_an_iterator_in_the_closure_is_replayed(self):
         ids = map(int, "123")
         inner = lambda txn: list(ids)  # noqa: E731
         assert run(functools.wraps(inner)(lambda txn: inner(txn))) == [1, 2, 3]
         assert type(ids) is map
 
-    def test_its_items_are_put_back(self):
+    def test_an_iterators_items_are_put_back(self):
         def callback(txn, orders):
             return [take_three(order) or order.total for order in orders]
 
@@ -527,18 +527,18 @@ class TestIterators:
             lambda txn, data: txn.insert(**data),
         ],
     )
-    def test_one_inside_a_dict_is_refused(self, read):
+    def test_an_iterator_that_is_read_inside_a_dict_is_refused(self, read):
         refused("data", read, {"ids": iter([1])})
 
     def test_an_iterator_in_a_dict_is_allowed_if_it_is_not_read(self):
         assert run(lambda txn, data: data["n"], {"ids": iter([1]), "n": 7}) == 7
 
-    def test_a_service_may_draw_ids_from_one_but_not_drain_it(self):
+    def test_a_service_may_draw_ids_from_an_iterator_but_not_drain_it(self):
         service = types.SimpleNamespace(ids=iter(range(9)))
         assert run(lambda txn: next(service.ids)) == 2
         refused("service", lambda txn: list(service.ids))
 
-    def test_one_does_not_keep_a_file_from_being_rewound(self):
+    def test_an_iterator_does_not_keep_a_file_from_being_rewound(self):
         def save(txn, upload, ids):
             return upload.read(), list(ids)
 

@@ -506,7 +506,7 @@ class TestContextVariables:
         unit.database.aborts = 2
         return contextvars.copy_context().run(in_a_new_context)
 
-    def test_one_that_was_set_before_gets_its_value_back(self, unit):
+    def test_a_variable_that_was_set_before_gets_its_value_back(self, unit):
         async def switch(txn):
             tenant = TENANT.get()
             TENANT.set("admin")
@@ -514,7 +514,7 @@ class TestContextVariables:
 
         assert self.run(unit, switch, tenant="ann") == "ann"
 
-    def test_one_that_was_unset_has_its_default_again(self, unit):
+    def test_a_variable_that_was_unset_has_its_default_again(self, unit):
         async def switch(txn):
             region = REGION.get()
             REGION.set("abroad")
@@ -522,7 +522,7 @@ class TestContextVariables:
 
         assert self.run(unit, switch) == "home"
 
-    def test_one_that_was_unset_and_has_no_default_is_unset_again(self, unit):
+    def test_a_variable_that_was_unset_and_has_no_default_is_unset_again(self, unit):
         async def switch(txn):
             try:
                 tenant = TENANT.get()
@@ -533,7 +533,7 @@ class TestContextVariables:
 
         assert self.run(unit, switch) == "unset"
 
-    def test_one_that_a_helper_sets_gets_its_value_back(self, unit):
+    def test_a_variable_that_a_helper_sets_gets_its_value_back(self, unit):
         def descend():
             REGION.set(REGION.get() + "/inner")
 

@@ -199,7 +199,7 @@ def test_a_factory_is_still_called_whatever_it_is(spanner_database, factory):
 
 
 class TestFakeDatabase:
-    def test_it_reruns_the_callback_and_runs_the_last_attempts_hooks(self, unit):
+    def test_a_fake_reruns_the_callback_and_runs_the_last_attempts_hooks(self, unit):
         unit.database = fake = FakeDatabase(aborts=2)
         slow = RetryPolicy(backoff=Fixed(1000))
 
@@ -230,7 +230,7 @@ class TestFakeDatabase:
         with deadline(0), pytest.raises(RetriesExhausted):
             unit.run(pay, 1)
 
-    def test_its_hooks_can_be_captured(self, spanner_hooks):
+    def test_a_fakes_hooks_can_be_captured(self, spanner_hooks):
         run_with_retry(FakeDatabase(aborts=1), lambda txn: after_commit(print, "receipt"))
         assert [hook.args for hook in spanner_hooks] == [("receipt",)]
 

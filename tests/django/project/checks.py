@@ -40,9 +40,9 @@ class InATestCase(TestCase):
             assert calls == []
         assert (len(callbacks), calls, Account.objects.count()) == (1, ["bob"], 2)
 
-    test_and_no_longer = test_a_key_lasts_for_the_test
+    test_a_key_does_not_outlast_its_test = test_a_key_lasts_for_the_test
 
-    def test_it_sees_the_tests_rows_and_its_callbacks_are_as_they_were_queued(self):
+    def test_atomic_sees_the_tests_rows_and_leaves_its_callbacks_as_they_were_queued(self):
         @atomic
         def callback():
             transaction.on_commit(calls.clear, robust=True)
@@ -114,19 +114,19 @@ def test_a_failure_marks_the_transaction(db, step, error):
         open_account("cy")
 
 
-def test_a_read_that_fails_does_not(db):
+def test_a_read_that_fails_does_not_mark_the_transaction(db):
     with pytest.raises(Account.DoesNotExist):
         atomic(read_only=True)(lambda: Account.objects.get(id="nobody"))()
     assert Account.objects.count() == 0
 
 
-def test_a_dry_run_marks_it_too(db):
+def test_a_dry_run_marks_the_transaction(db):
     assert atomic(lambda: transaction.set_rollback(True) or "dry")() == "dry"
     assert transaction.get_rollback()
 
 
 @pytest.mark.spanner_replay
-def test_it_runs_once_even_under_replay(db):
+def test_atomic_in_a_tests_transaction_runs_once_even_under_replay(db):
     atomic(lambda: Account.objects.create(id="bob", balance=1))()
     assert Account.objects.count() == 1
 
@@ -142,7 +142,7 @@ def test_the_hooks_fixture(db, spanner_hooks):
     assert [hook.args for hook in spanner_hooks] == [("bob",)]
 
 
-def test_nothing_was_committed(db):
+def test_earlier_tests_committed_nothing(db):
     assert Account.objects.count() == 0
 
 
