@@ -60,7 +60,7 @@ class RetryPolicy:
     retry_on: _Classes | _Predicate
     settle_commits: bool
     error_messages: bool
-    report_row_keys: bool
+    report_row_keys: bool = False
 
     def __init__(
         self,

@@ -20,7 +20,18 @@ settings.load_profile("seeded")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
 
+DRIVER_MATTERS = "tests/api/", "tests/core/client/", "tests/core/test_"
+
 _tests_begun = itertools.count(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave asyncio to the long tests where a feature is written once for both drivers."""
+    for item in items:
+        is_second = hasattr(item, "callspec") and item.callspec.params.get("driver") == "asyncio"
+        if is_second and not item.nodeid.startswith(DRIVER_MATTERS):
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_collection_finish():

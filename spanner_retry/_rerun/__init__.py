@@ -7,7 +7,7 @@ undoing another thread's change. There are three kinds of data, and `reruns` joi
   `verdict` decides what goes back. That is a guess, so `checks` holds the rerun against it, and
   against the earlier attempts' `work`, before the Commit.
 - The frameworks' objects and files, which belong to one request whoever changes them. `frameworks`
-  finds and notes them, with the help of `files` and, for SQLAlchemy, of `mapped`.
+  finds and notes them, with the help of `files` and of the notes in each framework's own folder.
 - Iterators, which `iterators` records, so that each attempt gets the same items.
 
 If a file or an iterator has been read and cannot go back, `spent` refuses the rerun.

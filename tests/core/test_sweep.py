@@ -8,7 +8,8 @@ from ..sweep import Sweep, TimeLimit
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
-@pytest.mark.parametrize("path", ["commit", pytest.param("fail", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("path", ["commit", "fail"])
 def test_a_time_limit_at_any_function_entry(bank, path):
     points, problems = Sweep(bank, path, TimeLimit).run(itertools.count())
     assert problems == []

@@ -8,8 +8,6 @@ to the client's own method, so the errors are the client's too.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from google.cloud.spanner_v1 import Mutation, _helpers
-
 from ..runtime.interruptions import raise_if_interruption
 
 _WITH_ROWS = "insert", "update", "insert_or_update", "replace"
@@ -33,6 +31,8 @@ def buffer(txn: Any, name: str, method: Callable[..., None], /, *args: Any, **kw
 
 def _build(name: str, /, table: str, columns: Sequence[str], values: Sequence[Any]) -> Any:
     """Build a mutation that writes rows, or return `None` if the arguments are unusual."""
+    from google.cloud.spanner_v1 import Mutation, _helpers
+
     if type(table) is not str or type(columns) not in _SEQUENCES or type(values) not in _SEQUENCES:
         return None
     message = Mutation.pb()()

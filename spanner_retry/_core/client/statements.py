@@ -284,8 +284,7 @@ class Stream:
     """
 
     # The client calls `cancel` when the callback stops reading, and swallows any error from it,
-    # even
-    # an interruption. So `cancel` must run no Python code. DML has none, and is left for `drain`.
+    # even an interruption. So `cancel` must run no Python code. DML has none: `drain` reads it.
     cancel: Callable[[], object]
 
     def __init__(self, statement: StatementRpc, unfinished: dict[int, Stream]) -> None:
