@@ -20,7 +20,7 @@ BLOCKS = {
 }
 # These need a process of their own.
 [GEVENT] = [block for block in BLOCKS["service.md"] if "patch_all" in block]
-TRACING = {name: BLOCKS[name][number] for name, number in [("README.md", 1), ("tracing.md", 0)]}
+TRACING = BLOCKS["README.md"][1]
 ENDPOINTS = {"FastAPI": BLOCKS["endpoints.md"][:2], "Django": BLOCKS["endpoints.md"][2:]}
 CODE = {name: "\n".join(blocks).replace(GEVENT, "") for name, blocks in BLOCKS.items() if blocks}
 TESTED_APART = {"testing.md", "django.md", "endpoints.md", "recipes.md", "telemetry.md"}
@@ -41,14 +41,13 @@ def _built_in_policy():
 def test_the_examples_of_a_page_run(name, direct, spanner_database, spanner_async_database):
     names = {"__name__": "page", "async_database": spanner_async_database}
     for block in BLOCKS[name]:
-        if block not in (GEVENT, TRACING.get(name)):
+        if block not in (GEVENT, TRACING):
             names["database"] = spanner_database
             exec(compile(block, name, "exec"), names)
 
 
-@pytest.mark.parametrize("name", TRACING)
-def test_the_lines_for_tracing_send_every_attempt(name):
-    script = f"""{TRACING[name]}
+def test_the_lines_for_tracing_send_every_attempt():
+    script = f"""{TRACING}
 from spanner_retry import run_with_retry
 from spanner_retry.testing import FakeDatabase
 run_with_retry(FakeDatabase(aborts=2), lambda txn: None)
@@ -138,7 +137,7 @@ assert receipts == ["interrupted", 0, 1, 2, 3], receipts
 
 def test_the_testing_page_is_a_passing_test_file(pytester, spanner_emulator):
     pytester.makepyfile(CODE["testing.md"])
-    pytester.runpytest_subprocess().assert_outcomes(passed=3)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -153,7 +152,7 @@ def test_links_lead_somewhere(name):
 
 
 def test_one_meter_provider_serves_us_and_cloud_monitoring(spanner_database):
-    setup = BLOCKS["tracing.md"][1] + BLOCKS["telemetry.md"][0]
+    setup = BLOCKS["tracing.md"][0] + BLOCKS["telemetry.md"][0]
     script = f"""{setup}
 import concurrent.futures, grpc, prometheus_client
 from google.cloud import monitoring_v3 as monitoring, spanner
