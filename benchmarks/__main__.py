@@ -22,20 +22,18 @@ from . import (
     report,
 )
 
-PARTS = [
-    "model",
-    "locks",
-    "hot-row",
-    "orm",
-    "variants",
-    "overhead",
-    "reading",
-    "exactly-once",
-    "outbox",
-    "order",
-    "load",
-    "costs",
-]
+ON_THE_EMULATOR = {
+    "hot-row": hot_row.run,
+    "orm": orm.run,
+    "variants": hot_row.run_variants,
+    "overhead": overhead.run,
+    "exactly-once": exactly_once.run,
+    "outbox": outbox.run,
+    "order": outbox.run_ordered,
+    "load": load.run,
+    "costs": costs.run,
+}
+PARTS = ["model", "reading", "locks", *ON_THE_EMULATOR]
 
 
 def plot(results, path):
@@ -72,27 +70,12 @@ def main():
         reading.run()
     if "locks" in parts:
         locks.run()
-    with Emulator() as emulator:
-        if "hot-row" in parts:
-            results = hot_row.run(emulator)
-            if arguments.plot:
+    for name, run in ON_THE_EMULATOR.items():
+        if name in parts:
+            with Emulator() as emulator:  # A new one for each part, since it slows down with use.
+                results = run(emulator)
+            if name == "hot-row" and arguments.plot:
                 plot(results, arguments.plot)
-        if "orm" in parts:
-            orm.run(emulator)
-        if "variants" in parts:
-            hot_row.run_variants(emulator)
-        if "overhead" in parts:
-            overhead.run(emulator)
-        if "exactly-once" in parts:
-            exactly_once.run(emulator)
-        if "outbox" in parts:
-            outbox.run(emulator)
-        if "order" in parts:
-            outbox.run_ordered(emulator)
-        if "load" in parts:
-            load.run(emulator)
-        if "costs" in parts:
-            costs.run(emulator)
     print(f"\n{len(report.missed)} target(s) missed")
 
 

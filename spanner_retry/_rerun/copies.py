@@ -112,7 +112,7 @@ class Copies(Listener):
         while level and len(opened) < MOST_OBJECTS:
             inner: list[Any] = []
             for kind, values in by_class(level, is_looked_into).items():
-                values = self._fitting(filter(is_opened, values), kind, opened)
+                values = self._fitting(list(filter(is_opened, values)), kind, opened)
                 self.add(kind, values, is_limited=True)
                 if len(opened) < MOST_OBJECTS:
                     inner += itertools.chain.from_iterable(map(self._held_by, values))
@@ -155,11 +155,13 @@ class Copies(Listener):
             self._note_anothers(difference)
         return self._by_others
 
-    def _fitting(self, values: Iterable[Any], kind: type, opened: set[int]) -> list[Any]:
+    def _fitting(self, values: list[Any], kind: type, opened: set[int]) -> list[Any]:
         """Choose the values to open: those with a copy, and as many more as there is room for."""
-        found = {id(each): each for each in values if id(each) not in opened}
+        found = dict(zip(map(id, values), values, strict=True))
+        for key in opened & found.keys():
+            del found[key]
         is_a_container = container_base(kind)
-        for key in [key for key in found if key not in self.before]:
+        for key in list(itertools.filterfalse(self.before.__contains__, found)):
             if self._room <= 0:
                 del found[key]
             size = size_of(found.get(key)) if is_a_container else 0

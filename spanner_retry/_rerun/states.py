@@ -117,14 +117,14 @@ class _Fields(dict[str, Any]):
     """The attributes of an object that keeps some in inner dicts, as a pydantic model does."""
 
     __slots__ = ("were_set",)
-    were_set: set[str]
+    were_set: frozenset[str]
 
 
 def _copy_inner_fields_too(value: object) -> _Fields:
     fields = _Fields(namespace_of(value))
     for namespace in inner_namespaces(value):
         fields.update(namespace)
-    fields.were_set = set(fields_of(value).get(_FIELDS_SET, ()))
+    fields.were_set = frozenset(fields_of(value).get(_FIELDS_SET, ()))
     return fields
 
 
@@ -132,12 +132,14 @@ def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     """Return what copies a pydantic model of one class. A callback may change thousands."""
     get_namespace = member_of(kind, "__dict__").__get__
     get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
+    latest = frozenset[str]()  # Most models of a class have the same fields set, and share this.
 
     def copy(model: object) -> _Fields:
+        nonlocal latest
         try:
             if not (get_private(model) or get_extra(model)):
-                fields = _Fields(get_namespace(model))
-                fields.were_set = get_set(model).copy()
+                fields, names, known = _Fields(get_namespace(model)), get_set(model), latest
+                fields.were_set = latest = known if names == known else frozenset(names)
                 return fields
         except AttributeError as error:  # It is still being built.
             raise_if_interruption(error)

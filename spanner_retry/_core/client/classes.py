@@ -17,7 +17,7 @@ from ..runtime.interruptions import ignoring, raise_if_interruption
 
 _PACKAGE = "google.cloud.spanner_v1"
 
-# These are all the private names that we need. Each is looked for before the callback runs. Our
+# The private names that a call cannot do without. Each is looked for before the callback runs. Our
 # `Transaction` also disarms a wait that only some releases have, under one of two names.
 PRIVATE_NAMES = {
     "Database": ("_local", "_next_nth_request", "_route_to_leader_enabled"),
