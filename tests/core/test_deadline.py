@@ -52,8 +52,9 @@ def test_an_abandoned_checkout_does_not_hold_up_the_exit(threads_bank):
     threads_bank.faults.hang("session")
     script = f"""
 from google.cloud import spanner
-from spanner_retry import RetriesExhausted, _client, run_with_retry
-_client.skip_region_lookup()
+from spanner_retry import RetriesExhausted, run_with_retry
+from spanner_retry._core.client import skip_region_lookup
+skip_region_lookup()
 database = spanner.Client("test-project").instance("test-instance").database(
     "{threads_bank.database.database_id}")
 try:

@@ -316,10 +316,10 @@ def test_a_forked_child_runs_async_hooks(direct):
     """A gRPC channel does not survive a fork, so the child only calls the hook as a relay does."""
     after = """
 from spanner_retry.outbox._registry import by_name
-from spanner_retry._core.runtime.drivers import THREADED
-from spanner_retry._core.runtime.drivers import run_to_end
+from spanner_retry._core.runtime.drivers import THREADED, run_to_end
+from spanner_retry.outbox._delivery import Message
 if not os.fork():
-    run_to_end(relay._caller.call(THREADED, hook, by_name["async"]))
+    run_to_end(relay._caller.call(THREADED, hook, Message("id", by_name["async"], "", None)))
     os._exit(0)
 assert os.wait()[1] == 0
 """

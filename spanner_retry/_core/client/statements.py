@@ -195,7 +195,7 @@ class StatementRpc:
             attempt.retry_because("statement_failed", self.phase, error)
             raise error
         if failures.is_cut_short(error):
-            sender.availability.saw_silence(error, self.waiting_since)
+            self._note_silence(error)
             if schedule.remaining < _CLOCK_SLACK:
                 raise attempt.fail(schedule.exhausted("deadline"))
             raise error
@@ -218,8 +218,7 @@ class StatementRpc:
     def abandon(self, error: BaseException) -> None:
         """Record that this request will not be sent again, and release any that wait for it."""
         if not isinstance(error, Exception) and self.sender.schedule.remaining < _CLOCK_SLACK:
-            silence = api.DeadlineExceeded("No reply came before the deadline")
-            self.sender.availability.saw_silence(silence, self.waiting_since)
+            self._note_silence(api.DeadlineExceeded("No reply came before the deadline"))
         # Without the id, a later statement would begin a second transaction. And DML that
         # got no answer may or may not be part of this one.
         if self._was_to_begin or (self.writes and not failures.is_refusal(error)):
@@ -251,6 +250,12 @@ class StatementRpc:
             if attempt.is_beginning and self._until == schedule.deadline:
                 return schedule.begin_limit
         return self._until
+
+    def _note_silence(self, error: BaseException) -> None:
+        """Report a timeout. The extra wait for a transaction's id does not make it a longer one."""
+        schedule = self.sender.schedule
+        overtime = max(0.0, schedule.now() - schedule.deadline)
+        self.sender.availability.saw_silence(error, self.waiting_since + overtime)
 
     def _show_answer(self, answer: Any) -> None:
         for listener in self._listeners:
