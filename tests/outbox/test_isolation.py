@@ -317,7 +317,7 @@ def test_a_forked_child_runs_async_hooks(direct):
     after = """
 from spanner_retry.outbox._registry import by_name
 from spanner_retry._core.runtime.drivers import THREADED, run_to_end
-from spanner_retry.outbox._delivery import Message
+from spanner_retry.outbox._messages import Message
 if not os.fork():
     run_to_end(relay._caller.call(THREADED, hook, Message("id", by_name["async"], "", None)))
     os._exit(0)
