@@ -23,6 +23,7 @@ from .._core.runtime.objects import (
     fields_of,
     has_a_namespace,
     inner_namespaces,
+    items_at_once,
     member_of,
     namespace_of,
     slots_of,
@@ -71,10 +72,9 @@ def size_of(value: Any) -> int:
 
 
 def _copy_items(container: Any) -> Any:
-    base: Any = container_base(type(container)) or bytearray
+    base, items = container_base(type(container)), items_at_once(container)
     if base in (dict, OrderedDict):
-        return dict(base.items(container))
-    items = list(base.__iter__(container))
+        return dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=False))
     return sorted(items, key=id) if base is set else items
 
 

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import itertools
+import operator
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from types import (
@@ -142,19 +143,21 @@ def member_of(kind: type, name: str, after: Any = None) -> Any:
     return MISSING
 
 
-def items_of(container: Any, most: int | None = None) -> list[Any]:
-    """List a container's items, or both the keys and the values of a dict.
+def items_at_once(container: Any, most: int | None = None) -> list[Any]:
+    """List a built-in container's items, or a dict's keys and then its values.
 
-    No other thread can run while they are copied.
+    The iterators are made and used up in one call of C, so no other thread can get in between.
     """
-    kind = type(container)
-    base = container_base(kind)
-    if issubclass(base, dict):
-        items = [*itertools.islice(base.keys(container), most)]
-        items += itertools.islice(base.values(container), most)
-    else:
-        items = list(itertools.islice(base.__iter__(container), most))
-    return items if kind is base else items + items_inside(container, most)
+    base = container_base(type(container)) or bytearray
+    ways = (base.keys, base.values) if issubclass(base, dict) else (base.__iter__,)
+    iterators = map(operator.call, ways, itertools.repeat(container))
+    return list(itertools.chain.from_iterable(map(itertools.islice, iterators, (most, most))))
+
+
+def items_of(container: Any, most: int | None = None) -> list[Any]:
+    """List a container's items, or both the keys and the values of a dict."""
+    items, kind = items_at_once(container, most), type(container)
+    return items if kind is container_base(kind) else items + items_inside(container, most)
 
 
 def items_inside(value: object, most: int | None) -> list[Any]:
