@@ -148,8 +148,8 @@ def items_at_once(container: Any, most: int | None = None) -> list[Any]:
 
     The iterators are made and used up in one call of C, so no other thread can get in between.
     """
-    base = container_base(type(container)) or bytearray
-    ways = (base.keys, base.values) if issubclass(base, dict) else (base.__iter__,)
+    base: Any = container_base(type(container)) or bytearray
+    ways = (base.keys, base.values) if base in (dict, OrderedDict) else (base.__iter__,)
     iterators = map(operator.call, ways, itertools.repeat(container))
     return list(itertools.chain.from_iterable(map(itertools.islice, iterators, (most, most))))
 
