@@ -26,6 +26,9 @@ from ..errors import TransactionUsageError
 if TYPE_CHECKING:
     from .._orm import Binding
 
+
+Target = tuple[Any, "Binding | None"]  # A database, and the binding if an ORM leads to it.
+
 _SQLALCHEMY = {"sqlalchemy.Engine", "sqlalchemy.scoped_session", "sqlalchemy.sessionmaker"}
 _DJANGO = {"django.BaseDatabaseWrapper", "django.ConnectionProxy"}
 _NO_ASYNC = (
@@ -44,7 +47,7 @@ _REFUSED = {
 }
 
 
-def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> tuple[Any, Binding | None]:
+def resolve(value: Any, driver: Driver, *, to_read: bool = False) -> Target:
     """Return the database behind `value`, and the binding if `value` belongs to an ORM."""
     if "google.cloud.sqlalchemy_spanner" in sys.modules:  # Any callback may use `Model.query`.
         _load("_sqlalchemy.binding")

@@ -10,19 +10,11 @@ from collections.abc import Callable, Coroutine
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, TypeVar, Unpack, cast, overload
 
+from .._core import options as parsing
 from .._core.call import Call
 from .._core.children import MustBeAwaited
 from .._core.context import JoinedFunction, current
-from .._core.options import (
-    DECORATOR_OPTIONS,
-    READ_OPTIONS,
-    RESERVED,
-    Callback,
-    advice_on,
-    contention_keys,
-    parse,
-    parse_for_a_read,
-)
+from .._core.options import DECORATOR_OPTIONS, READ_OPTIONS, RESERVED, Callback
 from .._core.runtime import callables, checks
 from .._core.runtime.drivers import ASYNCIO, THREADED
 from ..errors import TransactionUsageError
@@ -31,7 +23,7 @@ from .run import Joined, check_callback, new_call, run_in_this_thread, runs_its_
 from .typed import A, DecoratorOptions, P, R
 
 if TYPE_CHECKING:
-    from .._orm import Binding, Handle
+    from .._orm import Handle
     from ..idempotency._keys import Claim, Keying
     from .typed import AsyncDb, Db
 
@@ -105,7 +97,7 @@ def transactional_of(
     """Check the options of a decorator, and return what applies them to a function."""
     unknown = options.keys() - RESERVED - READ_OPTIONS
     if unknown:
-        advice = advice_on(min(unknown))
+        advice = parsing.advice_on(min(unknown))
         raise TransactionUsageError(
             f"@transactional has no option `{min(unknown)}`. "
             + (advice or f"Its options are {', '.join(sorted(RESERVED | DECORATOR_OPTIONS))}.")
@@ -123,13 +115,13 @@ def transactional_of(
         keying = Keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
     checks.instance("read_only", read_only, bool)
     if read_only:
-        parse_for_a_read(options | {"idempotency_key": idempotency_key})
+        parsing.parse_for_a_read(options | {"idempotency_key": idempotency_key})
     else:
         for name in sorted(READ_OPTIONS - RESERVED):
             if options.pop(name, None) is not None:
                 raise TransactionUsageError(f"`{name}` is only for reads. Add read_only=True.")
     key_of = options.pop("contention_key") if callable(options.get("contention_key")) else None
-    parse(options)  # A mistake shows now. The default policy is looked up at each call.
+    parsing.parse(options)  # A mistake shows now. The default policy is looked up at each call.
 
     def make(f: Callable[..., Any]) -> Transactional:
         if type(f) in (classmethod, staticmethod):
@@ -139,67 +131,57 @@ def transactional_of(
     return make
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Transactional:
-    """One decorated function."""
+    """One decorated function, with the decorator's options."""
 
-    def __init__(
-        self,
-        f: Callable[..., Any],
-        database: Any,
-        options: dict[str, Any],
-        key_of: Callable[..., object] | None,
-        keying: Keying | None,
-        join: bool,
-        read_only: bool,
-    ) -> None:
+    f: Callable[..., Any]
+    database: Any
+    options: dict[str, Any]
+    key_of: Callable[..., object] | None  # Gives the `contention_key` of a call.
+    keying: Keying | None
+    join: bool
+    read_only: bool
+
+    def __post_init__(self) -> None:
+        f, options, self._name = self.f, self.options, callables.name_of(self.f)
         self._driver = ASYNCIO if callable(f) and callables.is_coroutine_function(f) else THREADED
         check_callback(f, self._driver)
-        self._f = f
-        self._database = database
-        self._options = options
-        self._key_of = key_of
-        self._keying = keying
-        self._given_claim: Claim | None = None
-        self._name = callables.name_of(f)
         self.signature, self._before = _without_transaction(f)
-        self._read_only = read_only
-        staleness = parse_for_a_read(options).for_the_client if read_only else {}
-        joined = JoinedFunction(self._name, options.get("isolation_level"), read_only, staleness)
-        self._joined = joined if join else None
+        self._given_claim: Claim | None = None
+        self._parse = parsing.parse_for_a_read if self.read_only else parsing.parse
+        staleness = self._parse(options).for_the_client if self.read_only else {}
+        level = options.get("isolation_level")
+        self._as_joined = JoinedFunction(self._name, level, self.read_only, staleness)
 
     def wrapper(self) -> Callable[..., Any]:
         """Build the function that callers get. It joins an attempt, or starts a call."""
 
         def call_sync(*args: Any, **kwargs: Any) -> Any:
-            found = self._database
-            if databases.is_factory(found):
-                found = self._ask_factory(args)
-            target = databases.resolve(found, THREADED, to_read=self._read_only)
-            joined = self._join(*target, args, kwargs)
-            if joined is None:
-                return run_in_this_thread(self._new_call(*target, args, kwargs))
-            result, error = THREADED.run_or_return_awaitable(joined)
+            found = (
+                self._ask_factory(args) if databases.is_factory(self.database) else self.database
+            )
+            call = self._prepare(found, Callback(self.f, args, kwargs, self._before))
+            if isinstance(call, Call):
+                return run_in_this_thread(call)
+            result, error = THREADED.run_or_return_awaitable(call)
             if error is not None:
                 raise error
             return result
 
         @runs_its_call
         async def call_async(*args: Any, **kwargs: Any) -> Call | Joined:
-            found = self._database
+            found = self.database
             if databases.is_factory(found):
                 found = self._ask_factory(args)
-                if inspect.isawaitable(found):
-                    found = await found
-            target = databases.resolve(found, ASYNCIO, to_read=self._read_only)
-            joined = self._join(*target, args, kwargs)
-            if joined is not None:
-                return Joined((await joined)[0])
-            return self._new_call(*target, args, kwargs)
+                found = await found if inspect.isawaitable(found) else found
+            call = self._prepare(found, Callback(self.f, args, kwargs, self._before))
+            return call if isinstance(call, Call) else Joined((await call)[0])
 
         wrapper: Any = call_async if self._driver.asynchronous else call_sync
-        functools.update_wrapper(wrapper, self._f)
+        functools.update_wrapper(wrapper, self.f)
         wrapper.__signature__ = self.signature
-        if self._driver.asynchronous and self._joined is not None:
+        if self._driver.asynchronous and self.join:
             wrapper = MustBeAwaited(wrapper, self._name)
         return cast(Callable[..., Any], wrapper)
 
@@ -212,66 +194,37 @@ class Transactional:
         """
         one_call = copy.copy(self)
         one_call._given_claim = claim
-        one_call._f = functools.partial(self._f, **bound) if bound else self._f
-        one_call._database = self._database if database is None else database
+        one_call.f = functools.partial(self.f, **bound) if bound else self.f
+        one_call.database = self.database if database is None else database
         return one_call.wrapper()
 
     @functools.cached_property
     def _factory_takes(self) -> int:
-        return 0 if callables.accepts(self._database, 0) else self._before
+        return 0 if callables.accepts(self.database, 0) else self._before
 
     def _ask_factory(self, args: tuple[Any, ...]) -> Any:
-        return self._database(*args[: self._factory_takes])
+        return self.database(*args[: self._factory_takes])
 
-    def _join(
-        self,
-        database: Any,
-        binding: Binding | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Coroutine[Any, Any, tuple[Any, Exception | None]] | None:
-        """Return a coroutine that runs the function in its caller's attempt, if it is to join."""
-        if self._joined is None or current.get() is None:
-            return None
-        from .._orm import joining
-        from .joining import attempt_to_join, run_joined
+    def _prepare(self, database: Any, call: Callback) -> Call | Coroutine[Any, Any, Any]:
+        """Put together a call, or a coroutine that runs the function in its caller's attempt."""
+        target = databases.resolve(database, self._driver, to_read=self.read_only)
+        if self.join and current.get() is not None:
+            from .joining import attempt_to_join, run_joined
 
-        outer = attempt_to_join(database)
-        if outer is None:
-            return None
-
-        def run(txn: Any) -> Any:
-            return self._f(*args[: self._before], txn, *args[self._before :], **kwargs)
-
-        def run_once(txn: Any) -> Any:  # A bad key, too, is an error that leaves the function.
-            assert self._keying is not None
-            claim = self._keying.claim(self._f, self._before, args, kwargs)
-            return claim.run_joined(run, self._driver, txn)
-
-        whole = joining(run_once if self._keying else run, outer, binding, self._driver)
-        takes_turns = binding is not None or not self._read_only  # An ORM's session is shared.
-        return run_joined(
-            outer, self._joined, whole, database, self._driver, takes_turns=takes_turns
-        )
-
-    def _new_call(
-        self,
-        database: Any,
-        binding: Binding | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Call:
-        """Put together the call for one set of arguments."""
-        settings = (parse_for_a_read if self._read_only else parse)(self._options)
-        before = self._before
-        if self._key_of is not None:
-            hot_keys = contention_keys(self._key_of(*args, **kwargs))
+            if outer := attempt_to_join(target[0]):
+                run = functools.partial(self._run_once, call) if self.keying else call
+                return run_joined(outer, self._as_joined, run, target, self._driver)
+        settings = self._parse(self.options)
+        if self.key_of is not None:
+            hot_keys = parsing.contention_keys(self.key_of(*call.args, **call.kwargs))
             settings = dataclasses.replace(settings, keys=hot_keys)
-        claim = (
-            self._keying.claim(self._f, before, args, kwargs) if self._keying else self._given_claim
-        )
-        callback = Callback(self._f, self._name, args[:before], args[before:], kwargs)
-        return new_call(self._driver, database, binding, callback, settings, claim)
+        claim = self.keying.claim(call) if self.keying else self._given_claim
+        return new_call(self._driver, target, call, settings, claim)
+
+    def _run_once(self, call: Callback, txn: Any) -> Any:
+        """Run a keyed function that joins. A bad key, too, is an error that leaves the function."""
+        assert self.keying is not None
+        return self.keying.claim(call).run_joined(call, self._driver, txn)
 
 
 def _without_transaction(f: Callable[..., Any]) -> tuple[inspect.Signature, int]:

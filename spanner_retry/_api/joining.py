@@ -6,20 +6,21 @@ would lose to each other.
 """
 
 import inspect
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from .._core import client
 from .._core.children import is_apart
 from .._core.context import AttemptContext, JoinedFunction, current
-from .._core.participant import AttemptParticipant
+from .._core.participant import AttemptParticipant, Run
 from .._core.runtime.drivers import Driver, Event
 from .._core.runtime.interruptions import is_interruption
 from .._core.state import failures
 from .._core.state.attempt import Attempt, Stage, cannot_write
 from .._core.state.commit_state import CommitState
 from .._core.state.sql import is_dml
+from .._orm import joining
+from .databases import Target
 from .overwrites import Overwrites
 
 
@@ -42,19 +43,15 @@ def attempt_to_join(database: Any) -> AttemptContext | None:
 
 
 async def run_joined(
-    outer: AttemptContext,
-    function: JoinedFunction,
-    run: Callable[[Any], Any],
-    database: Any,
-    driver: Driver,
-    *,
-    takes_turns: bool,
+    outer: AttemptContext, function: JoinedFunction, run: Run, target: Target, driver: Driver
 ) -> tuple[Any, Exception | None]:
     """Run a function as a part of `outer`, and return its result and its error.
 
     The error is raised, unless it is a StopIteration, which cannot leave a coroutine unchanged.
     """
     attempt, transaction = outer.attempt, outer.transaction
+    database, binding = target
+    run = joining(run, outer, binding, driver)
     _check_compatible(outer, function, database, driver)
     attempt.note_work()
     context = outer.joined_by(function)
@@ -64,7 +61,7 @@ async def run_joined(
     unfinished.names[context] = function.name
     token = current.set(context)
     try:
-        if takes_turns:
+        if binding is not None or not function.is_read_only:  # An ORM's session is shared.
             await _wait_for(turn, outer, driver)
         is_guest = function.is_read_only and not attempt.is_read_only
         result = run(ReadsOnly(transaction.txn, attempt) if is_guest else transaction.txn)

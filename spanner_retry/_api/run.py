@@ -14,7 +14,7 @@ from .._core import client, guard, options
 from .._core.call import Call
 from .._core.children import is_apart
 from .._core.context import EachAttempt, current, nested_transaction, runs_on
-from .._core.options import Callback
+from .._core.options import Callback, Options
 from .._core.overrides import Fake, Mocked
 from .._core.participant import Participant
 from .._core.runtime import callables
@@ -25,10 +25,10 @@ from ..errors import TransactionUsageError
 from . import databases
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
+from .databases import Target
 from .typed import A, P, R, Ts, V
 
 if TYPE_CHECKING:
-    from .._orm import Binding
     from ..idempotency._keys import Claim
     from .typed import AsyncDb, Db, Policy, ReadOptions, Takes, TakesFirst, WriteOptions
 
@@ -121,7 +121,7 @@ def run_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
         run_with_retry(database, rename, "alice", "Alice")
     """
-    return run_in_this_thread(prepare(THREADED, database, fn, args, kwargs))
+    return run_in_this_thread(prepare(THREADED, database, Callback(fn, args, kwargs)))
 
 
 @overload
@@ -194,7 +194,7 @@ async def run_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwar
 
         closed = await run_with_retry_async(database, close_all)
     """
-    return prepare(ASYNCIO, database, fn, args, kwargs)
+    return prepare(ASYNCIO, database, Callback(fn, args, kwargs))
 
 
 @overload
@@ -231,7 +231,7 @@ def read_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
         read_with_retry(database, total, exact_staleness=10)
     """
-    return run_in_this_thread(_prepare_to_read(THREADED, database, fn, args, kwargs))
+    return run_in_this_thread(_prepare_to_read(THREADED, database, Callback(fn, args, kwargs)))
 
 
 @overload
@@ -280,7 +280,7 @@ async def read_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwa
 
         await read_with_retry_async(database, names)
     """
-    return _prepare_to_read(ASYNCIO, database, fn, args, kwargs)
+    return _prepare_to_read(ASYNCIO, database, Callback(fn, args, kwargs))
 
 
 def run_in_this_thread(call: Call) -> Any:
@@ -295,18 +295,11 @@ def run_in_this_thread(call: Call) -> Any:
 
 
 def new_call(
-    driver: Driver,
-    database: Any,
-    binding: Binding | None,
-    callback: Callback,
-    settings: options.Options,
-    claim: Claim | None,
+    driver: Driver, target: Target, callback: Callback, settings: Options, claim: Claim | None
 ) -> Call:
-    """Build the kind of call that the database needs.
-
-    `database` and `binding` are what `databases.resolve` returned.
-    """
+    """Build the kind of call that the database needs."""
     kind: type[Call] = Call
+    database, binding = target
     if binding is not None:
         database, settings = binding.start_call(settings)
     if isinstance(database, Fake | Mocked):
@@ -330,7 +323,7 @@ def new_call(
     return kind(driver, database, callback, settings, participants, telemetry)
 
 
-def _gates_for(settings: options.Options) -> list[Participant]:
+def _gates_for(settings: Options) -> list[Participant]:
     """List the features that may hold a call back, in the order in which it has to pass them."""
     policy, participants = settings.policy, list[Participant]()
     if policy.health is not None:
@@ -364,50 +357,35 @@ def check_callback(fn: Callable[..., Any], driver: Driver) -> None:
         )
 
 
-def take_options(kwargs: dict[str, Any], names: Set[str], fn: Callable[..., Any]) -> dict[str, Any]:
-    """Take our options out of `kwargs`, and refuse one that `fn` has as a parameter too."""
-    ours = {name: kwargs.pop(name) for name in names & kwargs.keys()}
-    clashes = ours.keys() & callables.keyword_parameters(fn) if ours else set()
+def take_options(call: Callback, names: Set[str]) -> dict[str, Any]:
+    """Take our options out of a call's keywords, and refuse one that its function has too."""
+    ours = {name: call.kwargs.pop(name) for name in names & call.kwargs.keys()}
+    clashes = ours.keys() & callables.keyword_parameters(call.given) if ours else set()
     if clashes:
         raise TransactionUsageError(
             f"`{min(clashes)}` is both an option of the call and a parameter of "
-            f"{callables.name_of(fn)}. Rename the parameter, or use @transactional, "
+            f"{call.name}. Rename the parameter, or use @transactional, "
             "which keeps options and arguments apart."
         )
     return ours
 
 
 def prepare(
-    driver: Driver,
-    database: Any,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    claim_key: Callable[[], Claim] | None = None,
+    driver: Driver, database: Any, call: Callback, claim_key: Callable[[], Claim] | None = None
 ) -> Call:
     """Check the arguments of a read-write entry point, and put its call together."""
-    check_callback(fn, driver)
-    settings = options.parse(kwargs and take_options(kwargs, options.RESERVED, fn))
+    check_callback(call.given, driver)
+    settings = options.parse(call.kwargs and take_options(call, options.RESERVED))
     claim = None if claim_key is None else claim_key()
-    callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    return new_call(driver, *databases.resolve(database, driver), callback, settings, claim)
+    return new_call(driver, databases.resolve(database, driver), call, settings, claim)
 
 
-def _prepare_to_read(
-    driver: Driver,
-    database: Any,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Call:
+def _prepare_to_read(driver: Driver, database: Any, call: Callback) -> Call:
     """Check the arguments of a read-only entry point, and put its call together."""
-    check_callback(fn, driver)
+    check_callback(call.given, driver)
     not_for_reads = options.RESERVED | options.KEY_OPTIONS | options.SINGLE_READ_BOUNDS
-    misplaced = not_for_reads & kwargs.keys()
+    misplaced = not_for_reads & call.kwargs.keys()
     if misplaced:  # They are refused, unless the function has a parameter of that name.
-        misplaced -= callables.keyword_parameters(fn)
-    settings = options.parse_for_a_read(take_options(kwargs, options.READ_OPTIONS | misplaced, fn))
-    callback = Callback(fn, callables.name_of(fn), (), args, kwargs)
-    return new_call(
-        driver, *databases.resolve(database, driver, to_read=True), callback, settings, None
-    )
+        misplaced -= callables.keyword_parameters(call.given)
+    settings = options.parse_for_a_read(take_options(call, options.READ_OPTIONS | misplaced))
+    return new_call(driver, databases.resolve(database, driver, to_read=True), call, settings, None)

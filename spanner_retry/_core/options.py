@@ -1,6 +1,5 @@
 """The arguments of a call: the options that are ours, and those that go to its callback."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
@@ -148,40 +147,33 @@ _BUILT_IN = _defaults = Options(RetryPolicy(), 0.0, frozenset(), {}, {})
 # A user's function, with the arguments that every attempt passes to it.
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Callback:
-    """Calls `fn(*before, txn, *after, **kwargs)`."""
+    """A user's function and its arguments. The transaction goes in after `before` of them."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        name: str,
-        before: tuple[Any, ...],
-        after: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.given, self.before, self.after, self.kwargs = fn, before, after, kwargs
-        self.name = name
-        self.function = fn  # Without a partial, whose arguments are passed again too.
-        self.stand_ins: dict[int, Any] = {}  # By the id of the function or the argument it is for.
+    given: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    before: int = 0
+    # What an attempt gets in place of the function or of an argument, by the id of that.
+    stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.function = self.given  # Without a partial, whose arguments are passed again too.
         self._bound: tuple[Any, ...] = ()
         self._keywords: dict[str, Any] = {}
-        if type(fn) is functools.partial:
+        if type(fn := self.given) is functools.partial:
             self.function, self._bound, self._keywords = fn.func, fn.args, fn.keywords
-        self.package = callables.package_of(self.function)
+        self.name, self.package = callables.name_of(fn), callables.package_of(self.function)
 
     def __call__(self, txn: Any) -> Any:
-        args = *self._bound, *self.before, txn, *self.after
+        args = *self._bound, *self.args[: self.before], txn, *self.args[self.before :]
         kwargs = self._keywords | self.kwargs
         if not self.stand_ins:
             return self.function(*args, **kwargs)
         fn, *others = [self.stand_ins.get(id(each), each) for each in (self.function, *args)]
         kwargs = {name: self.stand_ins.get(id(each), each) for name, each in kwargs.items()}
         return fn(*others, **kwargs)
-
-    def with_arguments(self, after: tuple[Any, ...], kwargs: dict[str, Any]) -> "Callback":
-        other = copy.copy(self)
-        other.after, other.kwargs = after, kwargs
-        return other
 
     def explain(self, error: BaseException) -> None:
         """If the function refused a keyword that was meant for us, say where that belongs."""
@@ -193,5 +185,5 @@ class Callback:
                 error.add_note(f"spanner_retry: {advice} Other keywords go to the function.")
 
     def arguments(self) -> list[Any]:
-        keywords = self._keywords | self.kwargs
-        return [*self._bound, *self.before, *self.after, *keywords.values()]
+        """List every argument but the transaction, with those of a partial."""
+        return [*self._bound, *self.args, *(self._keywords | self.kwargs).values()]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .._core.runtime.objects import MISSING
 from .copies import Copies, Difference, are_of_numbers
 from .states import is_a_number, is_same, replace_items
-from .verdict import RETURN_IT, CannotRerun, Verdict
+from .verdict import CannotRerun, Verdict
 from .work import Work
 
 
@@ -34,19 +34,16 @@ class Checks:
     """What the aborted attempts of one call have left to be checked."""
 
     def __init__(self) -> None:
-        self._earlier: list[_Earlier] = []
+        self.earlier: list[_Earlier] = []
         self._undone: list[Difference] = []
         self._may_have_a_memo = False
-
-    def __bool__(self) -> bool:
-        return bool(self._earlier)
 
     def put_back(self, verdict: Verdict, work: Work) -> None:
         """Undo what the verdict says, and remember the verdict and the attempt's work."""
         moves = [new for each in verdict.own_that_stayed for _, new in each.moves().values()]
         has_numbers = work.has_returned and any(map(is_a_number, moves))
         numbers = work.numbers(verdict.given) if has_numbers else None
-        self._earlier.append(_Earlier(verdict, work, work.size(), numbers))
+        self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
         work.let_go()
         self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         for undo in verdict.undos:
@@ -62,11 +59,10 @@ class Checks:
         for undo in self._not_done_again(again):
             raise NotDoneAgain(
                 f"We put back a change to {undo.name} after an abort, and the rerun did not make "
-                "it again, so it may have been needed, or have been another thread's",
-                RETURN_IT,
+                "it again, so it may have been needed, or have been another thread's"
             )
         own = {key: each for key, each in again.items() if key not in shared | by_others.keys()}
-        for earlier in self._earlier:
+        for earlier in self.earlier:
             _check_sums(earlier.verdict, own)
             _check_dicts(earlier, work)
             if are_of_numbers(by_others.values()) and not earlier.verdict.had_company:
@@ -81,9 +77,8 @@ class Checks:
     def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
         due = [each if self._may_have_a_memo else each.at(each.guessed) for each in self._undone]
-        due = [undo for undo in due if undo.parts]
-        failed = {id(u.value) for u in due if not _is_done_again(u, again)}
-        return [undo for undo in due if id(undo.value) in failed]
+        failed = {id(u.value) for u in due if u.parts and not _is_done_again(u, again)}
+        return [undo for undo in due if undo.parts and id(undo.value) in failed]
 
     def _give_back(self, undos: list[Difference]) -> None:
         given = {id(undo.value) for undo in undos}
@@ -93,10 +88,8 @@ class Checks:
 
 
 def _is_shared(undo: Difference, shared: set[int], by_others: dict[int, Difference]) -> bool:
-    key = id(undo.value)
-    if key in by_others and (undo.guessed or undo.parts & by_others[key].parts):
-        return True
-    return key in shared
+    theirs = by_others.get(id(undo.value))
+    return id(undo.value) in shared or bool(theirs and (undo.guessed or undo.parts & theirs.parts))
 
 
 def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bool:
@@ -143,13 +136,11 @@ def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> l
 
 def _check_sums(verdict: Verdict, again: dict[int, Difference]) -> None:
     for stayed in verdict.own_that_stayed:
-        key = id(stayed.value)
-        repeated = stayed.parts & again[key].parts if key in again else ()
+        repeated = stayed.parts & again[id(stayed.value)].parts if id(stayed.value) in again else ()
         if any([verdict.is_a_sum(stayed.value, part) for part in repeated]):
             raise CannotRerun(
                 f"An attempt that lifted the guard has nothing put back, and its rerun repeated a "
-                f"`+=` or the like on {stayed.name}",
-                RETURN_IT,
+                f"`+=` or the like on {stayed.name}"
             )
 
 
@@ -172,10 +163,9 @@ def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> 
         return
     moved = [each for each in stayed if earlier.numbers and _has_moved_again(each, again)]
     if work.size() != earlier.size or (moved and work.numbers(verdict.given) != earlier.numbers):
-        name = (moved or stayed)[0].name
         raise CannotRerun(
-            f"An aborted attempt left {name} changed, and the rerun did other work although it "
-            "got the same answers",
+            f"An aborted attempt left {(moved or stayed)[0].name} changed, and the rerun did other "
+            "work although it got the same answers",
             "Pass what the function changes as an argument, or undo the change in after_rollback()",
         )
 

@@ -5,7 +5,6 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 """
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Set
 from functools import partial
@@ -23,6 +22,9 @@ _ITEMS_LIKE_AN_OBJECT = 10
 # Only the first few objects are copied around each wait, and of a long one only its length.
 _MOST_IN_WAITS, _LONGEST_IN_WAITS = 32, 100
 _WAITS_KEPT = 16  # Before they are compared, so that their copies do not pile up.
+
+
+States = dict[int, Any]  # By the id of each object.
 
 
 class Difference(NamedTuple):
@@ -76,19 +78,18 @@ class Copies(Listener):
     """The copies of one attempt. `children` is the list of the threads and tasks that it starts."""
 
     def __init__(self, children: list[Child]) -> None:
-        self.before: dict[int, Any] = {}  # By id, as are all the others.
+        self.before: States = {}  # By id, as are all the others.
         self.paths: dict[int, Path] = {}  # To the roots through which `add_all` found each.
         self.looks_around_waits = True
-        self._after: list[list[Any]] | None = None  # In the order of the groups.
-        self._groups: list[tuple[Keeper, list[Any]]] = []
-        self._before: list[list[Any]] = []
+        self._after: States | None = None
+        self._objects: dict[int, Any] = {}
+        self._keepers: dict[int, Keeper] = {}
         self._room = MOST_OBJECTS
         self._children = children
         self._ended_children = 0
-        self._watched: list[tuple[Keeper, Any]] = []
-        self._copiers: list[Callable[[], Any]] = []  # One for each that is watched.
-        self._as_the_wait_began: list[Any] | None = None
-        self._waits: list[tuple[list[Any], list[Any]]] = []
+        self._watched: dict[int, Callable[[Any], Any]] = {}  # How each is copied around a wait.
+        self._as_the_wait_began: States | None = None
+        self._waits: list[tuple[States, States]] = []
         self._by_others: dict[int, Difference] = {}
 
     def add(self, kind: type, values: list[Any], *, is_limited: bool) -> None:
@@ -96,10 +97,9 @@ class Copies(Listener):
         keeper = keeper_of(kind)
         if keeper is None:
             return
-        new = dict(zip(map(id, values), values, strict=True))
         if is_limited and container_base(kind):
-            self._add(LENGTH, {k: v for k, v in new.items() if size_of(v) > MOST_OBJECTS})
-        self._add(keeper, new)
+            self._add(LENGTH, [each for each in values if size_of(each) > MOST_OBJECTS])
+        self._add(keeper, values)
 
     def add_all(
         self, path: Path, roots: list[Any], is_opened: Callable[[Any], Any] = id
@@ -122,8 +122,7 @@ class Copies(Listener):
 
     def is_watched(self, value: object) -> bool:
         """Tell whether any change that someone else made to an object during a wait was seen."""
-        is_among_them = any([each is value for _, each in self._watched])
-        return is_among_them and size_of(value) <= _LONGEST_IN_WAITS
+        return id(value) in self._watched and size_of(value) <= _LONGEST_IN_WAITS
 
     def wait_began(self) -> None:
         """Copy the first few objects, unless the callback has work of its own going on."""
@@ -145,21 +144,17 @@ class Copies(Listener):
 
     def differences(self) -> dict[int, Difference]:
         """Find every change that was made while the callback ran, by any thread."""
-        return self._compare(self._before, self._after or self._copy_everything())
+        return self._compare(self.before, self._after or self._copy_everything())
 
     def changed_by_others(self) -> dict[int, Difference]:
         """Find the changes that were made during the callback's waits or after its end."""
+        self._waits.append((self._after or {}, self._copy_everything()))
         self._compare_waits()
-        now = self._copy_everything()
-        for difference in self._compare(self._after or now, now).values():
-            self._note_anothers(difference)
         return self._by_others
 
     def _fitting(self, values: list[Any], kind: type, opened: set[int]) -> list[Any]:
         """Choose the values to open: those with a copy, and as many more as there is room for."""
-        found = dict(zip(map(id, values), values, strict=True))
-        for key in opened & found.keys():
-            del found[key]
+        found = _by_id(values, but_not=opened)
         is_a_container = container_base(kind)
         for key in list(itertools.filterfalse(self.before.__contains__, found)):
             if self._room <= 0:
@@ -169,22 +164,16 @@ class Copies(Listener):
         opened.update(found)
         return list(found.values())
 
-    def _add(self, keeper: Keeper, by_id: dict[int, Any]) -> None:
-        for key in by_id.keys() & self.before.keys():
-            del by_id[key]
-        if not by_id:
-            return
-        values = list(by_id.values())
-        states = list(map(keeper.copy, values))
-        self._groups.append((keeper, values))
-        self._before.append(states)
-        self.before.update(zip(by_id, states, strict=True))
-        for value in values[: _MOST_IN_WAITS - len(self._watched)]:
-            self._watched.append((keeper, value))
-            copy = (
-                partial(_copy_unless_long, keeper) if container_base(type(value)) else keeper.copy
+    def _add(self, keeper: Keeper, values: list[Any]) -> None:
+        new = _by_id(values, but_not=self.before.keys())
+        self._keepers |= dict.fromkeys(new, keeper)
+        self._objects |= new
+        self.before.update(zip(new, map(keeper.copy, new.values()), strict=True))
+        for key in itertools.islice(new, _MOST_IN_WAITS - len(self._watched)):
+            is_a_container = container_base(type(new[key]))
+            self._watched[key] = (
+                partial(_copy_unless_long, keeper) if is_a_container else keeper.copy
             )
-            self._copiers.append(partial(copy, value))
 
     def _held_by(self, value: Any) -> list[Any]:
         """List what an object held as the attempt began. Of a long one, that is a sample."""
@@ -193,31 +182,30 @@ class Copies(Listener):
             return list(state.values()) if isinstance(state, dict) else state
         return items_of(value, SAMPLE) if container_base(type(value)) else []
 
-    def _copy_everything(self) -> list[list[Any]]:
-        return [list(map(keeper.copy, values)) for keeper, values in self._groups]
+    def _copy_everything(self) -> States:
+        return {key: self._keepers[key].copy(value) for key, value in list(self._objects.items())}
 
-    def _copy_the_watched(self) -> list[Any]:
-        return list(map(operator.call, self._copiers))
+    def _copy_the_watched(self) -> States:
+        return {key: copy(self._objects[key]) for key, copy in list(self._watched.items())}
 
-    def _compare(self, olds: list[list[Any]], news: list[list[Any]]) -> dict[int, Difference]:
-        found = {}
-        for (keeper, values), *states in zip(self._groups, olds, news, strict=False):
-            for value, old, new in zip(values, *states, strict=True):
-                parts = changed_parts(old, new)
-                if parts:
-                    found[id(value)] = Difference(value, keeper, old, new, parts)
-        return found
+    def _compare(self, olds: States, news: States) -> dict[int, Difference]:
+        return {
+            key: Difference(self._objects[key], self._keepers[key], old, news[key], parts)
+            for key, old in list(olds.items())
+            if key in news and (parts := changed_parts(old, news[key]))
+        }
 
     def _compare_waits(self) -> None:
         while self._waits:
-            for (keeper, value), old, new in zip(self._watched, *self._waits.pop(), strict=False):
-                parts = changed_parts(old, new)
-                if parts:
-                    self._note_anothers(Difference(value, keeper, old, new, parts))
+            for key, difference in self._compare(*self._waits.pop()).items():
+                self._by_others.setdefault(key, difference).parts.update(difference.parts)
 
-    def _note_anothers(self, difference: Difference) -> None:
-        known = self._by_others.setdefault(id(difference.value), difference)
-        known.parts.update(difference.parts)
+
+def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
+    found = dict(zip(map(id, values), values, strict=True))
+    for key in found.keys() & but_not:
+        del found[key]
+    return found
 
 
 def _copy_unless_long(keeper: Keeper, container: Any) -> Any:

@@ -14,12 +14,13 @@ _CANNOT = OSError, ValueError, AttributeError  # What a pipe, a closed file and 
 class FilePosition:
     """Where a file stood before the first attempt, and a mark of what it held."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, *, is_held: bool = False) -> None:
         self.stream = stream
+        self.is_held = is_held  # Whether others can reach it, as in `self`.
         self.was_readable = is_readable(stream)
-        self.is_a_text_wrapper = isinstance(stream, io.TextIOWrapper)
-        self.is_behind_a_memo = False  # True once its holder has remembered a part of it.
-        self._start = self._end = self.position_now()
+        self.must_stay = False  # True once someone else turns out to depend on its position.
+        self.is_behind_a_memo = False  # True if its holder may have remembered a part of it.
+        self.start = self.end = self.position_now()  # `end` is where the callback left it.
         self._content = self._content_now()
 
     def position_now(self) -> int | None:
@@ -29,24 +30,17 @@ class FilePosition:
         return None
 
     def is_where_it_was(self) -> bool:
-        return self._start is not None and self.position_now() == self._start
+        return self.start is not None and self.position_now() == self.start
 
     def was_written(self) -> bool:
         return is_readable(self.stream) and self._content_now() != self._content
 
-    def callback_ended(self) -> None:
-        self._end = self.position_now()
-
-    def has_moved_since(self) -> bool:
-        """Tell whether someone else has moved the file since the callback ended."""
-        return self.position_now() != self._end
-
     def rewind(self) -> bool:
         """Seek to the noted position, and return whether the file is as before."""
         with ignoring(*_CANNOT):
-            can_seek = self._start is not None and self.stream.seekable()
-            if can_seek and self.was_readable and not self.was_written():
-                self.stream.seek(self._start)
+            can_seek = self.start is not None and self.stream.seekable() and self.was_readable
+            if can_seek and not (self.must_stay or self.is_behind_a_memo or self.was_written()):
+                self.stream.seek(self.start)
                 return True
         return False
 
@@ -65,17 +59,13 @@ def is_readable(stream: Any) -> bool:
     return False
 
 
-def _innermost(stream: Any) -> Any:
-    if isinstance(stream, tempfile.SpooledTemporaryFile):
-        stream = stream._file  # Its fileno() would move it to the disk.
-    return stream.buffer if isinstance(stream, io.TextIOWrapper) else stream
-
-
 def _content_mark(stream: Any) -> object:
     """Return a value that changes with a stream's content, without reading any file."""
     if stream.writable():
         stream.flush()
-    inner = _innermost(stream)
+    if isinstance(stream, tempfile.SpooledTemporaryFile):
+        stream = stream._file  # Its fileno() would move it to the disk.
+    inner = stream.buffer if isinstance(stream, io.TextIOWrapper) else stream
     if isinstance(inner, io.BytesIO):
         return inner.getvalue()  # It shares the buffer until someone writes.
     if isinstance(inner, io.StringIO):

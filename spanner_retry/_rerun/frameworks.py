@@ -8,17 +8,14 @@ This module holds only the mechanism. Each framework's folder says how its own o
 in a module that is imported when the first class of that framework is met.
 """
 
-import functools
-import gc
 import io
-import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
-from .._core.runtime.objects import container_base, fields_of, items_of
+from .._core.runtime.objects import container_base, fields_of
 from .files import FilePosition
 from .states import ITEMS, changed_parts, keeps_items_inside
 
@@ -26,12 +23,12 @@ from .states import ITEMS, changed_parts, keeps_items_inside
 class Memory:
     """Copies of objects, and of the containers that they own, to be put back in place."""
 
-    def __init__(self, files: dict[int, FilePosition], users_own: set[int]) -> None:
+    def __init__(self) -> None:
         self.objects: dict[int, object] = {}  # Every object that is noted, by its id.
-        self.files = files  # The key is the id of a stream. Each upload adds its stream.
+        self.files: dict[int, FilePosition] = {}  # By the id of the stream.
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
-        self._users_own = users_own  # The ids of containers that others hold too.
+        self.users_own: set[int] = set()  # The ids of containers that others hold too.
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._pending: list[tuple[object, bool]] = []
 
@@ -45,7 +42,7 @@ class Memory:
                 if id(value) not in self.objects and not skip(value):
                     self.objects[id(value)] = value
                     note.take(self, value)
-            elif is_stored or id(value) not in self._users_own:
+            elif is_stored or id(value) not in self.users_own:
                 self.own(*self.copy(value), is_stored=is_stored)
 
     def copy(self, container: object) -> list[Any]:
@@ -55,12 +52,14 @@ class Memory:
         state = ITEMS.copy(container)
         self._containers[id(container)] = container, state
         items = [*state, *state.values()] if type(state) is dict else state
-        if keeps_items_inside(type(container)):
-            return [*items, *fields_of(container).values()]
-        return items
+        inside = fields_of(container).values() if keeps_items_inside(type(container)) else ()
+        return [*items, *inside]
 
     def holds(self, value: object) -> bool:
         return id(value) in self.objects or id(value) in self._containers
+
+    def not_held(self, values: list[Any]) -> list[Any]:
+        return [each for each in values if not self.holds(each)] if self.objects else values
 
     def own(self, *values: object, is_stored: bool = False) -> None:
         """Queue the containers and the frameworks' objects that a noted object holds.
@@ -125,33 +124,19 @@ def is_stream(kind: type) -> bool:
 
 def is_a_file(kind: type) -> bool:
     """Tell whether a class is a stream's or an upload's."""
-    return is_stream(kind) or bool(_stream_names(kind))
+    return is_stream(kind) or bool((note_for(kind) or PLAIN).stream_names)
 
 
 def is_an_instance(value: object) -> bool:
     """Tell whether a value is a session, or an instance of a Django or a SQLAlchemy model."""
-    note = note_for(type(value))
-    return note is not None and note.is_stored
+    return (note_for(type(value)) or PLAIN).is_stored
 
 
 def stream_of(value: object) -> object:
     """Return the stream of a file or of an upload, or else `None`."""
-    while names := _stream_names(type(value)):  # An upload may wrap another.
+    while names := (note_for(type(value)) or PLAIN).stream_names:  # An upload may wrap another.
         value = next(iter([vars(value)[name] for name in names if name in vars(value)]), None)
     return value if is_stream(type(value)) else None
-
-
-def _stream_names(kind: type) -> tuple[str, ...]:
-    note = note_for(kind)
-    return () if note is None else note.stream_names
-
-
-def current_requests() -> list[object]:
-    """List Flask's current request, which no one passes as an argument."""
-    flask: Any = sys.modules.get("flask")
-    if not hasattr(flask, "has_request_context") or not flask.has_request_context():
-        return []
-    return [flask.globals.request_ctx._get_current_object()]
 
 
 def note_attributes(memory: Memory, value: object) -> None:
@@ -169,8 +154,7 @@ def note_stored(memory: Memory, value: object) -> None:
 def note_upload(memory: Memory, upload: object) -> None:
     """Note an upload's attributes, and the position of its stream."""
     note_attributes(memory, upload)
-    stream = stream_of(upload)
-    if stream is not None:
+    if (stream := stream_of(upload)) is not None:
         memory.files[id(stream)] = FilePosition(stream)
 
 
@@ -183,66 +167,14 @@ STORED = Note(note_stored, is_stored=True)
 
 # What the function's own code leads to is found in any case. This look is for what a library
 # may change, and it must be quick however large an argument is.
-DEEPEST = 5  # How many containers may be around a value.
 FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
-_OF_EACH_CONTAINER = 10  # The least read of each, so a long container hides no other.
-
-_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
 
 
 def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
     """List the roots, what functions among them carry, and the contents of the containers."""
-    found: list[object] = []
-    for value in with_what_functions_carry(roots):
-        if container_base(type(value)) is None:
-            found.append(value)
-            continue
-        values = _with_contents(value, FIRST_LOOK)
-        if any(map(is_wanted, set(map(type, values)))):
-            values = _with_contents(value, None)
-        found += values
-    return found
-
-
-def with_what_functions_carry(roots: Iterable[object]) -> Iterable[object]:
-    """List the roots, with the closures, defaults and bound arguments of any callables."""
-    found: dict[int, object] = {}
-    pending: list[Any] = list(roots)
-    while pending:
-        value = pending.pop()
-        if id(value) in found:
-            continue
-        found[id(value)] = value
-        if type(value) is FunctionType:
-            cells = value.__closure__ or ()
-            pending += *cells, *gc.get_referents(*cells)  # A cell may be empty.
-            pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-            pending.append(vars(value).get("__wrapped__"))
-        elif type(value) is MethodType:
-            pending += value.__self__, value.__func__
-        elif type(value) is BuiltinMethodType:
-            pending.append(value.__self__)
-        elif issubclass(type(value), functools.partial):
-            pending += value.func, *value.args, *value.keywords.values()
-        elif issubclass(type(value), _DICT_VIEWS):
-            pending += gc.get_referents(value)  # Its dict.
-    return found.values()
-
-
-def _with_contents(root: object, most_at_a_depth: int | None) -> list[object]:
-    """List a container and its contents, level by level, with a limit on each level."""
-    found, level, opened = [root], [root], set[int]()
-    for _ in range(DEEPEST):
-        kinds = set(filter(container_base, set(map(type, level))))
-        containers = {id(each): each for each in level if type(each) in kinds}
-        unopened = [each for key, each in containers.items() if key not in opened]
-        if not unopened:
-            break
-        opened.update(containers)
-        most = None
-        if most_at_a_depth is not None:
-            del unopened[most_at_a_depth // _OF_EACH_CONTAINER :]
-            most = most_at_a_depth // len(unopened)
-        level = [item for each in unopened for item in items_of(each, most)]
-        found += level
+    found = objects.with_what_they_carry(roots)
+    for container in [each for each in found if container_base(type(each))]:
+        values = objects.everything_in([container], container_base, FIRST_LOOK)
+        is_of_interest = any(map(is_wanted, set(map(type, values))))
+        found += objects.everything_in([container], container_base) if is_of_interest else values
     return found

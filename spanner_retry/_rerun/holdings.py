@@ -1,23 +1,14 @@
-"""Which objects a call shares with other calls that overlap it in time."""
+"""Which objects a call shares with other calls that overlap it in time.
 
-import threading
+There is no lock. A call lists its objects before it looks at the others', so of two calls that
+list the same object, at least one finds it, and tells both.
+"""
 
-from .._core.runtime.fork import reset_now_and_after_fork
+from .._core.runtime.fork import clear_after_fork
 
-
-class _LiveCalls:
-    """The holdings of every call that is under way in this process."""
-
-    def __init__(self) -> None:
-        reset_now_and_after_fork(self, _LiveCalls._reset)
-
-    def _reset(self) -> None:
-        self.lock = threading.RLock()  # Held only to compare ids.
-        self.all: set[Holdings] = set()
-        self.with_changes: set[Holdings] = set()
-
-
-_live = _LiveCalls()
+# The holdings of every call that is under way, and of those among them that change something.
+_live: dict["Holdings", None] = clear_after_fork({})
+_with_changes: dict["Holdings", None] = clear_after_fork({})
 
 
 class Holdings:
@@ -34,23 +25,18 @@ class Holdings:
 
     def hold(self, values: list[object], *, to_change: bool) -> None:
         """Add the objects, and mark as shared each one that another call holds too."""
-        new = dict(zip(map(id, values), values, strict=True))
-        with _live.lock:
-            self._held |= new
-            _live.all.add(self)
-            if to_change:
-                _live.with_changes.add(self)
-            # Two calls that both change nothing cannot get in each other's way.
-            others = _live.all if self in _live.with_changes else _live.with_changes
-            for other in others:
-                if other is self or other in self._callers or self in other._callers:
-                    continue
+        self._held.update(zip(map(id, values), values, strict=True))
+        _live[self] = None
+        if to_change:
+            _with_changes[self] = None
+        # Two calls that both change nothing cannot get in each other's way.
+        for other in list(_live if self in _with_changes else _with_changes):
+            if not (self is other or other in self._callers or self in other._callers):
                 common = self._held.keys() & other._held.keys()
-                self.shared |= common
-                other.shared |= common
+                self.shared.update(common)
+                other.shared.update(common)
 
     def let_go(self) -> None:
-        with _live.lock:
-            _live.all.discard(self)
-            _live.with_changes.discard(self)
+        _live.pop(self, None)
+        _with_changes.pop(self, None)
         self._held = {}

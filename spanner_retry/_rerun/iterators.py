@@ -9,10 +9,9 @@ import gc
 import itertools
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import AsyncGeneratorType, CellType, FunctionType, GeneratorType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.api_core.exceptions import Aborted
 
@@ -126,8 +125,7 @@ class Recordings:
         return made[id(value)]
 
 
-@dataclass(frozen=True)
-class _Raised:
+class _Raised(NamedTuple):
     error: Exception
 
 
@@ -145,7 +143,7 @@ class Recording:
 
     def replay(self) -> object:
         self.is_to_close, self.position = False, 0
-        return _AsyncReplay(self) if type(self.source) is AsyncGeneratorType else _Replay(self)
+        return (_AsyncReplay if type(self.source) is AsyncGeneratorType else _SyncReplay)(self)
 
     def forget_what_was_read(self) -> None:
         del self.items[: self.position]
@@ -157,23 +155,28 @@ class Recording:
         is_reused = len(set(buffers)) < len(buffers) and type(self.source) not in _SELF_CONTAINED
         return is_reused or any(map(is_one_shot, parts))
 
-    def must_read(self, position: int) -> bool:
-        if position >= len(self.items) and self._was_cut_off:
-            # Going on would make the input look shorter than it is.
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Watch the source give an item. An error of its own is kept in the place of one."""
+        if self._was_cut_off:  # Going on would make the input look shorter than it is.
             raise TransactionUsageError(
                 "A generator that was passed to the callback was cut off in an earlier attempt, "
                 "and cannot give the rest of its items. Nothing was committed. Pass a list."
             )
-        return position >= len(self.items)
-
-    def source_raised(self, error: BaseException) -> None:
-        """Keep an error of the source's own in the place of an item, and raise any other now."""
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            raise error
-        if not isinstance(error, Exception) or isinstance(error, Aborted) or is_interruption(error):
-            self._was_cut_off = True
-            raise error
-        self.items.append(_Raised(error))
+        try:
+            with self.watch(self):
+                yield
+        except (StopIteration, StopAsyncIteration):
+            raise
+        except BaseException as error:
+            if (
+                not isinstance(error, Exception)
+                or isinstance(error, Aborted)
+                or is_interruption(error)
+            ):
+                self._was_cut_off = True
+                raise
+            self.items.append(_Raised(error))
 
     def item(self, position: int) -> Any:
         self.position = position + 1
@@ -190,53 +193,43 @@ class Recording:
             self.source.close()
 
 
-class _Replay(Generator[Any, Any, Any]):
+class _Replay:
     """What an attempt gets in place of an iterator: the recorded items, and then new ones."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._position = 0
 
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        self._recording.is_to_close = True
+        raise kind if value is None else value
+
+    def _next_item(self) -> Any:
+        self._position += 1
+        return self._recording.item(self._position - 1)
+
+
+class _SyncReplay(_Replay, Generator[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         recording, source = self._recording, self._recording.source
         with recording.lock:
             if recording.is_to_close:
                 raise StopIteration
-            if recording.must_read(self._position):
-                try:
-                    with recording.watch(recording):
-                        item = next(source) if value is None else source.send(value)
-                        recording.items.append(item)
-                except BaseException as error:
-                    recording.source_raised(error)
-            self._position += 1
-            return recording.item(self._position - 1)
-
-    def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
-        self._recording.is_to_close = True
-        raise kind if value is None else value
+            if self._position >= len(recording.items):
+                with recording.reading():
+                    recording.items.append(next(source) if value is None else source.send(value))
+            return self._next_item()
 
 
-class _AsyncReplay(AsyncGenerator[Any, Any]):
-    """The same, for an async generator."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._position = 0
-
+class _AsyncReplay(_Replay, AsyncGenerator[Any, Any]):
     async def asend(self, value: Any) -> Any:
         recording = self._recording
         if recording.is_to_close:
             raise StopAsyncIteration
-        if recording.must_read(self._position):
-            try:
-                with recording.watch(recording):
-                    recording.items.append(await recording.source.asend(value))
-            except BaseException as error:
-                recording.source_raised(error)
-        self._position += 1
-        return recording.item(self._position - 1)
+        if self._position >= len(recording.items):
+            with recording.reading():
+                recording.items.append(await recording.source.asend(value))
+        return self._next_item()
 
-    async def athrow(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
-        self._recording.is_to_close = True
-        raise kind if value is None else value
+    async def athrow(self, *error: Any) -> Any:
+        self.throw(*error)

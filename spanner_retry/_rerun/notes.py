@@ -8,18 +8,19 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
 from .._core.runtime.objects import MISSING, container_base, fields_of, is_record, namespace_of
+from . import services
 from .code.binding import Objects, Role, is_data
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
 from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies, by_class
 from .frameworks import note_for
-from .services import is_a_service, is_behind_a_service, is_built_to_share, ordinary_owners
 from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of, keeps_items_inside
-from .survey import Change, Survey, way_of
+from .survey import Change, Survey
 
 
 class Treatment(enum.Enum):
@@ -56,12 +57,15 @@ class Notes:
     copies: Copies
     without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
     rules: list[Rule] = field(default_factory=list)
-    # The ids of what code that we do not read may get. That is the function's own data if the
-    # code may be the user's, its records if it is a library's, and also any shared list.
+    # The ids of what code that we do not read may get. Of the function's own data, that is all of
+    # it if the code may be the user's, and its records if the code is a library's.
     exposed: set[int] = field(default_factory=set)
-    exposed_to_a_library: set[int] = field(default_factory=set)
-    exposed_and_shared: set[int] = field(default_factory=set)
+    exposed_to_put_back: set[int] = field(default_factory=set)  # Less what holds an iterator.
+    exposed_to_the_user: set[int] = field(default_factory=set)  # Shared data too.
     _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
+
+    def at(self, paths: list[Path]) -> list[Any]:
+        return [value for path in paths for value in self.objects.at(path)]
 
     def note_everything(self) -> None:
         """Copy what the function may change, and then the rest of its data."""
@@ -76,11 +80,6 @@ class Notes:
         objects = self.objects.with_value(variables, items)
         self._note(objects, lambda path: bool(path.steps) and objects.top(path) is items)
 
-    def only_overwrites(self, change: Change) -> bool:
-        """Tell whether the code assigns a part of an object without reading the object."""
-        is_read = change.is_read_first or way_of(change.path) in self.survey.inspected_first
-        return change.how is How.ASSIGNS and not is_read
-
     def _note(self, objects: Objects, is_wanted: Callable[[Path], bool]) -> None:
         # Attributes go first, since they tell which objects are data and not services.
         for change in sorted(self.survey.changes, key=lambda each: type(each.part) is Item):
@@ -92,34 +91,36 @@ class Notes:
 
     def _note_exposed(self, path: Path, objects: Objects) -> None:
         """Copy what is handed to code that we do not read."""
-        values = objects.sample(path)[:MOST_OBJECTS]
+        values = objects.at(path, "sample")[:MOST_OBJECTS]
         buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
         self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
-        is_own = path.root.role is not Role.SHARED and not is_behind_a_service(path, objects)
-        if self.survey.exposed[path]:
-            self.exposed_and_shared |= self.copies.add_all(path, values)
-            if is_own:
-                self.exposed |= self.copies.add_all(
-                    path, values, lambda v: not is_a_service(v, path)
-                )
+        is_own = path.root.role is not Role.SHARED and not services.is_behind_a_service(
+            path, objects
+        )
+        add_all, is_unknown = partial(self.copies.add_all, path), self.survey.exposed[path]
+        if is_unknown:
+            self.exposed_to_the_user |= add_all(values)
+        if is_own and is_unknown:
+            own = add_all(values, lambda each: not services.is_a_service(each, path))
+            self.exposed |= own
+            self.exposed_to_put_back |= own & add_all(values, services.can_go_back_whole)
         elif is_own:
             records = [each for each in values if is_record(type(each))]
-            self.exposed_to_a_library |= self.copies.add_all(path, records, _is_data)
+            self.exposed |= add_all(records, lambda each: is_data(type(each)))
 
     def _note_change(self, change: Change, objects: Objects) -> None:
         path = change.path
         values = objects.at(path)
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
-        if owners and not self.without_a_frameworks(
-            owners[:1]
-        ):  # An ORM puts back its collections.
+        # An ORM puts back its own collections.
+        if owners and not self.without_a_frameworks(owners[:1]):
             values = [each for each in values if type(each) is container_base(type(each))]
         self._add_rules(change, values, objects)
         for length, step in enumerate(path.steps):
             if type(step) is Item:  # A `defaultdict` adds what is asked for.
-                parents = objects.at(path.first(length))
-                adding = [each for each in parents if issubclass(type(each), defaultdict)]
-                self._add_rules(Change(path.first(length), step, How.CALLS), adding, objects)
+                parent = path.first(length)
+                adding = [v for v in objects.at(parent) if issubclass(type(v), defaultdict)]
+                self._add_rules(Change(parent, step, How.CALLS), adding, objects)
 
     def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
         """Copy the objects on which one change may be made, and add a rule for each class."""
@@ -132,7 +133,9 @@ class Notes:
             alike = self.without_a_frameworks(alike)
             if not is_an_attribute and keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in fields_of(each).values()]
-                self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)
+                self._add_rules(
+                    change._replace(part=ANY, how=How.CALLS, only_overwrites=False), inside, objects
+                )
             is_visible = is_an_attribute or holds_items(kind)
             if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
                 continue
@@ -155,19 +158,14 @@ class Notes:
         if type(change.part) is Attribute:
             is_shared = _is_a_shared_attribute(change, kind, objects)
             return Treatment.LEAVE if is_shared else Treatment.PUT_BACK
-        is_in_a_method = path.root.role is Role.RECEIVER
-        if is_behind_a_service(path, objects, set() if is_in_a_method else self._assigned):
+        known_as_data = set() if path.root.role is Role.RECEIVER else self._assigned
+        if services.is_behind_a_service(path, objects, known_as_data):
             return Treatment.LEAVE
         if holds_items(kind) and keeper is not None and keeper.restore is not None:
             return Treatment.PUT_BACK
         is_a_cache = path.root.is_enclosed and not holds_items(kind)
-        if is_a_cache or keeps_items_inside(kind) or self.only_overwrites(change):
-            return Treatment.LEAVE
-        return Treatment.REFUSE
-
-
-def _is_data(value: object) -> bool:
-    return is_data(type(value))
+        may_stay = is_a_cache or keeps_items_inside(kind) or change.only_overwrites
+        return Treatment.LEAVE if may_stay else Treatment.REFUSE
 
 
 def _is_a_shared_attribute(change: Change, kind: type, objects: Objects) -> bool:
@@ -177,7 +175,7 @@ def _is_a_shared_attribute(change: Change, kind: type, objects: Objects) -> bool
     """
     path = change.path
     if path.root.role is Role.RECEIVER:
-        return is_behind_a_service(Path(path.root, (*path.steps, change.part)), objects)
-    owners = ordinary_owners(path, objects)
+        return services.is_behind_a_service(Path(path.root, (*path.steps, change.part)), objects)
+    owners = services.ordinary_owners(path, objects)
     # The binding of an ORM refuses to save such an instance twice changed.
-    return bool(owners and note_for(kind)) or any(map(is_built_to_share, owners))
+    return bool(owners and note_for(kind)) or any(map(services.is_built_to_share, owners))

@@ -1,7 +1,7 @@
 """One call's reruns: its data is copied before an attempt, put back for a rerun, and checked."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,23 +13,30 @@ from .._core.overrides import PluginAbort
 from .._core.participant import Participant, Run
 from .._core.runtime.drivers import Driver
 from .._core.runtime.interruptions import ignoring
-from .._core.runtime.objects import SCALARS
+from .._core.runtime.objects import SCALARS, with_what_they_carry
+from .._core.runtime.wrappers import InSteps
 from .._core.state.attempt import Attempt, AttemptAborted, work_listeners
 from .belongings import Belongings
 from .checks import Checks, NotDoneAgain
 from .code.binding import Objects
-from .code.paths import Path
 from .code.scopes import read
 from .copies import Copies
-from .frameworks import with_what_functions_carry
 from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes
-from .running import ContextVariables, awaited_in_steps
 from .spent import check_nothing_is_spent
 from .survey import Survey, survey_code, survey_without_code
+from .variables import ContextVariables
 from .verdict import CannotRerun, Verdict
 from .work import Work
+
+_ITERATOR_DID_WORK = (
+    "An iterator that was passed in used the database, or queued a hook, in an attempt that was "
+    "aborted, and cannot be run again",
+    "Create the iterator inside the function. Pass the QuerySet, the query or the list itself",
+)
+_GOING_ON = "%(problem)s; going on as the plain client would. %(fix)s"
+_NO_COPIES = "We could not copy the function's data, so it cannot be run again", "Pass plain values"
 
 
 class Reruns(Participant):
@@ -42,8 +49,7 @@ class Reruns(Participant):
     serves_mocks = True
 
     def __init__(self, callback: Callback, *, is_through_an_orm: bool) -> None:
-        self._callback = callback
-        self._is_through_an_orm = is_through_an_orm
+        self._callback, self._is_through_an_orm = callback, is_through_an_orm
         caller = _reruns_of(current.get())
         self._holdings: Holdings = Holdings(None if caller is None else caller._holdings)
         self._belongings = Belongings(callback, self._holdings)
@@ -69,20 +75,17 @@ class Reruns(Participant):
                     self._put_back(previous, context)
                 self._context, self._work = context, Work()
                 copies = self._note(context, is_first=previous is None)
-            self._variables.callback_starting()
-            try:
-                result = self._variables.run(run, txn)
-            finally:
-                self._variables.pass_on()
+            notes = self._notes
+            self._variables.start_an_attempt(
+                notes.at(notes.survey.context_variables) if notes else []
+            )
+            result = self._variables.run(run, txn)
             if driver.asynchronous and inspect.isawaitable(result):
-                return finish(result, copies)
-            self._work.returned(result)
-            return result
+                return InSteps(finish(result), partial(self._take_step, copies))
+            return self._work.returned(result)
 
-        async def finish(awaitable: Any, copies: Copies) -> Any:
-            result = await awaited_in_steps(awaitable, self._variables, copies)
-            self._work.returned(result)
-            return result
+        async def finish(awaitable: Any) -> Any:
+            return self._work.returned(await awaitable)
 
         return run_afresh
 
@@ -96,7 +99,7 @@ class Reruns(Participant):
         self._work.hooks = attempt.hooks + attempt.stored_hooks
         self._rollback_hooks = list(attempt.rollback_hooks)
         is_to_commit = self._work.has_returned and attempt.error is None and attempt.may_commit
-        if self._checks and is_to_commit and not self._has_stopped_undoing:
+        if self._checks.earlier and is_to_commit and not self._has_stopped_undoing:
             try:
                 self._checks.check(notes.copies, self._work, self._holdings.shared)
             except CannotRerun as refusal:
@@ -113,40 +116,33 @@ class Reruns(Participant):
 
     def _note(self, context: AttemptContext, *, is_first: bool) -> Copies:
         """Copy what the coming attempt may change, and replay the function's iterators."""
-        callback, self._notes = self._callback, None
+        call, self._notes = self._callback, None
         is_off = context.options.policy.side_effects == "off"
         for reader in [None] if is_off else [survey_code, survey_without_code]:
             copies = Copies(context.children)
             with ignoring(Exception):  # No fault of ours may stop an attempt. It only bars a rerun.
                 if is_first:
                     self._belongings.note_what_was_given()
-                objects = Objects(
-                    callback.given,
-                    callback.package,
-                    callback.before,
-                    callback.after,
-                    callback.kwargs,
-                )
+                objects = Objects(call.given, call.package, call.args, call.kwargs, call.before)
                 survey = Survey() if reader is None else read(reader, objects)
-                self._take_notes(
-                    Notes(survey, objects, copies, self._belongings.not_held), is_first
-                )
+                notes = Notes(survey, objects, copies, self._belongings.not_held)
+                self._notes = self._take_notes(notes, is_first)
                 break
         if copies.before:
             context.transaction.add_listener(copies)
-        if copies.before or self._checks:
+        if copies.before or self._checks.earlier:
             context.transaction.add_listener(self._work)
         self._recordings.replay()
         return copies
 
-    def _take_notes(self, notes: Notes, is_first: bool) -> None:
+    def _take_notes(self, notes: Notes, is_first: bool) -> Notes:
         survey, objects = notes.survey, notes.objects
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
-        self._variables.note(_values_at(survey.context_variables, objects))
-        given = _values_at(survey.cells + survey.given, objects)
-        given = [each for each in given if type(each) not in SCALARS]
+        given = [
+            each for each in notes.at(survey.cells + survey.given) if type(each) not in SCALARS
+        ]
         if given or survey.changes:
             self._holdings.hold(given, to_change=False)
             notes.note_everything()
@@ -154,16 +150,25 @@ class Reruns(Participant):
                 notes.note_items(recording.source, recording.items)
             changed = [value for rule in notes.rules for value in rule.values]
             self._holdings.hold(changed, to_change=bool(changed))
-        self._notes = notes
+        return notes
+
+    def _take_step(self, copies: Copies, resume: Callable[..., Any], *arguments: object) -> Any:
+        """Run an async callback up to its next `await`, and tell the copies of the waits."""
+        copies.wait_ended()
+        future = self._variables.run(resume, *arguments)
+        copies.wait_began()
+        return future
 
     @contextmanager
     def _noting_the_next(self, recording: Recording) -> Iterator[None]:
         """Watch an iterator produce an item, and then copy the item."""
         token = work_listeners.set((*work_listeners.get(), self._note_an_iterators_work))
+        positions = {file: file.position_now() for file in self._belongings.files.values()}
         try:
-            with self._belongings.leaving_files_to_an_iterator():
-                yield
+            yield
         finally:
+            for file, position in positions.items():  # A replay goes on reading where it stopped.
+                file.must_stay |= file.position_now() != position
             with ignoring(ValueError):  # An abandoned task is closed in someone else's context.
                 work_listeners.reset(token)
         item = recording.items[-1:]
@@ -184,47 +189,35 @@ class Reruns(Participant):
         asked_for_it = reason is not None and reason.cause in ("forced", "retry_on")
         asked_for_it &= not isinstance(cause, PluginAbort)
         is_to_stay = previous.let_through.was_lifted or self._has_stopped_undoing
-        may_undo = not (asked_for_it or is_to_stay)
-        try:
-            self._check_can_rerun()
-            assert notes is not None
+        may_undo, has_kept_a_memo = not (asked_for_it or is_to_stay), False
+        self._variables.go_back = False
+        with self._refusing(context, cause):
+            if self._iterator_did_work or notes is None:
+                raise CannotRerun(*(_ITERATOR_DID_WORK if self._iterator_did_work else _NO_COPIES))
             shared = self._holdings.shared | self._belongings.globals
-            left_to_a_hook = set(map(id, with_what_functions_carry(self._rollback_hooks)))
+            left_to_a_hook = set(map(id, with_what_they_carry(self._rollback_hooks)))
             verdict = Verdict(notes, shared, left_to_a_hook, may_undo=may_undo)
+            has_kept_a_memo = verdict.has_kept_a_memo()
             if may_undo:
                 verdict.check()
+                self._variables.go_back = True
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
-        except CannotRerun as refusal:
-            self._refuse(refusal, context, cause)
-            context.attempt.raise_if_cannot_commit()
-            may_undo = False
-        (self._variables.put_back if may_undo else self._variables.keep)()
-        if notes is None:
-            return
-        rewound = self._belongings.put_back(notes)
+        rewound = self._belongings.put_back(has_kept_a_memo=has_kept_a_memo)
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
-            return
+        elif notes is not None:
+            with self._refusing(context, cause):
+                check_nothing_is_spent(notes, self._recordings, self._belongings.files, rewound)
+
+    @contextmanager
+    def _refusing(self, context: AttemptContext, cause: BaseException | None) -> Iterator[None]:
+        """Stop an attempt before its callback, if the block finds that there can be no rerun."""
         try:
-            check_nothing_is_spent(notes, self._recordings, self._belongings.files, rewound)
+            yield
         except CannotRerun as refusal:
             self._refuse(refusal, context, cause)
             context.attempt.raise_if_cannot_commit()
-
-    def _check_can_rerun(self) -> None:
-        if self._iterator_did_work:
-            raise CannotRerun(
-                "An iterator that was passed in used the database, or queued a hook, in an "
-                "attempt that was aborted, and cannot be run again",
-                "Create the iterator inside the function. Pass the QuerySet, the query or the "
-                "list itself",
-            )
-        if self._notes is None:
-            raise CannotRerun(
-                "We could not copy the function's data, so it cannot be run again after an abort",
-                "Pass it plain values",
-            )
 
     def _refuse(
         self, refusal: CannotRerun, context: AttemptContext, cause: BaseException | None
@@ -234,13 +227,12 @@ class Reruns(Participant):
             context.attempt.misuse(*refusal.args).__cause__ = cause
             return
         problem, fix = refusal.args
-        message = "%(problem)s; going on as the plain client would. %(fix)s"
-        context.telemetry.warn(message, problem=problem, fix=fix)
+        context.telemetry.warn(_GOING_ON, problem=problem, fix=fix)
         self._has_stopped_undoing = True
         if self._notes is not None:
             self._checks.give_back(self._notes.copies)
         if isinstance(refusal, NotDoneAgain):  # Its work may be wrong by our doing.
-            context.attempt.retry_because("given_back", "callback", AttemptAborted(refusal.args[0]))
+            context.attempt.retry_because("given_back", "callback", AttemptAborted(problem))
 
 
 def puts_back(context: AttemptContext, value: object) -> bool:
@@ -252,7 +244,3 @@ def puts_back(context: AttemptContext, value: object) -> bool:
 def _reruns_of(context: AttemptContext | None) -> Reruns | None:
     found = [] if context is None else context.participants.of_class(Reruns)
     return found[0] if found else None
-
-
-def _values_at(paths: list[Path], objects: Objects) -> list[Any]:
-    return [value for path in paths for value in objects.at(path)]

@@ -8,9 +8,9 @@ is also left alone if it holds an iterator: that cannot go back, and half an obj
 from collections.abc import Set
 from types import CellType, SimpleNamespace
 
-from .._core.runtime.callables import cached_by_class, class_names
+from .._core.runtime.callables import cached_by_class, class_names, is_defined_by_a_library
 from .._core.runtime.objects import fields_of
-from .code.binding import Objects, Role, is_a_librarys, is_data
+from .code.binding import Objects, Role, is_data
 from .code.paths import Attribute, Path
 from .frameworks import is_a_file, note_for
 from .iterators import ENDLESS, is_one_shot
@@ -24,7 +24,7 @@ def ordinary_owners(path: Path, objects: Objects) -> list[object]:
     found: list[object] = []
     for length, step in enumerate(path.steps):
         if type(step) is Attribute:
-            owners = objects.sample(path.first(length))
+            owners = objects.at(path.first(length), "sample")
             samples = dict(zip(map(type, owners), owners, strict=True))
             found += [owner for kind, owner in samples.items() if _is_ordinary(kind)]
     return found
@@ -38,18 +38,21 @@ def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozen
 
 def is_a_service(value: object, found_on: Path) -> bool:
     """Tell whether to leave an object's state alone, given the path that led to the object."""
-    if not _is_ordinary(type(value)):
-        return False
-    is_in_a_method = found_on.root.role is Role.RECEIVER
-    if is_in_a_method and any(map(_may_run_out, fields_of(value).values())):
+    if found_on.root.role is Role.RECEIVER and not can_go_back_whole(value):
         return True
-    return found_on.root.is_enclosed or is_built_to_share(value)
+    return _is_ordinary(type(value)) and (found_on.root.is_enclosed or is_built_to_share(value))
 
 
 def is_built_to_share(value: object) -> bool:
     """Tell whether an object holds a lock, or is the application behind a request."""
     held = [*fields_of(value).values(), *vars(type(value)).values()]
-    return any(map(_is_a_lock, set(map(type, held)))) or _is_an_application(type(value))
+    is_an_application = "starlette.Starlette" in class_names(type(value))
+    return is_an_application or any(map(_is_a_lock, set(map(type, held))))
+
+
+def can_go_back_whole(value: object) -> bool:
+    """Tell whether an object is data, or else holds no iterator that can run out."""
+    return not (_is_ordinary(type(value)) and any(map(_may_run_out, fields_of(value).values())))
 
 
 def _may_run_out(value: object) -> bool:
@@ -60,7 +63,7 @@ def _may_run_out(value: object) -> bool:
 def is_looked_into(kind: type) -> bool:
     """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
     is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
-    return (is_known or not is_a_librarys(kind)) and note_for(kind) is None
+    return (is_known or not is_defined_by_a_library(kind)) and note_for(kind) is None
 
 
 @cached_by_class
@@ -71,8 +74,3 @@ def _is_ordinary(kind: type) -> bool:
 @cached_by_class
 def _is_a_lock(kind: type) -> bool:
     return any([name.endswith(_LOCKS) for name in class_names(kind)])
-
-
-@cached_by_class
-def _is_an_application(kind: type) -> bool:
-    return "starlette.Starlette" in class_names(kind)

@@ -8,49 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.runtime.callables import printable
-from .._core.runtime.objects import everything_in, fields_of
+from .._core.runtime.objects import everything_in
 from .code.binding import Objects, Role
 from .code.paths import Attribute, Item, Path
-from .code.scanning import How
 from .files import FilePosition, is_readable
 from .frameworks import is_a_file, stream_of
 from .iterators import ENDLESS, Recordings, is_one_shot
 from .notes import Notes
 from .services import ordinary_owners
-from .states import EVERYTHING, changed_parts
-from .survey import Change, Survey, Touch, way_of
+from .survey import Survey, Touch, way_of
 from .verdict import CannotRerun
 
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
-
-
-def files_it_uses(survey: Survey, objects: Objects) -> list[tuple[Path, Any]]:
-    """List the readable streams that the function's code leads to, with any owner."""
-    found = [(path, stream_of(each)) for path in survey.used for each in _files_on(path, objects)]
-    return [(path, stream) for path, stream in found if is_readable(stream)]
-
-
-def files_behind_a_memo(notes: Notes) -> set[int]:
-    """Find the ids of the streams whose holder has kept a memo of what the attempt read.
-
-    After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
-    Call this once the function's data has gone back, since a memo that was undone does no harm.
-    """
-    survey, objects, holders = notes.survey, notes.objects, set()
-    for memo in [change for change in _assignments(survey) if change.is_read_first]:
-        for holder in _objects(memo.path, objects):
-            before = notes.copies.before.get(id(holder), {})
-            if {getattr(memo.part, "name", ""), EVERYTHING} & changed_parts(
-                before, fields_of(holder)
-            ):
-                holders.add(id(holder))
-    found = set[int]()
-    for path in survey.used:
-        is_held = path.steps and not holders.isdisjoint(map(id, _objects(path.first(-1), objects)))
-        if is_held and not _is_its_own(path, objects):
-            found.update(id(stream_of(each)) for each in _objects(path, objects))
-    return found
+_DRAINS_NOTHING = {"next", "anext", "partial"}
 
 
 def check_nothing_is_spent(
@@ -85,18 +55,17 @@ def _consumed(
     """List the files and iterators that the function may read, and does not make anew."""
     found = [(path, each) for path in survey.loops for each in _objects(path, objects)]
     for path, names, method_call, _ in survey.touches:
+        is_its_own, values = _is_its_own(path, objects), _objects(path, objects)
         if method_call is not None:
-            [method] = names
-            if method.startswith(_READS if _is_its_own(path, objects) else "read"):
-                found += [(path, each) for each in _objects(path, objects)]
-        elif _is_its_own(path, objects):
-            found += [(path, each) for each in everything_in(_objects(path, objects))]
+            values = values if min(names).startswith(_READS if is_its_own else "read") else []
+        elif is_its_own:
+            values = everything_in(values)
         else:
-            values = _objects(path, objects)
-            found += [(path, each) for each in values if _is_drained(each, names, files)]
+            values = [each for each in values if _is_drained(each, names, files)]
+        found += [(path, each) for each in values]
     kinds = {type(each): each for _, each in found}
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
-    anew = [change for change in _assignments(survey) if not change.is_read_first]
+    anew = [change for change in survey.changes if change.assigns and not change.is_read_first]
     made_anew = {way_of(change.path.then(change.part) or change.path) for change in anew}
     return [
         (path, each)
@@ -109,7 +78,7 @@ def _consumed(
 def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
     """Tell whether a function with a name in `by` is likely to use up a shared source.
 
-    `next` only draws from an iterator, as from a source of ids, and a constructor only keeps it.
+    `next` only draws from an iterator, as from a source of ids, and `partial` only keeps it.
     A file that has grown is a log.
     """
     stream = stream_of(shared)
@@ -125,7 +94,7 @@ def _started_anew(survey: Survey, objects: Objects) -> set[int]:
         moves = _goes_to_a_fixed_position(touch)
         reads = [name for name in touch.names - {"readable"} if name.startswith(_READS)]
         if moves or reads or touch.method_call is None:
-            for each in _files_on(touch.path, objects):
+            for each in files_on(touch.path, objects):
                 is_first_moved.setdefault(id(stream_of(each)), moves)
     return {key for key, moves in is_first_moved.items() if moves}
 
@@ -137,21 +106,16 @@ def _goes_to_a_fixed_position(touch: Touch) -> bool:
     return {"SEEK_CUR", Attribute("SEEK_CUR")}.isdisjoint(arguments)
 
 
-def _assignments(survey: Survey) -> list[Change]:
-    return [c for c in survey.changes if type(c.part) is Attribute and c.how is How.ASSIGNS]
-
-
-def _files_on(path: Path, objects: Objects) -> list[Any]:
+def files_on(path: Path, objects: Objects) -> list[Any]:
     """List the files and uploads on a path, if its first few objects include one."""
-    kinds = set(map(type, objects.some_at(path)))
+    kinds = set(map(type, objects.at(path, "some")))
     return _objects(path, objects) if any(map(is_a_file, kinds)) else []
 
 
 def _objects(path: Path, objects: Objects) -> list[Any]:
     """List what is on a path. Of a shared container, which may be large, only a few items."""
-    if path.root.role is Role.SHARED and Item in map(type, path.steps):
-        return objects.some_at(path)
-    return objects.at(path)
+    may_be_large = path.root.role is Role.SHARED and Item in map(type, path.steps)
+    return objects.at(path, "some" if may_be_large else "all")
 
 
 def _is_its_own(path: Path, objects: Objects) -> bool:

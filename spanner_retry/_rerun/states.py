@@ -6,6 +6,7 @@ user's code runs here.
 """
 
 import asyncio
+import gc
 import io
 import queue
 from collections import OrderedDict, UserDict, UserList, deque
@@ -14,20 +15,10 @@ from decimal import Decimal
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
+from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import (
-    MISSING,
-    SCALARS,
-    container_base,
-    fields_of,
-    has_a_namespace,
-    inner_namespaces,
-    items_at_once,
-    member_of,
-    namespace_of,
-    slots_of,
-)
+from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, slots_of
 
 Parts = Collection[Any]  # Keys, or names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
@@ -72,7 +63,7 @@ def size_of(value: Any) -> int:
 
 
 def _copy_items(container: Any) -> Any:
-    base, items = container_base(type(container)), items_at_once(container)
+    base, items = container_base(type(container)), objects.items_at_once(container)
     if base in (dict, OrderedDict):
         return dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=False))
     return sorted(items, key=id) if base is set else items
@@ -121,8 +112,8 @@ class _Fields(dict[str, Any]):
 
 
 def _copy_inner_fields_too(value: object) -> _Fields:
-    fields = _Fields(namespace_of(value))
-    for namespace in inner_namespaces(value):
+    fields = _Fields(objects.namespace_of(value))
+    for namespace in objects.inner_namespaces(value):
         fields.update(namespace)
     fields.were_set = frozenset(fields_of(value).get(_FIELDS_SET, ()))
     return fields
@@ -130,7 +121,7 @@ def _copy_inner_fields_too(value: object) -> _Fields:
 
 def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     """Return what copies a pydantic model of one class. A callback may change thousands."""
-    get_namespace = member_of(kind, "__dict__").__get__
+    get_namespace = objects.member_of(kind, "__dict__").__get__
     get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
     latest = frozenset[str]()  # Most models of a class have the same fields set, and share this.
 
@@ -152,7 +143,8 @@ def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
     """Put back the named attributes, past any setter."""
     slots, are_set = slots_of(type(value)), fields_of(value).get(_FIELDS_SET, set())
     for name in names:
-        namespace = [*[n for n in inner_namespaces(value) if name in n], namespace_of(value)][0]
+        inner = [each for each in objects.inner_namespaces(value) if name in each]
+        namespace = inner[0] if inner else objects.namespace_of(value)
         if name in slots and name in state:
             slots[name].__set__(value, state[name])
         elif name in slots:
@@ -166,9 +158,7 @@ def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
 
 
 def _copy_cell(cell: CellType) -> dict[str, Any]:
-    with ignoring(ValueError):  # It is empty.
-        return {"": cell.cell_contents}
-    return {}
+    return dict(zip([""], gc.get_referents(cell), strict=False))  # The cell may be empty.
 
 
 def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
@@ -216,11 +206,15 @@ def keeper_of(kind: type) -> Keeper | None:
         owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
         is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
         return ITEMS if is_plain else ITEMS._replace(restore=None)
-    if _FIELDS_SET in slots_of(kind) and has_a_namespace(kind):
+    if _FIELDS_SET in slots_of(kind) and objects.has_a_namespace(kind):
         return Keeper(_copier_of_models(kind), _restore_fields)
     if not {"pydantic.BaseModel", "starlette.State"}.isdisjoint(class_names(kind)):
         return Keeper(_copy_inner_fields_too, _restore_fields)
-    return Keeper(fields_of, _restore_fields) if has_a_namespace(kind) or slots_of(kind) else None
+    return (
+        Keeper(fields_of, _restore_fields)
+        if objects.has_a_namespace(kind) or slots_of(kind)
+        else None
+    )
 
 
 def holds_items(kind: type) -> bool:

@@ -5,13 +5,14 @@ paths, and no object is looked at that none of them leads to.
 """
 
 import builtins
+from collections import defaultdict
 from typing import NamedTuple
 
 from .._core.runtime.interruptions import ignoring
-from .code.binding import Lookup, Role
+from .code.binding import Found, Lookup, Role
 from .code.paths import ANY, EACH, EVERY_ATTRIBUTE, WHOLE, Attribute, Item, Path, Step
 from .code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallSite, How, Store
-from .code.scopes import Arguments, Scope, Walk
+from .code.scopes import Scope, Walk
 
 # Functions of the standard library that change their first argument.
 _ASSIGNS = {"setattr", "delattr", "__setattr__"}
@@ -40,6 +41,12 @@ class Change(NamedTuple):
     takes: bool = False  # Whether it may take items out.
     clears: bool = False  # Whether it is sure to take them all out.
     is_read_first: bool = False  # Whether the code looks at that part before it changes it.
+    only_overwrites: bool = False  # Whether it assigns that part and never looks into the object.
+
+    @property
+    def assigns(self) -> bool:
+        """Whether this is a plain assignment to an attribute."""
+        return type(self.part) is Attribute and self.how is How.ASSIGNS
 
 
 class Touch(NamedTuple):
@@ -55,6 +62,7 @@ class Survey:
     """The paths that one callback may change, call or hand on. It serves many calls."""
 
     def __init__(self) -> None:
+        self.was_read = False  # If not, nothing of the function's own goes back.
         self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
@@ -62,9 +70,8 @@ class Survey:
         self.starts_unseen_work = False  # Then a change during a wait may be its own.
         self.loops: list[Path] = []
         self.touches: list[Touch] = []
-        self.inspected_first: set[Way] = set()  # What it looks into before it changes that.
         # What goes to code that we do not read. True if that may be the user's own code.
-        self.exposed: dict[Path, bool] = {}
+        self.exposed: dict[Path, bool] = defaultdict(bool)
         self.used: list[Path] = []  # Where a file that it reads may be.
         # Where a framework's object of its own may be. True if any of the items there may be one.
         self.reached: dict[Path, bool] = {}
@@ -77,7 +84,6 @@ def way_of(path: Path) -> Way:
 
 def survey_code(walk: Walk) -> Survey:
     """Survey a function, or assume the worst if its code is unreadable or too long."""
-    walk.follows_constructors = True
     with ignoring(Exception):
         return _Surveyor(walk).read()
     # Only the nearest calls are looked up again, to tell when another reading may fare better.
@@ -104,9 +110,8 @@ class _Surveyor:
         self._order: Order = ()  # Of the step that is being read.
         self._read_first: set[Way] = set()
         self._add(walk.outermost())
-        given = walk.arguments.paths()
-        for scope in self._scopes:
-            given += [path for paths in scope.parameters.values() for path in paths]
+        own = [paths for scope in self._scopes for paths in scope.parameters.values()]
+        given = walk.arguments.paths() + [path for paths in own for path in paths]
         self.survey.given += [path.first(0) for path in given if path.root.role is not Role.NOTHING]
 
     def read(self) -> Survey:
@@ -114,26 +119,23 @@ class _Surveyor:
             self._read(scope)
         if not self._scopes:  # The callback itself is a library's.
             self.hand_on(self.survey.given, frozenset(), is_unknown=False)
+        self.survey.was_read = True
         return self.finish()
 
     def finish(self) -> Survey:
         """Work out what can be told only once every function has been read."""
         survey = self.survey
-        changes = [each for each in survey.changes if _is_from_outside(each.path)]
+        changes = [each for each in survey.changes if not each.path.wraps]
         survey.changes = sorted(map(self._with_its_reads, changes), key=lambda each: each.order)
-        survey.touches = [each for each in survey.touches if _is_from_outside(each.path)]
         used = [*survey.loops, *[each.path for each in survey.touches]]
-        for path, is_unknown in survey.exposed.items():
-            if path.root.role is Role.SHARED:
-                used += filter(None, [path.then(EACH)])
-                if is_unknown and not path.root.is_global:
-                    used += filter(None, [path.then(EVERY_ATTRIBUTE)])
+        for path in [path for path in survey.exposed if path.root.role is Role.SHARED]:
+            is_open = survey.exposed[path] and not path.root.is_global
+            used += filter(None, [path.then(EACH), path.then(EVERY_ATTRIBUTE) if is_open else None])
         survey.used = list(dict.fromkeys(used))
         reached = {each.path: each.method_call is not None for each in survey.touches}
         for path in [change.path for change in survey.changes]:
             reached |= {path.first(end + 1): True for end in range(len(path.steps))}
-        own = [path for path in reached if path.steps and path.root.role is Role.GIVEN]
-        survey.reached = {path: reached[path] for path in own}
+        survey.reached = {p: reached[p] for p in reached if p.steps and p.root.role is Role.GIVEN}
         survey.given = list(dict.fromkeys(survey.given))
         return survey
 
@@ -141,25 +143,19 @@ class _Surveyor:
         """Record that code which we do not read gets the objects on the paths."""
         if names.isdisjoint(_ONLY_LOOKS):
             for path in [path._replace(wraps=0) for path in passed]:
-                self._expose(path, is_unknown)
+                self.survey.exposed[path] |= is_unknown
                 self.survey.touches.append(Touch(path, names, None, self._order))
 
-    def _expose(self, path: Path, is_unknown: bool) -> None:
-        if _is_from_outside(path):
-            self.survey.exposed[path] = is_unknown or self.survey.exposed.get(path, False)
-
     def _with_its_reads(self, change: Change) -> Change:
-        if type(change.part) is Item:
-            is_read = way_of(change.path) in self.survey.inspected_first
-        else:
-            is_read = way_of(change.path.then(change.part) or change.path) in self._read_first
-        return change._replace(is_read_first=change.is_read_first or is_read)
+        path, part = change.path, ANY if type(change.part) is Item else change.part
+        is_read = change.is_read_first or way_of(path.then(part) or path) in self._read_first
+        is_inspected = is_read or way_of(path.then(ANY) or path) in self._read_first
+        overwrites = change.how is How.ASSIGNS and not is_inspected
+        return change._replace(is_read_first=is_read, only_overwrites=overwrites)
 
     def _add(self, scopes: list[Scope]) -> None:
         """Queue the functions that the current step calls."""
-        for scope in scopes:
-            if scope in self._called_at:
-                continue
+        for scope in [each for each in dict.fromkeys(scopes) if each not in self._called_at]:
             self._called_at[scope] = self._order
             self._scopes.append(scope)
             if scope.closure_role is Role.GIVEN:
@@ -170,7 +166,6 @@ class _Surveyor:
         """Add what one function does, and queue its callees among the user's functions."""
         survey, uses = self.survey, scope.uses
         self._read_first.update(map(way_of, scope.bound(uses.read_first)))
-        survey.inspected_first.update(map(way_of, scope.bound(uses.inspected_first | uses.loops)))
         for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
             is_tested = name in uses.tested_first
             change = Change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
@@ -183,9 +178,10 @@ class _Surveyor:
             self._read_call(scope, number, call)
         loops = [path for path in scope.bound(uses.loops) if not path.wraps]
         for path in [path for path in loops if path.root.role is not Role.NOTHING]:
-            survey.loops += [path] if _is_from_outside(path) else []
+            survey.loops.append(path)
+            self._read_first.add(way_of(path.then(ANY) or path))
             for method in "__iter__", "__aiter__":
-                self._add(scope.enter_method(Lookup(path, method), Arguments()))
+                self._add(scope.enter(Lookup(path, method)))
 
     def _read_store(self, scope: Scope, store: Store) -> None:
         """Add one change, or else queue the setter of the property that is assigned."""
@@ -193,13 +189,14 @@ class _Surveyor:
         takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
         clears = part == WHOLE and not store.is_conditional
         for path in scope.bound([store.path]):
-            setters = []
-            if type(part) is Attribute:
-                setters = scope.enter_method(Lookup(path, part.name, None, "fset"), Arguments())
-            self._add(setters)
-            if not setters:
-                change = Change(path, part, store.how, self._order, takes, clears)
-                self.survey.changes.append(change)
+            if type(part) is Attribute and (
+                setters := scope.enter(Lookup(path, part.name, None, "fset"))
+            ):
+                self._add(setters)
+            else:
+                self.survey.changes.append(
+                    Change(path, part, store.how, self._order, takes, clears)
+                )
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
@@ -207,41 +204,29 @@ class _Surveyor:
         self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
         passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
         receivers = scope.receivers(call)
-        methods = [(path, method) for path, method in receivers if method]
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
             used = [path._replace(wraps=0) for path in passed if not path.root.is_global]
             self.survey.touches += [Touch(path, names, None, self._order) for path in used]
             return
+        methods = [(path, method) for path, method in receivers if method]
         for path, method in methods:
             self._note_method(path, method, call)
         if call.args and not names.isdisjoint(_ASSIGNS | _CHANGES):
             part = EVERY_ATTRIBUTE if names & _ASSIGNS else ANY
-            for path in scope.bound(call.args[0]):
-                change = Change(path, part, How.CALLS, self._order, bool(names & _TAKES))
-                self.survey.changes.append(change)
+            how = part, How.CALLS, self._order, bool(names & _TAKES)
+            self.survey.changes += [Change(path, *how) for path in scope.bound(call.args[0])]
         # A global that is passed nothing can lead only to what is shared. That is seldom far.
         is_worth_following = call.passed or scope.depth < _DEEPEST_IN_GLOBALS
         if not is_worth_following and all([path.root.is_global for path, _ in receivers]):
             return
-        callees = scope.callees(number)
-        self._add(callees)
-        if number in scope.followed:
-            return
-        is_unknown = bool(callees) or self._is_unknown(scope, call)  # A constructor may keep it.
-        for path, _ in methods:
-            self._expose(path, is_unknown)
-        self.hand_on(passed, frozenset(["__init__"]) if callees else names, is_unknown=is_unknown)
-        self._read_functions_passed(scope, number, call)
-
-    def _is_unknown(self, scope: Scope, call: CallSite) -> bool:
-        """Tell whether a call that was not followed may still run the user's code."""
-        if call.method in _BUILT_IN_METHODS:
-            return False
-        answers = map(self._walk.objects.look_up, scope.lookups(call))
-        if any([answer.others or answer.users for answer in answers]):
-            return False
-        is_a_builtin = not call.method and call.names <= vars(builtins).keys()
-        return not (is_a_builtin and call.names) or not call.names.isdisjoint(_LEADS_ANYWHERE)
+        self._add(scope.callees(number))
+        answers = list(scope.lookups(call).values())
+        if not any([answer.users for answer in answers]):
+            is_unknown = _may_be_the_users(call, answers)
+            for path, _ in methods:
+                self.survey.exposed[path] |= is_unknown
+            self.hand_on(passed, names, is_unknown=is_unknown)
+            self._read_functions_passed(scope, number, call)
 
     def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
         """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
@@ -265,6 +250,9 @@ class _Surveyor:
         self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
 
 
-def _is_from_outside(path: Path) -> bool:
-    """Tell whether a path leads to neither an object nor a container that the function makes."""
-    return path.root.built_from is None and not path.wraps
+def _may_be_the_users(call: CallSite, answers: list[Found]) -> bool:
+    """Tell whether a call that was not followed may still run the user's code."""
+    if call.method in _BUILT_IN_METHODS or any([answer.others for answer in answers]):
+        return any([answer.builds for answer in answers])
+    is_a_builtin = not call.method and call.names <= vars(builtins).keys()
+    return not (is_a_builtin and call.names) or not call.names.isdisjoint(_LEADS_ANYWHERE)

@@ -10,7 +10,7 @@ from types import CellType
 from typing import Any
 
 from .._core.runtime.callables import printable
-from .._core.runtime.objects import container_base, member_of
+from .._core.runtime.objects import member_of
 from .code.binding import is_data
 from .code.paths import Item, Path
 from .code.scanning import How
@@ -19,11 +19,16 @@ from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
 from .states import EVERYTHING, holds_items
 
-RETURN_IT = "Return the new value from the function instead, or undo the change in after_rollback()"
+_RETURN_IT = (
+    "Return the new value from the function instead, or undo the change in after_rollback()"
+)
 
 
 class CannotRerun(Exception):
-    """The problem, and the fix."""
+    """Raised with the problem and its fix, if a rerun may not start or may not commit."""
+
+    def __init__(self, problem: str, fix: str = _RETURN_IT) -> None:
+        super().__init__(problem, fix)
 
 
 class Verdict:
@@ -56,8 +61,9 @@ class Verdict:
             holders = {key, *([rule.top for rule in rules] or [id(notes.objects.top(path))])}
             if holders.isdisjoint(left_to_a_hook):
                 anothers = by_others[key].parts if key in by_others else set()
-                is_shared = EVERYTHING in anothers or not holders.isdisjoint(shared)
-                is_shared |= not self._may_be_its_own(difference.value)
+                # The code may have changed it, or else nothing else can have.
+                may_be_own = rules or key in notes.exposed or notes.copies.is_watched(found.value)
+                is_shared = EVERYTHING in anothers or holders & shared or not may_be_own
                 self._divide(difference, difference.parts if is_shared else anothers, may_undo)
 
     def check(self) -> None:
@@ -65,32 +71,34 @@ class Verdict:
         for rule in self._notes.rules:
             if rule.treatment is not Treatment.LEAVE and rule.top not in self._not_its_own:
                 self._check_is_visible(rule)
-        for difference in self.stayed:
-            was_taken = self._was_swapped if difference.is_keyed else self._was_drained
-            if was_taken(difference):
-                raise _was_taken(difference.name)
+        for each in self.stayed:
+            if self._was_swapped(each) if each.is_keyed else self._was_drained(each):
+                raise _was_taken(each.name)
         for difference in self.own_that_stayed:
             self._check_may_stay(difference)
+
+    def has_kept_a_memo(self) -> bool:
+        """Tell whether shared data was read and then assigned, and has stayed changed."""
+        memos = [r for r in self._notes.rules if r.change.is_read_first and r.change.assigns]
+        stayed = {(id(each.value), part) for each in self.stayed for part in each.parts}
+        shared = [rule for rule in memos if rule.treatment is Treatment.LEAVE]
+        return any([(id(value), rule.part) in stayed for rule in shared for value in rule.values])
 
     def is_a_sum(self, value: object, part: object) -> bool:
         """Tell whether the code changes a part of an argument only by `+=` or the like."""
         rules = [r for r in self._rules[id(value)] if r.treatment is not Treatment.LEAVE]
-        changes = [rule.change for rule in rules if rule.covers(part)]
-        hows = {change.how for change in changes if not change.path.root.is_enclosed}
+        hows = {
+            r.change.how for r in rules if r.covers(part) and not r.change.path.root.is_enclosed
+        }
         return How.ASSIGNS not in hows and not hows.isdisjoint([How.AUGMENTS, How.IN_PLACE])
-
-    def _may_be_its_own(self, value: object) -> bool:
-        """Tell whether the code may have changed an object, or nothing else can have."""
-        notes, key = self._notes, id(value)
-        is_exposed = key in notes.exposed or key in notes.exposed_to_a_library
-        return bool(self._rules[key]) or is_exposed or notes.copies.is_watched(value)
 
     def _divide(self, difference: Difference, anothers: set[Any], may_undo: bool) -> None:
         """Decide which changed parts of one object go back, and which stay."""
-        undone, guessed, own = set(), set(), difference.parts - anothers
+        notes, undone, guessed, own = self._notes, set(), set(), difference.parts - anothers
         # Once another thread has changed one key, a rule for any key may be about theirs.
         rules = self._rules[id(difference.value)]
         rules = [rule for rule in rules if not (anothers and rule.part is EVERYTHING)]
+        is_exposed = id(difference.value) in notes.exposed_to_put_back and notes.survey.was_read
         for part in own if may_undo and difference.keeper.restore else ():
             fitting = [rule for rule in rules if rule.covers(part)]
             treatments = {rule.treatment for rule in fitting}
@@ -100,6 +108,9 @@ class Verdict:
                 is_named = any(named) if difference.is_keyed else all(named)
                 if not (is_named or fitting[0].change.clears):
                     guessed.add(part)
+            elif is_exposed and not (fitting or anothers or _is_a_memo(difference, part)):
+                undone.add(part)
+                guessed.add(part)
         if undone:
             self.undos.append(difference._replace(parts=undone, guessed=guessed))
         if difference.parts - undone:
@@ -110,7 +121,7 @@ class Verdict:
     def _check_is_visible(self, rule: Rule) -> None:
         """Refuse if the code reads and then changes a part that only its object can reach."""
         value = rule.values[0]
-        if holds_items(type(value)) or self._notes.only_overwrites(rule.change):
+        if holds_items(type(value)) or rule.change.only_overwrites:
             return
         fields = [*self._notes.copies.before.get(id(value), ())]
         fields += self._differences[id(value)].after if id(value) in self._differences else ()
@@ -121,8 +132,7 @@ class Verdict:
     def _was_drained(self, difference: Difference) -> bool:
         """Tell whether the attempt took items out of a shared list, and they are still out."""
         before, now = difference.before, difference.now()
-        changes = [rule.change for rule in self._rules[id(difference.value)]]
-        takes = [change.part for change in changes if change.takes]
+        takes = [r.change.part for r in self._rules[id(difference.value)] if r.change.takes]
         if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
             return bool(takes and _lost(before, difference.after)) and _has_only_lost(before, now)
         return bool(_lost(before, difference.after) & _lost(before, now))
@@ -142,19 +152,17 @@ class Verdict:
         value, rules = difference.value, self._rules[id(difference.value)]
         is_refused = any([r.treatment is Treatment.REFUSE for r in rules])
         if is_refused and type(value) is CellType:
-            raise CannotRerun(
-                f"An aborted attempt tested {difference.name} and then assigned it, and may or "
-                "may not mean to keep that, so it cannot be run again",
-                RETURN_IT,
-            )
+            raise CannotRerun(f"An aborted attempt tested {difference.name} and then assigned it")
         parts = [part for part in difference.parts if not any([r.covers(part) for r in rules])]
         parts = [part for part in parts if not _is_a_memo(difference, part)]
         notes, key = self._notes, id(value)
-        is_public = any([_is_public(value, part) for part in parts])
-        is_by_a_library = is_public and key in notes.exposed_to_a_library
-        if is_refused or is_by_a_library or (parts and key in notes.exposed):
+        if key not in notes.exposed_to_the_user and not holds_items(type(value)):
+            parts = [
+                part for part in parts if not part.startswith("_")
+            ]  # A library's own business.
+        if is_refused or (parts and key in notes.exposed):
             raise _cannot_undo(difference.name)
-        is_a_shared_list = parts == [EVERYTHING] and key in notes.exposed_and_shared
+        is_a_shared_list = parts == [EVERYTHING] and key in notes.exposed_to_the_user
         if is_a_shared_list and _has_only_lost(difference.before, difference.after):
             raise _was_taken(difference.name)
 
@@ -178,16 +186,12 @@ def _may_hide(kind: type, name: str) -> bool:
     return has_its_own_way or hasattr(type(member_of(kind, name)), "__set__")
 
 
-def _is_public(owner: object, part: object) -> bool:
-    return bool(container_base(type(owner))) or not str(part).startswith("_")
-
-
 def _is_a_memo(difference: Difference, part: object) -> bool:
     """Tell whether a private attribute, or a `cached_property`, has been filled in."""
     value = difference.value
     if holds_items(type(value)) or difference.before.get(part) is not None:
         return False
-    return not _is_public(value, part) or hasattr(member_of(type(value), str(part)), "__get__")
+    return str(part).startswith("_") or hasattr(member_of(type(value), str(part)), "__get__")
 
 
 def _quoted(path: Path) -> str:
@@ -195,11 +199,7 @@ def _quoted(path: Path) -> str:
 
 
 def _cannot_undo(name: str) -> CannotRerun:
-    return CannotRerun(
-        f"An aborted attempt may have changed {name} in a way that we cannot undo, so it cannot "
-        "be run again",
-        RETURN_IT,
-    )
+    return CannotRerun(f"An aborted attempt may have changed {name} in a way that we cannot undo")
 
 
 def _was_taken(name: str) -> CannotRerun:

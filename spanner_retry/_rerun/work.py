@@ -5,7 +5,6 @@ text leaves out the ids and the times, which differ in each attempt.
 """
 
 import enum
-import gc
 import re
 import time
 from collections import Counter, defaultdict
@@ -13,14 +12,13 @@ from collections.abc import Container
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from .._core.client import Listener
 from .._core.runtime.callables import name_of
-from .._core.runtime.objects import SCALARS, container_base, everything_in, is_record
+from .._core.runtime.objects import SCALARS, carried_by, container_base, everything_in, is_record
 
 _MOST_VALUES = 100_000  # Of one hook's arguments, or of the result.
 _TOKEN = re.compile(
@@ -60,8 +58,10 @@ class Work(Listener):
         question = "" if writes else getattr(request, "sql", "") or getattr(request, "table", "")
         self._answers[question].append(digest)
 
-    def returned(self, result: object) -> None:
+    def returned(self, result: object) -> object:
+        """Keep the callback's result, and pass it on."""
         self.has_returned, self._result = True, result
+        return result
 
     def has_the_answers_of(self, earlier: "Work") -> bool:
         """Tell whether each answer is one that an earlier attempt got. A memo may save a read."""
@@ -78,8 +78,7 @@ class Work(Listener):
 
     def numbers(self, but_not_in: Container[int]) -> Counter[str]:
         """Count each number in the work, apart from any in an object with a given id."""
-        lines = self.lines(but_not_in)
-        return Counter([found["number"] for line in lines for found in _TOKEN.finditer(line)])
+        return Counter([m["number"] for m in _TOKEN.finditer("\n".join(self.lines(but_not_in)))])
 
     def lines(self, but_not_in: Container[int] = ()) -> list[str]:
         """Describe each write, each hook and the result."""
@@ -127,8 +126,7 @@ def _is_a_time(number: str) -> bool:
 
 def _given_to(hook: partial[Any]) -> list[Any]:
     """List a hook's arguments, and the plain values in the closure of a lambda."""
-    closure = hook.func.__closure__ if type(hook.func) is FunctionType else None
-    captured = [each for each in gc.get_referents(*closure or ()) if type(each) in SCALARS]
+    captured = [each for each in carried_by(hook.func) if type(each) in SCALARS]
     return [*hook.args, *hook.keywords.values(), *captured]
 
 

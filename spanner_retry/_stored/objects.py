@@ -11,7 +11,7 @@ from typing import Any, get_type_hints
 
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring
-from .._core.runtime.objects import MISSING, fields_of, slots_of
+from .._core.runtime.objects import MISSING, fields_of, first_base, slots_of
 
 # How to get the plain value out of an instance of a subclass. `str(value)` may return `value`.
 BUILT_IN_BASES: dict[type, Callable[[Any], object]] = {
@@ -44,10 +44,7 @@ class Parts:
 @cached_by_class
 def built_in_base(kind: type) -> Any:
     """Return the built-in type that a class extends, or `None`."""
-    for base in BUILT_IN_BASES:
-        if issubclass(kind, base):
-            return base
-    return None
+    return first_base(kind, BUILT_IN_BASES)
 
 
 def is_named_tuple(kind: type) -> bool:

@@ -23,7 +23,8 @@ from .._api import databases
 from .._api.run import prepare, run_in_this_thread, runs_its_call, take_options
 from .._api.typed import A, P, R, Ts, V
 from .._core.call import Call
-from .._core.runtime.drivers import ASYNCIO, THREADED, Driver
+from .._core.options import Callback
+from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, run_to_end
 from ..errors import KeyReused, TransactionUsageError
 from . import _fingerprints as fingerprints
 from . import _keys as keys
@@ -76,7 +77,7 @@ def run_once(database: Db, key: Key, fn: Any, /, *args: Any, **kwargs: Any) -> A
     Example:
         receipt = run_once(database, request_id, pay, "alice", 10)
     """
-    return run_in_this_thread(_prepare(THREADED, database, key, fn, args, kwargs))
+    return run_in_this_thread(_prepare(THREADED, database, key, Callback(fn, args, kwargs)))
 
 
 @overload
@@ -141,7 +142,7 @@ async def run_once_async(database: AsyncDb, key: Key, fn: Any, /, *args: Any, **
     Example:
         receipt = await run_once_async(database, request_id, pay, "alice", 10)
     """
-    return _prepare(ASYNCIO, database, key, fn, args, kwargs)
+    return _prepare(ASYNCIO, database, key, Callback(fn, args, kwargs))
 
 
 def resolve(database: Db, commit_id: str) -> datetime | None:
@@ -162,10 +163,7 @@ def resolve(database: Db, commit_id: str) -> datetime | None:
         has_committed = resolve(database, error.commit_id) is not None
     """
     found, _ = databases.resolve(database, THREADED)
-    return cast(
-        datetime | None,
-        THREADED.run_or_return_awaitable(resolve_commit(THREADED, found, commit_id)),
-    )
+    return cast(datetime | None, run_to_end(resolve_commit(THREADED, found, commit_id)))
 
 
 async def resolve_async(database: AsyncDb, commit_id: str) -> datetime | None:
@@ -186,27 +184,18 @@ async def resolve_async(database: AsyncDb, commit_id: str) -> datetime | None:
     return await resolve_commit(ASYNCIO, found, commit_id)
 
 
-def _prepare(
-    driver: Driver,
-    database: Any,
-    key: Key,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Call:
+def _prepare(driver: Driver, database: Any, key: Key, call: Callback) -> Call:
     """Take out the options for a key, and put the call together with its claim."""
-    ours = take_options(kwargs, {"idempotency_fingerprint", "idempotency_retention"}, fn)
+    ours = take_options(call, {"idempotency_fingerprint", "idempotency_retention"})
     given = ours.get("idempotency_fingerprint")
     if callable(given):
         raise TransactionUsageError(
             "idempotency_fingerprint can be a function only on @transactional. Pass the value."
         )
 
-    def request() -> fingerprints.Request:  # By now, the options have been taken out of `kwargs`.
-        if given is not None:
-            return fingerprints.of_value(given)
-        return fingerprints.of_call(fn, (), args, kwargs)
+    def request() -> fingerprints.Request:  # By now, the options have been taken out of `call`.
+        return fingerprints.of_call(call) if given is None else fingerprints.of_value(given)
 
     retention = keys.retention_of(ours.get("idempotency_retention"))
-    claim = functools.partial(keys.Claim, key, request, retention, fn)
-    return prepare(driver, database, fn, args, kwargs, claim)
+    claim = functools.partial(keys.Claim, key, request, retention, call.given)
+    return prepare(driver, database, call, claim)

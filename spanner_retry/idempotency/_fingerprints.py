@@ -19,6 +19,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from .._core.options import Callback
 from .._core.runtime.callables import cached_by_class, innermost, name_of, package_of, signature_of
 from .._core.runtime.interruptions import ignoring
 from .._core.runtime.objects import attribute_of, has_a_namespace, is_record, namespace_of
@@ -63,10 +64,14 @@ def of_value(value: object) -> Request:
     return Request({"idempotency_fingerprint": value})
 
 
-def of_call(
-    fn: Callable[..., Any], before: tuple[Any, ...], after: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Request:
-    """Describe `fn(*before, txn, *after, **kwargs)`, or refuse one whose inputs are hidden."""
+def of_call(call: Callback) -> Request:
+    """Describe a function and its arguments, or refuse one whose inputs are hidden."""
+    fn, before, after, kwargs = (
+        call.given,
+        call.args[: call.before],
+        call.args[call.before :],
+        call.kwargs,
+    )
     while isinstance(fn, functools.partial):
         before, kwargs = (*fn.args, *before), fn.keywords | kwargs
         fn = fn.func
@@ -76,7 +81,7 @@ def of_call(
     names = [_full_name(fn, receiver)]
     holds_values = has_self or _may_hold_values(fn)
     if holds_values or hasattr(fn, "__wrapped__"):
-        objects = Objects(fn, package_of(innermost(fn)), before)
+        objects = Objects(fn, package_of(innermost(fn)), before, before=len(before))
         inputs = read(Inputs, objects)
         _refuse_hidden_inputs(fn, inputs, objects, passed)
         # A wrapper stands for the functions that it holds and passes all of its arguments on to.

@@ -11,32 +11,17 @@ from collections.abc import Callable, Set
 from datetime import date, time, timedelta
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from uuid import UUID
 
+from .._core.runtime import objects as peek
 from .._core.runtime.callables import class_names, is_defined_by_a_library
-from .._core.runtime.objects import (
-    MISSING,
-    attribute_of,
-    container_base,
-    contents,
-    fields_of,
-    is_record,
-    member_of,
-    namespace_of,
-)
+from .._core.runtime.objects import MISSING, container_base, fields_of, is_record
+from .._rerun.code import scanning
 from .._rerun.code.binding import Lookup, Objects, Origin, Role, defaults_of
 from .._rerun.code.paths import DEEP, SAMPLE, Attribute, Item, Path, Step
-from .._rerun.code.scanning import (
-    CHANGING_METHODS,
-    TAKING_METHODS,
-    CallSite,
-    How,
-    OverBudget,
-    Unreadable,
-    Uses,
-)
-from .._rerun.code.scopes import Arguments, Scope, Walk, add_new
+from .._rerun.code.scanning import CallSite, How, OverBudget, Unreadable, Uses
+from .._rerun.code.scopes import Scope, Walk, add_new
 from .._rerun.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
@@ -46,7 +31,7 @@ _REQUESTS = {
     "werkzeug.Request",
     "starlette.Request",
 }
-_FILLS = CHANGING_METHODS - TAKING_METHODS | {"clear"}
+_FILLS = scanning.CHANGING_METHODS - scanning.TAKING_METHODS | {"clear"}
 _NAMESPACE = Attribute("__dict__")
 _SEES_NO_ATTRIBUTE = {"isinstance", "type", "id", "super", "hasattr", "setattr"}
 _SHOWS = {"str", "repr", "format", "print", "debug", "info", "warning", "error", "exception"}
@@ -137,9 +122,8 @@ class Inputs:
         uses = [(path, True) for path in scope.uses.formatted]
         uses += [(p.first(-1), False) for p in scope.uses.loads if p.steps[-1:] == (_NAMESPACE,)]
         for call in scope.uses.calls.values():
-            answers = map(scope.walk.objects.look_up, scope.lookups(call))
-            targets = [target.layers[-1] for answer in answers for target in answer.users]
-            if FunctionType not in map(type, targets) and call.names.isdisjoint(_SEES_NO_ATTRIBUTE):
+            is_read = any([answer.users for answer in scope.lookups(call).values()])
+            if not is_read and call.names.isdisjoint(_SEES_NO_ATTRIBUTE):
                 uses += [(path, call.names <= _SHOWS) for path in call.passed]
         for used, is_only_shown in uses:
             bound = [path for path in scope.bound([used]) if path.root.name == "self"]
@@ -164,7 +148,7 @@ class Inputs:
 
 
 def _shows_its_fields(kind: type) -> bool:
-    return any([member_of(kind, name) is not getattr(object, name) for name in _WAYS_TO_SHOW])
+    return any([peek.member_of(kind, name) is not getattr(object, name) for name in _WAYS_TO_SHOW])
 
 
 def _location_of(path: Path, objects: Objects) -> _Location:
@@ -192,7 +176,7 @@ def _properties_read_by(scope: Scope) -> list[Scope]:
     for path in scope.bound(scope.uses.loads):
         if path.root.name == "self" and len(path.steps) == 1:
             getter = Lookup(path.first(0), getattr(path.steps[0], "name", ""), None, "fget")
-            found += scope.enter_method(getter, Arguments())
+            found += scope.enter(getter)
     return found
 
 
@@ -212,7 +196,7 @@ def _captured_names(scope: Scope) -> tuple[list[str], list[str]]:
 
 
 def _calls_the_wrapped(scope: Scope, call: CallSite) -> bool:
-    answers = map(scope.walk.objects.look_up, scope.lookups(call))
+    answers = scope.lookups(call).values()
     called = [target.layers[:1] for each in answers for target in each.users + each.others]
     return id(vars(scope.function)["__wrapped__"]) in [id(*each) for each in called if each]
 
@@ -266,16 +250,16 @@ def _values_on(path: Path, objects: Objects) -> list[tuple[int, object]]:
         step = objects.with_its_key(path.steps[length - 1]) if length else None
         if step == DEEP or (type(step) is Item and step.key is MISSING):
             break
-        found += [(length, value) for value in objects.some_at(path.first(length))[:1]]
+        found += [(length, value) for value in objects.at(path.first(length), "some")[:1]]
     return found
 
 
 def _belongs_to_the_class(owner: object, name: str) -> bool:
     """Tell whether an attribute is a constant of the class, or a `cached_property`."""
-    of_the_class = attribute_of(type(owner), name)
+    of_the_class = peek.attribute_of(type(owner), name)
     if isinstance(of_the_class, functools.cached_property):
         return True
-    return name not in namespace_of(owner) and not hasattr(type(of_the_class), "__get__")
+    return name not in peek.namespace_of(owner) and not hasattr(type(of_the_class), "__get__")
 
 
 def _is_an_identity(value: object, name: str) -> bool:
@@ -297,6 +281,6 @@ def _is_plain(value: object, depth: int = 0) -> bool:
         return depth == 0 and any(map(_is_plain, [*value.args, *value.keywords.values()]))
     if not (container_base(kind) or is_record(kind)):
         return depth > 0 and (value is None or kind.__module__.startswith("pydantic"))
-    parts = contents(value, SAMPLE) if depth < _DEEPEST else []
+    parts = peek.contents(value, SAMPLE) if depth < _DEEPEST else []
     others = [part for part in parts if not _is_plain(part, depth + 1)]
     return bool(parts or depth) and not others

@@ -23,6 +23,7 @@ from .._core.client import Sender, own_rows
 from .._core.client.own_rows import COMMIT_TIMESTAMP, Insert
 from .._core.client.sessions import SessionLease, resend_until_answered
 from .._core.context import AttemptContext, current, this_attempt
+from .._core.options import Callback
 from .._core.overrides import OVERRIDES
 from .._core.participant import AttemptParticipant, Participant, Run
 from .._core.runtime import checks
@@ -346,15 +347,15 @@ class Keying:
             )
         self._key, self._fingerprint, self._retention = key, fingerprint, retention_of(retention)
 
-    def claim(self, fn: Callable[..., Any], before: int, args: Any, kwargs: Any) -> Claim:
-        """Make the claim for one call of `fn`. `before` counts the arguments ahead of `txn`."""
+    def claim(self, call: Callback) -> Claim:
+        """Make the claim for one call of a decorated function."""
 
         def request() -> Request:
             if self._fingerprint is not None:
-                return of_value(self._fingerprint(*args, **kwargs))
-            return of_call(fn, args[:before], args[before:], kwargs)
+                return of_value(self._fingerprint(*call.args, **call.kwargs))
+            return of_call(call)
 
-        return Claim(self._key(*args, **kwargs), request, self._retention, fn)
+        return Claim(self._key(*call.args, **call.kwargs), request, self._retention, call.given)
 
 
 _IF_THERE_IS_NO_KEY = "If a request has no key, refuse it, or run it with run_with_retry"

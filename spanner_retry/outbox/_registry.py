@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -14,7 +13,7 @@ from .._core.context import AttemptContext
 from .._core.guard import side_effect
 from .._core.hooks import plain_hook_checks, store_with_the_commit
 from .._core.runtime import callables, checks
-from .._core.runtime.objects import layers_of
+from .._core.runtime.objects import carried_by, layers_of
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
 from ._frameworks import watch_on_commit
@@ -143,11 +142,7 @@ def _is_made_for_something_else(one: Durable, other: Durable) -> bool:
 def _captured_by(fn: Callable[..., Any]) -> list[object]:
     """List what a function has captured. Text and numbers are compared, and the rest by id."""
     layers = layers_of(fn)
-    values: list[object] = []
-    for layer in layers:
-        if type(layer) is FunctionType:
-            values += gc.get_referents(*layer.__closure__ or ())
-            values += [*(layer.__defaults__ or ()), *(layer.__kwdefaults__ or {}).values()]
+    values = [each for layer in layers if type(layer) is FunctionType for each in carried_by(layer)]
     own = set(map(id, layers))
     return [v if type(v) in (str, int) else (id(v),) for v in values if id(v) not in own]
 

@@ -95,7 +95,7 @@ class Store:
         def callback(txn: Any) -> Any:
             return self.driver.run_or_return_awaitable(work(Edit(txn, self.driver)))
 
-        bound = Callback(callback, _TAG, (), (), {})
+        bound = Callback(callback, (), {})
         call = Call(self.driver, self.database, bound, self._options(), (), SilentTelemetry)
         await call.run()
         if call.outcome.error is not None:

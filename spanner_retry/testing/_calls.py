@@ -91,7 +91,7 @@ class MockCall(Call):
         await self._start()
         keywords = {**options, **callback.kwargs}
         answer = self._mock.run_in_transaction(
-            _InPlaceOf(callback.given, self._run), *callback.after, **keywords
+            _InPlaceOf(callback.given, self._run), *callback.args[callback.before :], **keywords
         )
         while self._driver.asynchronous and inspect.iscoroutine(answer):
             # An AsyncMock with a plain function as its side effect has to be awaited twice.
@@ -103,7 +103,8 @@ class MockCall(Call):
         """Run the callback as one attempt. The mock gets this method in place of the callback."""
         for name in self._options.as_the_client_took_them.keys() - self._callback.kwargs.keys():
             kwargs.pop(name, None)
-        callback: Run = self._callback.with_arguments(args, kwargs)
+        own = self._callback.args[: self._callback.before]
+        callback: Run = dataclasses.replace(self._callback, args=(*own, *args), kwargs=kwargs)
         for participant in self._participants.all():
             if participant.serves_mocks:
                 callback = participant.around(callback, self._driver)

@@ -112,7 +112,7 @@ def test_a_script_has_the_name_that_it_has_when_imported(tmp_path):
     (tmp_path / "job.py").write_text(
         "from spanner_retry.idempotency import _fingerprints as fingerprints\n"
         "def pay(txn, n): ...\n"
-        "print(fingerprints.of_call(pay, (), (1,), {}).full_name)\n"
+        "print(fingerprints.of_call(fingerprints.Callback(pay, (1,), {})).full_name)\n"
     )
     script = "import runpy, job; runpy.run_module('job', run_name='__main__', alter_sys=True);"
     script += "runpy.run_path('job.py', run_name='__main__')"

@@ -17,6 +17,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from werkzeug.datastructures import MultiDict
 
+from spanner_retry._core.options import Callback
 from spanner_retry._stored import encoding
 from spanner_retry._stored.annotations import Expected
 from spanner_retry._stored.decoding import Decoder
@@ -124,9 +125,9 @@ def test_anything_else_is_refused_with_its_type_and_place(value, words):
     assert words in f"{caught.value.problem} {caught.value.fix}"
 
 
-def of_call(*arguments):
+def of_call(fn, before, after, kwargs):
     """Without the function's module and class, which `test_requests.py` covers."""
-    request = fingerprints.of_call(*arguments)
+    request = fingerprints.of_call(Callback(fn, before + after, kwargs, len(before)))
     return fingerprints.digest_of(request._replace(full_name=request.name), lambda: None)
 
 

@@ -19,7 +19,7 @@ from starlette.datastructures import UploadFile
 from werkzeug.datastructures import FileStorage
 
 from spanner_retry import TransactionUsageError, after_rollback, current_attempt, run_with_retry
-from spanner_retry._rerun.frameworks import DEEPEST, FIRST_LOOK
+from spanner_retry._rerun.frameworks import FIRST_LOOK
 from spanner_retry.testing import FakeDatabase
 
 from ..harness import apart
@@ -88,8 +88,7 @@ def nested(value, depth):
     ("wrap", "is_found"),
     [
         (lambda file: {"a": ({file: 1},)}, True),
-        (lambda file: nested(file, DEEPEST), True),
-        (lambda file: nested(file, DEEPEST + 1), False),
+        (lambda file: nested(file, 20), True),
         (lambda file: [io.BytesIO(), *range(5 * FIRST_LOOK), file], True),
         (lambda file: [*range(FIRST_LOOK), file], False),
         (lambda file: {"rows": [0] * 5 * FIRST_LOOK, "file": file}, True),
@@ -109,7 +108,7 @@ def test_where_a_file_is_looked_for(twice_aborted, wrap, is_found, monkeypatch):
 
 
 def test_a_file_that_the_functions_code_leads_to_is_found_however_far_in(twice_aborted):
-    data = {"rows": [*range(5 * FIRST_LOOK), nested(io.BytesIO(TEXT), DEEPEST)]}
+    data = {"rows": [*range(5 * FIRST_LOOK), nested(io.BytesIO(TEXT), 5)]}
 
     def callback(txn, data):
         return [row[0][0][0][0][0].read() for row in data["rows"] if isinstance(row, list)]

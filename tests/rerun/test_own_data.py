@@ -303,8 +303,9 @@ def test_a_method_is_followed_far_into_a_large_argument():
 
 
 class TestWhenWeCannotTell:
-    def test_a_method_that_is_found_by_its_name_refuses_the_rerun(self):
-        refused("order", lambda txn, order: getattr(order, "add_" + "fee")(), Order())
+    def test_what_a_method_that_is_found_by_its_name_changes_is_put_back(self):
+        run(lambda txn, order: getattr(order, "add_" + "fee")(), order := Order())
+        assert order.total == 103
 
     @pytest.mark.parametrize(
         ("change", "make"), [(in_a_message, Duration), (in_a_wrapped_message, RequestOptions)]
@@ -516,7 +517,8 @@ class TestIterators:
             return [take_three(order) or order.total for order in orders]
 
         assert run(callback, (Order() for _ in range(2))) == [97, 97]
-        refused("orders", lambda txn, orders: [o.add_fee() for o in orders], iter([Order()]))
+        run(lambda txn, orders: [o.add_fee() for o in orders], iter([order := Order()]))
+        assert order.total == 103
 
     @pytest.mark.parametrize(
         "read",

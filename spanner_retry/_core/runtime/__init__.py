@@ -6,6 +6,6 @@ Two ideas here run through all the rest. Every rule is a coroutine that is writt
 asks whether it has caught such an *interruption* (`interruptions.py`).
 
 The rest are helpers. `callables.py` and `objects.py` inspect the user's functions and objects,
-`patches.py` wraps other packages' functions, `checks.py` validates settings, and `fork.py` resets
-locks and caches in a forked process.
+`wrappers.py` stands in front of a function, and `patches.py` keeps other packages' functions
+wrapped. `checks.py` validates settings, and `fork.py` resets locks and caches in a forked process.
 """

@@ -115,6 +115,7 @@ def is_library_file(name: str) -> bool:
     return "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
 
 
+@cached_by_class
 def is_defined_by_a_library(kind: type) -> bool:
     """Return whether a class comes from Python or a library, and not from the user."""
     module = str(kind.__module__)

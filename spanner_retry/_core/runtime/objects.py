@@ -6,18 +6,10 @@ import gc
 import inspect
 import itertools
 import operator
+import types
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterable
-from types import (
-    BuiltinFunctionType,
-    FrameType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    TracebackType,
-)
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from .callables import cached_by_class, class_names
@@ -28,21 +20,26 @@ SCALARS = {type(None), bool, int, float, str, bytes}
 DROPPED_PARAMETER = "_connection"  # Our wrappers take this parameter, and do not pass it on.
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
-_BUILT_IN_DESCRIPTORS = GetSetDescriptorType, MemberDescriptorType
+_BUILT_IN_DESCRIPTORS = types.GetSetDescriptorType, MemberDescriptorType
 _INNER_NAMESPACES = {
     "pydantic.BaseModel": ("__pydantic_private__", "__pydantic_extra__"),
     "starlette.State": ("_state",),
 }
+_LEVELS = 5  # A search with a limit for each level finds at most this many times that limit.
+_OF_EACH_CONTAINER = 10  # The least that is read of each, so a long container hides no other.
+_DICT_VIEWS = tuple(map(type, [{}.keys(), {}.values(), {}.items()]))
 _MOST_LAYERS = 20  # Unwrapping stops here, since a mock makes up layers without end.
+
+
+def first_base(kind: type, bases: Iterable[type]) -> Any:
+    """Return the first of `bases` that a class derives from, or `None`."""
+    return [*[base for base in bases if issubclass(kind, base)], None][0]
 
 
 @cached_by_class
 def container_base(kind: type) -> Any:
     """Return the built-in container that a class derives from, or `None`."""
-    for base in _CONTAINERS:
-        if issubclass(kind, base):
-            return base
-    return None
+    return first_base(kind, _CONTAINERS)
 
 
 @cached_by_class
@@ -176,19 +173,47 @@ def everything_in(
     is_opened: Callable[[type], object] = is_record,
     most: int | None = None,
 ) -> list[Any]:
-    """List the roots and their contents at any depth, the nearest first, up to `most`."""
+    """List the roots and their contents, the nearest first, with about `most` at each depth."""
     found, opened = list(roots), set[int]()
     level = found.copy()
-    while level and (most is None or len(found) < most):
+    while level and (most is None or len(found) < _LEVELS * most):
         kinds = {kind for kind in set(map(type, level)) if container_base(kind) or is_opened(kind)}
-        inner: list[Any] = []
-        for each in itertools.compress(level, map(kinds.__contains__, map(type, level))):
-            if id(each) not in opened and (most is None or len(inner) < most):
-                opened.add(id(each))
-                inner += contents(each, most)
-        found += inner
-        level = inner
+        holders = itertools.compress(level, map(kinds.__contains__, map(type, level)))
+        unopened = [each for each in holders if id(each) not in opened]
+        new = {id(each): each for each in unopened[: most and most // _OF_EACH_CONTAINER]}
+        opened.update(new)
+        level = [
+            item for each in new.values() for item in contents(each, most and most // len(new))
+        ]
+        found += level
     return found
+
+
+def carried_by(value: Any) -> list[Any]:
+    """List what a callable holds in its closure, its defaults or its bound arguments."""
+    kind = type(value)
+    if kind is FunctionType:
+        held = gc.get_referents(*value.__closure__ or ())  # A cell may be empty.
+        return [*held, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    if kind is MethodType or kind is types.BuiltinMethodType:
+        return [value.__self__, getattr(value, "__func__", None)]
+    if issubclass(kind, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    return gc.get_referents(value) if issubclass(kind, _DICT_VIEWS) else []
+
+
+def with_what_they_carry(roots: Iterable[object]) -> list[object]:
+    """List the roots, with all that the callables among them carry or wrap, and their cells."""
+    found: dict[int, object] = {}
+    pending: list[Any] = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) not in found:
+            found[id(value)] = value
+            pending += carried_by(value)
+            if type(value) is FunctionType:
+                pending += vars(value).get("__wrapped__"), *(value.__closure__ or ())
+    return list(found.values())
 
 
 def layers_of(target: Any) -> list[Any]:
@@ -203,7 +228,7 @@ def layers_of(target: Any) -> list[Any]:
             target = target.__func__
         elif issubclass(kind, functools.partial):
             target = target.func
-        elif issubclass(kind, type | BuiltinFunctionType):
+        elif issubclass(kind, type | types.BuiltinFunctionType):
             break
         elif "__wrapped__" in namespace_of(target):
             target = namespace_of(target)["__wrapped__"]
@@ -216,7 +241,12 @@ def layers_of(target: Any) -> list[Any]:
 
 
 _MOST_OBJECTS = 20_000
-_DEAD_ENDS = (type, ModuleType, FrameType, TracebackType)  # These lead to the whole program.
+_DEAD_ENDS = (
+    type,
+    types.ModuleType,
+    types.FrameType,
+    types.TracebackType,
+)  # These lead to the whole program.
 
 
 def within_reach(
@@ -236,8 +266,5 @@ def within_reach(
         if id(each) in seen or not gc.is_tracked(each) or issubclass(type(each), dead_ends):
             continue
         seen.add(id(each))
-        if type(each) is FunctionType:
-            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
-        else:
-            pending += gc.get_referents(each)
+        pending += carried_by(each) if type(each) is FunctionType else gc.get_referents(each)
     return found

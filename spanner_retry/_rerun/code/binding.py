@@ -10,23 +10,11 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ..._core.runtime.callables import (
-    cached_by_class,
-    is_defined_by_a_library,
-    is_library_file,
-    package_of,
-)
-from ..._core.runtime.objects import (
-    MISSING,
-    attribute_of,
-    container_base,
-    is_record,
-    layers_of,
-    member_of,
-    namespace_of,
-)
+from ..._core.runtime import objects
+from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
+from ..._core.runtime.objects import MISSING, attribute_of
 from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow
 from .scanning import uses_of
 
@@ -76,19 +64,10 @@ class Origin:
     role: Role = Role.GIVEN
     is_enclosed: bool = False  # Whether it is a variable of a closure.
     is_global: bool = False
-    # If it stands for an object that the function will build: its constructor's arguments, by name.
-    built_from: dict[str, list[Path]] | None = None
 
     @functools.cached_property
     def as_a_receiver(self) -> "Origin":
         return replace(self, role=Role.RECEIVER)
-
-
-@dataclass
-class Unbuilt:
-    """Stands for an instance of a class, so that its methods can be found before it exists."""
-
-    kind: type
 
 
 class Target(NamedTuple):
@@ -98,18 +77,18 @@ class Target(NamedTuple):
     layers: list[Any]
 
 
-@dataclass
-class Found:
+class Found(NamedTuple):
     """The answer to a lookup. Two with the same `shape` lead to the same reading."""
 
-    users: list[Target] = field(default_factory=list)  # Functions and classes of the user's.
-    others: list[Target] = field(default_factory=list)
-    shape: tuple[object, ...] = ()
+    users: list[Target]  # Each has a function of the user's among its layers.
+    others: list[Target]
+    builds: bool  # Whether a class of the user's is among the others. We do not read those.
+    shape: tuple[object, ...]
 
 
 @dataclass(eq=False, repr=False)
 class Objects:
-    """The objects of one call of `fn(*before, txn, *after, **kwargs)`.
+    """The objects of one call of `fn`. Its transaction comes after `before` of the `args`.
 
     `package` is the user's own, which may be installed like any library. Each answer is remembered,
     so it shows the objects as they were when it was first asked for.
@@ -117,9 +96,9 @@ class Objects:
 
     fn: object
     package: str
-    before: tuple[Any, ...] = ()
-    after: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    args: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+    before: int = 0
     found: dict[Lookup, Found] = field(default_factory=dict)
     _reached: dict[object, list[Any]] = field(default_factory=dict)
 
@@ -127,17 +106,13 @@ class Objects:
         """Return the value of the variable at the start of a path, or `MISSING`."""
         return next(iter(self._values(path.root.source)), MISSING)
 
-    def at(self, path: Path) -> list[Any]:
-        """List all the objects at the end of a path."""
-        return self._follow(path.root.source, path.steps, "all")
+    def at(self, path: Path, how_many: Literal["all", "sample", "some"] = "all") -> list[Any]:
+        """List the objects at the end of a path.
 
-    def sample(self, path: Path) -> list[Any]:
-        """List the objects on a path, with only a few items where the code picks one."""
-        return self._follow(path.root.source, path.steps, "sample")
-
-    def some_at(self, path: Path) -> list[Any]:
-        """List the objects on a path, with only a few items of any container."""
-        return self._follow(path.root.source, path.steps, "some")
+        A "sample" has only a few items where the code picks one, and "some" has only a few items
+        of any container.
+        """
+        return self._follow(path.root.source, path.steps, how_many)
 
     def with_its_key(self, step: Step) -> Step:
         """Fill in an item's key from the variable that the code uses as the key."""
@@ -152,31 +127,32 @@ class Objects:
 
     def look_up(self, lookup: Lookup) -> Found:
         """Find the callables that a call site may call."""
-        found = self.found.get(lookup)
-        if found is None:
-            found = Found()
-            for owner, callee in self._callees(lookup):
-                target = Target(owner, layers_of(callee))
-                shape = tuple([self._shape_of(layer, owner) for layer in target.layers])
-                if any([is_users for is_users, *_ in shape]):
-                    found.users.append(target)
-                    found.shape += (shape,)
-                else:
-                    found.others.append(target)
-            found.shape += (bool(found.others),)
-            self.found[lookup] = found
+        if lookup in self.found:
+            return self.found[lookup]
+        users, others, shapes = [], [], []
+        for owner, callee in self._callees(lookup):
+            target = Target(owner, objects.layers_of(callee))
+            shape = tuple([self._shape_of(layer, owner) for layer in target.layers])
+            if any([is_users for is_users, *_ in shape]):
+                users.append(target)
+                shapes.append(shape)
+            else:
+                others.append(target)
+        builds = any([self._is_a_users_class(layer) for each in others for layer in each.layers])
+        self.found[lookup] = found = Found(users, others, builds, (*shapes, bool(others), builds))
         return found
 
-    def is_users(self, layer: Any) -> bool:
-        """Tell whether something is a function or a class of the user's."""
-        if type(layer) is FunctionType:
-            own = str(layer.__globals__.get("__name__")).partition(".")[0]
-            is_installed = own == self.package and own not in sys.stdlib_module_names
-            is_ours = own == "spanner_retry"
-            return not is_ours and (is_installed or not is_library_file(layer.__code__.co_filename))
+    def is_users(self, function: FunctionType) -> bool:
+        """Tell whether a function is the user's, and not a library's."""
+        own = str(function.__globals__.get("__name__")).partition(".")[0]
+        is_installed = own == self.package and own not in sys.stdlib_module_names
+        is_a_librarys = is_library_file(function.__code__.co_filename) and not is_installed
+        return own != "spanner_retry" and not is_a_librarys
+
+    def _is_a_users_class(self, layer: Any) -> bool:
         if not issubclass(type(layer), type) or type(layer).__hash__ is None:
             return False
-        return package_of(layer) == self.package or not is_a_librarys(layer)
+        return package_of(layer) == self.package or not is_defined_by_a_library(layer)
 
     def _shape_of(self, layer: Any, owner: object) -> tuple[object, ...]:
         """Describe what a reading asks of a layer: first, whether the user wrote the layer."""
@@ -187,21 +163,20 @@ class Objects:
             return False, names, len(layer.args), *layer.keywords
         if kind is FunctionType and self.is_users(layer):
             return True, names, layer.__code__, "__wrapped__" in vars(layer)
-        return self.is_users(layer), names
+        return False, names
 
     def _callees(self, lookup: Lookup) -> list[tuple[object, object]]:
         """List the owners on a lookup's path, each with the callable that would run."""
         if lookup.path is None:
             return [(MISSING, self.fn)]
-        owners = _one_of_each_class(self.sample(lookup.path))
+        owners = _one_of_each_class(self.at(lookup.path, "sample"))
         if lookup.accessor:
-            members = [(each, member_of(_class_of(each), lookup.method)) for each in owners]
-            callees = [(each, _accessor(member, lookup.accessor)) for each, member in members]
+            callees = [(each, _accessor(type(each), lookup)) for each in owners]
             return [(each, MethodType(fn, each)) for each, fn in callees if fn is not None]
         if not lookup.method:
             return [(each, each) for each in owners]
         after = None if lookup.after is None else self.top(lookup.after)
-        return [(each, _method_of(each, lookup.method, after)) for each in owners]
+        return [(each, attribute_of(each, lookup.method, after)) for each in owners]
 
     def _values(self, source: Source) -> list[Any]:
         found = self._reached.get(source)
@@ -229,17 +204,14 @@ class Objects:
         return found
 
 
-is_a_librarys = cached_by_class(is_defined_by_a_library)
-
-
 def is_data(kind: type) -> bool:
     """Tell whether a class is that of a record or a container, and so never that of a service."""
-    return is_record(kind) or container_base(kind) is not None
+    return objects.is_record(kind) or objects.container_base(kind) is not None
 
 
 def parameters_announced_by(layer: object) -> tuple[str, ...] | None:
     """List the parameters of a decorator that has given itself another signature."""
-    signature = namespace_of(layer).get("__signature__")
+    signature = objects.namespace_of(layer).get("__signature__")
     return tuple(signature.parameters) if signature else None
 
 
@@ -249,25 +221,12 @@ def defaults_of(function: FunctionType) -> dict[str, Any]:
     return defaults | (function.__kwdefaults__ or {})
 
 
-def _class_of(value: object) -> type:
-    return value.kind if type(value) is Unbuilt else type(value)
-
-
-def _method_of(owner: object, name: str, after: object) -> object:
-    if type(owner) is not Unbuilt:
-        return attribute_of(owner, name, after)
-    member = member_of(owner.kind, name, after)
-    is_plain = type(member) is FunctionType
-    return MethodType(member, owner) if is_plain else attribute_of(owner.kind, name, after)
-
-
-def _accessor(member: object, name: str) -> Any:
-    """Return the getter or the setter of a property, or `None`."""
-    if issubclass(type(member), functools.cached_property) and name == "fget":
-        name = "func"
-    elif not issubclass(type(member), property):
-        return None
-    return getattr(member, name)
+def _accessor(kind: type, lookup: Lookup) -> Any:
+    """Return the getter or the setter of a class's property, or `None`."""
+    member = objects.member_of(kind, lookup.method)
+    if issubclass(type(member), functools.cached_property) and lookup.accessor == "fget":
+        return member.func
+    return getattr(member, lookup.accessor) if issubclass(type(member), property) else None
 
 
 def _one_of_each_class(values: list[Any]) -> list[Any]:

@@ -1,20 +1,12 @@
 """The way from a variable to an object, and following it without running the user's code."""
 
-import functools
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from ..._core.runtime.objects import (
-    MISSING,
-    attribute_of,
-    container_base,
-    everything_in,
-    fields_of,
-    is_record,
-    items_inside,
-    items_of,
-)
+from ..._core.runtime import objects
+from ..._core.runtime.objects import MISSING
 
 _PLAIN_KEYS = str, int, bytes, UUID
 _LONGEST = 8
@@ -86,11 +78,11 @@ class Path(NamedTuple):
 def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
     """List where a step leads from each of `values`. `most` limits the items of one container."""
     if step == DEEP:
-        return everything_in(values, functools.partial(_is_akin, set(map(type, values))), most)
+        return objects.everything_in(values, partial(_is_akin, set(map(type, values))), most)
     if step == EVERY_ATTRIBUTE:
-        return [field for each in values for field in fields_of(each).values()]
+        return [field for each in values for field in objects.fields_of(each).values()]
     if type(step) is Attribute:
-        found = [attribute_of(each, step.name) for each in values]
+        found = [objects.attribute_of(each, step.name) for each in values]
         return [each for each in found if each is not MISSING]
     key = step.key if type(step) is Item else MISSING
     items: list[Any] = []
@@ -99,11 +91,11 @@ def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
         if key is not MISSING and issubclass(kind, dict) and dict.__contains__(each, key):
             items.append(dict.__getitem__(each, key))
         elif key is not MISSING and issubclass(kind, dict):
-            items += items_inside(each, most) if kind is not dict else []
-        elif container_base(kind):  # A list's items may move, so a position says nothing.
-            items += items_of(each, most)
+            items += objects.items_inside(each, most) if kind is not dict else []
+        elif objects.container_base(kind):  # A list's items may move, so a position says nothing.
+            items += objects.items_of(each, most)
         elif kind not in _PLAIN_KEYS and hasattr(kind, "__iter__"):
-            items += items_inside(each, most)
+            items += objects.items_inside(each, most)
     return items
 
 
@@ -111,4 +103,4 @@ def _is_akin(kinds: set[type], kind: type) -> bool:
     """Tell whether a deep walk enters a class: a record, or one from a module of `kinds`."""
     if issubclass(kind, type | ModuleType | FunctionType):
         return False
-    return is_record(kind) or kind.__module__ in [each.__module__ for each in kinds]
+    return objects.is_record(kind) or kind.__module__ in [each.__module__ for each in kinds]

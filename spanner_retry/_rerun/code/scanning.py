@@ -116,9 +116,8 @@ class Uses:
     calls: dict[int, CallSite] = field(default_factory=dict)
     stores: set[Store] = field(default_factory=set)
     loads: set[Path] = field(default_factory=set)  # Of attributes.
-    # The attributes that it loads, and the objects that it looks into, before it stores to them.
+    # The attributes that it loads, and the items that it looks at, before it stores to them.
     read_first: set[Path] = field(default_factory=set)
-    inspected_first: set[Path] = field(default_factory=set)
     formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
@@ -131,14 +130,6 @@ class Uses:
         hooks = [call for call in self.calls.values() if not TAKES_A_HOOK.isdisjoint(call.names)]
         return any([path.root == Result(number) for call in hooks for path in call.passed])
 
-    @functools.cached_property
-    def may_change(self) -> bool:
-        """Tell whether the function may change anything itself, apart from its callees."""
-        calls = [call for call in self.calls.values() if call.method in CHANGING_METHODS]
-        changed = [path for call in calls for path in call.target if not path.wraps]
-        changed += [store.path for store in self.stores]
-        return bool(self.assigned) or str in [type(path.root) for path in changed]
-
 
 class _Variable(NamedTuple):
     name: str
@@ -150,8 +141,7 @@ class _Constant:
     value: Any
 
 
-@dataclass(frozen=True)
-class _Method:
+class _Method(NamedTuple):
     receiver: Value
     name: str
 
@@ -194,9 +184,7 @@ class _Flow:
         hooks = self._connect_inner_functions()
         self._settle()
         uses = Uses(returns=set(self._given(self.found[outermost].returns)))
-        for code, found in self.found.items():
-            if not hooks.isdisjoint(self._lineage(code)):
-                continue
+        for found in [self.found[code] for code in self.found if not self._is_in(code, hooks)]:
             for number, call in found.calls.items():
                 call.target, call.spread = self._given(call.target), self._given(call.spread)
                 call.args = list(map(self._given, call.args))
@@ -209,15 +197,16 @@ class _Flow:
             uses.loads |= self._given(found.loads)
             uses.formatted |= self._given(found.formatted)
             uses.read_first |= self._given(found.read_first)
-            uses.inspected_first |= self._given(found.inspected_first)
             uses.loops |= self._given(found.loops)
             uses.assigned |= found.assigned
             uses.tested_first |= found.tested_first
         uses.steps = self._steps
         return uses
 
-    def _lineage(self, code: CodeType) -> list[CodeType]:
-        return [code, *self._lineage(self.parents[code])] if code in self.parents else [code]
+    def _is_in(self, code: CodeType, functions: set[CodeType]) -> bool:
+        return code in functions or (
+            code in self.parents and self._is_in(self.parents[code], functions)
+        )
 
     def _settle(self) -> None:
         """Work out what each variable may hold, in terms of what the function was given."""
@@ -293,9 +282,8 @@ class _Flow:
         """
         if type(step) is not Item or type(step.variable) is not _Variable:
             return step
-        variable = step.variable
-        is_fixed = variable.scope is None and variable not in self.stored
-        return Item(variable=variable.name) if is_fixed else ANY
+        is_fixed = step.variable.scope is None and step.variable not in self.stored
+        return Item(variable=step.variable.name) if is_fixed else ANY
 
 
 class _Scanner:
@@ -304,8 +292,7 @@ class _Scanner:
     def __init__(
         self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: int | None
     ) -> None:
-        self._code = code
-        self._flow = flow
+        self._code, self._flow = code, flow
         self._found = flow.found[code] = Uses()
         names = *code.co_varnames, *code.co_cellvars
         self._variables = {name: _Variable(name, id(code)) for name in names}
@@ -364,7 +351,9 @@ class _Scanner:
         elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
             self._use_a_part(name, value, effect)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            self._stack.append(self._constant(value))
+            self._stack.append(
+                (self._inner_function if type(value) is CodeType else _constant)(value)
+            )
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
@@ -389,7 +378,7 @@ class _Scanner:
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             self._stack.append(self._take(1 - effect)[-1])
         elif name == "BUILD_SLICE":
-            self._stack.append(self._slice(self._take(1 - effect)))
+            self._stack.append(_slice(self._take(1 - effect)))
         elif name.startswith("BUILD_") and name != "BUILD_STRING":
             self._stack.append(_wrapped(_NOTHING.union(*self._take(1 - effect))))
         elif name.startswith(("LIST_", "SET_", "DICT_", "MAP_")) and effect < 0:
@@ -451,7 +440,7 @@ class _Scanner:
                 self._found.tested_first.add(root.name)
 
     def _inspect(self, value: Value) -> None:
-        self._found.inspected_first |= value - self._stored_to
+        self._found.read_first |= _then(value - self._stored_to, ANY)
 
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
         """Load, store or delete an attribute, an item or a slice."""
@@ -463,7 +452,7 @@ class _Scanner:
             [owner], step = self._take(1), Attribute(attribute)
         else:
             owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
-            step = _item(self._slice(key) if len(key) == 2 else key[0])
+            step = _item(_slice(key) if len(key) == 2 else key[0])
         if name.startswith("DELETE"):
             self._store(owner, step, How.DELETES)
         elif name.startswith("STORE"):
@@ -487,16 +476,11 @@ class _Scanner:
         self._found.stores |= {Store(path, part, how, number, bool(self._ahead)) for path in owner}
         self._stored_to |= {*owner, (owner, part)}
 
-    def _slice(self, bounds: list[Value]) -> Value:
-        is_whole = set(bounds) == {self._constant(None)}
-        return self._constant(WHOLE if is_whole else SLICE)
-
     def _put_into(self, container: Value, items: Value) -> None:
         """Record the items that go into a local container, since they may come out again."""
         for path in container:
             if type(path.root) is _Variable and path.root.scope is not None:
-                depth = len(path.steps) + 1
-                self._flow.sources[path.root] |= _wrapped(items, depth)
+                self._flow.sources[path.root] |= _wrapped(items, len(path.steps) + 1)
 
     def _call(self, name: str, count: int, effect: int) -> None:
         """Take a call and its arguments off the stack, record the call, and push its result."""
@@ -534,23 +518,19 @@ class _Scanner:
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
-            items = _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
-            self._put_into(call.target, items)
+            self._put_into(
+                call.target, _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            )
         if call.method in _METHODS:
             is_keyed = _METHODS[call.method] == 0 and call.args
             items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
             return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
-        for name in call.names:
-            if name in _FUNCTIONS:
-                self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
-                return _wrapped(_then(passed, EACH), _FUNCTIONS[name])
+        for name in call.names & _FUNCTIONS.keys():
+            self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
+            return _wrapped(_then(passed, EACH), _FUNCTIONS[name])
         return _NOTHING
 
-    def _constant(self, value: Any) -> Value:
-        if type(value) is slice:
-            value = WHOLE if value == slice(None) else SLICE
-        if type(value) is not CodeType:
-            return frozenset([Path(_Constant(value))])
+    def _inner_function(self, value: CodeType) -> Value:
         if value not in self._flow.found:
             self._flow.parents[value] = self._code
             shared = {n: self._variables.get(n, _Variable(n, id(value))) for n in value.co_freevars}
@@ -592,6 +572,16 @@ def _wrapped(value: Value, times: int = 1) -> Value:
 
 def _has_parts(path: Path) -> bool:
     return type(path.root) not in (_Constant, CodeType)
+
+
+def _constant(value: Any) -> Value:
+    if type(value) is slice:
+        value = WHOLE if value == slice(None) else SLICE
+    return frozenset([Path(_Constant(value))])
+
+
+def _slice(bounds: list[Value]) -> Value:
+    return _constant(WHOLE if set(bounds) == {_constant(None)} else SLICE)
 
 
 def _item(key: Value) -> Item:

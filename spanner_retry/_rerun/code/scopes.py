@@ -10,19 +10,8 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ..._core.runtime.objects import DROPPED_PARAMETER
-from .binding import (
-    OUTERMOST,
-    Layer,
-    Lookup,
-    Objects,
-    Origin,
-    Role,
-    Source,
-    Unbuilt,
-    defaults_of,
-    is_data,
-    parameters_announced_by,
-)
+from . import binding
+from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
 from .scanning import BUDGET, CallSite, OverBudget, Uses, parameters_of, uses_of
 
@@ -51,7 +40,7 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
 
     The result must hold only paths, and no scope or object of the user's.
     """
-    arguments = len(objects.before), len(objects.after), *objects.kwargs
+    arguments = objects.before, len(objects.args), *objects.keywords
     key = reader, objects.package, objects.look_up(OUTERMOST).shape, arguments
     earlier = _readings.get(key, [])
     for result, shapes in earlier:
@@ -86,18 +75,14 @@ class Walk:
     def __init__(self, objects: Objects) -> None:
         self.objects = objects
         self.shapes: dict[Lookup, object] = {}
-        # Following constructors finds more, but too loosely to refuse a first attempt on.
-        self.follows_constructors = False
         # Without this, helpers that call each other would be entered once for each way to them.
         self.entered: dict[object, Scope] = {}
-        self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
+        self.origins: dict[object, Origin] = {}  # Of globals.
         self._scanned: set[int] = set()
         self._steps = 0
-        indexes, role = range(len(objects.before) + len(objects.after)), Role.GIVEN
-        positional = [_given("", None, _argument, index, role) for index in indexes]
-        positional.insert(len(objects.before), _given("txn", None, _nothing, None, Role.NOTHING))
-        keywords = {name: _given(name, None, _argument, name, role) for name in objects.kwargs}
-        self.arguments = Arguments(positional, keywords)
+        self.arguments = _bound_in(objects, None, Role.GIVEN)
+        txn = _given("txn", None, lambda *_: [], None, Role.NOTHING)
+        self.arguments.positional.insert(objects.before, txn)
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -111,10 +96,12 @@ class Walk:
         self._scanned.add(id(code))
         return uses
 
-    def depend_on(self, lookup: Lookup) -> None:
-        if lookup not in self.shapes:
-            self.spend(_STEPS_OF_A_LOOKUP)
-            self.shapes[lookup] = self.objects.look_up(lookup).shape
+    def look_up(self, lookup: Lookup) -> Found:
+        """Find the callables of a call site, and make the reading depend on the answer."""
+        self.spend(0 if lookup in self.shapes else _STEPS_OF_A_LOOKUP)
+        found = self.objects.look_up(lookup)
+        self.shapes[lookup] = found.shape
+        return found
 
     def outermost(self, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the outermost function and its decorators. That reads no code yet."""
@@ -136,11 +123,9 @@ class Scope:
 
     def __post_init__(self) -> None:
         self.depth: int = 0 if self.caller is None else self.caller.depth + 1
-        self.followed: set[int | None] = set()  # The calls that were found to be of user's code.
         self._returned: list[Path] | None = None
         self._variables = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
-        self._built: dict[int | None, list[Path]] = {}  # The objects that calls of classes make.
 
     @functools.cached_property
     def uses(self) -> Uses:
@@ -159,7 +144,7 @@ class Scope:
             ends = self._starts(path.root)
             self.walk.spend(1 + len(ends) * (1 + len(path.steps)) // 2)
             for step in map(self.bound_step, path.steps):
-                ends = [further for end in ends for further in _one_step_on(end, step)]
+                ends = list(filter(None, [end.then(step) for end in ends]))
             found += [end.wrapped(path.wraps) for end in ends] if path.wraps else ends
         return list(dict.fromkeys(found))
 
@@ -189,8 +174,8 @@ class Scope:
                 found.append((path, call.method))
         return found
 
-    def lookups(self, call: CallSite) -> list[Lookup]:
-        """List the lookups that find a call's callees, and make the reading depend on them."""
+    def lookups(self, call: CallSite) -> dict[Lookup, Found]:
+        """Look up what a call may run."""
         after = None
         if call.is_on_super and "__class__" in self.cells:
             [after] = self._starts("__class__")
@@ -200,68 +185,34 @@ class Scope:
             if path.root.role is not Role.NOTHING
             if method not in _BUILT_IN_METHODS or EACH not in path.steps
         ]
-        for lookup in lookups:
-            self.walk.depend_on(lookup)
-        return lookups
+        return {lookup: self.walk.look_up(lookup) for lookup in lookups}
 
     def arguments(self, call: CallSite) -> Arguments:
-        return Arguments(
-            [self.bound(each) for each in call.args],
-            {name: self.bound(each) for name, each in call.keywords.items()},
-            self.bound(call.spread),
-        )
+        keywords = {name: self.bound(each) for name, each in call.keywords.items()}
+        return Arguments(list(map(self.bound, call.args)), keywords, self.bound(call.spread))
 
     def callees(self, number: int) -> list["Scope"]:
         """List the user's functions that the numbered call may run."""
         if number not in self._callees:
             self._callees[number] = []  # Set first: its arguments may be its own result.
-            call = self.uses.calls.get(number)
-            if call is not None:
-                self._callees[number] = self.callees_of(call, number)
+            if number in self.uses.calls:
+                self._callees[number] = self.callees_of(self.uses.calls[number])
         return self._callees[number]
 
-    def callees_of(self, call: CallSite, number: int | None = None) -> list["Scope"]:
+    def callees_of(self, call: CallSite) -> list["Scope"]:
         """List the user's functions that any call may run, even one that a library makes."""
-        found = []
-        for lookup in self.lookups(call):
-            for target, (_, layers) in enumerate(self.walk.objects.look_up(lookup).users):
-                if not issubclass(type(layers[-1]), type):
-                    self.followed.add(number)
-                    found += _enter(lookup, target, self.arguments(call), self.walk, self)
-                elif self.walk.follows_constructors:
-                    found += self._build(Layer(lookup, target, len(layers) - 1), call, number)
-        return found
+        lookups = [lookup for lookup, found in self.lookups(call).items() if found.users]
+        return [each for lookup in lookups for each in self.enter(lookup, self.arguments(call))]
 
-    def enter_method(self, lookup: Lookup, arguments: Arguments) -> list["Scope"]:
-        """Enter a method that runs with no call in the code, as a property's does."""
-        self.walk.depend_on(lookup)
-        targets = range(len(self.walk.objects.look_up(lookup).users))
-        return [each for at in targets for each in _enter(lookup, at, arguments, self.walk, self)]
-
-    def _build(self, layer: Layer, call: CallSite, number: int | None) -> list["Scope"]:
-        """Enter the `__init__` of a class, and make an origin that stands for the new object.
-
-        One stands for all that this call builds from the same variables. With one for each set of
-        paths, a query builder would double their number at every `if`.
-        """
-        arguments = self.arguments(call)
-        sources = {path.root for path in arguments.paths() if path.root.built_from is None}
-        key = self.function, number, layer.target, frozenset(sources)
-        new = Origin("", Source(layer, _unbuilt), Role.SHARED, built_from={})
-        path = Path(self.walk.origins.setdefault(key, new))
-        self._built.setdefault(number, []).append(path)
-        scopes = self.enter_method(Lookup(path, "__init__"), arguments)
-        for parameters in arguments.keywords, *[scope.parameters for scope in scopes]:
-            for name, paths in parameters.items():
-                known = path.root.built_from.get(name, [])
-                path.root.built_from[name] = list(dict.fromkeys(known + paths))
-        return scopes
+    def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
+        """Enter the user's functions that a lookup finds, such as a property's getter."""
+        targets, passed = range(len(self.walk.look_up(lookup).users)), arguments or Arguments()
+        return [each for at in targets for each in _enter(lookup, at, passed, self.walk, self)]
 
     def _starts(self, root: Any) -> list[Path]:
         """Find what the root of a path stands for: a variable, a global or a call's result."""
         if type(root) is Result:
-            returned = [path for each in self.callees(root.call) for path in each.returned()]
-            return list(dict.fromkeys(returned + self._built.get(root.call, [])))
+            return [path for each in self.callees(root.call) for path in each.returned()]
         if root in self._variables:
             return self._variables[root]
         shared = self.function.__globals__
@@ -282,20 +233,6 @@ def add_new(scopes: list[Scope], more: list[Scope]) -> None:
     scopes += [scope for scope in dict.fromkeys(more) if scope not in scopes]
 
 
-def _one_step_on(path: Path, step: Step) -> list[Path]:
-    """Extend a bound path.
-
-    An attribute of an object that the function builds is taken to be the constructor's argument
-    of the same name.
-    """
-    built_from: dict[str, list[Path]] = path.root.built_from or {}
-    name = step.name.lstrip("_") if type(step) is Attribute else ""
-    if name in built_from and not (path.steps or path.wraps):
-        return built_from[name]
-    further = path.then(step)
-    return [] if further is None else [further]
-
-
 def _enter(
     lookup: Lookup, target: int, arguments: Arguments, walk: Walk, caller: Scope | None
 ) -> list[Scope]:
@@ -310,14 +247,14 @@ def _enter(
     for depth, layer in enumerate(layers):
         where = Layer(lookup, target, depth)
         if issubclass(type(layer), functools.partial):
-            positional[:0] = [_given("", where, _bound, at, role) for at in range(len(layer.args))]
-            keywords = {n: _given(n, where, _bound, n, role) for n in layer.keywords} | keywords
+            bound = _bound_in(layer, where, role)
+            positional, keywords = bound.positional + positional, bound.keywords | keywords
         elif type(layer) is MethodType and layer.__self__ is owner and lookup.path is not None:
             positional.insert(0, [_as_self(lookup.path, type(owner))])
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, _instance, None, Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            if caller is not None and _repeats(layer, caller):
+            if _times_entered(layer, caller) > 1:  # The first repeat stands for all later ones.
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
@@ -332,7 +269,7 @@ def _enter(
                 key = which, closure_role, *[frozenset(p) for p in _passed_to(scope, where)]
                 scope = walk.entered.setdefault(key, scope)
             scopes.append(scope)
-        names = names or parameters_announced_by(layer)
+        names = names or binding.parameters_announced_by(layer)
         if names and DROPPED_PARAMETER in names:
             index, names = names.index(DROPPED_PARAMETER), None
             del positional[index : index + 1]
@@ -345,19 +282,18 @@ def _passed_to(scope: Scope, where: Layer) -> list[list[Path]]:
     return [[p for p in paths if p.root.source.layer != where] for paths in each_parameter]
 
 
-def _repeats(function: FunctionType, caller: Scope) -> bool:
-    """Tell whether to stop following a recursion. The first repeat stands for all later ones."""
-    scope: Scope | None = caller
-    times = 0
-    while scope is not None:
-        times += scope.function is function
-        scope = scope.caller
-    return times > 1 or (times == 1 and not uses_of(function.__code__).may_change)
+def _times_entered(function: FunctionType, scope: Scope | None) -> int:
+    """Count how often a function is among a scope and its callers."""
+    return (
+        0
+        if scope is None
+        else (scope.function is function) + _times_entered(function, scope.caller)
+    )
 
 
 def _as_self(path: Path, kind: type) -> Path:
     """Return what `self` is in a method of the objects on a path."""
-    is_ordinary = path.root.role is Role.GIVEN and not is_data(kind)
+    is_ordinary = path.root.role is Role.GIVEN and not binding.is_data(kind)
     return path._replace(root=path.root.as_a_receiver) if is_ordinary else path
 
 
@@ -374,7 +310,7 @@ def _bind(
     others += [*passed.positional[len(in_order) :], passed.spread]
     for name in starred:
         bound[name] = [path.wrapped() for paths in others for path in paths]
-    role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, defaults_of(function)
+    role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, binding.defaults_of(function)
     for name in named:
         if name not in bound:
             default = _given(name, where, _default, name, role) if name in defaults else []
@@ -395,8 +331,16 @@ def _given(name: str, layer: Layer | None, get: Any, key: object, role: Role) ->
     return [Path(Origin(name, Source(layer, get, key), role))]
 
 
-def _argument(call: Objects, key: int | str) -> list[Any]:
-    return [(call.before + call.after)[key] if isinstance(key, int) else call.kwargs[key]]
+def _bound_in(holder: Any, layer: Layer | None, role: Role) -> Arguments:
+    """Make the paths of the arguments that a call or a partial holds."""
+    keywords = {name: _given(name, layer, _argument, name, role) for name in holder.keywords}
+    return Arguments(
+        [_given("", layer, _argument, at, role) for at in range(len(holder.args))], keywords
+    )
+
+
+def _argument(holder: Any, key: int | str) -> list[Any]:
+    return [holder.args[key] if isinstance(key, int) else holder.keywords[key]]
 
 
 def _cell(function: FunctionType, name: str) -> list[Any]:
@@ -411,21 +355,9 @@ def _global(function: FunctionType, name: str) -> list[Any]:
     return [function.__globals__[name]] if name in function.__globals__ else []
 
 
-def _nothing(*_: object) -> list[Any]:
-    return []
-
-
-def _bound(partial: functools.partial[Any], key: int | str) -> list[Any]:
-    return [partial.args[key] if isinstance(key, int) else partial.keywords[key]]
-
-
 def _instance(method: MethodType, _: object) -> list[Any]:
     return [method.__self__]
 
 
 def _default(function: FunctionType, name: str) -> list[Any]:
-    return [defaults_of(function).get(name)]
-
-
-def _unbuilt(kind: type, _: object) -> list[Any]:
-    return [Unbuilt(kind)]
+    return [binding.defaults_of(function).get(name)]
