@@ -8,12 +8,12 @@ import enum
 import math
 import pickle
 from collections.abc import Sequence
+from dataclasses import InitVar, dataclass
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
 _Reason = Literal["deadline", "attempts", "budget"]
-_ADVICE = "Queue it with after_commit(fn, ...)."
 
 
 class SpannerRetryError(Exception):
@@ -24,6 +24,7 @@ class SpannerRetryError(Exception):
         return _restore, (type(self), self.args), state
 
 
+@dataclass(eq=False, repr=False)
 class RetriesExhausted(SpannerRetryError):
     """The call ran out of time, attempts or budget. Nothing was committed.
 
@@ -43,14 +44,14 @@ class RetriesExhausted(SpannerRetryError):
             print(f"Out of {error.reason} after {error.attempts} attempts")
     """
 
-    def __init__(
-        self,
-        reason: _Reason,
-        attempts: int,
-        elapsed: float,
-        table: str | None = None,
-        column: str | None = None,
-    ) -> None:
+    reason: _Reason
+    attempts: int
+    elapsed: float
+    table: str | None = None
+    column: str | None = None
+
+    def __post_init__(self) -> None:
+        attempts, elapsed, table, column = self.attempts, self.elapsed, self.table, self.column
         limit, advice = {
             "deadline": (
                 "time for another try",
@@ -62,7 +63,7 @@ class RetriesExhausted(SpannerRetryError):
                 "Aborts are normal: raise max_attempts, and do not pass timeout_secs=0.",
             ),
             "budget": ("retry budget", "Many calls are failing: shed load and come back later."),
-        }[reason]
+        }[self.reason]
         location = f"column {column} in table {table}" if column else f"table {table}"
         conflict = ""
         if table:
@@ -76,13 +77,9 @@ class RetriesExhausted(SpannerRetryError):
             f"The transaction ran out of {limit} after {attempts} attempt(s) in {elapsed:.3f} s. "
             f"{conflict}Nothing was committed; the last error is the __cause__. {advice}"
         )
-        self.reason = reason
-        self.attempts = attempts
-        self.elapsed = elapsed
-        self.table = table
-        self.column = column
 
 
+@dataclass(eq=False, repr=False)
 class CommitOutcomeUnknown(SpannerRetryError):
     """A Commit was sent and got no definite answer, so it may have been applied.
 
@@ -103,29 +100,22 @@ class CommitOutcomeUnknown(SpannerRetryError):
             flag_for_review(error.commit_id, error.sent_at)
     """
 
-    def __init__(
-        self,
-        database: str,
-        session: str,
-        transaction_id: bytes,
-        transaction_tag: str | None,
-        sent_at: datetime,
-        commit_id: str | None = None,
-    ) -> None:
+    database: str
+    session: str
+    transaction_id: bytes
+    transaction_tag: str | None
+    sent_at: datetime
+    commit_id: str | None = None
+
+    def __post_init__(self) -> None:
         advice = "Read what it would have written"
-        if commit_id is not None:
-            advice = f"Pass its commit_id, {commit_id}, to spanner_retry.idempotency.resolve()"
+        if self.commit_id is not None:
+            advice = f"Pass its commit_id, {self.commit_id}, to spanner_retry.idempotency.resolve()"
         super().__init__(
-            f"A Commit was sent to {database} at {sent_at.isoformat()} and got no definite "
-            "answer. The transaction may or may not have committed, and no hook ran. "
+            f"A Commit was sent to {self.database} at {self.sent_at.isoformat()} and got no "
+            "definite answer. The transaction may or may not have committed, and no hook ran. "
             f"{advice} before you run it again."
         )
-        self.database = database
-        self.session = session
-        self.transaction_id = transaction_id
-        self.transaction_tag = transaction_tag
-        self.sent_at = sent_at
-        self.commit_id = commit_id
 
 
 class AfterCommitError(SpannerRetryError):
@@ -156,6 +146,7 @@ class AfterCommitError(SpannerRetryError):
         self.commit_timestamp = commit_timestamp
 
 
+@dataclass(eq=False, repr=False)
 class SideEffectError(SpannerRetryError):
     """The guard stopped a side effect in a callback, or a rerun that would repeat one.
 
@@ -168,29 +159,19 @@ class SideEffectError(SpannerRetryError):
         lineno: The line in that file.
     """
 
-    def __init__(
-        self,
-        what: str,
-        filename: str,
-        lineno: int,
-        *,
-        advice: str = _ADVICE,
-        was_stopped: bool = True,
-    ) -> None:
+    what: str
+    filename: str
+    lineno: int
+    advice: InitVar[str] = "Queue it with after_commit(fn, ...)."
+    was_stopped: InitVar[bool] = True
+
+    def __post_init__(self, advice: str, was_stopped: bool) -> None:
+        effect = f"{self.what}, at {self.filename}:{self.lineno}."
+        problem = "A side effect has happened once in an attempt that then had to be run again:"
         if was_stopped:
-            problem = (
-                f"Stopped a side effect in a transaction callback: {what}, at {filename}:{lineno}. "
-                "The callback can run more than once, and so would this."
-            )
-        else:
-            problem = (
-                f"A side effect has happened once in an attempt that then had to be run again: "
-                f"{what}, at {filename}:{lineno}."
-            )
-        super().__init__(f"{problem} Nothing was committed. {advice}")
-        self.what = what
-        self.filename = filename
-        self.lineno = lineno
+            problem = "Stopped a side effect in a transaction callback:"
+            effect += " The callback can run more than once, and so would this."
+        super().__init__(f"{problem} {effect} Nothing was committed. {advice}")
 
 
 class TransactionUsageError(SpannerRetryError):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import enum
 import inspect
+import logging
 import threading
 import time
 from collections import deque
@@ -29,6 +30,7 @@ __all__ = ["Health", "HealthEvent", "HealthMonitor"]
 
 T = TypeVar("T")
 
+_CHANGED = "health is now %(state)s after %(failures)d failed call(s), the last with %(error_type)s"
 _HEAD_START = 0.05  # Seconds that a call waits for `on_change`, so that a quick one finishes first.
 
 
@@ -99,12 +101,9 @@ class HealthMonitor:
         for field, fn, count in ("on_change", on_change, 1), ("reconcile", reconcile, 0):
             if fn is not None and (not callable(fn) or callables.accepts(fn, count) is False):
                 raise TypeError(f"{field} must be a function of {count} argument(s), not {fn!r}")
-        self._states = HealthStates(
-            checks.count("window", window, minimum=1),
-            degraded_ratio,
-            checks.seconds("halt_after", halt_after),
-            time.monotonic,
-        )
+        checks.count("window", window, minimum=1)
+        seconds = checks.seconds("halt_after", halt_after)
+        self._states = HealthStates(window, degraded_ratio, seconds, time.monotonic)
         self._on_change = on_change
         self._reconcile = reconcile
         self._databases: set[str] = set()  # The names of the databases that its calls have used.
@@ -154,7 +153,10 @@ class HealthMonitor:
                 announcer.events += events
                 self._states.events.clear()
         for event in events:
-            logs.health_changed(event.state.name, event.failures, event.last_error)
+            level = logging.ERROR if event.state is Health.HALTED else logging.WARNING
+            logs.log(
+                level, _CHANGED, event.last_error, state=event.state.name, failures=event.failures
+            )
         if announcer.is_due:
             announcer.start()
         return result

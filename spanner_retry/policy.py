@@ -82,32 +82,21 @@ class RetryPolicy:
     ) -> None:
         if max_attempts is not None:
             checks.count("max_attempts", max_attempts, minimum=1)
-        if budget is not None:
-            checks.instance("budget", budget, RetryBudget)
-        if health is not None:
-            checks.instance("health", health, HealthMonitor)
-        checks.instance("backoff", backoff, Backoff)
-        checks.instance("essential", essential, bool)
-        checks.instance("settle_commits", settle_commits, bool)
-        checks.instance("error_messages", error_messages, bool)
-        checks.instance("report_row_keys", report_row_keys, bool)
-        checks.choice("hook_errors", hook_errors, "raise", "log")
-        checks.choice("side_effects", side_effects, "raise", "warn", "off")
         vars(self).update(
             deadline=checks.seconds("deadline", deadline),
             grace=checks.seconds("grace", grace, allow_zero=True),
             max_attempts=max_attempts,
-            backoff=backoff,
-            hook_errors=hook_errors,
-            side_effects=side_effects,
-            budget=budget,
-            health=health,
-            essential=essential,
+            backoff=checks.instance("backoff", backoff, Backoff),
+            hook_errors=checks.choice("hook_errors", hook_errors, "raise", "log"),
+            side_effects=checks.choice("side_effects", side_effects, "raise", "warn", "off"),
+            budget=None if budget is None else checks.instance("budget", budget, RetryBudget),
+            health=None if health is None else checks.instance("health", health, HealthMonitor),
+            essential=checks.instance("essential", essential, bool),
             allow_modules=_module_names(allow_modules),
             retry_on=_errors_to_retry(retry_on),
-            settle_commits=settle_commits,
-            error_messages=error_messages,
-            report_row_keys=report_row_keys,
+            settle_commits=checks.instance("settle_commits", settle_commits, bool),
+            error_messages=checks.instance("error_messages", error_messages, bool),
+            report_row_keys=checks.instance("report_row_keys", report_row_keys, bool),
         )
 
 

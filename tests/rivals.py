@@ -39,7 +39,7 @@ def pay(txn, key):
 def submit(database_id, first, keys):
     from google.cloud import spanner
 
-    from spanner_retry._core.client import skip_region_lookup
+    from spanner_retry._core.client.classes import skip_region_lookup
 
     logging.disable()
     skip_region_lookup()

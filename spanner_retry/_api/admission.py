@@ -20,11 +20,10 @@ from ..errors import CommitOutcomeUnknown, DatabaseUnhealthy, RetriesExhausted
 from ..health import Admission, Health, HealthMonitor, HealthStates
 
 _LONGEST_PING = 2.0
+_BY_THE_DATABASE = RetriesExhausted, CommitOutcomeUnknown, DeadlineExceeded  # Ways to end a call.
 
 # The gate of the caller whose `reconcile` is running in this context.
-_reconciling: ContextVar["HealthGate | None"] = ContextVar(
-    "spanner_retry.reconciling", default=None
-)
+_reconciling = ContextVar["HealthGate | None"]("spanner_retry.reconciling", default=None)
 
 
 class BudgetDeposit(Participant):
@@ -90,16 +89,10 @@ class HealthGate(Participant):
             await self._ping_lease.release()  # In case the ping was interrupted as it did so.
         error = outcome_of(attempt).error
         epoch, self._epoch = self._epoch, None
-        if epoch is None:
-            return
-        verdict = self._sender.availability.verdict
-        if verdict is None:
+        if epoch is None or (verdict := self._sender.availability.verdict) is None:
             return
         last_error = self._schedule.last_error
-        ended_by_the_database = isinstance(
-            error, RetriesExhausted | CommitOutcomeUnknown | DeadlineExceeded
-        )
-        if verdict is Verdict.ANSWERED or ended_by_the_database:
+        if verdict is Verdict.ANSWERED or isinstance(error, _BY_THE_DATABASE):
             self._monitor._update(lambda states: states.record(epoch, verdict, last_error))
 
     async def _try_to_reopen(self, epoch: int, *, halted: bool) -> None:
@@ -112,7 +105,7 @@ class HealthGate(Participant):
         try:
             session = await lease.session()
             until = min(self._schedule.now() + _LONGEST_PING, self._schedule.deadline)
-            await own_rows.query_strongly(self._sender, session.name, "SELECT 1", until)
+            await own_rows.Outside(self._sender, session.name, until).query("SELECT 1")
         except (GoogleAPICallError, RetriesExhausted) as error:
             raise_if_interruption(error)
             if not failures.is_lost_session(error):

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._core import client, guard
+from .._core.client.classes import is_patched
 from .._core.options import READ_OPTIONS
 from .._core.overrides import Fake, Mocked
 from .._core.runtime import callables
@@ -96,7 +97,7 @@ def _without_an_orm(value: Any, driver: Driver, *, to_read: bool) -> Any:
     database = client.database_behind(value, asynchronous=driver.asynchronous)
     if database is not None:
         name = "snapshot" if to_read else "run_in_transaction"
-        if client.is_patched(database, name):
+        if is_patched(database, name):
             raise TransactionUsageError(
                 f"A plain function has been patched over {name}. We do not call that method, so "
                 "the real database would be used. Nothing was sent. In a test, patch it with "

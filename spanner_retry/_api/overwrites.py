@@ -23,8 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._core import client
-from .._core.client.own_rows import COMMIT_TIMESTAMP, COMPARING, PREFIX, query_strongly
-from .._core.client.sender import Sender
+from .._core.client.own_rows import COMMIT_TIMESTAMP, COMPARING, PREFIX, Outside
 from .._core.client.sessions import on_its_own_session
 from .._core.context import AttemptContext, current
 from .._core.participant import AttemptParticipant
@@ -210,11 +209,9 @@ class Overwrites(AttemptParticipant, client.Listener):
 
         If the database does not tell of it, it has no key, and all of its rows count as the same.
         """
-        sender, database = self._sender, self._attempt.database
+        database = self._attempt.database
         if name not in _schemas.get(database, {}):
-            tables = await on_its_own_session(
-                lambda session: _read_tables(sender, session), sender, "query"
-            )
+            tables = await on_its_own_session(_read_tables, self._sender, "query")
             if len(_schemas) >= _MOST_DATABASES:
                 _schemas.clear()
             _schemas[database] = tables
@@ -267,12 +264,11 @@ class _Table:
 _schemas: dict[str, dict[str, _Table]] = {}  # By database, and then by a name in lower case.
 
 
-async def _read_tables(sender: Sender, session: str) -> dict[str, _Table]:
+async def _read_tables(outside: Outside) -> dict[str, _Table]:
     """Read the user's tables from the schema, which a read-write transaction may not do."""
     tables: dict[str, _Table] = {}
     parents: dict[str, str] = {}
-    rows = await query_strongly(sender, session, _COLUMNS, sender.schedule.deadline)
-    for schema, name, parent, column, place_in_the_key in rows:
+    for schema, name, parent, column, place_in_the_key in await outside.query(_COLUMNS):
         prefix = "" if schema in ("", "public") else f"{schema}."
         table = tables.setdefault(f"{prefix}{name}".lower(), _Table(prefix + name))
         table.columns.append(column)

@@ -10,10 +10,11 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, overload
 
-from .._core import client, guard, options
+from .._core import guard, options
 from .._core.call import Call
 from .._core.children import is_apart
-from .._core.context import EachAttempt, current, nested_transaction, runs_on
+from .._core.client.classes import in_plain_transaction
+from .._core.context import current, nested_transaction, runs_on
 from .._core.options import Callback, Options
 from .._core.overrides import Fake, Mocked
 from .._core.participant import Participant
@@ -307,16 +308,16 @@ def new_call(
 
         kind, settings = call_for(database, settings)
     is_in_one_of_ours = current.get() is not None and runs_on(database.name) and not is_apart()
-    if is_in_one_of_ours or (kind is Call and client.in_plain_transaction(database)):
+    if is_in_one_of_ours or (kind is Call and in_plain_transaction(database)):
         raise nested_transaction()
     if not settings.is_read_only:
         guard.check(guard.OTHER_TRANSACTION)
     participants: list[Participant] = [each for each in (claim, binding) if each is not None]
     participants.append(Reruns(callback, is_through_an_orm=binding is not None))
     if settings.policy.settle_commits and not settings.is_read_only:
-        from ..idempotency._settling import Marker
+        from ..idempotency._settling import SettlingCommits
 
-        participants.append(EachAttempt(Marker))
+        participants.append(SettlingCommits())
     if not isinstance(database, Mocked):
         participants += _gates_for(settings)
     telemetry = Telemetry if claim is None or claim.is_reported else SilentTelemetry

@@ -18,16 +18,17 @@ import timeit
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from google.api_core import exceptions as api
 
 from .. import schema
 from .._api.run import run_with_retry
-from .._core import client, options
-from .._core.client import Sender, own_rows
-from .._core.client.own_rows import PREFIX
-from .._core.client.sessions import send_own_request
+from .._core import options
+from .._core.client import Rpc
+from .._core.client.classes import supported_version
+from .._core.client.own_rows import PREFIX, Outside
+from .._core.client.sessions import on_its_own_session
 from .._core.deadlines import deadline, sender_for
 from .._core.hooks import after_commit
 from .._core.overrides import OVERRIDES
@@ -39,7 +40,7 @@ from .._stored.tables import Addition, Column, Index, Syntax, Table
 from ..errors import TransactionUsageError
 from ..idempotency import run_once
 from ..idempotency._keys import KEYS
-from ..idempotency._settling import COMMITS, FENCE, MARKER, commit_row
+from ..idempotency._settling import COMMITS, FENCE, MARKER, inserting
 from ..outbox._rows import FLOORS, LINES, OUTBOX, PLACES
 from ..outbox._store import FAILURES
 from ..policy import RetryPolicy
@@ -85,8 +86,6 @@ def _findings(given: argparse.Namespace) -> Iterator[Finding]:
 # Running one check, in bounded time, and saying what came of it.
 
 
-T = TypeVar("T")
-
 _SECONDS = 10
 _GRANT = "Grant this account or role access to the database and to the spanner_retry_ tables."
 
@@ -129,11 +128,10 @@ def check(name: str, look: Callable[..., str], *args: Any) -> Finding:
         return Finding(name, cause_of(error), fix)
 
 
-def send(database: Any, request: Callable[..., Awaitable[T]], *args: Any) -> T:
+def send(database: Any, request: Callable[..., Awaitable[Any]], *args: Any, **where: Any) -> Any:
     """Send one request outside any call, and wait for its answer."""
     sender = sender_for(database, THREADED, options.parse({}))
-    result: T = run_to_end(send_own_request(sender, request, *args))
-    return result
+    return run_to_end(on_its_own_session(lambda outside: request(outside, *args, **where), sender))
 
 
 # The checks that write nothing.
@@ -164,7 +162,7 @@ class Inspection:
 
     def findings(self) -> Iterator[Finding]:
         """Yield each finding as it is made, and skip the checks that could only fail again."""
-        version = check("client", lambda: f"google-cloud-spanner {client.supported_version()}")
+        version = check("client", lambda: f"google-cloud-spanner {supported_version()}")
         yield version
         if version.ok:
             yield check("connection", self._connect)
@@ -184,9 +182,9 @@ class Inspection:
 
     def _connect(self) -> str:
         database = self._open()
-        dialect = send(database, own_rows.dialect)
+        dialect = send(database, Outside.dialect)
         self._syntax = tables.DIALECTS[dialect]
-        query = functools.partial(send, database, own_rows.query_strongly)
+        query = functools.partial(send, database, Outside.query)
         self._found = tables.look(query, self._syntax)
         self._definitions, self.database = Definitions(query, self._syntax), database
         return f"a {dialect} database answers"
@@ -241,11 +239,10 @@ class Inspection:
         return policy
 
     def _read(self, table: Table) -> str:
-        send(self.database, own_rows.read_strongly, table.name, table.column_names, [""])
+        read = functools.partial(send, self.database, Outside.read, table.name)
+        read(table.column_names, [""])
         for index in table.indexes:  # This also fails while Spanner is still filling it.
-            ranges = [(["0"], ["0"])]
-            read = functools.partial(own_rows.read_strongly, index=index.name, ranges=ranges)
-            send(self.database, read, table.name, [*index.key, *index.stored], [])
+            read([*index.key, *index.stored], [], index=index.name, ranges=[(["0"], ["0"])])
         return "allowed"
 
 
@@ -404,9 +401,9 @@ def _times(database: Any) -> str:
     return ", ".join(f"{kind} {_median_ms(call):.1f} ms" for kind, call in calls.items())
 
 
-async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
+async def _resend_a_commit(outside: Outside) -> str:
     """Check that a Commit which is sent twice gets the same timestamp twice."""
-    commit = await _begin_with_marker(sender, session, OVERRIDES.new_id(), until)
+    commit = await _begin_with_marker(outside, OVERRIDES.new_id())
     first, second = await commit(), await _answer_to(commit)
     if first != second:
         problem = f"it had committed at {first}, and then got the answer {second}"
@@ -414,26 +411,35 @@ async def _resend_a_commit(sender: Sender, session: str, until: float) -> str:
     return "it got the same answer"
 
 
-async def _commit_after_a_fence(sender: Sender, session: str, until: float) -> str:
+async def _commit_after_a_fence(outside: Outside) -> str:
     """Check that a fence stops a Commit with the same marker."""
     marker = OVERRIDES.new_id()
-    commit = await _begin_with_marker(sender, session, marker, until)
-    fence = commit_row(marker, FENCE)
-    await own_rows.insert(sender, session, COMMITS.name, COMMITS.column_names, fence, until)
+    commit = await _begin_with_marker(outside, marker)
+    await outside.write(inserting(marker, FENCE))
     answer = await _answer_to(commit)
     if not isinstance(answer, datetime | api.AlreadyExists):  # The emulator ended the transaction.
-        answer = await _answer_to(await _begin_with_marker(sender, session, marker, until))
+        answer = await _answer_to(await _begin_with_marker(outside, marker))
     if not isinstance(answer, api.AlreadyExists):
         problem = f"a Commit that came after it got the answer {answer}"
         raise Failed(problem, f"Do not rely on settled commits or resolve() here. {_REPORT}")
     return "it stopped a late Commit"
 
 
-def _begin_with_marker(
-    sender: Sender, session: str, marker: str, until: float
-) -> Awaitable[Callable[[], Awaitable[datetime]]]:
-    row = commit_row(marker, MARKER)
-    return own_rows.begin_to_insert(sender, session, COMMITS.name, COMMITS.column_names, row, until)
+async def _begin_with_marker(outside: Outside, marker: str) -> Callable[[], Awaitable[datetime]]:
+    """Begin a transaction that inserts a marker, and return what sends its Commit."""
+    request = outside.commit_of(inserting(marker, MARKER))
+    begin = {"options": request.single_use_transaction, "mutation_key": request.mutations[0]}
+    begin.update(session=request.session, request_options=request.request_options)
+    begun = await outside.send("begin_transaction", begin)
+    request.transaction_id, request.precommit_token = begun.id, begun.precommit_token or None
+    rpc = Rpc(outside.sender, "commit", request)
+
+    async def commit() -> Any:
+        while "precommit_token" in (reply := await rpc.send(outside.until)):
+            request.precommit_token = reply.precommit_token
+        return reply.commit_timestamp
+
+    return commit
 
 
 async def _answer_to(commit: Callable[[], Awaitable[datetime]]) -> datetime | Exception:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .._core import client
+from .._core.client.classes import skip_region_lookup
 from .._core.runtime.callables import printable
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
 from ..outbox._store import FAILURES
@@ -95,7 +95,7 @@ def add_names(command: argparse.ArgumentParser) -> None:
 
 def stay_local_on_the_emulator() -> None:
     if os.environ.get("SPANNER_EMULATOR_HOST"):
-        client.skip_region_lookup()
+        skip_region_lookup()
 
 
 def open_client(name: str) -> Any:

@@ -20,7 +20,7 @@ from typing import Any
 from ..policy import RetryPolicy
 from . import client, guard
 from .children import check_children, note_a_write, watch_for_children
-from .client.own_rows import Insert
+from .client.classes import forbid_plain_transactions
 from .client.sessions import SessionLease
 from .context import AttemptContext, current, nested_transaction, runs_on
 from .deadlines import schedule_for
@@ -30,13 +30,7 @@ from .overrides import OVERRIDES
 from .participant import AttemptParticipant, Participant, Participants, Run
 from .runtime import callables
 from .runtime.drivers import Driver, discard
-from .runtime.interruptions import (
-    Cancellation,
-    ignoring,
-    is_interruption,
-    raise_if_interruption,
-    related,
-)
+from .runtime.interruptions import Cancellation, ignoring, is_interruption, related
 from .state import failures
 from .state.attempt import Attempt, Stage
 from .state.commit_state import CommitState
@@ -79,16 +73,10 @@ class Call:
         tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
         self._attempt = Attempt(schedule, database.name, tag, options.is_read_only)
-        self._observability = client.Observability(database)
         self._telemetry = telemetry_class(
-            self._observability,
-            self._attempt.database,
-            name,
-            schedule,
-            error_messages=options.policy.error_messages,
-            report_row_keys=options.policy.report_row_keys,
-            is_read_only=options.is_read_only,
+            database, name, schedule, options.policy, options.is_read_only
         )
+        self._logging_errors = ignoring(Exception, then=self._telemetry.log_failure)
         self._sender = client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._started = False
         self._handled_before = sys.exception()
@@ -150,9 +138,8 @@ class Call:
             if self._attempt.rollback_failures:
                 return
             with telemetry.backoff(reason.cause, reason.phase, reason.error, delay):
-                await self._driver.sleep(
-                    0 if OVERRIDES.skip_backoff else min(delay, schedule.remaining)
-                )
+                seconds = 0 if OVERRIDES.skip_backoff else min(delay, schedule.remaining)
+                await self._driver.sleep(seconds)
 
     async def _start(self) -> None:
         """Open the call's span, and let each participant delay or refuse the call."""
@@ -168,16 +155,10 @@ class Call:
     def _open_transaction(self, session: Any) -> client.BaseTransaction:
         """Build the attempt's transaction. No request is sent yet."""
         attempt, options = self._attempt, self._options.for_the_client
-        client.forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
+        forbid_plain_transactions(self._sender.database, _nesting_check(attempt))
         kind = client.Snapshot if attempt.is_read_only else client.Transaction
-        return kind(
-            attempt,
-            self._sender,
-            session,
-            options,
-            note_a_write,
-            observability_options=self._observability.options,
-        )
+        observability = self._telemetry.client.options
+        return kind(attempt, self._sender, session, options, note_a_write, observability)
 
     def _context_of(self, attempt: Attempt, transaction: client.BaseTransaction) -> AttemptContext:
         """Build the context that the callback and its children will find in `current`."""
@@ -204,7 +185,7 @@ class Call:
         if may_store_hooks():  # The callback may queue a durable hook after its last statement.
             attempt.expect_own_rows()
         self._telemetry.attempt_started()
-        try:
+        with ignoring(Exception, then=attempt.raised):
             transaction = self._open_transaction(session)
             self._context = self._context_of(attempt, transaction)
             self._transaction = transaction
@@ -217,21 +198,14 @@ class Call:
             if attempt.error is not None:
                 self._callback.explain(attempt.error)
             elif not (attempt.is_duplicate or attempt.wants_rollback):
-                await transaction.commit(
-                    self._rows_to_commit(), [attempt.result, attempt.hooks, self._callback]
-                )
-        except Exception as error:
-            raise_if_interruption(error)
-            attempt.raised(error)
+                inserts = [
+                    rows for p in self._participants.all() for rows in p.rows_to_commit(attempt)
+                ]
+                await transaction.commit(inserts, [attempt.result, attempt.hooks, self._callback])
         await self._close_attempt()
         if attempt.was_declined:
             for participant in self._participants.all():
                 await participant.attempt_declined(attempt)
-
-    def _rows_to_commit(self) -> list[Insert]:
-        """Collect the rows that the participants want the Commit to carry."""
-        participants = self._participants.all()
-        return [rows for each in participants for rows in each.rows_to_commit(self._attempt)]
 
     async def _close_attempt(self) -> None:
         """Learn the fate of an open Commit, roll back if need be, and tell the participants."""
@@ -247,22 +221,16 @@ class Call:
         if attempt.lost_its_session and self._lease is not None:
             self._lease.discard()
         for participant in participants:
-            try:
+            with self._logging_errors:
                 participant.attempt_closed(attempt)
-            except Exception as error:
-                raise_if_interruption(error)
-                self._telemetry.log_cleanup_failure(error)
         self._transaction = None
 
     async def _wind_up(self) -> None:
         """Release all that the call holds, run its hooks, and decide its outcome."""
         steps = self._close_attempt, self._release, self._do_what_was_held_back
         for step in *steps, self._run_hooks, self._tell_of_the_end:
-            try:
+            with self._logging_errors:
                 await step()
-            except Exception as error:
-                raise_if_interruption(error)
-                self._telemetry.log_cleanup_failure(error)
         self.outcome = outcome = outcome_of(self._attempt, is_last=True)
         self._telemetry.call_ended(outcome)
         # Adding notes is not safe to repeat, so it comes last.
@@ -287,11 +255,8 @@ class Call:
         """Carry out the effects that the guard put off in the last attempt, before any hook."""
         held_back = {} if self._context is None else self._context.let_through.held_back
         for key in list(held_back):
-            try:
+            with self._logging_errors:
                 held_back.pop(key)()
-            except Exception as error:
-                raise_if_interruption(error)
-                self._telemetry.log_cleanup_failure(error)
 
     async def _run_hooks(self) -> None:
         """Run the commit hooks or the rollback hooks of the latest attempt, if any are left."""
@@ -337,15 +302,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
     watch_for_children()
     if policy.side_effects != "off":
         guard.install()
-        watch = guard.Watch(
-            attempt,
-            policy.side_effects,
-            policy.allow_modules,
-            context.package,
-            context.telemetry,
-            context.let_through,
-            runs_on,
-        )
+        rules = policy.side_effects, policy.allow_modules, context.package
+        watch = guard.Watch(attempt, *rules, context.telemetry, context.let_through, runs_on)
     cancellation = Cancellation() if driver.asynchronous else None
     already_handling = sys.exception()
     result = error = timer = alarm = None
@@ -365,7 +323,8 @@ async def run_callback(callback: Run, context: AttemptContext, driver: Driver) -
                 await context.participants.all()[told].callback_returned(result, attempt)
                 told += 1
     except Exception as raised:
-        raise_if_interruption(raised)
+        if is_interruption(raised):
+            raise
         error = raised
     finally:
         if alarm is not None:
@@ -423,7 +382,8 @@ def _consult_retry_on(error: Exception, attempt: Attempt, policy: RetryPolicy) -
         if isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error):
             attempt.retry_because("retry_on", "callback", error)
     except Exception as broken:
-        raise_if_interruption(broken)
+        if is_interruption(broken):
+            raise
         broken.__context__ = broken.__context__ or error
         attempt.fail(broken)
 

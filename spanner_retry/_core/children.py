@@ -31,13 +31,14 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context, ContextVar
 from types import FrameType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import guard
 from .context import AttemptContext, current
 from .runtime.callables import Lookalike, printable
 from .runtime.drivers import Driver
 from .runtime.patches import Installer, Patch
+from .runtime.wrappers import InSteps, around
 from .state.attempt import Attempt, Stage, work_listeners
 
 # Seconds to wait for a thread to end. It may have handed over its result just before its last line.
@@ -70,6 +71,10 @@ class Carrying:
 
     def __enter__(self) -> None:
         self._tokens = [variable.set(value) for variable, value in self._values.items()]
+
+    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+        with self:
+            return fn(*args)
 
     def __exit__(self, *_: object) -> None:
         for token in self._tokens:
@@ -282,8 +287,7 @@ class _Task(Child):
 
     def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
         self.outermost = [getattr(coroutine, "cr_frame", None)]
-        with self.entered():
-            self._task = task = create()
+        self._task = task = self.entered().run(create)
         # A task factory may have wrapped the coroutine in another.
         self.outermost.append(getattr(task.get_coro(), "cr_frame", None))
         self.was_cancelled = lambda: task.cancelling() > 0 or task.cancelled()
@@ -305,36 +309,6 @@ class _Task(Child):
             self.was_looked_at = lambda: was_retrieved
             self._error = task.exception()
         return self._error
-
-
-class _CarriedCoroutine(Coroutine[Any, Any, Any]):
-    """A coroutine that runs as a child during each of its steps, and only then.
-
-    This is for a task that was given a `Context`, which other tasks may be using too.
-    """
-
-    def __init__(self, coroutine: Any, carrying: Carrying) -> None:
-        self._coroutine, self._carrying = coroutine, carrying
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)
-
-    def __await__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
-        with self._carrying:
-            return self._coroutine.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        with self._carrying:
-            return self._coroutine.throw(*error)
-
-    def close(self) -> None:
-        self._coroutine.close()
 
 
 def _was_retrieved(future: asyncio.Future[Any]) -> bool:
@@ -391,39 +365,44 @@ def _stack(context: AttemptContext) -> guard.Stack:
     return guard.Stack("", context.package, parent.frames if parent else ())
 
 
+class _Starting(NamedTuple):
+    """A call, from a callback, of a function that starts work."""
+
+    start: Start  # The function that was called.
+    context: AttemptContext
+    stack: guard.Stack
+
+    def child(self, kind: str, *, is_daemon: bool = False) -> Child:
+        return Child(kind, self.context, self.stack, is_daemon=is_daemon)
+
+
 def _starter(start_a_child: Start) -> Callable[[Start], Start]:
     """Turn `start_a_child` into the `wrap` of a patch on a function that starts work.
 
-    In a callback, the wrapper calls `start_a_child` with the original function, the context, the
-    stack and the arguments. Anywhere else, it calls the original function.
+    In a callback, the wrapper calls `start_a_child` with a `_Starting` and the arguments. Anywhere
+    else, it calls the original function.
     """
 
-    def wrap(start: Start) -> Start:
-        @functools.wraps(start)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            context = current.get()
-            if context is None or guard.is_started_by_the_client():
+    @around
+    def wrap(start: Start, /, *args: Any, **kwargs: Any) -> Any:
+        context = current.get()
+        if context is None or guard.is_started_by_the_client() or not is_in_a_callback(context):
+            return start(*args, **kwargs)
+        stack = _stack(context)
+        if stack.is_plumbing():
+            with Carrying():
                 return start(*args, **kwargs)
-            if not is_in_a_callback(context):
-                return start(*args, **kwargs)
-            stack = _stack(context)
-            if stack.is_plumbing():
-                with Carrying():
-                    return start(*args, **kwargs)
-            return start_a_child(start, context, stack, *args, **kwargs)
-
-        return wrapper
+        return start_a_child(_Starting(start, context, stack), *args, **kwargs)
 
     return wrap
 
 
 @_starter
-def _thread(start: Start, context: AttemptContext, stack: guard.Stack, thread: Any) -> None:
+def _thread(call: _Starting, thread: Any) -> None:
     """Start a thread as a child, by shadowing its `run` method."""
     if thread.ident is not None:
-        start(thread)  # This raises Python's own error, since a thread can be started only once.
-    child = Child("thread", context, stack, is_daemon=thread.daemon)
-    run = thread.run
+        call.start(thread)  # This raises Python's own error, since a thread starts only once.
+    child, run = call.child("thread", is_daemon=thread.daemon), thread.run
 
     def run_as_a_child(_thread: object) -> None:
         vars(thread).pop("run", None)  # The shadow would keep the attempt alive.
@@ -434,118 +413,83 @@ def _thread(start: Start, context: AttemptContext, stack: guard.Stack, thread: A
         return not thread.is_alive() or (was_cancelled and thread is not threading.current_thread())
 
     thread.run = MethodType(run_as_a_child, thread)  # Sentry expects `run` to be a method.
-    with Carrying():
-        start(thread)
+    Carrying().run(call.start, thread)
     child.started(has_ended)
 
 
 @_starter
-def _job(
-    submit: Start,
-    context: AttemptContext,
-    stack: guard.Stack,
-    executor: Any,
-    fn: Start,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _job(call: _Starting, executor: Any, fn: Start, /, *args: Any, **kwargs: Any) -> Any:
     """Submit a job to an executor, as a child."""
-    child = Child("job", context, stack, is_daemon=False)
-    job = functools.partial(fn, *args, **kwargs)
+    child, job = call.child("job"), functools.partial(fn, *args, **kwargs)
     # `to_thread` submits `Context.run`, so the child must be entered inside that context.
     if type(getattr(job.func, "__self__", None)) is Context:
         job = functools.partial(job.func, child.run, *job.args, **job.keywords)
-    with Carrying():
-        future = submit(executor, functools.partial(child.run, job))
+    future = Carrying().run(call.start, executor, functools.partial(child.run, job))
     return _following(future, child)
 
 
 @_starter
-def _job_of_a_loop(
-    run: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
-) -> Any:
+def _job_of_a_loop(call: _Starting, /, *args: Any, **kwargs: Any) -> Any:
     """Run `loop.run_in_executor`, and follow the future that it returns.
 
     The loop asks the job for its error only to pass that on, so that is no sign of handling it.
     """
-    count = len(context.children)
-    future = run(*args, **kwargs)
-    for child in context.children[count:]:
+    count = len(call.context.children)
+    future = call.start(*args, **kwargs)
+    for child in call.context.children[count:]:
         child.was_looked_at = functools.partial(_was_retrieved, future)
         child.was_cancelled = future.cancelled
     return future
 
 
 @_starter
-def _job_of_a_thread_pool(
-    submit: Start,
-    context: AttemptContext,
-    stack: guard.Stack,
-    pool: Any,
-    func: Start,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _job_of_a_thread_pool(call: _Starting, pool: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Submit a job to a `multiprocessing.pool.ThreadPool`, with its callbacks."""
-    child = Child("job", context, stack, is_daemon=False)
+    child = call.child("job")
     child.was_looked_at = lambda: kwargs.get("error_callback") is not None
     for name in "callback", "error_callback":
         if kwargs.get(name) is not None:
             kwargs[name] = functools.partial(child.run, kwargs[name])
-    result = submit(pool, functools.partial(child.run, func), *args, **kwargs)
+    result = call.start(pool, functools.partial(child.run, func), *args, **kwargs)
     child.started(getattr(result, "ready", lambda: True))
     return result
 
 
 @_starter
-def _thread_pool(
-    initialize: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
-) -> None:
+def _thread_pool(call: _Starting, /, *args: Any, **kwargs: Any) -> None:
     """Build a `ThreadPool`, whose own threads belong to no attempt."""
     with Carrying():
-        initialize(*args, **kwargs)
+        call.start(*args, **kwargs)
 
 
 @_starter
-def _task(
-    create: Start,
-    context: AttemptContext,
-    stack: guard.Stack,
-    /,
-    loop: Any,
-    coro: Any,
-    **kwargs: Any,
-) -> Any:
+def _task(call: _Starting, /, loop: Any, coro: Any, **kwargs: Any) -> Any:
     """Create a task as a child."""
     # With such a task the loop closes an abandoned generator, which is no work of the callback's.
     if type(coro).__name__ == "async_generator_athrow":
-        return create(loop, coro, **kwargs)
-    child = _Task("task", context, stack, is_daemon=False)
+        return call.start(loop, coro, **kwargs)
+    child = _Task("task", call.context, call.stack, is_daemon=False)
+    # Other tasks may be using the same `Context`, so this one is a child only during its steps.
     if kwargs.get("context") is not None and asyncio.iscoroutine(coro):
-        coro = _CarriedCoroutine(coro, child.entered())
-    return child.start(functools.partial(create, loop, coro, **kwargs), coro)
+        coro = InSteps(coro, child.entered().run)
+    return child.start(functools.partial(call.start, loop, coro, **kwargs), coro)
 
 
 @_starter
-def _task_on_another_loop(
-    run: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
-) -> Any:
+def _task_on_another_loop(call: _Starting, /, *args: Any, **kwargs: Any) -> Any:
     """Run `asyncio.run_coroutine_threadsafe`, with its task as a child."""
-    child = Child("task", context, stack, is_daemon=False)
+    child = call.child("task")
     with child.entered():
-        return _following(run(*args, **kwargs), child)
+        return _following(call.start(*args, **kwargs), child)
 
 
 @_starter
-def _timer_of_a_loop(
-    schedule: Start, context: AttemptContext, stack: guard.Stack, /, *args: Any, **kwargs: Any
-) -> Any:
+def _timer_of_a_loop(call: _Starting, /, *args: Any, **kwargs: Any) -> Any:
     """Run `loop.call_later` or `loop.call_at`, with the user's timer as a child."""
-    if len(args) < 3 or not stack.is_called_by_the_user():  # A sleep or a timeout is no work.
-        return schedule(*args, **kwargs)
+    if len(args) < 3 or not call.stack.is_called_by_the_user():  # A sleep or a timeout is no work.
+        return call.start(*args, **kwargs)
     loop, time, callback, *arguments = args
-    child, has_run = Child("timer", context, stack, is_daemon=False), threading.Event()
+    child, has_run = call.child("timer"), threading.Event()
 
     def run(*args: Any) -> None:
         try:
@@ -553,7 +497,7 @@ def _timer_of_a_loop(
         finally:
             has_run.set()
 
-    handle = schedule(loop, time, run, *arguments, **kwargs)
+    handle = call.start(loop, time, run, *arguments, **kwargs)
     child.started(lambda: has_run.is_set() or handle.cancelled())
     return handle
 

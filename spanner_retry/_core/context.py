@@ -12,8 +12,8 @@ from .client import BaseTransaction, Listener, Sender
 from .client.sessions import SessionLease
 from .guard import LetThrough
 from .options import Options
-from .participant import Participant, Participants, Run
-from .runtime.drivers import Driver, Event
+from .participant import Participant, Participants
+from .runtime.drivers import Event
 from .state.attempt import Attempt, Stage
 from .telemetry.report import Telemetry
 
@@ -99,22 +99,6 @@ def this_attempt() -> AttemptContext:
     context = current.get()
     assert context is not None
     return context
-
-
-class EachAttempt(Participant):
-    """A participant that adds a new `kind(context, *arguments)` to each attempt of a call."""
-
-    def __init__(self, kind: type[Participant], *arguments: object) -> None:
-        self._kind = kind
-        self._arguments = arguments
-
-    def around(self, run: Run, driver: Driver) -> Run:
-        def join_and_run(txn: Any) -> Any:
-            context = this_attempt()
-            context.participant(self._kind, context, *self._arguments)
-            return run(txn)
-
-        return join_and_run
 
 
 def runs_on(database_name: str) -> bool:

@@ -104,7 +104,7 @@ def schedule_for(options: Options) -> Schedule:
         backoff=policy.backoff,
         budget=policy.budget,
         default_retry_delay=options.default_retry_delay,
-        clock=OVERRIDES.clock,
+        now=OVERRIDES.clock,
         rng=OVERRIDES.rng,
     )
 

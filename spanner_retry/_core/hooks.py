@@ -8,7 +8,6 @@ handed to the feature that stores it with the commit.
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import sys
 from abc import ABC, abstractmethod
@@ -61,7 +60,7 @@ def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) 
     context = _context_for("after_commit", fn, Stage.CALLBACK, Stage.HOOKS)
     if context.is_read_only:
         raise cannot_write(context.attempt, "called after_commit(), and has no commit")
-    hook = functools.partial(fn, *args, **kwargs)
+    hook = partial(fn, *args, **kwargs)
     stored = stored_hook(hook)
     if stored is not None and context.attempt.stage is Stage.HOOKS:
         raise context.attempt.misuse(
@@ -102,7 +101,7 @@ def after_rollback(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
     """
     context = _context_for("after_rollback", fn, Stage.CALLBACK)
     _check_can_run(fn, context)
-    context.attempt.queue_rollback_hook(functools.partial(fn, *args, **kwargs))
+    context.attempt.queue_rollback_hook(partial(fn, *args, **kwargs))
 
 
 def _context_for(name: str, fn: Callable[..., object], *stages: Stage) -> AttemptContext:
@@ -304,15 +303,13 @@ class CommitHooks(Hooks):
                 telemetry.hook_failed(None, error)
         while self._has_pending():
             with telemetry.span(f"after_commit {callables.name_of(self._pending[0])}") as span:
-                failure = await self._call(
-                    self._pending.popleft, partial(telemetry.hook_failed, span)
-                )
-                if failure is not None:
+                report = partial(telemetry.hook_failed, span)
+                if (failure := await self._call(self._pending.popleft, report)) is not None:
                     self._failures.append(failure)
         attempt.enter(Stage.OVER)
         if self._context.options.policy.hook_errors == "log" or attempt.interruption is not None:
             while self._failures:
-                telemetry.log_hook_failure(self._failures.pop(0))
+                telemetry.log_failure(self._failures.pop(0), "%s committed, and then a hook")
         attempt.hooks_failed(self._failures)
         for participant in participants:
             await participant.hooks_ended()
@@ -338,15 +335,13 @@ class RollbackHooks(Hooks):
         pending = attempt.rollback_hooks
         while pending:
             with telemetry.span(f"after_rollback {callables.name_of(pending[-1])}") as span:
-                failure = await self._call(
-                    pending.pop, partial(telemetry.rollback_hook_failed, span)
-                )
+                failure = await self._call(pending.pop, partial(telemetry.fail, span))
             if failure is not None:
                 if attempt.interruption is None:
                     _chain(failure, cause_of_rollback(attempt))
                 attempt.rollback_hook_failed(failure)
         while attempt.interruption is not None and attempt.rollback_failures:
-            telemetry.log_rollback_hook_failure(attempt.rollback_failures.pop(0))
+            telemetry.log_failure(attempt.rollback_failures.pop(0), "an after_rollback hook of %s")
 
 
 def _chain(error: BaseException, earlier: BaseException | None) -> None:
@@ -367,11 +362,6 @@ Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
 stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
 # Each of these checks may refuse a plain hook that would call a durable function.
 plain_hook_checks: list[Callable[[Any, Attempt], None]] = []
-
-
-def store_with_the_commit(fn: Callable[..., Any], queue: Queue) -> None:
-    """Make `after_commit(fn, ...)` call `queue` instead of keeping the hook in memory."""
-    stored_functions[fn] = queue
 
 
 def may_store_hooks() -> bool:

@@ -37,10 +37,8 @@ def parse(options: Mapping[str, Any]) -> Options:
     """Check the options of a read-write call. `timeout_secs` becomes a part of its policy."""
     if not options:
         return _defaults
-    policy = options.get("policy")
-    if policy is None:
-        policy = _defaults.policy
-    checks.instance("policy", policy, RetryPolicy)
+    given = options.get("policy")
+    policy = _defaults.policy if given is None else checks.instance("policy", given, RetryPolicy)
     timeout = options.get("timeout_secs")
     if timeout is not None:
         deadline = checks.seconds("timeout_secs", timeout, allow_zero=True)
@@ -48,8 +46,7 @@ def parse(options: Mapping[str, Any]) -> Options:
             policy = dataclasses.replace(policy, deadline=deadline)
         else:
             policy = dataclasses.replace(policy, max_attempts=1)
-    tag = options.get("transaction_tag")
-    if tag is not None:
+    if (tag := options.get("transaction_tag")) is not None:
         checks.instance("transaction_tag", tag, str)
     delay = options.get("default_retry_delay")
     return Options(

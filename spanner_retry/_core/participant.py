@@ -114,8 +114,6 @@ class Participants:
 
     def for_the_next_attempt(self) -> "Participants":
         """Return a copy without the participants that belong to one attempt."""
-        following = Participants()
-        for key, each in self._by_key.items():
-            if not isinstance(each, AttemptParticipant):
-                following._by_key[key] = each
+        following, pairs = Participants(), self._by_key.items()
+        following._by_key = {k: v for k, v in pairs if not isinstance(v, AttemptParticipant)}
         return following

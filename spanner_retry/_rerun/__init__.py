@@ -16,5 +16,3 @@ docs/reference/reruns.md has the rule as a user needs it. No framework is import
 """
 
 from .reruns import Reruns, puts_back
-
-__all__ = ["Reruns", "puts_back"]

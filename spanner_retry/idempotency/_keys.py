@@ -124,7 +124,7 @@ class _Keys(AttemptParticipant):
     def _could_not_look(self, attempt: Attempt, error: Exception) -> None:
         """Tell the caller, or else the log, that the search for a duplicate failed."""
         if attempt.error is None:
-            self._telemetry.log_cleanup_failure(error)
+            self._telemetry.log_failure(error)
             return
         with ignoring(AttributeError):  # A frozen exception takes no note.
             attempt.error.add_note(_COULD_NOT_LOOK)
@@ -135,10 +135,9 @@ class _Keys(AttemptParticipant):
         """Read rows of keys outside the transaction, resending until the call's time is up."""
         sender, now, limit = self._sender, self._sender.schedule.now, self._sender.schedule.limit
 
-        async def read(session: str) -> list[Any]:
+        async def read(outside: own_rows.Outside) -> list[Any]:
             until = (now() + limit) / 2  # A read that hangs must leave time for another.
-            rows, _ = await own_rows.read_strongly(sender, session, KEYS.name, columns, keys, until)
-            return rows
+            return (await outside._replace(until=until).read(KEYS.name, columns, keys))[0]
 
         return await resend_until_answered(read, sender, lease, lambda: limit, "settle")
 

@@ -8,8 +8,9 @@ from then on the kind of that row is the answer, for everyone.
 from __future__ import annotations
 
 import hashlib
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ from google.api_core import exceptions as api
 from google.api_core.datetime_helpers import DatetimeWithNanoseconds
 
 from .._core import options
-from .._core.client import Observability, Rpc, Sender, own_rows
-from .._core.client.own_rows import COMMIT_TIMESTAMP, Insert
+from .._core.client import Sender, own_rows
+from .._core.client.own_rows import COMMIT_TIMESTAMP, Insert, Outside
 from .._core.client.sessions import SessionLease, on_its_own_session, resend_until_answered
-from .._core.context import AttemptContext
+from .._core.context import AttemptContext, this_attempt
 from .._core.deadlines import schedule_for
 from .._core.overrides import OVERRIDES
-from .._core.participant import AttemptParticipant
+from .._core.participant import AttemptParticipant, Participant, Run
 from .._core.runtime.drivers import Driver, Job
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
 from .._core.state import failures
@@ -34,6 +35,17 @@ from .._stored.tables import Column, Expiry, Table
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
 
 _LONGEST_ROLLBACK = 1.0
+
+
+class SettlingCommits(Participant):
+    """Gives each attempt of a call a `Marker`."""
+
+    def around(self, run: Run, driver: Driver) -> Run:
+        def mark_and_run(txn: Any) -> Any:
+            this_attempt().participant(Marker, this_attempt())
+            return run(txn)
+
+        return mark_and_run
 
 
 class Marker(AttemptParticipant):
@@ -69,11 +81,11 @@ class Marker(AttemptParticipant):
         if not attempt.commit_is_open or attempt.schedule.now() >= attempt.commit_limit:
             return
         sender, telemetry = self._sender, self._telemetry
-        settler = _Settler(sender, self._commit_id, lambda: attempt.commit_limit, attempt)
+        settle = _Settler(self._commit_id, attempt).read_or_fence
         with telemetry.span("settle") as span:
             try:
                 timestamp = await resend_until_answered(
-                    settler.read_or_fence, sender, lease, settler.limit, "settle"
+                    settle, sender, lease, lambda: attempt.commit_limit, "settle"
                 )
             except Exception as error:
                 raise_if_interruption(error)
@@ -92,18 +104,11 @@ async def resolve_commit(driver: Driver, database: Any, text: object) -> datetim
     commit_id.check_fresh(OVERRIDES.utc_now())
     defaults = options.parse({})
     schedule = schedule_for(defaults)
-    telemetry = Telemetry(
-        Observability(database),
-        database.name,
-        "resolve",
-        schedule,
-        error_messages=defaults.policy.error_messages,
-    )
+    telemetry = Telemetry(database, "resolve", schedule, defaults.policy)
     sender = Sender(database, driver, schedule, telemetry.backoff)
-    settler = _Settler(sender, commit_id, lambda: schedule.deadline)
     try:
         schedule.check_deadline()
-        timestamp = await on_its_own_session(settler.read_or_fence, sender, "settle")
+        timestamp = await on_its_own_session(_Settler(commit_id).read_or_fence, sender, "settle")
     except (api.GoogleAPIError, RetriesExhausted) as error:
         raise_if_interruption(error)
         if failures.is_permanent(error):
@@ -121,44 +126,36 @@ class _Settler:
     `attempt` is the one that sent the Commit, if its call is still under way.
     """
 
-    sender: Sender
     commit_id: CommitId
-    limit: Callable[[], float]
     attempt: Attempt | None = None
     has_rolled_back: bool = False
 
-    async def read_or_fence(self, session: str) -> datetime | None:
+    async def read_or_fence(self, outside: Outside) -> datetime | None:
         """Return the commit timestamp, or `None` once a fence has made the commit impossible.
 
         This may be called again after an error. The row may then be the marker, or our own fence.
         """
-        sender, marker = self.sender, self.commit_id.marker
-        table, columns = COMMITS.name, COMMITS.column_names
-        rows, server_time = await own_rows.read_strongly(
-            sender, session, table, columns, [marker], self._part_of_the_time(1 / 2)
-        )
+        marker, attempt = self.commit_id.marker, self.attempt
+        reading = self._within(outside, 1 / 2).read(COMMITS.name, COMMITS.column_names, [marker])
+        rows, server_time = await reading
         if rows:
             return _timestamp_of(*rows[0][1:])
-        if self.attempt is None:
+        if attempt is None:
             self.commit_id.check_fresh(server_time)
         elif not self.has_rolled_back:
+            # Try to free the locks that could hold up the fence. The answer proves nothing.
             self.has_rolled_back = True
-            await self._roll_back(self.attempt)
-        fence, until = commit_row(marker, FENCE), self._part_of_the_time(1 / 2)
-        await own_rows.insert(sender, session, table, columns, fence, until)
+            request = {"session": attempt.session, "transaction_id": attempt.transaction_id}
+            with ignoring(api.GoogleAPICallError):
+                await self._within(outside, 1 / 4, _LONGEST_ROLLBACK).send("rollback", request)
+        await self._within(outside, 1 / 2).write(inserting(marker, FENCE))
         return None
 
-    async def _roll_back(self, attempt: Attempt) -> None:
-        """Try to free the locks that could hold up the fence. The answer proves nothing."""
-        request = {"session": attempt.session, "transaction_id": attempt.transaction_id}
-        until = min(self._part_of_the_time(1 / 4), self.sender.schedule.now() + _LONGEST_ROLLBACK)
-        with ignoring(api.GoogleAPICallError):
-            await Rpc(self.sender, "rollback", request).send(until)
-
-    def _part_of_the_time(self, share: float) -> float:
-        """Return when to give up on one RPC, so that a hang leaves time for the next."""
-        now = self.sender.schedule.now()
-        return now + (self.limit() - now) * share
+    def _within(self, outside: Outside, share: float, longest: float = math.inf) -> Outside:
+        """Give one RPC a share of the time left, so that a hang leaves some for the next."""
+        now = outside.sender.schedule.now()
+        limit = outside.until if self.attempt is None else self.attempt.commit_limit
+        return outside._replace(until=now + min((limit - now) * share, longest))
 
 
 def _timestamp_of(format_version: str, kind: str, written_at: str) -> datetime | None:
@@ -193,6 +190,11 @@ COMMITS = Table(
 
 def commit_row(marker: str, kind: str) -> Sequence[object]:
     return marker, COMMITS.latest_format, kind, COMMIT_TIMESTAMP
+
+
+def inserting(marker: str, kind: str) -> Any:
+    """Build the mutation that inserts a marker or a fence."""
+    return own_rows.writing("insert", COMMITS.name, COMMITS.column_names, commit_row(marker, kind))
 
 
 # The text that lets any process settle a commit later. Users store it, so it is a format too.

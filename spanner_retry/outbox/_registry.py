@@ -11,7 +11,7 @@ from uuid import UUID
 
 from .._core.context import AttemptContext
 from .._core.guard import side_effect
-from .._core.hooks import plain_hook_checks, store_with_the_commit
+from .._core.hooks import plain_hook_checks, stored_functions
 from .._core.runtime import callables, checks
 from .._core.runtime.objects import carried_by, layers_of
 from ..backoff import Backoff, FullJitter
@@ -100,7 +100,7 @@ def durable(
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
         wrapper = side_effect(_own_wrapper(fn))
-        store_with_the_commit(wrapper, functools.partial(_queue_unless_replaced, new))
+        stored_functions[wrapper] = functools.partial(_queue_unless_replaced, new)
         by_name[name] = new
         watch_on_commit()
         return cast(F, wrapper)

@@ -11,8 +11,8 @@ from google.auth.exceptions import GoogleAuthError
 from .._core import options
 from .._core.call import Call
 from .._core.client import own_rows
-from .._core.client.own_rows import Key, KeyRange
-from .._core.client.sessions import send_own_request
+from .._core.client.own_rows import Key, KeyRange, Outside
+from .._core.client.sessions import on_its_own_session
 from .._core.deadlines import sender_for
 from .._core.options import Callback
 from .._core.overrides import OVERRIDES
@@ -75,19 +75,20 @@ class Store:
     async def save_floor(self, floor: datetime) -> None:
         """Store a floor. A floor stays true for good, so relays may overwrite each other's."""
         row = _FLOOR, FLOORS.latest_format, rows.on_the_wire(floor)
-        await self._send(own_rows.insert, FLOORS.name, FLOORS.column_names, row, or_update=True)
+        mutation = own_rows.writing("insert_or_update", FLOORS.name, FLOORS.column_names, row)
+        await self._send(Outside.write, mutation)
 
     async def count_dead(self) -> int:
         """Count the dead messages. Without the hint, Spanner might scan every message."""
-        self._dialect = self._dialect or await self._send(own_rows.dialect)
+        self._dialect = self._dialect or await self._send(Outside.dialect)
         force = f"FORCE_INDEX={BY_TIME.name}"
         hint = f"/*@ {force} */" if self._dialect == "postgresql" else f"@{{{force}}}"
         sql = f"SELECT COUNT(*) FROM {OUTBOX.name} {hint} WHERE lane = {Lane.DEAD.value}"
-        [[count]] = await self._send(own_rows.query_strongly, sql)
+        [[count]] = await self._send(Outside.query, sql)
         return int(count)
 
     async def delete(self, ids: Sequence[str]) -> None:
-        await self._send(own_rows.delete, OUTBOX.name, ids)
+        await self._send(Outside.write, own_rows.deleting(OUTBOX.name, ids))
 
     async def transact(self, work: Callable[["Edit"], Coroutine[Any, Any, T]]) -> T:
         """Run `work` as a transaction of our own, which reports nothing."""
@@ -103,12 +104,12 @@ class Store:
         return cast(T, call.outcome.result)
 
     async def _read(self, table: Table, *args: Any, **where: Any) -> tuple[list[Any], datetime]:
-        found, now = await self._send(own_rows.read_strongly, table.name, *args, **where)
+        found, now = await self._send(Outside.read, table.name, *args, **where)
         return found, rows.moment(now)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         sender = sender_for(self.database, self.driver, self._options())
-        return await send_own_request(sender, request, *args, **kwargs)
+        return await on_its_own_session(lambda outside: request(outside, *args, **kwargs), sender)
 
     def _options(self) -> options.Options:
         """Build the options of the outbox's own requests and transactions."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 from google.api_core.exceptions import AlreadyExists
 from google.api_core.retry import Retry
 
-from .._core import client
+from .._core.client.classes import skip_region_lookup
 from .._core.runtime import checks
 from .._core.runtime.drivers import run_to_end
 from ._launch import HOST_VARIABLE, launch
@@ -139,7 +139,7 @@ class Emulator:
     def _client(self, host: str, kind: str = "Client", **options: Any) -> Any:
         from google.cloud import spanner_v1
 
-        client.skip_region_lookup()
+        skip_region_lookup()
         with _variable(HOST_VARIABLE, host):
             return getattr(spanner_v1, kind)(_PROJECT, disable_builtin_metrics=True, **options)
 

@@ -33,7 +33,7 @@ def test_a_plain_call_with_a_hook_loads_no_feature(spanner_emulator, direct):
     code = f"""
 from google.cloud import spanner
 from spanner_retry import after_commit, transactional
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 skip_region_lookup()
 database = spanner.Client({project!r}).instance({instance!r}).database({name!r})
 

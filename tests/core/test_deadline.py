@@ -53,7 +53,7 @@ def test_an_abandoned_checkout_does_not_hold_up_the_exit(threads_bank):
     script = f"""
 from google.cloud import spanner
 from spanner_retry import RetriesExhausted, run_with_retry
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 skip_region_lookup()
 database = spanner.Client("test-project").instance("test-instance").database(
     "{threads_bank.database.database_id}")

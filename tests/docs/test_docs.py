@@ -111,7 +111,7 @@ def test_calls_work_in_greenlets_after_the_gevent_recipe(threads_bank, sessions)
 import gevent, pytest, socket
 from google.cloud import spanner
 from spanner_retry import *
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 skip_region_lookup()
 client = spanner.Client("test-project", disable_builtin_metrics=True)
 database = client.instance("test-instance").database("{bank.database.database_id}")
@@ -173,7 +173,7 @@ transport = transports.MetricServiceGrpcTransport(channel=channel)
 client = monitoring.MetricServiceClient(transport=transport)
 metrics.set_meter_provider(provider := provider_for_both("project", client=client))
 
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 skip_region_lookup()
 project, instance, name = {spanner_database.name!r}.split("/")[1::2]
 database = spanner.Client(project).instance(instance).database(name)

@@ -271,7 +271,7 @@ def test_retry_mends_a_line_that_was_damaged_by_hand(
 OPEN = """
 from google.cloud import spanner
 from spanner_retry import *
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 from spanner_retry.outbox import *
 import asyncio, os, sys
 skip_region_lookup()

@@ -59,13 +59,13 @@ def the_marker_is_upserted(patch):
 
 
 def the_fence_is_skipped(patch):
-    insert = own_rows.insert
+    write = own_rows.Outside.write
 
-    async def unless_a_fence(sender, session, table, *args, **kwargs):
-        if table != settling.COMMITS.name:
-            await insert(sender, session, table, *args, **kwargs)
+    async def unless_a_fence(outside, mutation):
+        if mutation.get("insert", {}).get("table") != settling.COMMITS.name:
+            await write(outside, mutation)
 
-    patch.setattr(own_rows, "insert", unless_a_fence)
+    patch.setattr(own_rows.Outside, "write", unless_a_fence)
 
 
 def the_lease_is_not_checked(patch):

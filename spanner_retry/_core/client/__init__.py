@@ -15,40 +15,7 @@ The client is imported on first use, so that importing this package stays cheap.
 """
 
 from . import own_rows
-from .classes import (
-    Observability,
-    database_behind,
-    forbid_plain_transactions,
-    in_plain_transaction,
-    is_patched,
-    is_result_set,
-    isolation,
-    skip_region_lookup,
-    supported_version,
-    tracer_provider,
-)
+from .classes import Observability, database_behind, is_result_set, isolation, tracer_provider
 from .sender import Rpc, Sender
 from .statements import Listener
 from .transaction import OPTIONS, BaseTransaction, Snapshot, Transaction, refusals_to_write
-
-__all__ = [
-    "OPTIONS",
-    "BaseTransaction",
-    "Listener",
-    "Observability",
-    "Rpc",
-    "Sender",
-    "Snapshot",
-    "Transaction",
-    "database_behind",
-    "forbid_plain_transactions",
-    "in_plain_transaction",
-    "is_patched",
-    "is_result_set",
-    "isolation",
-    "own_rows",
-    "refusals_to_write",
-    "skip_region_lookup",
-    "supported_version",
-    "tracer_provider",
-]

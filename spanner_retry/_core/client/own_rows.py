@@ -1,14 +1,14 @@
 """The requests by which we read and write rows of our own. Each table's key is one string.
 
-A function that takes a `sender` and a `session` works outside any user's transaction, and sends its
-request once: `sessions.py` resends it. Its values are as on the wire, where integers and timestamps
-travel as text. A function that takes a `txn` is part of that transaction.
+`Outside` works outside any user's transaction, and sends each request once: `sessions.py` resends
+it. Its values are as on the wire, where integers and timestamps travel as text. A function that
+takes a `txn` is part of that transaction.
 """
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from google.api_core.exceptions import Aborted
 from google.protobuf.struct_pb2 import NULL_VALUE, ListValue, Value
@@ -34,6 +34,12 @@ _STRONG = {
 }
 
 
+_ALONE = {
+    "single_use_transaction": {"read_write": {}, "exclude_txn_from_change_streams": True},
+    "request_options": {"transaction_tag": TAG},
+}
+
+
 class Insert(NamedTuple):
     """Rows for a Commit. If one of their keys is taken, the Commit fails."""
 
@@ -43,120 +49,79 @@ class Insert(NamedTuple):
     is_worth_a_commit: bool = True  # If True, a Commit is sent even if the callback did nothing.
 
 
-async def read_strongly(
-    sender: Sender,
-    session: str,
-    table: str,
-    columns: Sequence[str],
-    keys: Iterable[str],
-    until: float,
-    *,
-    index: str = "",
-    ranges: Iterable[KeyRange] = (),
-    limit: int = 0,
-) -> tuple[list[Any], datetime]:
-    """Read rows with no locks, and return them with the server's time."""
-    from google.cloud.spanner_v1 import ReadRequest
+class Outside(NamedTuple):
+    """Sends requests on a session, outside any user's transaction. Each must end by `until`."""
 
-    request = ReadRequest.pb()(
-        session=session, table=table, columns=columns, index=index, limit=limit, **_STRONG
-    )
-    _add_keys(request.key_set, keys)
-    for after, last in ranges:
-        request.key_set.ranges.add(start_open=_encoded(after), end_closed=_encoded(last))
-    reply = await Rpc(sender, "read", ReadRequest.wrap(request)).send(until)
-    return _rows(reply), reply.metadata.transaction.read_timestamp
+    sender: Sender
+    session: str
+    until: float
 
+    async def read(
+        self, table: str, columns: Sequence[str], keys: Iterable[str], **where: Any
+    ) -> tuple[list[Any], datetime]:
+        """Read rows with no locks, and return them with the server's time.
 
-async def query_strongly(sender: Sender, session: str, sql: str, until: float) -> list[Any]:
-    """Run a query with no locks, and return its rows."""
-    from google.cloud.spanner_v1 import ExecuteSqlRequest
+        `where` may name an `index`, `ranges` of keys and a `limit`.
+        """
+        from google.cloud.spanner_v1 import ReadRequest
 
-    request = ExecuteSqlRequest(session=session, sql=sql, **_STRONG)
-    return _rows(await Rpc(sender, "execute_sql", request).send(until))
+        ranges: Iterable[KeyRange] = where.pop("ranges", ())
+        request = ReadRequest.pb()(
+            session=self.session, table=table, columns=columns, **where, **_STRONG
+        )
+        request.key_set.keys.extend([_listed([key]) for key in keys])
+        for after, last in ranges:
+            request.key_set.ranges.add(start_open=_encoded(after), end_closed=_encoded(last))
+        reply = await self.send("read", ReadRequest.wrap(request))
+        return _rows(reply), reply.metadata.transaction.read_timestamp
 
+    async def query(self, sql: str) -> list[Any]:
+        """Run a query with no locks, and return its rows."""
+        return _rows(
+            await self.send("execute_sql", {"session": self.session, "sql": sql, **_STRONG})
+        )
 
-async def dialect(sender: Sender, session: str, until: float) -> str:
-    """Ask the database for its dialect, and return "postgresql" or "googlesql"."""
-    [[name]] = await query_strongly(sender, session, DIALECT_QUERY, until)
-    return "postgresql" if name == "POSTGRESQL" else "googlesql"
+    async def dialect(self) -> str:
+        """Ask the database for its dialect, and return "postgresql" or "googlesql"."""
+        [[name]] = await self.query(DIALECT_QUERY)
+        return "postgresql" if name == "POSTGRESQL" else "googlesql"
 
+    async def write(self, mutation: Any) -> None:
+        """Apply one mutation, in a transaction of its own."""
+        reply = await self.send("commit", self.commit_of(mutation))
+        if "precommit_token" in reply:  # Such a reply asks for another Commit, and did not commit.
+            raise Aborted("The write was not committed")
 
-async def insert(
-    sender: Sender,
-    session: str,
-    table: str,
-    columns: Sequence[str],
-    row: Sequence[object],
-    until: float,
-    *,
-    or_update: bool = False,
-) -> None:
-    """Write one row, in a transaction of its own."""
-    request, mutation = _commit_request(session)
-    _fill(mutation.insert_or_update if or_update else mutation.insert, table, columns, row)
-    await _commit(sender, request, until)
+    def commit_of(self, mutation: Any) -> Any:
+        """Build a Commit of one mutation that needs no Begin."""
+        from google.cloud.spanner_v1 import CommitRequest
 
+        return CommitRequest.wrap(
+            CommitRequest.pb()(session=self.session, mutations=[mutation], **_ALONE)
+        )
 
-async def begin_to_insert(
-    sender: Sender,
-    session: str,
-    table: str,
-    columns: Sequence[str],
-    row: Sequence[object],
-    until: float,
-) -> Callable[[], Awaitable[datetime]]:
-    """Begin a transaction that inserts one row, and return a function that commits it.
-
-    Each call of that function sends the same Commit, and returns the commit timestamp.
-    """
-    from google.cloud.spanner_v1 import BeginTransactionRequest
-
-    request, mutation = _commit_request(session)
-    _fill(mutation.insert, table, columns, row)
-    begin = BeginTransactionRequest(
-        session=session,
-        options=request.single_use_transaction,
-        mutation_key=mutation,
-        request_options=request.request_options,
-    )
-    begun = await Rpc(sender, "begin_transaction", begin).send(until)
-    request.transaction_id, request.precommit_token = begun.id, begun.precommit_token or None
-    rpc = Rpc(sender, "commit", request)
-
-    async def commit() -> datetime:
-        while "precommit_token" in (reply := await rpc.send(until)):
-            request.precommit_token = reply.precommit_token
-        return cast(datetime, reply.commit_timestamp)
-
-    return commit
+    def send(self, method: str, request: Any) -> Awaitable[Any]:
+        return Rpc(self.sender, method, request).send(self.until)
 
 
-async def delete(
-    sender: Sender, session: str, table: str, keys: Iterable[str], until: float
-) -> None:
-    """Delete rows by key, in a transaction of their own."""
-    request, mutation = _commit_request(session)
-    mutation.delete.table = table
-    _add_keys(mutation.delete.key_set, keys)
-    await _commit(sender, request, until)
+def writing(operation: str, table: str, columns: Sequence[str], row: Sequence[object]) -> Any:
+    """Build a mutation of one row. `operation` is "insert" or the like."""
+    return {operation: {"table": table, "columns": columns, "values": [_listed(map(str, row))]}}
+
+
+def deleting(table: str, keys: Iterable[str]) -> Any:
+    """Build a mutation that deletes rows by key."""
+    return {"delete": {"table": table, "key_set": {"keys": [_listed([key]) for key in keys]}}}
 
 
 async def read_in(
-    driver: Driver,
-    txn: Any,
-    table: str,
-    columns: Sequence[str],
-    keys: Iterable[str],
-    *,
-    ranges: Sequence[KeyRange] = (),
-    **options: Any,
+    driver: Driver, txn: Any, table: str, columns: Sequence[str], keys: Iterable[str], **where: Any
 ) -> list[list[Any]]:
     """Read rows in a transaction, with locks. The rows must fit into one reply."""
-    wanted = list(keys)
+    wanted, ranges = list(keys), where.pop("ranges", ())
     if not wanted and not ranges:
         return []
-    rows = txn.read(table, columns, _key_set(wanted, ranges), request_options=OWN_READ, **options)
+    rows = txn.read(table, columns, _key_set(wanted, ranges), request_options=OWN_READ, **where)
     return [row async for row in await rows] if driver.asynchronous else list(rows)
 
 
@@ -173,16 +138,8 @@ def _key_set(keys: Iterable[str], ranges: Sequence[KeyRange] = ()) -> Any:
     return spanner_v1.KeySet([[key] for key in keys], spans)
 
 
-def _fill(write: Any, table: str, columns: Sequence[str], row: Sequence[object]) -> None:
-    """Put one row into the `Write` message of a mutation."""
-    write.table = table
-    write.columns.extend(columns)
-    write.values.add().extend(map(str, row))
-
-
-def _add_keys(key_set: Any, keys: Iterable[str]) -> None:
-    for key in keys:
-        key_set.keys.add().append(key)
+def _listed(texts: Iterable[str]) -> ListValue:
+    return ListValue(values=[Value(string_value=text) for text in texts])
 
 
 def _encoded(key: Key) -> ListValue:
@@ -196,21 +153,3 @@ def _encoded_part(part: str | None) -> Value:
 
 def _rows(reply: Any) -> list[Any]:
     return [list(row) for row in type(reply).pb(reply).rows]
-
-
-def _commit_request(session: str) -> tuple[Any, Any]:
-    """Build a Commit that needs no Begin, and return the request and its one mutation."""
-    from google.cloud.spanner_v1 import CommitRequest
-
-    request = CommitRequest(
-        session=session,
-        single_use_transaction={"read_write": {}, "exclude_txn_from_change_streams": True},
-        request_options={"transaction_tag": TAG},
-    )
-    return request, CommitRequest.pb(request).mutations.add()
-
-
-async def _commit(sender: Sender, request: Any, until: float) -> None:
-    reply = await Rpc(sender, "commit", request).send(until)
-    if "precommit_token" in reply:  # Such a reply asks for another Commit, and committed nothing.
-        raise Aborted("The write was not committed")

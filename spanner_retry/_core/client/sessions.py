@@ -19,6 +19,7 @@ from ..runtime.drivers import Driver, Job
 from ..runtime.interruptions import ignoring, raise_if_interruption
 from ..state import failures
 from .classes import classes, require_names
+from .own_rows import Outside
 from .sender import Rpc, Sender
 
 # With this many checkouts abandoned, a call waits for one to end, so that threads cannot pile up.
@@ -89,8 +90,7 @@ class SessionLease:
                 raise_if_interruption(error)
                 # A RetryError means that the client resent for 30 s by itself, and gave up.
                 cause = error.cause if isinstance(error, api.RetryError) else error
-                broken = failures.broken_credentials(cause, None)
-                if broken:
+                if broken := failures.broken_credentials(cause, None):
                     raise broken from cause
                 if not (failures.is_transient(cause) or failures.is_cut_short(cause)):
                     raise
@@ -147,15 +147,9 @@ class SlowCheckouts:
         self._abandoned.add(weakref.ref(job, self._abandoned.discard))
 
     def abandoned(self) -> list[Job]:
-        """List the abandoned checkouts that are still running, and forget the others."""
-        running = []
-        for reference in list(self._abandoned):
-            job = reference()
-            if job is not None and job.is_running:
-                running.append(job)
-            else:
-                self._abandoned.discard(reference)
-        return running
+        """List the abandoned checkouts that are still running."""
+        jobs = [reference() for reference in list(self._abandoned)]
+        return [job for job in jobs if job is not None and job.is_running]
 
     def check_credentials(self, sender: Sender, since: float) -> None:
         """Raise if the credentials are what holds up a checkout.
@@ -174,14 +168,11 @@ class SlowCheckouts:
     async def _send_probe(self, sender: Sender) -> None:
         """Ask for a session that does not exist, only to learn whether a request can be sent."""
         rpc = Rpc(sender, "get_session", {"name": f"{sender.database.name}/sessions/probe"})
-        failure = ""
-        with ignoring(Exception):
-            try:
-                await rpc.send(sender.schedule.now() + _LONGEST_PROBE)
-            except api.ServiceUnavailable as error:
-                raise_if_interruption(error)
-                failure = str(error.message)
-        self._probe_failure, self._answered_at = failure, sender.schedule.now()
+        errors: list[Any] = []
+        with ignoring(Exception), ignoring(api.ServiceUnavailable, then=errors.append):
+            await rpc.send(sender.schedule.now() + _LONGEST_PROBE)
+        self._probe_failure = str(errors[0].message) if errors else ""
+        self._answered_at = sender.schedule.now()
 
 
 # Sending a request of our own, outside any user's transaction, until it gets an answer.
@@ -190,26 +181,16 @@ class SlowCheckouts:
 T = TypeVar("T")
 
 
-async def send_own_request(
-    sender: Sender, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+async def on_its_own_session(
+    step: Callable[[Outside], Awaitable[T]], sender: Sender, phase: str = "own"
 ) -> T:
-    """Send one of `own_rows`'s requests, on a session of its own, until the sender's deadline."""
-
-    def step(session: str) -> Awaitable[T]:
-        return request(sender, session, *args, sender.schedule.deadline, **kwargs)
-
-    return await on_its_own_session(step, sender, "own")
-
-
-async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender, phase: str) -> T:
-    """Take a session and run `step` with its name, resending until the sender's deadline."""
+    """Take a session and run `step` on it, resending until the sender's deadline."""
     lease, schedule = SessionLease(sender), sender.schedule
     try:
         return await resend_until_answered(step, sender, lease, lambda: schedule.deadline, phase)
     except api.GoogleAPIError as error:
         raise_if_interruption(error)
-        missing = failures.missing_table(error, sender.database.name)
-        if missing:
+        if missing := failures.missing_table(error, sender.database.name):
             raise missing from error
         raise
     finally:
@@ -220,20 +201,20 @@ async def on_its_own_session(step: Callable[[str], Awaitable[T]], sender: Sender
 
 
 async def resend_until_answered(
-    step: Callable[[str], Awaitable[T]],
+    step: Callable[[Outside], Awaitable[T]],
     sender: Sender,
     lease: SessionLease,
     limit: Callable[[], float],
     phase: str,
 ) -> T:
-    """Run `step` with a session's name until it succeeds, or raise its error near `limit`.
+    """Run `step` on the lease's session until it succeeds, or raise its error near `limit`.
 
     This is no retry of the user's work, so no budget or health monitor has a say.
     """
     for sends in itertools.count(1):
         session = await lease.session(settling_until=limit())
         try:
-            answer = await step(session.name)
+            answer = await step(Outside(sender, session.name, limit()))
         except api.GoogleAPICallError as raised:
             raise_if_interruption(raised)
             error = failures.broken_credentials(raised, sends) or raised

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from google.api_core import exceptions as api
 
 from ...errors import RetriesExhausted
-from ..runtime.drivers import Event
+from ..runtime.drivers import Event, run_to_end
 from ..runtime.interruptions import is_interruption, raise_if_interruption
 from ..state import failures, sql
 from ..state.attempt import Attempt
@@ -43,82 +45,61 @@ class Listener:
         """React to the answer to a request: a result, a part of one, or Spanner's refusal."""
 
 
-class PrecommitToken:
-    """Keeps the newest token that a transaction got, which a multiplexed Commit must carry.
+class Statements:
+    """What the statements of one attempt share: the transaction's id, and its precommit token.
 
-    The client misses the tokens of a stream that it did not read to the end, and of a batch of DML.
+    Exactly one request begins the transaction, and the others are held until the id arrives.
+
+    A multiplexed Commit must carry the newest token. The client misses the tokens of a stream that
+    it did not read to the end, and of a batch of DML.
     """
 
-    def __init__(self) -> None:
-        self.was_due = False  # True after a reply of a kind that carries a token.
-        self._seen: list[Any] = []
-
-    def offer(self, reply: Any, *, was_due: bool = False) -> None:
-        """Keep the token of a reply, if the reply has one."""
-        self.was_due |= was_due
-        if reply.HasField("precommit_token"):
-            token = type(reply.precommit_token)()
-            token.CopyFrom(reply.precommit_token)  # Uncopied, it would keep the whole reply alive.
-            self._seen.append(token)
-
-    def put_on(self, commit_request: Any) -> None:
-        """Give a Commit the token with the highest sequence number."""
-        fields = type(commit_request).pb(commit_request)
-        for token in self._seen:
-            if (
-                not fields.HasField("precommit_token")
-                or token.seq_num > fields.precommit_token.seq_num
-            ):
-                fields.precommit_token.CopyFrom(token)
-
-
-class BeginGate:
-    """Lets exactly one request begin the transaction, and holds the others until the id arrives."""
-
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
+        self.attempt = attempt
+        self.sender = sender
+        self.listeners: list[Listener] = []
         self.opener: object = None  # The key of the request that begins the transaction.
-        self.ended = Event()  # Set once the opener has brought the id, or never will.
-        self._attempt = attempt
-        self._driver = sender.driver
+        self.opening_ended = Event()  # Set once the opener has brought the id, or never will.
+        self.token_was_due = False  # True after a reply of a kind that carries a token.
+        self._tokens: list[Any] = []
         self._lock = threading.Lock()
 
     async def take_turn(self, key: object) -> bool:
         """Return `True` if the request with `key` is to begin, or else wait for the id."""
-        attempt = self._attempt
-        while attempt.transaction_id is None:
-            attempt.check_may_send()
+        while self.attempt.transaction_id is None:
+            self.attempt.check_may_send()
             with self._lock:
                 self.opener = self.opener or key
             if self.opener is key:
                 return True
-            await self._driver.wait(self.ended, attempt.schedule.remaining)
+            await self.sender.driver.wait(self.opening_ended, self.sender.schedule.remaining)
         return False
+
+    def keep_token(self, reply: Any, *, was_due: bool = False) -> None:
+        """Keep the token of a reply, if the reply has one."""
+        self.token_was_due |= was_due
+        if reply.HasField("precommit_token"):  # Uncopied, it would keep the whole reply alive.
+            self._tokens.append(copy.deepcopy(reply.precommit_token))
+
+    def put_token_on(self, commit_request: Any) -> None:
+        """Give a Commit the token with the highest sequence number."""
+        fields = type(commit_request).pb(commit_request)
+        own = [fields.precommit_token] if fields.HasField("precommit_token") else []
+        if self._tokens:
+            fields.precommit_token.CopyFrom(max(own + self._tokens, key=lambda each: each.seq_num))
 
 
 class StatementRpc:
     """One statement, or one BeginTransaction, over all of its sends."""
 
-    def __init__(
-        self,
-        rpc: Rpc,
-        timeout: object,
-        attempt: Attempt,
-        sender: Sender,
-        gate: BeginGate,
-        token: PrecommitToken,
-        listeners: list[Listener],
-    ) -> None:
+    def __init__(self, rpc: Rpc, timeout: object, shared: Statements) -> None:
+        self.attempt, self.sender, self._shared = shared.attempt, shared.sender, shared
         self.message = rpc.message
         self.key = object()  # Others hold this key, since holding `self` would make a cycle.
         self.fruitless_sends = 0  # The sends since the statement last made progress.
-        self.waiting_since = sender.schedule.now()
+        self.waiting_since = self.sender.schedule.now()
         self._rpc = rpc
-        self.attempt = attempt
-        self.sender = sender
-        self._gate = gate
-        self._token = token
-        self._listeners = listeners
-        self._until = min(sender.schedule.deadline, self.waiting_since + _seconds(timeout))
+        self._until = min(self.sender.schedule.deadline, self.waiting_since + _seconds(timeout))
 
     @property
     def writes(self) -> bool:
@@ -137,7 +118,7 @@ class StatementRpc:
     @property
     def _was_to_begin(self) -> bool:
         """Whether this request was chosen to begin the transaction, and has brought no id yet."""
-        return self._gate.opener is self.key and self.attempt.transaction_id is None
+        return self._shared.opener is self.key and self.attempt.transaction_id is None
 
     async def send(self) -> Any:
         """Send the request until it is answered, and return the reply or the open stream.
@@ -162,27 +143,27 @@ class StatementRpc:
     async def wait_for(self, reply: Awaitable[Any]) -> Any:
         """Wait for a reply or for a part of one, and tell the listeners of that wait."""
         try:
-            for listener in self._listeners:
+            for listener in self._shared.listeners:
                 listener.wait_began()
             return await reply
         finally:
-            for listener in self._listeners:
+            for listener in self._shared.listeners:
                 listener.wait_ended()
 
     def began(self, transaction: Any) -> None:
         """Note a reply, whose `transaction` may name a newly begun transaction."""
         self.sender.availability.saw_answer()
-        self._token.offer(transaction)
+        self._shared.keep_token(transaction)
         if self.attempt.transaction_id is None and transaction.id:
             self.attempt.began(transaction.id)
-            self._gate.ended.set()
+            self._shared.opening_ended.set()
             if not self.attempt.schedule.remaining:
                 self.attempt.check_may_send()
 
     def got_result(self, result: Any) -> None:
         """Note a result set, or a part of one."""
         self.began(result.metadata.transaction)
-        self._token.offer(result, was_due=True)
+        self._shared.keep_token(result, was_due=True)
         self._show_answer(result)
 
     async def recover(self, error: api.GoogleAPICallError) -> None:
@@ -226,9 +207,9 @@ class StatementRpc:
         elif isinstance(error, api.GoogleAPICallError) and is_interruption(error):
             # The client could mistake the error for a broken stream.
             self.attempt.interrupt(error)
-        if self._gate.opener is self.key:
+        if self._shared.opener is self.key:
             self.attempt.beginning(False)
-            self._gate.ended.set()
+            self._shared.opening_ended.set()
 
     async def _join(self) -> bool:
         """Give the request the transaction's id, or let the request begin the transaction.
@@ -236,9 +217,9 @@ class StatementRpc:
         Return `False` for a BeginTransaction that another request has made needless.
         """
         if self._rpc.method == "begin_transaction":
-            return await self._gate.take_turn(self.key)
+            return await self._shared.take_turn(self.key)
         selector = type(self.message).pb(self.message).transaction
-        if not selector.id and not await self._gate.take_turn(self.key):
+        if not selector.id and not await self._shared.take_turn(self.key):
             selector.id = self.attempt.transaction_id
         return True
 
@@ -258,7 +239,7 @@ class StatementRpc:
         self.sender.availability.saw_silence(error, self.waiting_since + overtime)
 
     def _show_answer(self, answer: Any) -> None:
-        for listener in self._listeners:
+        for listener in self._shared.listeners:
             listener.answered(type(self.message).pb(self.message), answer, writes=self.writes)
 
     def _is_worth_resending(self, error: BaseException) -> bool:
@@ -282,15 +263,40 @@ def _seconds(timeout: Any) -> float:
 # when: we back off, and then raise the one error on which it opens the stream again.
 
 
-class Stream:
-    """The iterator from which the client reads a query's chunks.
-
-    Its `StatementRpc` decides what to do about each failure.
-    """
+class _Chunks(ABC):
+    """The parts of a result, as an iterator for both the synchronous and the async client."""
 
     # The client calls `cancel` when the callback stops reading, and swallows any error from it,
     # even an interruption. So `cancel` must run no Python code. DML has none: `drain` reads it.
     cancel: Callable[[], object]
+
+    @abstractmethod
+    async def _next(self) -> Any:
+        """Return the next chunk, or `None` at the end."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    __aiter__ = __iter__
+
+    def __next__(self) -> Any:
+        chunk = run_to_end(self._next())
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    async def __anext__(self) -> Any:
+        chunk = await self._next()
+        if chunk is None:
+            raise StopAsyncIteration
+        return chunk
+
+
+class Stream(_Chunks):
+    """The iterator from which the client reads a query's chunks.
+
+    Its `StatementRpc` decides what to do about each failure.
+    """
 
     def __init__(self, statement: StatementRpc, unfinished: dict[int, Stream]) -> None:
         self.statement = statement
@@ -320,24 +326,6 @@ class Stream:
             self.reading = False
         self._chunks = aiter(call) if self._driver.asynchronous else iter(call)
         return self
-
-    def __iter__(self) -> Stream:
-        return self
-
-    def __aiter__(self) -> Stream:
-        return self
-
-    def __next__(self) -> Any:
-        chunk = self._driver.run_or_return_awaitable(self._next())
-        if chunk is None:
-            raise StopIteration
-        return chunk
-
-    async def __anext__(self) -> Any:
-        chunk = await self._next()
-        if chunk is None:
-            raise StopAsyncIteration
-        return chunk
 
     def close(self) -> None:
         for close in self._closers:
@@ -392,7 +380,7 @@ class Stream:
         self.close()
 
 
-class WholeResult:
+class WholeResult(_Chunks):
     """The reply to a unary `Read`, as the stream of one part that the client expects."""
 
     def __init__(self, reply: Any) -> None:
@@ -405,18 +393,5 @@ class WholeResult:
         self._parts = [PartialResultSet.wrap(part)]
         self.cancel = self._parts.clear  # Like `Stream.cancel`, this runs no Python code.
 
-    def __iter__(self) -> WholeResult:
-        return self
-
-    def __aiter__(self) -> WholeResult:
-        return self
-
-    def __next__(self) -> Any:
-        if not self._parts:
-            raise StopIteration
-        return self._parts.pop()
-
-    async def __anext__(self) -> Any:
-        if not self._parts:
-            raise StopAsyncIteration
-        return self._parts.pop()
+    async def _next(self) -> Any:
+        return self._parts.pop() if self._parts else None

@@ -19,7 +19,7 @@ from ..state import failures
 from ..state.attempt import Attempt, AttemptAborted, Stage
 from .own_rows import TAG
 from .sender import Metadata, Rpc, Sender, with_new_request_id
-from .statements import BeginGate, Listener, PrecommitToken, StatementRpc, Stream, WholeResult
+from .statements import StatementRpc, Statements, Stream, WholeResult
 
 _ABORTED = 10  # google.rpc.Code
 _LAST = {
@@ -40,23 +40,19 @@ class TransactionStub:
         self.streams: dict[int, Stream] = {}  # The unfinished streams, by the id of their request.
         self.opened: list[str] = []  # The SQL or the table of each stream that was opened.
         self.committing = Commit(attempt, sender)
-        self.listeners: list[Listener] = []
+        self.statements = Statements(attempt, sender)
         self.rollback_limit: float | None = None  # Set when the call itself starts to roll back.
         self._attempt = attempt
         self._sender = sender
         self._multiplexed = multiplexed
-        self._run_or_return_awaitable = sender.driver.run_or_return_awaitable
-        self.gate = BeginGate(attempt, sender)
-        self._token = PrecommitToken()
+        self._run = sender.driver.run_or_return_awaitable
 
     def _unary(
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
     ) -> Any:
         """Send a statement that has a single reply."""
         self._attempt.check_may_run_statement()
-        return self._run_or_return_awaitable(
-            self._send(self._statement(method, request, metadata, timeout))
-        )
+        return self._run(self._send(self._statement(method, request, metadata, timeout)))
 
     def _stream(
         self, method: str, request: Any, metadata: Metadata, retry: Any = None, timeout: Any = None
@@ -67,13 +63,13 @@ class TransactionStub:
         if method == "streaming_read" and fields.request_options.request_tag == TAG:
             self.opened.append(fields.table)
             statement = self._statement("read", request, metadata, timeout)
-            return self._run_or_return_awaitable(self._read_whole(statement))
+            return self._run(self._read_whole(statement))
         stream = self.streams.get(id(request))  # The client resumes with the same message.
         if stream is None:
             statement = self._statement(method, request, metadata, timeout)
             stream = self.streams[id(request)] = Stream(statement, self.streams)
             self.opened.append(fields.table if method == "streaming_read" else fields.sql)
-        return self._run_or_return_awaitable(stream.open())
+        return self._run(stream.open())
 
     execute_sql = functools.partialmethod(_unary, "execute_sql")
     execute_batch_dml = functools.partialmethod(_unary, "execute_batch_dml")
@@ -83,23 +79,25 @@ class TransactionStub:
     streaming_read = functools.partialmethod(_stream, "streaming_read")
 
     def begin_transaction(self, request: Any, metadata: Metadata, **_: Any) -> Any:
-        return self._run_or_return_awaitable(
-            self._hiding_retry_reasons(self._begin, request, metadata)
-        )
+        return self._run(self._hiding_retry_reasons(self._begin, request, metadata))
 
     def commit(self, request: Any, metadata: Metadata, **_: Any) -> Any:
         if self._attempt.stage is not Stage.COMMIT:
             raise self.ended_by_hand("commit")
-        return self._run_or_return_awaitable(
-            self._hiding_retry_reasons(self._commit, request, metadata)
-        )
+        return self._run(self._hiding_retry_reasons(self._commit, request, metadata))
 
     def rollback(self, session: str, transaction_id: bytes, metadata: Metadata, **_: Any) -> Any:
         if self.rollback_limit is None:
             raise self.ended_by_hand("rollback")
         request = {"session": session, "transaction_id": transaction_id}
         rpc = Rpc(self._sender, "rollback", request, metadata)
-        return self._run_or_return_awaitable(roll_back(rpc, self._sender, self.rollback_limit))
+        return self._run(roll_back(rpc, self._sender, self.rollback_limit))
+
+    def close(self) -> None:
+        """Cancel the unfinished streams, and drop the listeners, which lead back here."""
+        self.statements.listeners = []
+        for stream in list(self.streams.values()):
+            stream.close()
 
     def ended_by_hand(self, method: str) -> Exception:
         """Fail the attempt for calling `commit` or `rollback` itself, and return the error."""
@@ -114,10 +112,7 @@ class TransactionStub:
         flag, fields = _LAST.get(method), type(request).pb(request)
         if flag and getattr(fields, flag):
             setattr(fields, flag, self._attempt.may_send_last_statement())
-        rpc = Rpc(self._sender, method, request, metadata)
-        return StatementRpc(
-            rpc, timeout, self._attempt, self._sender, self.gate, self._token, self.listeners
-        )
+        return StatementRpc(Rpc(self._sender, method, request, metadata), timeout, self.statements)
 
     async def _send(self, statement: StatementRpc) -> Any:
         """Send a statement with one reply, and turn the status of a failed batch into a failure."""
@@ -129,7 +124,7 @@ class TransactionStub:
         status = getattr(fields, "status", None)
         if status is None:
             return reply
-        self._token.offer(fields)
+        self.statements.keep_token(fields)
         if status.code:  # Batch DML fails inside an OK reply.
             error = api.from_grpc_status(
                 status.code, status.message, details=list(status.details), response=reply
@@ -157,16 +152,16 @@ class TransactionStub:
             from google.cloud.spanner_v1.types import Transaction
 
             return Transaction(id=self._attempt.transaction_id)
-        self._token.was_due |= "mutation_key" in request
+        self.statements.token_was_due |= "mutation_key" in request
         statement.began(type(reply).pb(reply))
         return reply
 
     async def _commit(self, request: Any, metadata: Metadata) -> Any:
         """Send the Commit, with the newest precommit token if the session is multiplexed."""
         if self._multiplexed:
-            if not self._token.was_due:
+            if not self.statements.token_was_due:
                 await self._ask_for_a_token(request, metadata)
-            self._token.put_on(request)
+            self.statements.put_token_on(request)
         return await self.committing.send(Rpc(self._sender, "commit", request, metadata))
 
     async def _ask_for_a_token(self, commit: Any, metadata: Metadata) -> None:
@@ -305,9 +300,7 @@ async def roll_back(rpc: Rpc, sender: Sender, limit: float) -> None:
             return
         except api.GoogleAPICallError as error:
             raise_if_interruption(error)
-            if not (
-                failures.is_transient(error)
-                and rpc.sends < _ROLLBACK_SENDS
-                and await sender.pause_to_resend(error, "rollback", rpc.sends, limit, free=True)
-            ):
+            if not failures.is_transient(error) or rpc.sends >= _ROLLBACK_SENDS:
+                raise
+            if not await sender.pause_to_resend(error, "rollback", rpc.sends, limit, free=True):
                 raise

@@ -16,7 +16,7 @@ from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
-from ..runtime.drivers import Driver, Job
+from ..runtime.drivers import Job
 from ..runtime.interruptions import ignoring, is_interruption, raise_if_interruption
 from ..runtime.objects import within_reach
 from ..state import failures, sql
@@ -37,9 +37,7 @@ _BEGIN_OPTIONS = (
 )
 _MUTATIONS = "insert", "update", "insert_or_update", "replace", "delete", "send", "ack"
 _WRITES = *_MUTATIONS, "execute_update", "batch_update"
-OPTIONS = frozenset(
-    {*_BEGIN_OPTIONS, "client_context", "commit_request_options", "max_commit_delay"}
-)
+OPTIONS = {*_BEGIN_OPTIONS, "client_context", "commit_request_options", "max_commit_delay"}
 
 
 class BaseTransaction(ABC):
@@ -52,10 +50,11 @@ class BaseTransaction(ABC):
         """Read one row of a table of ours, with a lock."""
 
     @abstractmethod
-    async def commit(
-        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
-    ) -> None:
-        """Commit what the callback did, together with `inserts`, and tell the attempt."""
+    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
+        """Commit what the callback did, together with `inserts`, and tell the attempt.
+
+        `survivors` are the objects that outlive the callback, such as its result.
+        """
 
     def add_listener(self, listener: Listener) -> None:
         """Tell `listener` what has been done with the transaction, and all that follows."""
@@ -80,7 +79,6 @@ class Transaction(BaseTransaction):
         session: Any,
         options: Mapping[str, Any],
         on_write: Callable[[], None],
-        *,
         observability_options: object,
     ) -> None:
         self._attempt = attempt
@@ -92,13 +90,13 @@ class Transaction(BaseTransaction):
         self.txn = txn = self._open(view)
         if txn._session._database.spanner_api is not self._stub:
             raise unsupported("its Transaction does not use the session that it was given")
-        # The client's waits for the first statement ignore our deadline. `BeginGate` has its own.
+        # The client's waits for the first statement ignore our deadline. `Statements` has its own.
         txn._lock = _NoLock()
         if hasattr(txn, "_wait_for_transaction_begin"):
             txn._wait_for_transaction_begin = _Nothing
         elif hasattr(txn, "_transaction_begin_event"):
             txn._transaction_begin_event.set()
-        self._tracker = StatementTracker(txn, attempt, sender.driver, self._stub, on_write)
+        self._tracker = StatementTracker(txn, self._stub, on_write)
 
     def _open(self, session: Any) -> Any:
         """Build the client's transaction on `session`, with the call's options."""
@@ -118,11 +116,9 @@ class Transaction(BaseTransaction):
         self.txn._mutations = _FinalMutations(self.txn._mutations)
         self.txn._mutations.refusal = self._attempt.too_late
 
-    async def commit(
-        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
-    ) -> None:
+    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
         attempt, txn, database = self._attempt, self.txn, self._sender.database
-        await self._tracker.check_complete(objects_outliving_callback)
+        await self._tracker.check_complete(survivors)
         has_writes = txn._mutations or [each for each in inserts if each.is_worth_a_commit]
         if attempt.transaction_id is None and not has_writes:
             attempt.commit_needless()
@@ -159,10 +155,7 @@ class Transaction(BaseTransaction):
 
     async def close(self) -> None:
         attempt, schedule = self._attempt, self._sender.schedule
-        # Listeners refer back to this object, and that cycle would keep the attempt alive.
-        self._stub.listeners = []
-        for stream in list(self._stub.streams.values()):
-            stream.close()
+        self._stub.close()
         if attempt.commit_state is CommitState.COMMITTED:
             self.txn.committed = attempt.commit_timestamp
             return
@@ -197,16 +190,12 @@ class Snapshot(Transaction):
     def callback_ended(self) -> None:
         self._tracker.detach()
 
-    async def commit(
-        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
-    ) -> None:
-        await self._tracker.check_complete(objects_outliving_callback)
+    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
+        await self._tracker.check_complete(survivors)
         self._attempt.commit_needless()
 
     async def close(self) -> None:
-        self._stub.listeners = []
-        for stream in list(self._stub.streams.values()):
-            stream.close()
+        self._stub.close()
 
 
 def refusals_to_write(attempt: Attempt) -> dict[str, Callable[..., None]]:
@@ -256,7 +245,7 @@ class _NoLock(nullcontext[None]):
 
     The client calls `acquire` for its first statement, and some releases keep the lock if that
     statement fails. It uses `with` around its precommit token, which needs no lock either, since
-    `PrecommitToken` keeps the newest.
+    `Statements` keeps the newest.
     """
 
     def acquire(self) -> _Nothing:
@@ -284,30 +273,17 @@ class _FinalMutations(list[Any]):
 # Committing without them would commit half of what the callback meant.
 
 
-# This maps each statement method to the parameter that names its stream, if it returns a stream.
-_STATEMENTS = {
-    "execute_sql": "sql",
-    "read": "table",
-    "execute_update": None,
-    "batch_update": None,
-    "begin": None,
-}
+_STREAMS = {"execute_sql": "sql", "read": "table"}  # With the parameter that names each stream.
+_STATEMENTS = *_STREAMS, "execute_update", "batch_update", "begin"
 
 
 class StatementTracker:
     """Shadows the methods of one of the client's transactions, until `detach`."""
 
-    def __init__(
-        self,
-        txn: Any,
-        attempt: Attempt,
-        driver: Driver,
-        stub: TransactionStub,
-        on_write: Callable[[], None],
-    ) -> None:
+    def __init__(self, txn: Any, stub: TransactionStub, on_write: Callable[[], None]) -> None:
         self._txn = txn
-        self._attempt = attempt
-        self._driver = driver
+        self._attempt = attempt = stub.statements.attempt
+        self._driver = stub.statements.sender.driver
         self._stub = stub
         self._on_write = on_write
         # These are replayed to a listener that is added later.
@@ -315,8 +291,8 @@ class StatementTracker:
         self._unfinished: set[object] = set()
         self._streams: list[tuple[str, bool, weakref.ref[Any]]] = []
         shadows = vars(txn)
-        for name, parameter in _STATEMENTS.items():
-            shadows[name] = functools.partial(self._call, name, getattr(txn, name), parameter)
+        for name in _STATEMENTS:
+            shadows[name] = functools.partial(self._call, name, getattr(txn, name))
         for name in "commit", "rollback":
             shadows[name] = functools.partial(self._refuse, name)
         if not attempt.is_read_only:
@@ -330,7 +306,7 @@ class StatementTracker:
             listener.read(text, columns)
         for mutation in () if self._attempt.is_read_only else self._txn._mutations:
             listener.buffered(mutation)
-        self._stub.listeners.append(listener)
+        self._stub.statements.listeners.append(listener)
 
     def detach(self) -> None:
         """Give the transaction its own methods back."""
@@ -339,7 +315,7 @@ class StatementTracker:
         for name in *_STATEMENTS, *writes, "commit", "rollback":
             vars(self._txn).pop(name, None)
 
-    async def check_complete(self, objects_outliving_callback: Iterable[object]) -> None:
+    async def check_complete(self, survivors: Iterable[object]) -> None:
         """Raise unless every statement that the callback started was sent and has finished."""
         attempt, stub = self._attempt, self._stub
         streams = list(stub.streams.values())
@@ -350,7 +326,7 @@ class StatementTracker:
                 "Await every statement",
             )
         if streams or len(self._streams) > len(stub.opened):
-            self._check_streams_were_read(objects_outliving_callback)
+            self._check_streams_were_read(survivors)
         for stream in streams:
             if stream.statement.writes:
                 try:
@@ -361,7 +337,7 @@ class StatementTracker:
                     attempt.left_unresolved("dml", error)
                     attempt.raise_if_cannot_commit()
 
-    def _check_streams_were_read(self, objects_outliving_callback: Iterable[object]) -> None:
+    def _check_streams_were_read(self, survivors: Iterable[object]) -> None:
         """Refuse a query that was never sent, if it has an effect or would be read later."""
         attempt = self._attempt
         unsent = Counter(text for text, _, _ in self._streams) - Counter(self._stub.opened)
@@ -375,7 +351,7 @@ class StatementTracker:
         alive = [reference() for _, _, reference in suspects]
         unread = [rows for rows in alive if rows and rows.metadata is None]
         returned_part_read = self._stub.streams and is_result_set(attempt.result)
-        if returned_part_read or within_reach(objects_outliving_callback, unread):
+        if returned_part_read or within_reach(survivors, unread):
             raise attempt.misuse(
                 "An unread result stream outlives the callback, and would be read after the call",
                 "Read it inside the callback, with list(rows)",
@@ -390,20 +366,12 @@ class StatementTracker:
         self._attempt.wrote()
         self._on_write()
         mutations.buffer(self._txn, name, method, *args, **kwargs)
-        for listener in self._stub.listeners:
+        for listener in self._stub.statements.listeners:
             listener.buffered(self._txn._mutations[-1])
 
-    def _call(
-        self,
-        name: str,
-        method: Callable[..., Any],
-        parameter: str | None,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of the statement methods, and count it as unfinished until it returns."""
-        attempt, marker = self._attempt, object()
+        attempt, marker, parameter = self._attempt, object(), _STREAMS.get(name)
         attempt.check_may_run_statement()
         # The statements may be a generator, and we read them before the client does.
         if name == "batch_update":
@@ -418,7 +386,7 @@ class StatementTracker:
                 if dml:
                     attempt.wrote()
                     self._on_write()
-                for listener in self._stub.listeners:
+                for listener in self._stub.statements.listeners:
                     for text, params in dml:
                         await listener.sending_dml(text, params or {})
                 # Some releases refuse a statement while an earlier one has not brought the id.
@@ -430,7 +398,9 @@ class StatementTracker:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
                     if not dml and kwargs.get("request_options") is not COMPARING:
-                        self._note_read(text, _columns_in(name, args, kwargs))
+                        self._note_read(
+                            text, _second(args, kwargs, "columns") if name == "read" else None
+                        )
                 return result
             except BaseException as error:
                 if parameter is None and is_interruption(error):
@@ -443,7 +413,7 @@ class StatementTracker:
 
     def _note_read(self, text: str, columns: Sequence[str] | None) -> None:
         self._reads.append((text, columns))
-        for listener in self._stub.listeners:
+        for listener in self._stub.statements.listeners:
             listener.read(text, columns)
 
     async def _begin(self) -> None:
@@ -467,13 +437,10 @@ def _dml_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
         return [(each, None) if isinstance(each, str) else (each[0], each[1]) for each in args[0]]
     text = args[0] if args else kwargs.get("sql", kwargs.get("dml"))
     if method == "execute_update" or (method == "execute_sql" and sql.is_dml(text)):
-        return [(str(text), args[1] if len(args) > 1 else kwargs.get("params"))]
+        return [(str(text), _second(args, kwargs, "params"))]
     return []
 
 
-def _columns_in(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[str] | None:
-    """Return the columns in a call of `read`, or `None` for any other method."""
-    if method != "read":
-        return None
-    columns: Sequence[str] = args[1] if len(args) > 1 else kwargs["columns"]
-    return columns
+def _second(args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    """Return the second argument of a call, whether it came by position or as `name`."""
+    return args[1] if len(args) > 1 else kwargs.get(name)

@@ -13,19 +13,3 @@ a connection that is already open.
 from .stack import Stack, boundary, is_started_by_the_client
 from .targets import OTHER_TRANSACTION, add, install
 from .watch import LetThrough, Unwatched, Watch, allow_side_effects, check, side_effect, watched
-
-__all__ = [
-    "OTHER_TRANSACTION",
-    "LetThrough",
-    "Stack",
-    "Unwatched",
-    "Watch",
-    "add",
-    "allow_side_effects",
-    "boundary",
-    "check",
-    "install",
-    "is_started_by_the_client",
-    "side_effect",
-    "watched",
-]

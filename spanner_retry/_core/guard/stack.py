@@ -17,7 +17,7 @@ _boundaries = {asyncio.Handle._run.__code__}
 # These start a thread or a task for whoever calls them. A task group also raises its tasks' errors.
 _CONCURRENCY = ("threading.", "concurrent.", "multiprocessing.", "asyncio.", "uvloop.")
 _TASK_GROUPS = "asyncio.taskgroups"
-_OUR_WRAPPERS = "spanner_retry._core.children."
+_OUR_WRAPPERS = "spanner_retry._core.children.", "spanner_retry._core.runtime.wrappers."
 _CLIENT = (
     *("spanner_retry.", "google.cloud.spanner_v1.", "google.cloud.aio."),
     *("grpc.", "google.api_core.", "google.auth."),
@@ -60,7 +60,7 @@ def is_started_by_the_client() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code not in _boundaries:
         module = f"{frame.f_globals.get('__name__')}."
-        if not _only_starts_work(module) and module != _OUR_WRAPPERS:
+        if not _only_starts_work(module) and module not in _OUR_WRAPPERS:
             return module.startswith(_CLIENT)
         frame = frame.f_back
     return False

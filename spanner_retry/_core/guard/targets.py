@@ -2,22 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from ..runtime.patches import Installer, Patch, Setup
+from ..runtime.wrappers import around
 from ..state import sql as statements
-from .watch import (
-    QUEUE_IT,
-    Describe,
-    Effect,
-    Unwatched,
-    WrappedBuiltin,
-    watched,
-    wrap_function,
-)
+from .watch import QUEUE_IT, Describe, Effect, Unwatched, WrappedBuiltin, watched, wrap_function
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _NOT_FILES = (os.devnull, "/dev/stdout", "/dev/stderr")
@@ -90,15 +82,11 @@ def _changing(what: str, paths: int = 1) -> Describe:
     return describe
 
 
-def _sparing_temporary_trees(rmtree: Callable[..., None]) -> Callable[..., None]:
+@around
+def _sparing_temporary_trees(rmtree: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
     """Wrap `shutil.rmtree`, whose own calls name each file by a descriptor and not by its path."""
-
-    @functools.wraps(rmtree)
-    def wrapper(path: Any, *args: Any, **kwargs: Any) -> None:
-        with Unwatched() if _is_temporary(path) else nullcontext():
-            rmtree(path, *args, **kwargs)
-
-    return wrapper
+    with Unwatched() if _is_temporary(path) else nullcontext():
+        rmtree(path, *args, **kwargs)
 
 
 def _opening(file: Any, writes: object) -> Effect | None:
@@ -152,6 +140,8 @@ def _cursor(cursor: Any, /, sql: Any = None, *_: Any, **more: Any) -> Effect | N
     return _spanner_write("DML on a second session or connection") if writes else None
 
 
+_RPCS = "UnaryUnary", "UnaryStream", "StreamUnary", "StreamStream"
+_SYNC_RPCS, _SENDS = (*_RPCS, "SingleThreadedUnaryStream"), "__call__ with_call future"
 _NETWORK = always("network traffic")
 _PROCESS = always("starting a process")
 _CELERY = always("sending a Celery task", QUEUE_IT)
@@ -183,15 +173,8 @@ TARGETS: list[Target] = [
     ("os", "", "mkdir", _new_path),
     ("os", "", "truncate", _changing("truncating a file")),
     ("os", "", "rename replace", _changing("renaming a file", paths=2)),
-    ("grpc._channel", "_UnaryUnaryMultiCallable", "__call__ with_call future", _grpc),
-    ("grpc._channel", "_StreamUnaryMultiCallable", "__call__ with_call future", _grpc),
-    ("grpc._channel", "_UnaryStreamMultiCallable", "__call__", _grpc),
-    ("grpc._channel", "_SingleThreadedUnaryStreamMultiCallable", "__call__", _grpc),
-    ("grpc._channel", "_StreamStreamMultiCallable", "__call__", _grpc),
-    ("grpc.aio._channel", "UnaryUnaryMultiCallable", "__call__", _grpc),
-    ("grpc.aio._channel", "UnaryStreamMultiCallable", "__call__", _grpc),
-    ("grpc.aio._channel", "StreamUnaryMultiCallable", "__call__", _grpc),
-    ("grpc.aio._channel", "StreamStreamMultiCallable", "__call__", _grpc),
+    *(("grpc._channel", f"_{kind}MultiCallable", _SENDS, _grpc) for kind in _SYNC_RPCS),
+    *(("grpc.aio._channel", f"{kind}MultiCallable", "__call__", _grpc) for kind in _RPCS),
     ("google.cloud.spanner_dbapi.cursor", "Cursor", "execute executemany", _cursor),
     ("google.cloud.pubsub_v1.publisher.client", "Client", "publish", always("a Pub/Sub publish")),
     *(

@@ -1,7 +1,6 @@
 """Whether the running code is watched, and what happens when it causes a side effect."""
 
 import functools
-import inspect
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +12,8 @@ from weakref import WeakSet
 
 from ...errors import SideEffectError, TransactionUsageError
 from ..runtime.callables import Lookalike, name_of, printable
-from ..runtime.interruptions import raise_if_interruption
+from ..runtime.interruptions import ignoring
+from ..runtime.wrappers import Function, in_place_of
 from ..state.attempt import Attempt, Stage
 from ..telemetry.report import Telemetry
 from .stack import Frame, Stack
@@ -218,34 +218,20 @@ def side_effect(fn: F) -> F:
     return cast(F, marked)
 
 
-def _check_call(
-    describe: Describe, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Work out the effect of a call from its arguments, and check that effect."""
-    try:
-        effect = describe(*args, **kwargs)
-    except Exception as error:  # The arguments are bad, or a private name has moved.
-        raise_if_interruption(error)
-        return
+def _checked(fn: Function, describe: Describe, module: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn`. In a callback, first work out its effect from the arguments, and check that."""
+    effect = None
+    if watched.get() is not None:
+        with ignoring(Exception):  # The arguments may be bad, or a private name may have moved.
+            effect = describe(*args, **kwargs)
     if effect is not None:
         check(effect, module)
+    return fn(*args, **kwargs)
 
 
-def wrap_function(
-    fn: Callable[..., Any], describe: Describe, module: str = ""
-) -> Callable[..., Any]:
+def wrap_function(fn: Function, describe: Describe, module: str = "") -> Function:
     """Wrap a function, sync or async, so that each call from a callback is checked first."""
-    is_watched = watched.get
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_watched() is not None:
-            _check_call(describe, module, args, kwargs)
-        return fn(*args, **kwargs)
-
-    async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-        return await guarded(*args, **kwargs)
-
-    return functools.wraps(fn)(guarded_async if inspect.iscoroutinefunction(fn) else guarded)
+    return in_place_of(fn, functools.partial(_checked, fn, describe, module))
 
 
 class WrappedBuiltin(Lookalike):
@@ -256,13 +242,10 @@ class WrappedBuiltin(Lookalike):
 
     def __init__(self, fn: Callable[..., Any], describe: Describe, module: str = "") -> None:
         super().__init__(fn)
-        self._describe = describe
-        self._module = module
+        self._call = functools.partial(_checked, fn, describe, module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if watched.get() is not None:
-            _check_call(self._describe, self._module, args, kwargs)
-        return self._fn(*args, **kwargs)
+        return (self._fn if watched.get() is None else self._call)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._fn.__module__}:{self._fn.__name__}",)

@@ -12,17 +12,14 @@ from typing import Any, TypeVar
 
 from google import api_core
 
-from .interruptions import ignoring, raise_if_interruption
+from .interruptions import function_behind, ignoring, raise_if_interruption
 
 T = TypeVar("T")
 
 _LONGEST_NAME = 128
 # The folder that holds our own dependencies holds libraries, whatever that folder is called.
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    f"{Path(api_core.__file__).parents[2]}{os.sep}",
-    "<frozen",
-)
+_DEPENDENCIES = f"{Path(api_core.__file__).parents[2]}{os.sep}"
+_LIBRARIES = sysconfig.get_path("stdlib"), _DEPENDENCIES, "<frozen"
 _GENERATES = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -131,12 +128,12 @@ def is_plain_function(fn: object, *, may_await: bool) -> bool:
 
 def is_coroutine_function(fn: Callable[..., Any]) -> bool:
     """Return whether `fn` is an `async def`, looking through partials and `__call__`."""
-    return inspect.iscoroutinefunction(_code_of(fn))
+    return inspect.iscoroutinefunction(function_behind(fn))
 
 
 def is_generator_function(fn: Callable[..., Any]) -> bool:
     """Return whether `fn` is a sync or async generator, through partials and `__call__`."""
-    flags = getattr(getattr(_code_of(fn), "__code__", None), "co_flags", 0)
+    flags = getattr(getattr(function_behind(fn), "__code__", None), "co_flags", 0)
     return bool(flags & _GENERATES)
 
 
@@ -168,13 +165,6 @@ def accepts(fn: Callable[..., Any], count: int) -> bool | None:
         raise_if_interruption(error)
         return False if isinstance(error, TypeError) else None
     return True
-
-
-def _code_of(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the function that runs when `fn` is called."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return fn if type(fn) is FunctionType or inspect.isroutine(fn) else type(fn).__call__
 
 
 def is_mock_object(value: object) -> bool:

@@ -2,7 +2,9 @@
 
 import sys
 from datetime import timedelta
+from typing import TypeVar
 
+T = TypeVar("T")
 Duration = float | timedelta
 
 
@@ -44,11 +46,15 @@ def count(field: str, value: object, *, minimum: int) -> int:
     return value
 
 
-def choice(field: str, value: object, *choices: str) -> None:
+def choice(field: str, value: T, *choices: str) -> T:
+    """Check that a setting is one of the choices, and return it."""
     if value not in choices:
         raise ValueError(f"{field} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
 
 
-def instance(field: str, value: object, kind: type) -> None:
+def instance(field: str, value: T, kind: type) -> T:
+    """Check that a setting is an instance of a class, and return it."""
     if isinstance(value, type) or not isinstance(value, kind):
         raise TypeError(f"{field} must be an instance of {kind.__name__}, not {value!r}")
+    return value

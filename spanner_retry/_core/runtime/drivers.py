@@ -18,51 +18,42 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 from .interruptions import ignoring, is_interruption, raise_if_interruption, related
 
 Work = Callable[[], Coroutine[Any, Any, object]]
 
 
-class Driver(ABC):
+class Driver(Protocol):
     """Supplies the way to wait and to call, for threads or for asyncio."""
 
     asynchronous: bool
 
-    @abstractmethod
     def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run a coroutine and return its result, or under asyncio return it to be awaited."""
 
-    @abstractmethod
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
         """Call a function of the client, which is async only under asyncio."""
 
-    @abstractmethod
     def next(self, iterator: Any) -> Awaitable[Any]:
         """Return the next item of one of the client's streams, or `None` at its end."""
 
-    @abstractmethod
     async def call_blocking(self, fn: Callable[[], Any]) -> Any:
         """Call a user's function that may block or be async, without blocking an event loop."""
 
-    @abstractmethod
     async def sleep(self, seconds: float) -> None:
         """Wait for `seconds`."""
 
-    @abstractmethod
     async def wait(self, event: Event, timeout: float) -> bool:
         """Wait for an event, and return whether it was set in time."""
 
-    @abstractmethod
     def background_job(self, work: Work) -> Job:
         """Make a job of work that the caller may have to walk away from."""
 
-    @abstractmethod
     def protected_job(self, work: Work) -> Job:
         """Make a job of work that bounds its own time, and that no interruption may cut short."""
 
-    @abstractmethod
     def time_limit(self) -> AbstractAsyncContextManager[asyncio.Timeout | None]:
         """Return a timeout that is yet to be set. Threads cannot be cancelled, and get `None`."""
 
@@ -112,9 +103,8 @@ class Asyncio(Driver):
     def run_or_return_awaitable(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return coroutine
 
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
-        awaitable: Awaitable[Any] = fn(*args, **kwargs)
-        return awaitable
+    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
 
     def next(self, iterator: Any) -> Awaitable[Any]:
         return anext(iterator, None)
@@ -138,8 +128,7 @@ class Asyncio(Driver):
     def background_job(self, work: Work) -> Job:
         return TaskJob(work)
 
-    def protected_job(self, work: Work) -> Job:
-        return TaskJob(work)
+    protected_job = background_job
 
     def time_limit(self) -> asyncio.Timeout:
         return asyncio.timeout(None)
@@ -235,7 +224,6 @@ class Job(ABC):
         """Whether the job is making progress without its caller."""
         return False
 
-    @abstractmethod
     def start(self) -> None:
         """Let the job run without its caller, if it can and has not started yet."""
 
@@ -278,9 +266,6 @@ class InlineJob(Job):
     """A job that runs in its caller's thread. The work must bound its own time."""
 
     _done = False
-
-    def start(self) -> None:
-        pass
 
     async def join(self, timeout: float | None) -> bool:
         if not self._done:

@@ -11,9 +11,10 @@ import functools
 import inspect
 import signal
 import sys
+from collections.abc import Callable
 from itertools import islice, pairwise
 from traceback import walk_tb
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 _SIGNALS = tuple(signal.valid_signals())
@@ -55,16 +56,22 @@ def raise_if_interruption(error: BaseException) -> None:
 
 
 class ignoring:
-    """Suppresses errors as `contextlib.suppress` does, but lets an interruption through."""
+    """Suppresses errors as `contextlib.suppress` does, but lets an interruption through.
 
-    def __init__(self, *kinds: type[Exception]) -> None:
-        self._kinds = kinds
+    `then` is called with each error that is suppressed.
+    """
+
+    def __init__(self, *kinds: type[Exception], then: Callable[[Any], object] = id) -> None:
+        self._kinds, self._then = kinds, then
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        return isinstance(error, self._kinds) and not is_interruption(error)
+        if not isinstance(error, self._kinds) or is_interruption(error):
+            return False
+        self._then(error)
+        return True
 
 
 def related(
@@ -97,12 +104,16 @@ def _was_called_as_a_handler(frame: FrameType, arguments: list[object]) -> bool:
     return False
 
 
+def function_behind(fn: Any) -> Callable[..., Any]:
+    """Return the function that runs when `fn` is called, through partials and `__call__`."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn if type(fn) is FunctionType or inspect.isroutine(fn) else type(fn).__call__
+
+
 def _code_of(handler: object) -> CodeType | None:
     """Return the code that runs when a signal handler is called."""
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    function = handler if inspect.isroutine(handler) else type(handler).__call__
-    return getattr(function, "__code__", None)
+    return getattr(function_behind(handler), "__code__", None)
 
 
 def _may_hide_a_signal(arguments: inspect.ArgInfo, code: CodeType) -> bool:

@@ -182,11 +182,7 @@ class Attempt:
         """
         self.schedule.keep_the_last_traceback()
         reasons = self.retry_reason, self.unresolved_failure, *self._broken_streams.values()
-        for error in (
-            self.error,
-            self._partial_failure,
-            *(reason.error for reason in reasons if reason),
-        ):
+        for error in self.error, self._partial_failure, *[each.error for each in reasons if each]:
             for each in related(error, stop_at=keep):
                 each.__traceback__ = None
         self.result, self.hooks, self.stored_hooks = None, [], []
@@ -280,9 +276,8 @@ class Attempt:
 
     def misuse(self, problem: str, fix: str) -> TransactionUsageError:
         """Fail the attempt for a mistake of the user's, and return the error to raise."""
-        ending = (
-            "The transaction did commit" if self.stage is Stage.HOOKS else "Nothing was committed"
-        )
+        has_committed = self.stage is Stage.HOOKS
+        ending = "The transaction did commit" if has_committed else "Nothing was committed"
         return self.fail(TransactionUsageError(f"{problem}. {ending}. {fix}."))
 
     def too_late(self) -> TransactionUsageError:
@@ -349,10 +344,8 @@ class Attempt:
             self.retry_because("session_lost", phase, error)
         elif failures.lacked_credentials(error):
             self.fail(error)
-        else:
-            missing = failures.missing_table(error, self.database)
-            if missing is not None:
-                self.fail(missing)
+        elif missing := failures.missing_table(error, self.database):
+            self.fail(missing)
 
     def left_unresolved(self, phase: str, error: BaseException) -> None:
         """Record a statement of unknown effect. If the callback goes on, it is run again."""

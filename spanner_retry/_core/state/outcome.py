@@ -76,9 +76,8 @@ def outcome_of(attempt: Attempt, *, is_last: bool = False) -> Outcome:
 def cause_of_rollback(attempt: Attempt) -> BaseException | None:
     """Return the error that kept an attempt from committing. A duplicate has none."""
     outcome = outcome_of(attempt)
-    return _first(
-        outcome.error, None if outcome.retry_reason is None else outcome.retry_reason.error
-    )
+    reason = outcome.retry_reason
+    return _first(outcome.error, None if reason is None else reason.error)
 
 
 def add_notes(
@@ -108,13 +107,10 @@ def add_notes(
         commit_was_sent or outcome.ending is Ending.COMMITTED
     )
     # `asyncio.run` cancels its tasks on behalf of an exception, and drops what they raise.
-    if (
-        in_doubt
-        and isinstance(error, CancelledError)
-        and handled is not None
-        and handled not in (handled_before, error)
-        and is_interruption(handled)
-    ):
+    is_new = (
+        in_doubt and isinstance(error, CancelledError) and handled not in (handled_before, error)
+    )
+    if is_new and handled is not None and is_interruption(handled):
         handled.add_note(note)
     if in_doubt or has_nested:
         error.add_note(note)
@@ -144,14 +140,8 @@ def _hook_error(attempt: Attempt) -> AfterCommitError | None:
 def _unknown(attempt: Attempt) -> CommitOutcomeUnknown:
     """Build the error for a Commit that is still open."""
     assert attempt.transaction_id is not None and attempt.commit_sent_at is not None
-    error = CommitOutcomeUnknown(
-        attempt.database,
-        attempt.session,
-        attempt.transaction_id,
-        attempt.tag,
-        attempt.commit_sent_at,
-        attempt.commit_id,
-    )
+    transaction = attempt.database, attempt.session, attempt.transaction_id, attempt.tag
+    error = CommitOutcomeUnknown(*transaction, attempt.commit_sent_at, attempt.commit_id)
     error.__cause__ = _first(attempt.schedule.last_error, attempt.error)
     return error
 

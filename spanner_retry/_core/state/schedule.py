@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from random import Random
 from types import TracebackType
 
@@ -21,27 +22,24 @@ _SHORTEST_RESEND_DELAY = 0.01
 _SHORTEST_ROLLBACK = 0.25
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Schedule:
     """The time, the attempts and the budget of one call."""
 
-    def __init__(
-        self,
-        *,
-        seconds: float,
-        shared_deadline: float = math.inf,
-        grace: float,
-        max_attempts: int | None,
-        backoff: Backoff,
-        budget: RetryBudget | None,
-        default_retry_delay: float,
-        clock: Callable[[], float],
-        rng: Random,
-    ) -> None:
-        self.now = clock
-        self.started = clock()
-        self.seconds = seconds
-        self.deadline = min(self.started + min(seconds, _LONGEST), shared_deadline)
-        self.grace = min(grace, _LONGEST)
+    seconds: float
+    shared_deadline: float = math.inf
+    grace: float
+    max_attempts: int | None
+    backoff: Backoff
+    budget: RetryBudget | None
+    default_retry_delay: float
+    now: Callable[[], float]
+    rng: Random
+
+    def __post_init__(self) -> None:
+        self.started = self.now()
+        self.deadline = min(self.started + min(self.seconds, _LONGEST), self.shared_deadline)
+        self.grace = min(self.grace, _LONGEST)
         self.limit = self.deadline + self.grace
         # We wait until this time for the request that brings a transaction's id. Without the id, we
         # could not roll back, and the locks of a call that gave up would block all the others.
@@ -49,11 +47,6 @@ class Schedule:
         self.attempts = 0
         self.last_error: BaseException | None = None
         self._last_traceback: TracebackType | None = None
-        self._max_attempts = max_attempts
-        self._backoff = backoff
-        self._budget = budget
-        self._default_retry_delay = default_retry_delay
-        self._rng = rng
         self._previous_delay = 0.0
         self._conflicts: dict[tuple[str, str | None], int] = {}  # Aborts, by table and column.
 
@@ -88,12 +81,12 @@ class Schedule:
 
     def count_call(self) -> None:
         """Count this call towards the budget's allowance, if there is a budget."""
-        if self._budget is not None:
-            self._budget._count_call(self.now())
+        if self.budget is not None:
+            self.budget._count_call(self.now())
 
     def spend_budget(self) -> None:
         """Take one retry from the budget, or raise `RetriesExhausted`."""
-        if self._budget is not None and not self._budget._try_retry(self.now()):
+        if self.budget is not None and not self.budget._try_retry(self.now()):
             raise self.exhausted("budget")
 
     def retry_delay(self, error: BaseException, attempt_duration: float) -> float:
@@ -103,18 +96,17 @@ class Schedule:
         if abort and abort.table and not failures.is_forced_retry(error):
             location = abort.table, abort.column
             self._conflicts[location] = self._conflicts.pop(location, 0) + 1
-        if self.attempts == self._max_attempts:
+        if self.attempts == self.max_attempts:
             raise self.exhausted("attempts")
-        floor = failures.server_delay(error)
-        if floor is None:
-            floor = self._default_retry_delay
+        asked_for = failures.server_delay(error)
+        floor = self.default_retry_delay if asked_for is None else asked_for
         # One unlucky draw must not end a call that has time left.
         for _ in range(_DRAWS):
-            jitter = self._backoff.delay(
+            jitter = self.backoff.delay(
                 attempt=self.attempts,
                 attempt_duration=attempt_duration,
                 previous_delay=self._previous_delay,
-                rng=self._rng,
+                rng=self.rng,
             )
             if floor + checks.number("The result of backoff.delay()", jitter) < self.remaining:
                 self.spend_budget()
@@ -129,7 +121,7 @@ class Schedule:
         """
         floor = failures.server_delay(error) or 0.0
         jitter = _RESEND_BACKOFF.delay(
-            attempt=sends, attempt_duration=0, previous_delay=0, rng=self._rng
+            attempt=sends, attempt_duration=0, previous_delay=0, rng=self.rng
         )
         jitter = min(jitter, (until - self.now() - floor) / 2)  # Leave time for the reply.
         return floor + jitter if jitter >= _SHORTEST_RESEND_DELAY else None

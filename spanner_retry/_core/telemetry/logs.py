@@ -4,12 +4,11 @@ Unless the policy says so, no record holds an error's message: Spanner's can quo
 hook's its arguments.
 """
 
+import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..runtime.callables import printable
-from ..runtime.interruptions import ignoring, raise_if_interruption
+from ..runtime.interruptions import ignoring
 
 _LONGEST_MESSAGE = 2000
 _logger = logging.getLogger("spanner_retry")
@@ -69,28 +68,9 @@ def log(
         _logger.log(level, message, fields, extra=fields, exc_info=stand_in)
 
 
-def health_changed(state: str, failures: int, last_error: BaseException | None) -> None:
-    """Log a health monitor's transition."""
-    log(
-        logging.ERROR if state == "HALTED" else logging.WARNING,
-        "health is now %(state)s after %(failures)d failed call(s), the last with %(error_type)s",
-        last_error,
-        state=state,
-        failures=failures,
+def logging_failure(callback: str) -> ignoring:
+    """Log and swallow the error of one of a health monitor's callbacks, in a `with` block."""
+    report = functools.partial(log, logging.ERROR, "%(callback)s raised %(error_type)s")
+    return ignoring(
+        Exception, then=functools.partial(report, with_traceback=True, callback=callback)
     )
-
-
-@contextmanager
-def logging_failure(callback: str) -> Iterator[None]:
-    """Log and swallow the error of one of a health monitor's callbacks."""
-    try:
-        yield
-    except Exception as error:
-        raise_if_interruption(error)
-        log(
-            logging.ERROR,
-            "%(callback)s raised %(error_type)s",
-            error,
-            with_traceback=True,
-            callback=callback,
-        )

@@ -91,6 +91,11 @@ def instruments() -> Instruments | None:
     return None
 
 
+def about(database: str) -> dict[str, str]:
+    """Return the attributes that name a database."""
+    return {"db.system.name": "gcp.spanner", "db.namespace": database}
+
+
 def bounded(name: str) -> str:
     """Return a name for use as an attribute, or `_OTHER` once there are too many.
 
@@ -115,7 +120,5 @@ def _observe(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observat
         source = reference()
         if source is not None:
             readings += _gauge_sources[source](source, name)
-    return [
-        metrics.Observation(value, {"db.system.name": "gcp.spanner", "db.namespace": database})
-        for database, value in dict(sorted(readings)).items()
-    ]
+    highest = dict(sorted(readings))
+    return [metrics.Observation(value, about(database)) for database, value in highest.items()]

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from opentelemetry.trace import SpanKind
 
 from ...errors import RetriesExhausted
 from ..client import Observability
-from ..runtime.interruptions import raise_if_interruption
+from ..runtime.interruptions import ignoring
 from ..state import failures
 from ..state.outcome import Ending, Outcome
 from ..state.schedule import Schedule
@@ -26,40 +28,33 @@ _TABLE = "db.collection.name"
 _COLUMN = "spanner_retry.conflict.column"
 _DELAY = "spanner_retry.delay"
 _NO_SPAN = Span(None, "", {})
+_Method = Callable[[metrics.Instruments], Callable[[float, Attributes], None]]
 
 
+@dataclass(eq=False, repr=False)
 class Telemetry:
     """Reports one call. `attempt_ended` and `call_ended` are safe to repeat."""
 
-    def __init__(
-        self,
-        client: Observability,
-        database: str,
-        name: str,
-        schedule: Schedule,
-        *,
-        error_messages: bool,
-        report_row_keys: bool = False,
-        is_read_only: bool = False,
-    ) -> None:
-        self._client = client
-        self._name = name
-        self._schedule = schedule
-        self._shows_messages = error_messages
-        self._shows_keys = report_row_keys
-        self._is_read_only = is_read_only
-        self._tracer = tracer_for(client.tracer_provider)
+    database: Any
+    name: str
+    schedule: Schedule
+    policy: Any  # The call's `RetryPolicy`, which says whether to show messages and keys.
+    is_read_only: bool = False
+
+    def __post_init__(self) -> None:
+        self.client = Observability(self.database)
+        self._tracer = tracer_for(self.client.tracer_provider)
         self._instruments = metrics.instruments()
-        self._common = {"db.system.name": "gcp.spanner", "db.namespace": database, _NAME: name}
+        self._common = metrics.about(self.database.name) | {_NAME: self.name}
         self._call = self._attempt = _NO_SPAN
         self._reported = self._found_duplicate = False
         self._decline: BaseException | None = None
 
     def call_started(self) -> None:
         if self._tracer is not None:
-            operation = "read" if self._is_read_only else "transaction"
-            about = {**self._common, **self._client.server, "db.operation.name": operation}
-            self._call = Span(self._tracer, self._name, about, SpanKind.CLIENT)
+            operation = "read" if self.is_read_only else "transaction"
+            about = {**self._common, **self.client.server, "db.operation.name": operation}
+            self._call = Span(self._tracer, self.name, about, SpanKind.CLIENT)
             self._call.__enter__()
 
     @property
@@ -76,11 +71,11 @@ class Telemetry:
     def _report(self, outcome: Outcome) -> None:
         """Put the call's ending on its span and in the metrics, and log a bad ending."""
         outcome = self._as_reported(outcome)
-        schedule, error = self._schedule, outcome.error
+        schedule, error = self.schedule, outcome.error
         ending = {_OUTCOME: self._label(outcome)}
         if error is not None:
             ending |= error_attributes(error)
-            self._call.fail(error, with_message=self._shows_messages)
+            self.fail(self._call, error)
         if outcome.ending is Ending.UNKNOWN:
             self.measure(lambda m: m.unknown.add, 1)
             message = "the outcome of its commit is unknown (commit_id: %(commit_id)s)"
@@ -103,19 +98,19 @@ class Telemetry:
     @contextmanager
     def queue(self, keys: Iterable[object]) -> Iterator[None]:
         """Trace and time a block in which the call waits for its turn at a hot row."""
-        started = self._schedule.now()
+        started = self.schedule.now()
         try:
             with self.span("queue") as span:
-                if span and self._shows_keys:
+                if span and self.policy.report_row_keys:
                     text = logs.text_of(", ".join(sorted(map(logs.text_of, keys))))
                     span.set({"spanner_retry.contention_key": text})
                 yield
         finally:
-            self.measure(lambda m: m.queue.record, self._schedule.now() - started)
+            self.measure(lambda m: m.queue.record, self.schedule.now() - started)
 
     def attempt_started(self) -> None:
         if self._tracer is not None:
-            attributes = {**self._common, "spanner_retry.attempt": self._schedule.attempts}
+            attributes = {**self._common, "spanner_retry.attempt": self.schedule.attempts}
             self._attempt = Span(self._tracer, "attempt", attributes)
             self._attempt.__enter__()
 
@@ -133,27 +128,21 @@ class Telemetry:
         aborted = reason is not None and reason.cause in ("aborted", "forced")
         span.set({_OUTCOME: "aborted" if aborted else self._label(outcome), _DELAY: delay})
         if reason is not None:
-            span.fail(reason.error, with_message=self._shows_messages)
-            span.set(
-                {
-                    _CAUSE: reason.cause,
-                    _PHASE: reason.phase,
-                    "spanner_retry.server_delay": failures.server_delay(reason.error),
-                }
-            )
+            self.fail(span, reason.error)
+            span.set({_CAUSE: reason.cause, _PHASE: reason.phase})
+            span.set({"spanner_retry.server_delay": failures.server_delay(reason.error)})
             abort = _abort_of(reason.cause, reason.error)
             if abort:
                 span.set({_KIND: abort.kind, _TABLE: abort.table, _COLUMN: abort.column})
                 span.set({"spanner_retry.conflict.key_range": self._key_range(reason.error)})
         elif outcome.error is not None and outcome.ending is not Ending.COMMITTED:
-            span.fail(outcome.error, with_message=self._shows_messages)
+            self.fail(span, outcome.error)
         span.__exit__()
 
     def backoff(self, cause: str, phase: str, error: BaseException, delay: float) -> Span:
         """Report a retry or a resend, and return the span in which to sleep before it."""
         why = {_CAUSE: cause, _PHASE: phase}
-        code = failures.status_code(error)
-        if code:
+        if code := failures.status_code(error):
             why["db.response.status_code"] = code
         self.measure(lambda m: self._of_its_kind(m).backoff.record, delay, why)
         kind, table, column = _abort_of(cause, error) or (None, None, None)
@@ -176,7 +165,7 @@ class Telemetry:
         return Span(self._tracer, name, {})
 
     def settling_failed(self, span: Span, error: Exception) -> None:
-        span.fail(error, with_message=self._shows_messages)
+        self.fail(span, error)
         self._log(logging.WARNING, "its commit could not be settled: %(error_type)s", error)
 
     def commit_settled(self, *, committed: bool) -> None:
@@ -185,7 +174,7 @@ class Telemetry:
             span.set({_SETTLED: found})
         self.measure(lambda m: m.settled.add, 1, {_SETTLED: found})
         message = "a commit that got no answer was settled as %(settled)s"
-        self._log(logging.WARNING, message, self._schedule.last_error, settled=found)
+        self._log(logging.WARNING, message, self.schedule.last_error, settled=found)
 
     def duplicate_found(self) -> None:
         """Count a duplicate, once for a call, however many of its attempts find one."""
@@ -200,19 +189,12 @@ class Telemetry:
         self._decline = error
 
     def hook_failed(self, span: Span | None, error: BaseException) -> None:
-        (span or _NO_SPAN).fail(error, with_message=self._shows_messages)
+        self.fail(span or _NO_SPAN, error)
         self.measure(lambda m: m.hook_failures.add, 1, {"error.type": logs.error_type(error)})
 
-    def log_hook_failure(self, error: Exception) -> None:
-        message = "transaction %(transaction)s committed, and then a hook raised %(error_type)s"
-        self._log_failure(message, error)
-
-    def rollback_hook_failed(self, span: Span, error: BaseException) -> None:
-        span.fail(error, with_message=self._shows_messages)
-
-    def log_rollback_hook_failure(self, error: Exception) -> None:
-        message = "an after_rollback hook of transaction %(transaction)s raised %(error_type)s"
-        self._log_failure(message, error)
+    def fail(self, span: Span, error: BaseException) -> None:
+        """Mark a span as failed, with the error's message only if the policy allows that."""
+        span.fail(error, with_message=self.policy.error_messages)
 
     def guard_hit(self, mode: str) -> None:
         self.measure(lambda m: m.guard_hits.add, 1, {"spanner_retry.guard.mode": mode})
@@ -221,13 +203,15 @@ class Telemetry:
         """Log a warning about this call. `fields` fill in `message`."""
         self._log(logging.WARNING, message, None, **fields)
 
-    def log_cleanup_failure(self, error: Exception) -> None:
-        message = "cleaning up after transaction %(transaction)s raised %(error_type)s"
-        self._log_failure(message, error)
+    def log_failure(self, error: Exception, of: str = "cleaning up after %s") -> None:
+        """Log an error that the caller will not see. `of` says what failed, around the call."""
+        message = of % "transaction %(transaction)s" + " raised %(error_type)s"
+        log = partial(logs.log, logging.ERROR, with_message=self.policy.error_messages)
+        log(message, error, with_traceback=True, transaction=self.name)
 
     def _key_range(self, abort: BaseException) -> str | None:
         """Return the keys that an abort names, if the policy lets us report them."""
-        key_range = failures.key_range_of(abort) if self._shows_keys else None
+        key_range = failures.key_range_of(abort) if self.policy.report_row_keys else None
         return key_range and logs.text_of(key_range)
 
     def _as_reported(self, outcome: Outcome) -> Outcome:
@@ -236,7 +220,7 @@ class Telemetry:
 
     def _label(self, outcome: Outcome) -> str:
         """Return the value of the `spanner_retry.outcome` attribute."""
-        if self._is_read_only and outcome.ending is Ending.COMMITTED:
+        if self.is_read_only and outcome.ending is Ending.COMMITTED:
             return "read"
         if outcome.ending is not Ending.NOT_COMMITTED:
             return outcome.ending.value
@@ -245,46 +229,25 @@ class Telemetry:
 
     def _of_its_kind(self, instruments: metrics.Instruments) -> metrics.CallInstruments:
         """Choose the instruments for reads or for transactions, as fits this call."""
-        return instruments.reads if self._is_read_only else instruments.writes
+        return instruments.reads if self.is_read_only else instruments.writes
 
-    def measure(
-        self,
-        method: Callable[[metrics.Instruments], Callable[[float, Attributes], None]],
-        value: float,
-        attributes: Attributes | None = None,
-    ) -> None:
+    def measure(self, method: _Method, value: float, attributes: Attributes | None = None) -> None:
         """Record a value on the instrument that `method` chooses, if anything is recording."""
-        if self._instruments is None:
-            return
-        try:
-            every = {**self._common, _NAME: metrics.bounded(self._name), **(attributes or {})}
-            method(self._instruments)(value, every)
-        except Exception as error:  # A broken provider must not change an outcome.
-            raise_if_interruption(error)
+        if self._instruments is not None:
+            with ignoring(Exception):  # A broken provider must not change an outcome.
+                every = {**self._common, _NAME: metrics.bounded(self.name), **(attributes or {})}
+                method(self._instruments)(value, every)
 
     def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
         """Log a message, prefixed with the call's name and the number of its attempt."""
-        logs.log(
-            level,
+        schedule, text = (
+            self.schedule,
             "transaction %(transaction)s, attempt %(attempt)d: " + message,
-            error,
-            with_message=self._shows_messages,
-            transaction=self._name,
-            attempt=self._schedule.attempts,
-            remaining=self._schedule.remaining,
-            **fields,
         )
-
-    def _log_failure(self, message: str, error: Exception) -> None:
-        """Log an error that the caller will not see, with its traceback."""
-        logs.log(
-            logging.ERROR,
-            message,
-            error,
-            with_traceback=True,
-            with_message=self._shows_messages,
-            transaction=self._name,
+        fields.update(
+            transaction=self.name, attempt=schedule.attempts, remaining=schedule.remaining
         )
+        logs.log(level, text, error, with_message=self.policy.error_messages, **fields)
 
 
 def _abort_of(cause: str, error: BaseException) -> failures.Abort | None:
@@ -295,8 +258,8 @@ def _abort_of(cause: str, error: BaseException) -> failures.Abort | None:
 class SilentTelemetry(Telemetry):
     """Reports nothing. The retries and doubts of our own transactions must raise no alert."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._tracer = self._instruments = None
 
     def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:

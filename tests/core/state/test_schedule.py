@@ -29,7 +29,7 @@ def schedule_of(policy, clock=None, rng=OVERRIDES.rng, **more):
         backoff=policy.backoff,
         budget=policy.budget,
         default_retry_delay=0,
-        clock=clock or Clock(),
+        now=clock or Clock(),
         rng=rng,
         **more,
     )

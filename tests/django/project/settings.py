@@ -1,7 +1,7 @@
 import json
 import os
 
-from spanner_retry._core.client import skip_region_lookup
+from spanner_retry._core.client.classes import skip_region_lookup
 
 skip_region_lookup()
 given = json.loads(os.environ["SETTINGS"])
