@@ -24,6 +24,7 @@ from ._core.runtime import checks
 from ._core.runtime.callables import class_names, is_coroutine_function, signature_of
 from ._core.runtime.drivers import run_to_end
 from ._core.runtime.interruptions import ignoring, raise_if_interruption
+from ._core.runtime.wrappers import in_place_of
 from .errors import TransactionUsageError
 from .idempotency import _http as http
 from .idempotency import _http_requests as http_requests
@@ -73,15 +74,13 @@ def idempotent(
     make_transactional = transactional_of(database, **options)
     header = Header(... if required else None, alias=http.HEADER, description=_ABOUT_THE_HEADER)
 
-    async def new_exchange(
-        request: Request, response: Response, jobs: BackgroundTasks
-    ) -> _Exchange:
+    async def start(request: Request, response: Response, jobs: BackgroundTasks) -> _Exchange:
         exchange = _Exchange(request, response, jobs)
         if required and not request.headers.get(http.HEADER):
             exchange.deliver(http.BAD_KEY)  # This raises, before FastAPI can answer with a 422.
         return exchange
 
-    ours = {"_scope": dependency, "_exchange": Depends(new_exchange), "_key": header}
+    ours = {"_scope": dependency, "_exchange": Depends(start), "_key": header}
     if issubclass(type(database), params.Depends):
         ours["_database"] = database
 
@@ -121,10 +120,7 @@ def _taking_keywords(endpoint: Callable[..., Any]) -> Callable[..., Any]:
             return endpoint(**{names[0]: args[0]}, **kwargs)
         return endpoint(*args, **kwargs)
 
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await call(*args, **kwargs)
-
-    return functools.wraps(endpoint)(call_async if is_coroutine_function(endpoint) else call)
+    return in_place_of(endpoint, call)
 
 
 class _Exchange(http.Exchange):
@@ -212,9 +208,7 @@ class _Exchange(http.Exchange):
 
     def to_response(self, answer: http.Answer) -> Response:
         """Build a stored response, with the headers that the dependencies have set just now."""
-        theirs = [
-            pair for pair in self._dependencies_headers if pair[0] not in (answer.hides or ())
-        ]
+        theirs = [p for p in self._dependencies_headers if p[0] not in (answer.hides or ())]
         replaced = {"content-length", *(dict(theirs) if answer.hides is None else ())}
         response = Response(answer.body, answer.status)
         for name, value in [p for p in answer.headers if p[0].lower() not in replaced] + theirs:

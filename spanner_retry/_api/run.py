@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Set
+from collections.abc import Awaitable, Callable, Coroutine, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack, overload
 
 from .._core import guard, options
@@ -27,11 +27,20 @@ from . import databases
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
 from .databases import Target
-from .typed import A, P, R, Ts, V
+from .typed import A, HotKey, Later, P, Policy, R, Ts, V
 
 if TYPE_CHECKING:
     from ..idempotency._keys import Claim
-    from .typed import AsyncDb, Db, Policy, ReadOptions, Takes, TakesFirst, WriteOptions
+    from .typed import (
+        AsyncDb,
+        Db,
+        ReadOptions,
+        Takes,
+        TakesAny,
+        TakesEach,
+        TakesFirst,
+        WriteOptions,
+    )
 
 
 class Joined(NamedTuple):
@@ -68,28 +77,21 @@ def runs_its_call(
 def run_with_retry(database: Db, fn: Takes[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 @overload
 def run_with_retry(
-    database: Db, fn: Callable[[Any, *Ts], R], /, *args: *Ts, **options: Unpack[WriteOptions]
+    database: Db, fn: TakesEach[*Ts, R], /, *args: *Ts, **options: Unpack[WriteOptions]
 ) -> R: ...
 @overload
-def run_with_retry(
-    database: Db, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
-) -> R: ...
+def run_with_retry(database: Db, fn: TakesAny[R], /, *, policy: Policy, **kwargs: Any) -> R: ...
 @overload
 def run_with_retry(
     database: Db, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
 ) -> R: ...
 @overload
 def run_with_retry(
-    database: Db,
-    fn: Callable[..., R],
-    /,
-    *args: Any,
-    contention_key: Hashable | Set[Any],
-    **kwargs: Any,
+    database: Db, fn: TakesAny[R], /, *args: Any, contention_key: HotKey, **kwargs: Any
 ) -> R: ...
 @overload
 def run_with_retry(
-    database: Db, fn: Callable[..., R], /, *args: Any, transaction_tag: str, **kwargs: Any
+    database: Db, fn: TakesAny[R], /, *args: Any, transaction_tag: str, **kwargs: Any
 ) -> R: ...
 def run_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run `fn(txn, *args, **kwargs)` in a read-write transaction, and again if Spanner aborts it.
@@ -127,24 +129,20 @@ def run_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @overload
 async def run_with_retry_async(
-    database: AsyncDb, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
+    database: AsyncDb, fn: Takes[P, Later[R]], /, *args: P.args, **kwargs: P.kwargs
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb, fn: TakesEach[*Ts, Later[R]], /, *args: *Ts, **options: Unpack[WriteOptions]
+) -> R: ...
+@overload
+async def run_with_retry_async(
+    database: AsyncDb, fn: TakesAny[Later[R]], /, *, policy: Policy, **kwargs: Any
 ) -> R: ...
 @overload
 async def run_with_retry_async(
     database: AsyncDb,
-    fn: Callable[[Any, *Ts], Awaitable[R]],
-    /,
-    *args: *Ts,
-    **options: Unpack[WriteOptions],
-) -> R: ...
-@overload
-async def run_with_retry_async(
-    database: AsyncDb, fn: Callable[..., Awaitable[R]], /, *, policy: Policy, **kwargs: Any
-) -> R: ...
-@overload
-async def run_with_retry_async(
-    database: AsyncDb,
-    fn: TakesFirst[A, Awaitable[R]],
+    fn: TakesFirst[A, Later[R]],
     a: A,
     /,
     *args: Any,
@@ -153,25 +151,15 @@ async def run_with_retry_async(
 ) -> R: ...
 @overload
 async def run_with_retry_async(
-    database: AsyncDb,
-    fn: Callable[..., Awaitable[R]],
-    /,
-    *args: Any,
-    contention_key: Hashable | Set[Any],
-    **kwargs: Any,
+    database: AsyncDb, fn: TakesAny[Later[R]], /, *args: Any, contention_key: HotKey, **kwargs: Any
 ) -> R: ...
 @overload
 async def run_with_retry_async(
-    database: AsyncDb,
-    fn: Callable[..., Awaitable[R]],
-    /,
-    *args: Any,
-    transaction_tag: str,
-    **kwargs: Any,
+    database: AsyncDb, fn: TakesAny[Later[R]], /, *args: Any, transaction_tag: str, **kwargs: Any
 ) -> R: ...
 @overload
 async def run_with_retry_async(
-    database: AsyncDb, fn: Callable[[Any, *Ts], V], /, *args: *Ts, **options: Unpack[WriteOptions]
+    database: AsyncDb, fn: TakesEach[*Ts, V], /, *args: *Ts, **options: Unpack[WriteOptions]
 ) -> V: ...
 @runs_its_call
 async def run_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -202,12 +190,10 @@ async def run_with_retry_async(database: AsyncDb, fn: Any, /, *args: Any, **kwar
 def read_with_retry(database: Db, fn: Takes[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 @overload
 def read_with_retry(
-    database: Db, fn: Callable[[Any, *Ts], R], /, *args: *Ts, **options: Unpack[ReadOptions]
+    database: Db, fn: TakesEach[*Ts, R], /, *args: *Ts, **options: Unpack[ReadOptions]
 ) -> R: ...
 @overload
-def read_with_retry(
-    database: Db, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
-) -> R: ...
+def read_with_retry(database: Db, fn: TakesAny[R], /, *, policy: Policy, **kwargs: Any) -> R: ...
 @overload
 def read_with_retry(
     database: Db, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
@@ -237,24 +223,20 @@ def read_with_retry(database: Db, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @overload
 async def read_with_retry_async(
-    database: AsyncDb, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
+    database: AsyncDb, fn: Takes[P, Later[R]], /, *args: P.args, **kwargs: P.kwargs
+) -> R: ...
+@overload
+async def read_with_retry_async(
+    database: AsyncDb, fn: TakesEach[*Ts, Later[R]], /, *args: *Ts, **options: Unpack[ReadOptions]
+) -> R: ...
+@overload
+async def read_with_retry_async(
+    database: AsyncDb, fn: TakesAny[Later[R]], /, *, policy: Policy, **kwargs: Any
 ) -> R: ...
 @overload
 async def read_with_retry_async(
     database: AsyncDb,
-    fn: Callable[[Any, *Ts], Awaitable[R]],
-    /,
-    *args: *Ts,
-    **options: Unpack[ReadOptions],
-) -> R: ...
-@overload
-async def read_with_retry_async(
-    database: AsyncDb, fn: Callable[..., Awaitable[R]], /, *, policy: Policy, **kwargs: Any
-) -> R: ...
-@overload
-async def read_with_retry_async(
-    database: AsyncDb,
-    fn: TakesFirst[A, Awaitable[R]],
+    fn: TakesFirst[A, Later[R]],
     a: A,
     /,
     *args: Any,

@@ -9,7 +9,7 @@ overloads, which a type checker tries in this order:
    among them, or a misspelt keyword would pass. At most the first argument is checked.
 """
 
-from collections.abc import Callable, Collection, Hashable, Set
+from collections.abc import Awaitable, Callable, Collection, Hashable, Set
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, TypeVar, TypeVarTuple
 from uuid import UUID
@@ -24,6 +24,8 @@ Ts = TypeVarTuple("Ts")
 V = TypeVar("V", bound=float | Collection[Any] | None)  # A result that cannot be a coroutine.
 Key = str | UUID | int
 Policy = RetryPolicy | None
+HotKey = Hashable | Set[Any]
+Later = Awaitable[R]  # What an async callback returns.
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     AsyncDb = AsyncDatabase | Fake
     Takes = Callable[Concatenate[Any, P], R]  # A callback, with the parameters after `txn`.
     TakesFirst = Callable[Concatenate[Any, A, ...], R]
+    TakesEach = Callable[[Any, *Ts], R]
+    TakesAny = Callable[..., R]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -50,7 +54,7 @@ class WriteOptions(TypedDict, total=False):
     """The options of `run_with_retry`. All but the first two are the client's."""
 
     policy: Policy
-    contention_key: Hashable | Set[Any]
+    contention_key: HotKey
     timeout_secs: Duration | None
     default_retry_delay: Duration | None
     transaction_tag: str | None

@@ -27,7 +27,7 @@ from .._api.run import run_with_retry
 from .._core import options
 from .._core.client import Rpc
 from .._core.client.classes import supported_version
-from .._core.client.own_rows import PREFIX, Outside
+from .._core.client.own_rows import Outside
 from .._core.client.sessions import on_its_own_session
 from .._core.deadlines import deadline, sender_for
 from .._core.hooks import after_commit
@@ -52,11 +52,8 @@ _SECONDS_IN_ALL = 50  # With the last check's grace added, the command ends with
 def add_to(commands: Any, databases: Databases) -> None:
     about = "check that a database has what this package needs, and behaves as it assumes"
     command = add_command(commands, databases, "check", about, _run, "check")
-    command.add_argument(
-        "--exercise",
-        action="store_true",
-        help="also try commits, with a few markers and keys that expire",
-    )
+    about = "also try commits, with a few markers and keys that expire"
+    command.add_argument("--exercise", action="store_true", help=about)
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -203,11 +200,9 @@ class Inspection:
         self, table: Table, additions: Iterable[Addition], faults: Iterable[str], fix: str
     ) -> str:
         """Fail if a table or an index lacks a part, or else if it is wrongly defined."""
-        missing = " and ".join([each.what for each in additions])
-        if missing:
+        if missing := " and ".join([each.what for each in additions]):
             raise Failed(f"{_NEEDED_BY[table]} cannot work without {missing}", self._apply)
-        wrong = " and ".join(faults)
-        if wrong:
+        if wrong := " and ".join(faults):
             raise Failed(f"{_NEEDED_BY[table]} cannot work, since {wrong}", fix)
         return f"in place for {_NEEDED_BY[table]}"
 
@@ -264,34 +259,25 @@ class Definitions:
     """How a database defines our tables and indexes. `tables.look` finds what is missing."""
 
     def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
-        def ask(columns: str, view: str) -> list[Any]:
-            ours = f"table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
-            return list(query(f"SELECT {columns} FROM information_schema.{view} WHERE {ours}"))
-
-        is_postgresql = bool(syntax.default_schema)
+        ask = functools.partial(tables.ask, query, syntax)
+        where, for_all = ("filter", '"all"') if syntax.default_schema else ("''", "`all`")
         self._columns = ask(
-            "table_name, column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
+            "column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
         )
-        where = "filter" if is_postgresql else "''"
-        self._indexes = ask(
-            f"table_name, index_name, is_unique, is_null_filtered, {where}", "indexes"
-        )
+        self._indexes = ask(f"index_name, is_unique, is_null_filtered, {where}", "indexes")
         self._keys = ask(
-            "table_name, index_name, ordinal_position, column_name, column_ordering",
-            "index_columns",
+            "index_name, ordinal_position, column_name, column_ordering", "index_columns"
         )
-        for_all = '"all"' if is_postgresql else "`all`"
-        streams = query(
-            f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
+        sql = f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
+        self.streams_for_all = sorted(
+            [name for name, is_for_all in query(sql) if is_for_all in _YES]
         )
-        self.streams_for_all = sorted([name for name, is_for_all in streams if is_for_all in _YES])
 
     def faults_of_table(self, table: Table) -> Iterator[str]:
         """Yield each way in which a table's columns or key would keep it from working."""
         ours = {column.name: column for column in table.columns}
-        for table_name, name, kind, is_nullable, lacks_a_default in sorted(self._columns):
-            if table_name != table.name:
-                continue
+        own = [row[1:] for row in self._columns if row[0] == table.name]
+        for name, kind, is_nullable, lacks_a_default in sorted(own):
             column = ours.get(name)
             if column is not None and not _is_wide_enough(kind, column):
                 yield f"its column {name} has the type {kind}"
@@ -311,7 +297,7 @@ class Definitions:
         yield from self._faults_of_key(table, index.name, index.key)
 
     def _faults_of_key(self, table: Table, index: str, wanted: tuple[str, ...]) -> Iterator[str]:
-        found = [row[2:] for row in self._keys if row[:2] == [table.name, index] and row[2]]
+        found = [row[2:] for row in self._keys if row[:2] == (table.name, index) and row[2]]
         found.sort(key=lambda row: int(row[0]))
         key = tuple([name for _, name, _ in found])
         if key != wanted:
@@ -398,7 +384,8 @@ def _times(database: Any) -> str:
         "settled": functools.partial(plain, policy=RetryPolicy(settle_commits=True)),
         "keyed": lambda: run_once(database, _new_key(), _read, **_KEYED),
     }
-    return ", ".join(f"{kind} {_median_ms(call):.1f} ms" for kind, call in calls.items())
+    times = {kind: timeit.repeat(calls[kind], number=1, repeat=_TIMED_CALLS) for kind in calls}
+    return ", ".join(f"{kind} {statistics.median(times[kind]) * 1000:.1f} ms" for kind in times)
 
 
 async def _resend_a_commit(outside: Outside) -> str:
@@ -460,7 +447,3 @@ def _read(txn: Any) -> None:
 
 def _new_key() -> str:
     return f"spanner-retry check {OVERRIDES.new_id()}"
-
-
-def _median_ms(call: Callable[[], None]) -> float:
-    return statistics.median(timeit.repeat(call, number=1, repeat=_TIMED_CALLS)) * 1000

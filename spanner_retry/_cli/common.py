@@ -15,6 +15,7 @@ _DATABASE = re.compile(
     r"(?://spanner\.googleapis\.com)?/?(projects/[^/\s]+/instances/[^/\s]+/databases/[^/\s]+)/?"
 )
 CHECK_THE_CONNECTION = "Check the name, your credentials and the connection, and run this again."
+_Run = Callable[[argparse.Namespace], None]
 _FORM = "projects/P/instances/I/databases/D"
 
 
@@ -57,40 +58,25 @@ def run_command(given: argparse.Namespace) -> None:
 
 
 def add_command(
-    commands: Any,
-    databases: Databases,
-    name: str,
-    about: str,
-    run: Callable[[argparse.Namespace], None],
-    purpose: str,
-    *,
-    needs_database: bool = True,
+    commands: Any, databases: Databases, name: str, about: str, run: _Run, purpose: str
 ) -> argparse.ArgumentParser:
     """Add a subcommand, with the arguments that name a database.
 
-    `purpose` completes the sentence "could not ... DATABASE".
+    `purpose` completes the sentence "could not ... DATABASE". Only `schema` can do without one.
     """
     command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
-    databases.add_arguments(command, required=needs_database)
+    databases.add_arguments(command, required=name != "schema")
+    about = "the role to act as, under fine-grained access control"
     command.add_argument(
-        "--database-role",
-        action=OnlyOnce,
-        type=str.strip,
-        metavar="ROLE",
-        help="the role to act as, under fine-grained access control",
+        "--database-role", action=OnlyOnce, type=str.strip, metavar="ROLE", help=about
     )
     command.set_defaults(run=run, purpose=purpose, usage_error=command.error, databases=databases)
     return command
 
 
 def add_names(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--name",
-        dest="names",
-        action="append",
-        type=str.strip,
-        help="only the messages with this durable name; may be repeated",
-    )
+    about = "only the messages with this durable name; may be repeated"
+    command.add_argument("--name", dest="names", action="append", type=str.strip, help=about)
 
 
 def stay_local_on_the_emulator() -> None:

@@ -16,16 +16,10 @@ _SCHEMA_TIMEOUT = 1800
 def add_to(commands: Any, databases: Databases) -> None:
     about = "print, or apply, the tables for settled commits, idempotency keys and durable hooks"
     purpose = "create the tables in"
-    command = add_command(commands, databases, "schema", about, _run, purpose, needs_database=False)
-    command.add_argument(
-        "--dialect",
-        type=lambda text: text.strip().lower(),
-        choices=list(DIALECTS),
-        help="googlesql by default; --apply uses the database's own",
-    )
-    command.add_argument(
-        "--apply", action="store_true", help="add whatever --database lacks of them"
-    )
+    command = add_command(commands, databases, "schema", about, _run, purpose)
+    add, about = command.add_argument, "googlesql by default; --apply uses the database's own"
+    add("--dialect", type=lambda text: text.strip().lower(), choices=list(DIALECTS), help=about)
+    add("--apply", action="store_true", help="add whatever --database lacks of them")
 
 
 def _run(given: argparse.Namespace) -> None:

@@ -33,6 +33,7 @@ from .state.attempt import Attempt, Stage, cannot_write
 from .state.outcome import cause_of_rollback
 
 P = ParamSpec("P")
+Hook = partial[Any]  # A function with its arguments.
 
 
 def after_commit(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -356,7 +357,7 @@ def _chain(error: BaseException, earlier: BaseException | None) -> None:
 
 
 # A queue takes the context, the hook as the user gave it, and the hook unwrapped to a direct call.
-Queue = Callable[[AttemptContext, partial[Any], partial[Any]], None]
+Queue = Callable[[AttemptContext, Hook, Hook], None]
 
 # This maps each durable function to the queue that stores its calls.
 stored_functions: WeakKeyDictionary[Callable[..., Any], Queue] = WeakKeyDictionary()
@@ -369,7 +370,7 @@ def may_store_hooks() -> bool:
     return bool(stored_functions)
 
 
-def stored_hook(hook: Any) -> tuple[Queue, partial[Any]] | None:
+def stored_hook(hook: Any) -> tuple[Queue, Hook] | None:
     """Unwrap `hook` to a call of a durable function, and return its queue and that call.
 
     A plain hook gives `None`.

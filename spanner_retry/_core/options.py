@@ -39,19 +39,16 @@ def parse(options: Mapping[str, Any]) -> Options:
         return _defaults
     given = options.get("policy")
     policy = _defaults.policy if given is None else checks.instance("policy", given, RetryPolicy)
-    timeout = options.get("timeout_secs")
-    if timeout is not None:
-        deadline = checks.seconds("timeout_secs", timeout, allow_zero=True)
-        if deadline:
-            policy = dataclasses.replace(policy, deadline=deadline)
-        else:
-            policy = dataclasses.replace(policy, max_attempts=1)
+    timeout = checks.seconds_or("timeout_secs", options.get("timeout_secs"), None)
+    if timeout == 0:
+        policy = dataclasses.replace(policy, max_attempts=1)
+    elif timeout is not None:
+        policy = dataclasses.replace(policy, deadline=timeout)
     if (tag := options.get("transaction_tag")) is not None:
         checks.instance("transaction_tag", tag, str)
-    delay = options.get("default_retry_delay")
     return Options(
         policy,
-        0.0 if delay is None else checks.seconds("default_retry_delay", delay, allow_zero=True),
+        checks.seconds_or("default_retry_delay", options.get("default_retry_delay"), 0.0),
         contention_keys(options.get("contention_key")),
         {name: options[name] for name in client.OPTIONS & options.keys()},
         {name: value for name, value in options.items() if name not in _OURS},
@@ -61,11 +58,9 @@ def parse(options: Mapping[str, Any]) -> Options:
 def parse_for_a_read(options: Mapping[str, Any]) -> Options:
     """Check the options of a read-only call."""
     given = {name: value for name, value in options.items() if value is not None}
-    bounds = given.keys() & SINGLE_READ_BOUNDS
-    if bounds:
+    if bounds := given.keys() & SINGLE_READ_BOUNDS:
         raise TransactionUsageError(f"{advice_on(min(bounds))} Nothing was sent.")
-    unfit = given.keys() - READ_OPTIONS
-    if unfit:
+    if unfit := given.keys() - READ_OPTIONS:
         raise TransactionUsageError(
             f"A read-only call takes no `{min(unfit)}`, and nothing was sent. Leave it out. Its "
             "options are policy, which has the deadline, exact_staleness and read_timestamp."

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Engine, NullPool, Pool, event, inspect, orm
 from sqlalchemy.exc import StatementError, UnboundExecutionError
-from sqlalchemy.orm import InstanceState, Session, scoped_session, sessionmaker
+from sqlalchemy.orm import InstanceState, Session, scoped_session
 from sqlalchemy.orm.attributes import get_history
 
 from .._core.client.dbapi import AttemptConnection, batch_failed, has_written
@@ -82,9 +82,8 @@ class _SqlAlchemyBinding(Binding):
 
     def __init__(self, model: Any, engine: Engine, maker: Any, source: Any) -> None:
         super().__init__(model)
-        self._engine = engine
+        self._engine, self._source = engine, source
         self._maker = self.session_key = maker
-        self._source = source
 
     def check(self) -> None:
         """Refuse a `scoped_session` whose current session has unsaved changes."""
@@ -103,7 +102,9 @@ class _SqlAlchemyBinding(Binding):
         session_keys[context] = self._maker
         try:
             if found is None:
-                found = context.participants.add(self._new_transaction(context), self._maker)
+                kind = _CoreTransaction if self._maker is self._engine else _SessionTransaction
+                found = kind(self._connect(context), self._maker, context)
+                found = context.participants.add(found, self._maker)
                 found.open(self._engine)
             if context.function and context.function.is_read_only:
                 run = functools.partial(found.without_writing, run)
@@ -112,11 +113,6 @@ class _SqlAlchemyBinding(Binding):
             if error.orig is not None:  # SQLAlchemy may have wrapped an interruption.
                 raise_if_interruption(error.orig)
             raise
-
-    def _new_transaction(self, context: AttemptContext) -> _CoreTransaction:
-        if self._maker is self._engine:
-            return _CoreTransaction(self._connect(context))
-        return _SessionTransaction(self._connect(context), self._maker, context)
 
 
 class _Connection(Connection):
@@ -151,8 +147,8 @@ class _CoreTransaction(UnitOfWork):
 
     handle: Any = None
 
-    def __init__(self, driver: AttemptConnection) -> None:
-        self._driver = driver
+    def __init__(self, driver: AttemptConnection, maker: Any, context: AttemptContext) -> None:
+        self._driver, self._maker, self._context = driver, maker, context
         self._connection: Connection | None = None
         self._transaction: Any = None
 
@@ -224,12 +220,8 @@ class _SessionTransaction(_CoreTransaction):
     The session is flushed when the callback returns.
     """
 
-    def __init__(
-        self, driver: AttemptConnection, maker: sessionmaker[Any], context: AttemptContext
-    ) -> None:
-        super().__init__(driver)
-        self._maker = maker
-        self._context = context
+    def __init__(self, driver: AttemptConnection, maker: Any, context: AttemptContext) -> None:
+        super().__init__(driver, maker, context)
         self._others = context.participant(OtherSessions)
         self._added = context.participant(AddedObjects)
         self._scoped: scoped_session[Any] | None = None
@@ -273,8 +265,7 @@ class _SessionTransaction(_CoreTransaction):
 
     def _make_handle(self, connection: Connection) -> Any:
         session = self._maker()
-        options = getattr(session, "execution_options", None)
-        if options:
+        if options := getattr(session, "execution_options", None):
             connection.execution_options(**options)
         session.get_bind = functools.partial(self._get_bind, session.get_bind, connection)
         vars(session)["runs_in_an_attempt"] = True
@@ -365,8 +356,7 @@ def load_expired_attributes(session: Session, roots: Iterable[object]) -> None:
     expired = [each for each in session if inspect(each).expired_attributes]
     for each in within_reach(roots, expired, stop_at=(InstanceState, Session, Connection, Engine)):
         state: Any = inspect(each)
-        columns = state.expired_attributes & set(state.mapper.column_attrs.keys())
-        if columns:
+        if columns := state.expired_attributes & set(state.mapper.column_attrs.keys()):
             session.refresh(each, columns)
 
 
@@ -443,7 +433,7 @@ class OtherSessions(Participant):
             scoped.registry.set(ours)
             yield
         finally:
-            _set_session(scoped, before)
+            swap_session(scoped, before)
 
     async def callback_returned(self, result: object, attempt: Attempt) -> None:
         for session, was_clean in list(self._was_clean.items()):
@@ -457,14 +447,17 @@ class OtherSessions(Participant):
         # An interruption may have kept `displacing` from giving a session back.
         for scoped, ours, before in reversed(self._displaced):
             if scoped.registry.has() and scoped.registry() is ours:
-                _set_session(scoped, before)
+                swap_session(scoped, before)
 
 
-def _set_session(scoped: scoped_session[Any], session: Session | None) -> None:
+def swap_session(scoped: scoped_session[Any], session: Session | None) -> Session | None:
+    """Put a session, or none, in a scope's registry, and return the one that was there."""
+    before = scoped.registry() if scoped.registry.has() else None
     if session is None:
         scoped.registry.clear()
     else:
         scoped.registry.set(session)
+    return before
 
 
 def _check_and_close(session: Session, attempt: Attempt) -> None:

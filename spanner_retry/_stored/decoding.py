@@ -37,9 +37,7 @@ def _candidates(classes: dict[str, list[Member]], stored: dict[str, Any]) -> lis
         else:
             left.append(members)
     short = name.rpartition(":")[2]
-    if short in [
-        other.rpartition(":")[2] for other in others
-    ]:  # A class of the same name moved too.
+    if short in [other.rpartition(":")[2] for other in others]:  # A namesake has moved too.
         return left
     return [each for each in left if short_class_name(each[0].unparametrized) == short] or left
 

@@ -215,9 +215,8 @@ class Encoder:
             found = {}
             for name, each in named.items():
                 self._count(len(name) + 4)
-                found[name] = self._part(
-                    each, expected.field(members, name, is_extra=is_extra), name
-                )
+                allowed = expected.field(members, name, is_extra=is_extra)
+                found[name] = self._part(each, allowed, name)
             self._objects_entered -= 1
             return found
 
@@ -232,12 +231,9 @@ class Encoder:
                     raise
                 # A `cached_property`, such as a client, is made again when it is next used.
                 self._size, self._objects_entered, self.location.keys = before
-        if attributes:
-            stored["$attributes"] = attributes
-        if parts.extra:
-            stored["$extra"] = encoded(parts.extra, is_extra=True)
-        if parts.unset:
-            stored["$unset"] = parts.unset
+        extra = encoded(parts.extra, is_extra=True)
+        optional = {"$attributes": attributes, "$extra": extra, "$unset": parts.unset}
+        stored |= {tag: part for tag, part in optional.items() if part}
         if parts.value is not MISSING:
             stored["$value"] = self._built_in(parts.value, expected)
         return stored
@@ -264,9 +260,8 @@ class Encoder:
             named = [each.kind for each in expected.members if each.kind is not object]
             is_named = [each for each in named if each in base.__mro__ or _is_abstract(each, base)]
             is_annotated = [each for each in self._annotation.members if each.kind is not object]
-            if is_named or (
-                is_annotated and is_defined_by_a_library(kind) and kind is not defaultdict
-            ):
+            is_a_librarys = is_defined_by_a_library(kind) and kind is not defaultdict
+            if is_named or (is_annotated and is_a_librarys):
                 if base is datetime:
                     return self._scalar(value, scalars.BY_TAG["$datetime"])
                 plain = objects.BUILT_IN_BASES[base](value)

@@ -4,6 +4,7 @@ Each feature has its own `Table`s, and `schema.py` lists them all. From those de
 statements in each dialect, both to create the tables and to add whatever a database lacks.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -12,6 +13,7 @@ from .._core.client.own_rows import PREFIX
 
 Dialect = Literal["googlesql", "postgresql"]
 
+Query = Callable[[str], Iterable[Any]]  # Runs SQL, and returns its rows.
 _TIMEOUT = 30
 
 
@@ -60,6 +62,7 @@ class Syntax(NamedTuple):
     """How one dialect spells the parts of our DDL."""
 
     types: dict[str, str]
+    commit_timestamp: str
     limited_text: str
     commit_timestamp_option: str
     key_in_column: bool  # Whether PRIMARY KEY follows the column, or else the table.
@@ -67,17 +70,13 @@ class Syntax(NamedTuple):
     stored: str
     add_stored: str
     default_schema: str
-    commit_timestamps: str  # The view and condition that find commit timestamp columns.
+    commit_timestamps: tuple[str, str]  # The view and the condition that find such columns.
 
 
 DIALECTS = {
     "googlesql": Syntax(
-        types={
-            "text": "STRING(MAX)",
-            "integer": "INT64",
-            "timestamp": "TIMESTAMP",
-            "commit timestamp": "TIMESTAMP",
-        },
+        types={"text": "STRING(MAX)", "integer": "INT64", "timestamp": "TIMESTAMP"},
+        commit_timestamp="TIMESTAMP",
         limited_text="STRING({})",
         commit_timestamp_option=" OPTIONS (allow_commit_timestamp = true)",
         key_in_column=False,
@@ -85,15 +84,11 @@ DIALECTS = {
         stored="STORING",
         add_stored="ADD STORED COLUMN",
         default_schema="",
-        commit_timestamps="column_options WHERE option_name = 'allow_commit_timestamp'",
+        commit_timestamps=("column_options", "option_name = 'allow_commit_timestamp'"),
     ),
     "postgresql": Syntax(
-        types={
-            "text": "text",
-            "integer": "bigint",
-            "timestamp": "timestamptz",
-            "commit timestamp": "spanner.commit_timestamp",
-        },
+        types={"text": "text", "integer": "bigint", "timestamp": "timestamptz"},
+        commit_timestamp="spanner.commit_timestamp",
         limited_text="varchar({})",
         commit_timestamp_option="",
         key_in_column=True,
@@ -101,7 +96,7 @@ DIALECTS = {
         stored="INCLUDE",
         add_stored="ADD INCLUDE COLUMN",
         default_schema="public",
-        commit_timestamps="columns WHERE spanner_type = 'spanner.commit_timestamp'",
+        commit_timestamps=("columns", "spanner_type = 'spanner.commit_timestamp'"),
     ),
 }
 
@@ -137,22 +132,23 @@ def additions_for(database: Any, tables: Iterable[Table], syntax: Syntax) -> lis
     return _additions(tables, found, syntax)
 
 
-def look(query: Callable[[str], Iterable[Any]], syntax: Syntax) -> Found:
+def look(query: Query, syntax: Syntax) -> Found:
     """Read from the information schema which of our tables, columns and indexes exist."""
 
-    def ask(columns: str, source: str) -> set[Any]:
-        sql = (
-            f"SELECT {columns} FROM information_schema.{source} "
-            f"AND table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
-        )
-        return set(map(tuple, query(sql)))
-
+    find = functools.partial(ask, query, syntax)
     return Found(
-        dict(ask("table_name, row_deletion_policy_expression", "tables WHERE TRUE")),
-        ask("table_name, column_name", "columns WHERE TRUE"),
-        ask("table_name, column_name", syntax.commit_timestamps),
-        ask("index_name, column_name", "index_columns WHERE TRUE"),
+        dict(find("row_deletion_policy_expression", "tables")),
+        find("column_name", "columns"),
+        find("column_name", *syntax.commit_timestamps),
+        {row[1:] for row in find("index_name, column_name", "index_columns")},
     )
+
+
+def ask(query: Query, syntax: Syntax, columns: str, view: str, where: str = "TRUE") -> set[Any]:
+    """Read a view of the information schema for our tables. Each row starts with the table."""
+    ours = f"table_schema = '{syntax.default_schema}' AND table_name LIKE '{PREFIX}%'"
+    sql = f"SELECT table_name, {columns} FROM information_schema.{view} WHERE {where} AND {ours}"
+    return set(map(tuple, query(sql)))
 
 
 def _additions(tables: Iterable[Table], found: Found, syntax: Syntax) -> list[Addition]:
@@ -191,7 +187,7 @@ def additions_to_table(table: Table, found: Found, syntax: Syntax) -> Iterator[A
             yield Addition(f"the column {name}", f"{alter} ADD COLUMN {definition}")
         elif column.type == "commit timestamp" and pair not in found.commit_timestamps:
             change = syntax.commit_timestamp_option
-            change = f"SET{change}" if change else f"TYPE {syntax.types[column.type]}"
+            change = f"SET{change}" if change else f"TYPE {syntax.commit_timestamp}"
             statement = f"{alter} ALTER COLUMN {column.name} {change}"
             yield Addition(f"commit timestamps to the column {name}", statement)
 
@@ -216,6 +212,7 @@ def _create_index(table: Table, index: Index, syntax: Syntax) -> str:
 
 
 def _definition(column: Column, syntax: Syntax) -> str:
-    kind = syntax.limited_text.format(column.length) if column.length else syntax.types[column.type]
+    kind = syntax.types.get(column.type, syntax.commit_timestamp)
+    kind = syntax.limited_text.format(column.length) if column.length else kind
     option = syntax.commit_timestamp_option if column.type == "commit timestamp" else ""
     return f"{column.name} {kind}{'' if column.is_nullable else ' NOT NULL'}{option}"

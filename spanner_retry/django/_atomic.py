@@ -20,6 +20,7 @@ from .._core.runtime import callables, checks
 from .._core.runtime.drivers import THREADED
 from .._core.runtime.objects import DROPPED_PARAMETER
 from .._core.runtime.patches import wrap_once
+from .._core.runtime.wrappers import Function, around, in_place_of
 from ..errors import TransactionUsageError
 
 # This attribute lists the aliases on which a view has our `@atomic`. Django's decorators and
@@ -165,8 +166,7 @@ class AtomicRequestsMiddleware:
         if not aliases or connections[aliases[0]].vendor != "spanner":
             raise MiddlewareNotUsed("No Spanner database has ATOMIC_REQUESTS")
         _exempt_packages()
-        self._alias = aliases[0]
-        self._get_response = get_response
+        self._alias, self._get_response = aliases[0], get_response
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
@@ -189,35 +189,27 @@ class AtomicRequestsMiddleware:
             _alias.reset(token)
 
 
-def with_our_atomic(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def with_our_atomic(make_view_atomic: Function, handler: Any, view: View) -> Any:
     """Wrap `make_view_atomic`, to record the handler and to put a covered view under `atomic`."""
-
-    @functools.wraps(make_view_atomic)
-    def wrapper(handler: Any, view: View) -> Any:
-        current_handler.set(handler)
-        alias = _alias.get()
-        is_exempt = alias in getattr(view, "_non_atomic_requests", ())
-        if alias is not None and not is_exempt and not iscoroutinefunction(view):
-            wrap = _under_atomic if type(view) is FunctionType else _under_atomic.__wrapped__
-            view = wrap(view, alias)
-        return make_view_atomic(handler, view)
-
-    return wrapper
+    current_handler.set(handler)
+    alias = _alias.get()
+    is_exempt = alias in getattr(view, "_non_atomic_requests", ())
+    if alias is not None and not is_exempt and not iscoroutinefunction(view):
+        wrap = _under_atomic if type(view) is FunctionType else _under_atomic.__wrapped__
+        view = wrap(view, alias)
+    return make_view_atomic(handler, view)
 
 
 @functools.lru_cache(maxsize=1024)  # Django asks on every request. Only a function is a safe key.
 def _under_atomic(view: View, alias: str) -> View:
     """Wrap a view in our `atomic`, unless the method for the request has one of its own."""
 
-    @functools.wraps(view)
-    def callback(*args: Any, **kwargs: Any) -> Any:
-        return view(*args, **kwargs)
-
-    view_class = _class_of(view)
-    if view_class is not None:
+    callback = in_place_of(view, view)
+    if (view_class := _class_of(view)) is not None:
         # Telemetry shows this name, and Django names every class-based view `view`.
         callback.__qualname__ = view_class.__name__
-    wrapped_in = functools.cache(lambda around: around(alias)(callback))
+    wrapped_in = functools.cache(lambda decorator: decorator(alias)(callback))
 
     @functools.wraps(view)
     def run(request: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,8 +217,8 @@ def _under_atomic(view: View, alias: str) -> View:
         if any([alias in getattr(f, _ALIASES, ()) for f in (inner, _handler_of(inner, request))]):
             return view(request, *args, **kwargs)
         module = getattr(_class_of(inner) or inner, "__module__", "")
-        around = transaction.atomic if f"{module}.".startswith(_exempt_packages()) else atomic
-        return wrapped_in(around)(request, *args, **kwargs)
+        decorator = transaction.atomic if f"{module}.".startswith(_exempt_packages()) else atomic
+        return wrapped_in(decorator)(request, *args, **kwargs)
 
     vars(run)["_non_atomic_requests"] = {alias}
     return run

@@ -37,8 +37,9 @@ from .._core.overrides import OVERRIDES, Fake
 from .._core.participant import AttemptParticipant, Participant, Run
 from .._core.runtime.callables import name_of
 from .._core.runtime.fork import clear_after_fork
-from .._core.runtime.interruptions import ignoring, raise_if_interruption
+from .._core.runtime.interruptions import ignoring
 from .._core.runtime.patches import wrap_once
+from .._core.runtime.wrappers import around
 from .._core.state.attempt import Attempt
 from .._core.state.commit_state import CommitState
 from .._core.state.outcome import Ending, cause_of_rollback, outcome_of
@@ -131,9 +132,7 @@ class AtomicBlock(AttemptParticipant):
 
     def __init__(self, wrapper: Any, driver: AttemptConnection, context: AttemptContext) -> None:
         self.is_open = False  # Whether the `Atomic` has been entered, and not yet exited.
-        self._wrapper = wrapper
-        self._driver = driver
-        self._context = context
+        self._wrapper, self._driver, self._context = wrapper, driver, context
         self._saved = context.participant(SavedInstances)
         self._atomic = transaction.atomic(wrapper.alias)
         self._on_commit = OnCommit(context.attempt)
@@ -297,24 +296,18 @@ def _do_nothing(*_: object, **__: object) -> None:
 
 def _note_save(instance: Any, using: str, **_: object) -> None:
     """Note an instance that is about to be saved, if its connection is in an attempt."""
-    note = vars(connections[using]).get("note_save")
-    if note is not None:
+    if (note := vars(connections[using]).get("note_save")) is not None:
         note(instance)
 
 
-def _noting_saves(save_in_bulk: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def _noting_saves(save: Any, queryset: Any, /, objs: Any, *args: Any, **kwargs: Any) -> Any:
     """Wrap `bulk_create` or `bulk_update` to note its objects, since it sends no signal."""
-
-    @functools.wraps(save_in_bulk)
-    def wrapper(queryset: Any, /, objs: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        if current.get() is not None:
-            using = queryset._db or router.db_for_write(queryset.model)
-            objs = list(objs)
-            for instance in objs:
-                _note_save(instance, using)
-        return save_in_bulk(queryset, objs, *args, **kwargs)
-
-    return wrapper
+    if current.get() is not None:
+        objs, using = list(objs), queryset._db or router.db_for_write(queryset.model)
+        for instance in objs:
+            _note_save(instance, using)
+    return save(queryset, objs, *args, **kwargs)
 
 
 wrap_once(QuerySet, "bulk_create", _noting_saves)
@@ -362,12 +355,10 @@ def _robust(fn: Callable[[], object]) -> Callable[[], object]:
 
     @functools.wraps(fn, updated=())
     def run() -> object:
-        try:
+        log = functools.partial(_djangos_logger.exception, "Error calling %s in on_commit() (%s).")
+        with ignoring(Exception, then=functools.partial(log, name_of(fn))):
             return fn()
-        except Exception as error:
-            raise_if_interruption(error)
-            _djangos_logger.exception("Error calling %s in on_commit() (%s).", name_of(fn), error)
-            return None
+        return None
 
     return run
 
@@ -422,8 +413,7 @@ class SavedInstances(Participant):
     def watch_for_reloads(self, is_watching: bool) -> None:
         """Start or stop noticing which restored instances get a `refresh_from_db()`."""
         for snapshot in self._restored.values():
-            instance = snapshot.instance()
-            if instance is not None:
+            if (instance := snapshot.instance()) is not None:
                 kind = _NotReloaded if is_watching else ModelState
                 object.__setattr__(instance._state, "__class__", kind)
 
@@ -439,8 +429,7 @@ class _InstanceState:
         self._state = instance._state.adding, instance._state.db
 
     def restore(self) -> None:
-        instance = self.instance()
-        if instance is not None:
+        if (instance := self.instance()) is not None:
             vars(instance).update({name: _copy(value) for name, value in self._values.items()})
             instance._state.adding, instance._state.db = self._state
 

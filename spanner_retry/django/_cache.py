@@ -15,7 +15,9 @@ from typing import Any
 
 from .._core.guard.watch import QUEUE_IT, Effect, Unwatched, Watch, check, lifted, watched
 from .._core.runtime.callables import cached_by_class, printable
+from .._core.runtime.drivers import ASYNCIO, THREADED
 from .._core.runtime.patches import wrap_once
+from .._core.runtime.wrappers import around, in_place_of
 from .._core.state.attempt import Attempt, Stage
 from .._core.state.commit_state import CommitState
 
@@ -55,13 +57,10 @@ def guard_every_backend() -> None:
         kinds += kind.__subclasses__()
 
 
-def _guarding_its_class(initialize: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(initialize)
-    def wrapper(cache: Any, /, *args: Any, **kwargs: Any) -> None:
-        _guard(type(cache))
-        initialize(cache, *args, **kwargs)
-
-    return wrapper
+@around
+def _guarding_its_class(initialize: Any, cache: Any, /, *args: Any, **kwargs: Any) -> None:
+    _guard(type(cache))
+    initialize(cache, *args, **kwargs)
 
 
 @cached_by_class
@@ -79,27 +78,22 @@ def _guard(kind: type) -> None:
 def _guarded(method: Callable[..., Any], *, operation: str, backend: str) -> Callable[..., Any]:
     """Wrap one method of a cache, sync or async."""
 
+    driver = ASYNCIO if inspect.iscoroutinefunction(method) else THREADED
+
     def call(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = watched.get() or lifted.get()
         if watch is None or not watch.is_on():
             return method(cache, *args, **kwargs)
         request = _Request(watch, cache, operation, args, kwargs)
+        return driver.run_or_return_awaitable(answer(request, cache, kwargs))
+
+    async def answer(request: _Request, cache: Any, kwargs: dict[str, Any]) -> Any:
         if request.must_wait(backend):
             return request.hold_back()
         with Unwatched():
-            return request.corrected(method(cache, *request.args, **kwargs))
+            return request.corrected(await driver.call(method, cache, *request.args, **kwargs))
 
-    async def call_async(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watch = watched.get() or lifted.get()
-        if watch is None or not watch.is_on():
-            return await method(cache, *args, **kwargs)
-        request = _Request(watch, cache, operation, args, kwargs)
-        if request.must_wait(backend):
-            return request.hold_back()
-        with Unwatched():
-            return request.corrected(await method(cache, *request.args, **kwargs))
-
-    return functools.wraps(method)(call_async if inspect.iscoroutinefunction(method) else call)
+    return in_place_of(method, call)
 
 
 class _Change:
@@ -181,9 +175,7 @@ class _Request:
 
     def hold_back(self) -> object:
         """Note the write for the end of the call, and return the answer for its caller."""
-        options = {
-            name: self._named[name] for name in ("timeout", "version") if name in self._named
-        }
+        options = {name: self._named[name] for name in self._named.keys() & {"timeout", "version"}}
         for slot, key in self._keys.items():
             change = self._held.setdefault(slot, _Change(self._watch.attempt))
             change.keep = change.pickled = None
@@ -200,8 +192,7 @@ class _Request:
     def corrected(self, answer: Any) -> Any:
         """Return what a read would have found, had the attempt's writes not been held back."""
         for slot, key in self._keys.items():
-            change = self._held.get(slot)
-            if change is None:
+            if (change := self._held.get(slot)) is None:
                 continue
             found = {} if change.pickled is None else {key: pickle.loads(change.pickled)}
             if self._operation == "get_many":

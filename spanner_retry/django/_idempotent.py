@@ -20,9 +20,10 @@ from .._api.typed import EndpointOptions
 from .._core.runtime import checks
 from .._core.runtime.callables import class_names, package_of
 from .._core.runtime.drivers import run_to_end
-from .._core.runtime.interruptions import raise_if_interruption
+from .._core.runtime.interruptions import ignoring
 from .._core.runtime.objects import layers_of
 from .._core.runtime.patches import wrap_once
+from .._core.runtime.wrappers import around
 from ..errors import TransactionUsageError
 from ..idempotency import _http as http
 from ..idempotency import _http_requests as http_requests
@@ -96,9 +97,8 @@ def idempotent(
             if request.method in _SAFE_METHODS or (header is None and not required):
                 return without_a_key(*args, **kwargs)
             exchange = _Exchange(request, alias, transaction, args, kwargs)
-            return exchange.finished(
-                run_to_end(exchange.respond(header, scope(request), retention))
-            )
+            response = run_to_end(exchange.respond(header, scope(request), retention))
+            return exchange.finished(response)
 
         return cast(F, atomic.marked(respond))
 
@@ -133,20 +133,16 @@ def _request_among(args: tuple[Any, ...]) -> Any:
     raise TransactionUsageError("@idempotent is for a view, whose first argument is the request.")
 
 
-def _storing_a_decline(process_exception: Callable[..., Any]) -> Callable[..., Any]:
+@around
+def _storing_a_decline(process_exception: Any, handler: Any, error: Exception, request: Any) -> Any:
     """Wrap Django's handling of a view's error, to store the response under the request's key."""
-
-    @functools.wraps(process_exception)
-    def wrapper(handler: Any, error: Exception, request: Any) -> Any:
-        exchange = vars(request).pop(_PENDING, None)
-        response = process_exception(handler, error, request)
-        if exchange is not None and response is None and means_a_4xx(error):
-            response = response_for_exception(request, error)
-        if exchange is None or response is None:
-            return response
-        return exchange.finished(run_to_end(exchange.declined(exchange.rendered(response))))
-
-    return wrapper
+    exchange = vars(request).pop(_PENDING, None)
+    response = process_exception(handler, error, request)
+    if exchange is not None and response is None and means_a_4xx(error):
+        response = response_for_exception(request, error)
+    if exchange is None or response is None:
+        return response
+    return exchange.finished(run_to_end(exchange.declined(exchange.rendered(response))))
 
 
 class _Exchange(http.Exchange):
@@ -244,11 +240,8 @@ class _Exchange(http.Exchange):
     def _handled_by_drf(self, error: BaseException) -> Any:
         """Return the response that the view's handler makes of an error, or what it raises."""
         if not self._handled:
-            try:
+            with ignoring(Exception, then=self._handled.append):
                 self._handled.append(self._drf_view.handle_exception(error))
-            except Exception as raised:
-                raise_if_interruption(raised)
-                self._handled.append(raised)
         return self._handled[0]
 
 

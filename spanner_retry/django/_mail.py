@@ -9,54 +9,43 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._core.guard.watch import watched
+from .._core.guard.watch import Watch, watched
 from .._core.runtime.callables import class_names
+from .._core.runtime.wrappers import around
 from .._core.state.attempt import Attempt, Stage
 from .._core.state.commit_state import CommitState
-from .._core.telemetry.report import Telemetry
 
-_DECLINES = (
-    "Http404",
-    "PermissionDenied",
-    "BadRequest",
-    "SuspiciousOperation",
-    "MultiPartParserError",
-)
+_DECLINES = {"django.Http404", "django.PermissionDenied", "django.BadRequest"}
+_DECLINES |= {"django.SuspiciousOperation", "django.MultiPartParserError"}
 # These backends store the mail in the user's database, where it already shares the commit.
 _QUEUES = ("mailer.", "post_office.", "django_yubin.")
 
 
-def after_the_commit(send: Callable[..., int]) -> Callable[..., int]:
+@around
+def after_the_commit(send: Callable[..., int], message: Any, /, *args: Any, **kwargs: Any) -> int:
     """Wrap `EmailMessage.send`, so that in a callback it queues a copy as a hook."""
-
-    @functools.wraps(send)
-    def send_or_queue(message: Any, /, *args: Any, **kwargs: Any) -> int:
-        watch = watched.get()
-        if watch is None or watch.attempt.stage is not Stage.CALLBACK or watch.attempt.is_read_only:
-            return send(message, *args, **kwargs)
-        # A log handler's mail about an error must go out even if nothing commits.
-        if watch.stack().is_plumbing() or _backend_of(message).startswith(_QUEUES):
-            return send(message, *args, **kwargs)
-        if not message.recipients():
-            return 0
-        message.message()  # Raises for a bad header now, where a view expects it.
-        hook = functools.partial(send, _as_it_is_now(message), *args, **kwargs)
-        watch.attempt.queue_hook(hook)
-        ending = functools.partial(_send_or_report, hook, watch.attempt, watch.telemetry)
-        watch.let_through.held_back[hook] = ending
-        return 1
-
-    return send_or_queue
+    watch = watched.get()
+    if watch is None or watch.attempt.stage is not Stage.CALLBACK or watch.attempt.is_read_only:
+        return send(message, *args, **kwargs)
+    # A log handler's mail about an error must go out even if nothing commits.
+    if watch.stack().is_plumbing() or _backend_of(message).startswith(_QUEUES):
+        return send(message, *args, **kwargs)
+    if not message.recipients():
+        return 0
+    message.message()  # Raises for a bad header now, where a view expects it.
+    hook = functools.partial(send, _as_it_is_now(message), *args, **kwargs)
+    watch.attempt.queue_hook(hook)
+    watch.let_through.held_back[hook] = functools.partial(_send_or_report, hook, watch)
+    return 1
 
 
-def _send_or_report(send: Callable[[], int], attempt: Attempt, telemetry: Telemetry) -> None:
+def _send_or_report(send: Callable[[], int], watch: Watch) -> None:
     """Send the mail of a call that ended in a 4xx, or else log the mail if nothing committed."""
-    if attempt.was_declined and _ended_in_a_4xx(attempt):
+    if watch.attempt.was_declined and _ended_in_a_4xx(watch.attempt):
         send()
-    elif attempt.commit_state is not CommitState.COMMITTED:
-        telemetry.warn(
-            "an email was dropped, since transaction %(transaction)s may not have committed"
-        )
+    elif watch.attempt.commit_state is not CommitState.COMMITTED:
+        message = "an email was dropped, since transaction %(transaction)s may not have committed"
+        watch.telemetry.warn(message)
 
 
 def _ended_in_a_4xx(attempt: Attempt) -> bool:
@@ -72,7 +61,7 @@ def _ended_in_a_4xx(attempt: Attempt) -> bool:
 
 def means_a_4xx(error: object) -> bool:
     """Tell whether a value is one of the exceptions that Django answers with a 4xx."""
-    return any([f"django.{name}" in class_names(type(error)) for name in _DECLINES])
+    return not _DECLINES.isdisjoint(class_names(type(error)))
 
 
 def _backend_of(message: Any) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.db import models
 
+from .._stored.tables import Table
 from ..idempotency._keys import KEYS
 from ..idempotency._settling import COMMITS
 from ..outbox._rows import FLOORS, LINES, OUTBOX, PLACES
@@ -17,7 +18,6 @@ class _NoRows(models.Manager):  # type: ignore[misc]
 
 
 class _Table(models.Model):  # type: ignore[misc]
-    id = models.CharField(primary_key=True, max_length=64)
     objects = _NoRows()
 
     class Meta:
@@ -27,35 +27,17 @@ class _Table(models.Model):  # type: ignore[misc]
         required_db_vendor = "spanner"
 
 
-class Commit(_Table):
-    class Meta(_Table.Meta):
-        db_table = COMMITS.name
+def _model(name: str, table: Table) -> type:
+    """Make the model of a table, whose one field is the table's key."""
+    column = None if table.columns[0].name == "id" else table.columns[0].name
+    key = models.CharField(primary_key=True, max_length=64, db_column=column)
+    meta = type("Meta", (_Table.Meta,), {"db_table": table.name})
+    return type(name, (_Table,), {"__module__": __name__, "id": key, "Meta": meta})
 
 
-class Key(_Table):
-    id = models.CharField(primary_key=True, max_length=64, db_column="key_hash")
-
-    class Meta(_Table.Meta):
-        db_table = KEYS.name
-
-
-class Message(_Table):
-    class Meta(_Table.Meta):
-        db_table = OUTBOX.name
-
-
-class Floor(_Table):
-    class Meta(_Table.Meta):
-        db_table = FLOORS.name
-
-
-class Place(_Table):
-    class Meta(_Table.Meta):
-        db_table = PLACES.name
-
-
-class Line(_Table):
-    id = models.CharField(primary_key=True, max_length=64, db_column="key_hash")
-
-    class Meta(_Table.Meta):
-        db_table = LINES.name
+Commit = _model("Commit", COMMITS)
+Key = _model("Key", KEYS)
+Message = _model("Message", OUTBOX)
+Floor = _model("Floor", FLOORS)
+Place = _model("Place", PLACES)
+Line = _model("Line", LINES)

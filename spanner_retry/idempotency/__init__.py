@@ -15,13 +15,12 @@ the second, it is a marker with a random id (`_settling.py`). The endpoints are 
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from .._api import databases
 from .._api.run import prepare, run_in_this_thread, runs_its_call, take_options
-from .._api.typed import A, P, R, Ts, V
+from .._api.typed import A, Later, P, Policy, R, Ts, V
 from .._core.call import Call
 from .._core.options import Callback
 from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, run_to_end
@@ -31,7 +30,7 @@ from . import _keys as keys
 from ._settling import resolve_commit
 
 if TYPE_CHECKING:
-    from .._api.typed import AsyncDb, Db, Key, KeyOptions, Policy, Takes, TakesFirst
+    from .._api.typed import AsyncDb, Db, Key, KeyOptions, Takes, TakesAny, TakesEach, TakesFirst
 
 __all__ = ["KeyReused", "resolve", "resolve_async", "run_once", "run_once_async"]
 
@@ -42,17 +41,10 @@ def run_once(
 ) -> R: ...
 @overload
 def run_once(
-    database: Db,
-    key: Key,
-    fn: Callable[[Any, *Ts], R],
-    /,
-    *args: *Ts,
-    **options: Unpack[KeyOptions],
+    database: Db, key: Key, fn: TakesEach[*Ts, R], /, *args: *Ts, **options: Unpack[KeyOptions]
 ) -> R: ...
 @overload
-def run_once(
-    database: Db, key: Key, fn: Callable[..., R], /, *, policy: Policy, **kwargs: Any
-) -> R: ...
+def run_once(database: Db, key: Key, fn: TakesAny[R], /, *, policy: Policy, **kwargs: Any) -> R: ...
 @overload
 def run_once(
     database: Db, key: Key, fn: TakesFirst[A, R], a: A, /, *args: Any, policy: Policy, **kwargs: Any
@@ -82,32 +74,26 @@ def run_once(database: Db, key: Key, fn: Any, /, *args: Any, **kwargs: Any) -> A
 
 @overload
 async def run_once_async(
-    database: AsyncDb, key: Key, fn: Takes[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
+    database: AsyncDb, key: Key, fn: Takes[P, Later[R]], /, *args: P.args, **kwargs: P.kwargs
 ) -> R: ...
 @overload
 async def run_once_async(
     database: AsyncDb,
     key: Key,
-    fn: Callable[[Any, *Ts], Awaitable[R]],
+    fn: TakesEach[*Ts, Later[R]],
     /,
     *args: *Ts,
     **options: Unpack[KeyOptions],
 ) -> R: ...
 @overload
 async def run_once_async(
-    database: AsyncDb,
-    key: Key,
-    fn: Callable[..., Awaitable[R]],
-    /,
-    *,
-    policy: Policy,
-    **kwargs: Any,
+    database: AsyncDb, key: Key, fn: TakesAny[Later[R]], /, *, policy: Policy, **kwargs: Any
 ) -> R: ...
 @overload
 async def run_once_async(
     database: AsyncDb,
     key: Key,
-    fn: TakesFirst[A, Awaitable[R]],
+    fn: TakesFirst[A, Later[R]],
     a: A,
     /,
     *args: Any,
@@ -116,12 +102,7 @@ async def run_once_async(
 ) -> R: ...
 @overload
 async def run_once_async(
-    database: AsyncDb,
-    key: Key,
-    fn: Callable[[Any, *Ts], V],
-    /,
-    *args: *Ts,
-    **options: Unpack[KeyOptions],
+    database: AsyncDb, key: Key, fn: TakesEach[*Ts, V], /, *args: *Ts, **options: Unpack[KeyOptions]
 ) -> V: ...
 @runs_its_call
 async def run_once_async(database: AsyncDb, key: Key, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from datetime import timedelta
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+from .. import errors
 from .._core.context import this_attempt
 from .._core.participant import Run
 from .._core.runtime.drivers import Driver
@@ -29,14 +30,6 @@ from .._core.state.failures import is_ours
 from .._core.telemetry import logs
 from .._stored.encoding import MOST_BYTES
 from .._stored.old_formats import complete_old_answer
-from ..errors import (
-    AfterCommitError,
-    CommitOutcomeUnknown,
-    DatabaseUnhealthy,
-    KeyReused,
-    RetriesExhausted,
-    TransactionUsageError,
-)
 from . import _fingerprints as fingerprints
 from . import _keys as keys
 from ._http_requests import Description
@@ -87,7 +80,7 @@ def retention_in(options: Any) -> timedelta:
     """Remove and return `idempotency_retention`, and refuse options that no endpoint can use."""
     for name in _NOT_OUR_OPTIONS:
         if options.pop(name, None):
-            raise TransactionUsageError(
+            raise errors.TransactionUsageError(
                 f"@idempotent has no option `{name}`. It runs a read-write transaction of its own, "
                 f"whose key is the {HEADER} header. Leave it out."
             )
@@ -177,13 +170,13 @@ class Exchange(ABC):
         """Run the transaction, and turn each of our own errors into an answer."""
         try:
             return await self.call(self._claim)
-        except KeyReused:
+        except errors.KeyReused:
             return _REUSED
-        except (RetriesExhausted, DatabaseUnhealthy):
+        except (errors.RetriesExhausted, errors.DatabaseUnhealthy):
             return _BUSY
-        except CommitOutcomeUnknown:
+        except errors.CommitOutcomeUnknown:
             return _UNKNOWN
-        except AfterCommitError as error:
+        except errors.AfterCommitError as error:
             message = "a request committed, and then a hook raised %(error_type)s"
             for failure in error.errors:
                 logs.log(logging.ERROR, message, failure, with_traceback=True)
@@ -252,12 +245,12 @@ def _is_a_lasting_decline(status: int) -> bool:
 def _storable(answer: Answer | None) -> Answer:
     """Return an answer without its secrets, or refuse one that a repeat could not be given."""
     if answer is None or len(answer.body) > MOST_BYTES:
-        raise TransactionUsageError(
+        raise errors.TransactionUsageError(
             "An @idempotent endpoint's response must be stored, so it cannot stream or be over "
             "1 MiB. Nothing was committed. Return an id or a link, and serve the content elsewhere."
         )
     if "content-encoding" in [name.lower() for name, _ in answer.headers]:
-        raise TransactionUsageError(
+        raise errors.TransactionUsageError(
             "An @idempotent endpoint's response has a Content-Encoding, which a repeat may not "
             "accept. Nothing was committed. Put @gzip_page above @idempotent, or compress in a "
             "middleware."

@@ -64,7 +64,7 @@ def of_body(content_type: str, file: IO[bytes]) -> Description:
     is_large = file.seek(0, io.SEEK_END) > _LARGEST_PARSED
     now = _digest_of(file) if is_large else parsed(_of_json)
     file.seek(0)
-    return Description(now, lambda: parsed(_of_json_before_format_4))
+    return Description(now, lambda: parsed(lambda body: of_parsed(parse_old_json_body(body))))
 
 
 def of_parsed(data: object) -> object:
@@ -118,7 +118,3 @@ def _number(text: str) -> object:
     number = _EXACT.normalize(Decimal(text))
     is_whole = number.adjusted() < 20 and number == number.to_integral_value()
     return int(number) if is_whole else f"\0{number}"
-
-
-def _of_json_before_format_4(body: bytes) -> object:
-    return of_parsed(parse_old_json_body(body))

@@ -149,11 +149,7 @@ class Claim(Participant):
     is_reported = True  # Whether the call has spans, metrics and log records.
 
     def __init__(
-        self,
-        key: object,
-        request: Callable[[], Request],
-        retention: timedelta,
-        fn: Callable[..., Any],
+        self, key: object, request: Callable[[], Request], retention: timedelta, fn: Any
     ) -> None:
         self._annotation = annotation_of(fn, RETURN)
         self.key_hash = hash_or_refuse(key, "An idempotency key", _IF_THERE_IS_NO_KEY)

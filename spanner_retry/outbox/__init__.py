@@ -32,11 +32,11 @@ from .._core.overrides import Fake, Mocked
 from .._core.runtime import checks
 from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, Job, TaskJob, run_to_end
 from .._core.runtime.fork import reset_now_and_after_fork
-from .._orm import Orm
-from ..errors import TransactionUsageError
+from ..errors import GiveUp, RetryLater, TransactionUsageError
 from . import _registry as registry
-from ._delivery import HookCaller
+from ._delivery import HookCaller, current_delivery
 from ._frameworks import around_deliveries
+from ._registry import durable
 from ._relay.polling import Measurer
 from ._relay.run import RelayRun
 from ._relay.state import Settings
@@ -45,12 +45,7 @@ from ._store import Store
 from ._telemetry import OutboxTelemetry
 
 if TYPE_CHECKING:
-    from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
-    from google.cloud.spanner_v1.database import Database
-
-from ..errors import GiveUp, RetryLater
-from ._delivery import current_delivery
-from ._registry import durable
+    from .._api.typed import AsyncDb, Db
 
 __all__ = ["GiveUp", "Relay", "RetryLater", "current_delivery", "durable"]
 
@@ -82,7 +77,7 @@ class Relay:
 
     def __init__(
         self,
-        database: Database | AsyncDatabase | Orm,
+        database: Db | AsyncDb,
         *,
         concurrency: int = 8,
         poll_interval: checks.Duration = 1.0,
@@ -92,9 +87,7 @@ class Relay:
         self._settings = Settings(
             checks.count("concurrency", concurrency, minimum=1),
             min(checks.seconds("poll_interval", poll_interval), _LONGEST_INTERVAL),
-            math.inf
-            if shutdown_timeout is None
-            else checks.seconds("shutdown_timeout", shutdown_timeout, allow_zero=True),
+            checks.seconds_or("shutdown_timeout", shutdown_timeout, math.inf),
             None if names is None else _checked_names(names),
         )
         is_async = client.database_behind(database, asynchronous=True) is not None
@@ -105,7 +98,7 @@ class Relay:
                 "A Relay needs a real database. A FakeDatabase or a mock stores no message, and "
                 "runs each durable hook in the call that queues it."
             )
-        self._telemetry = OutboxTelemetry(client.tracer_provider(found), found.name)
+        self._telemetry = OutboxTelemetry(found)
         self._caller = HookCaller(around_deliveries(database))
         reset_now_and_after_fork(self, Relay._forget_runs)
         self._last_measurer: Measurer | None = None  # Keeps the last drain's gauges alive.
@@ -122,7 +115,6 @@ class Relay:
             TransactionUsageError: As for `run`.
             GoogleAPICallError: The outbox cannot be read.
         """
-        self._require_a_synchronous_database()
         run_to_end(self._enter(THREADED))
         return self
 
@@ -269,16 +261,8 @@ class Relay:
         """
         return any(run.is_healthy() for run in self._runs.copy())
 
-    def _require_a_synchronous_database(self) -> None:
-        if self._database_driver.asynchronous:
-            raise TransactionUsageError(
-                "This Relay has a database of AsyncClient. Use `async with`, run_async() or "
-                "drain_async(), or give it a database of the synchronous Client."
-            )
-
     def _run_in_this_thread(self, settings: Settings) -> int:
         """Take a run to its end, and return how many deliveries succeeded."""
-        self._require_a_synchronous_database()
         run = self._new_run(THREADED, settings)
         try:
             # The caller's deadline and span are not ours.
@@ -289,6 +273,11 @@ class Relay:
 
     def _new_run(self, driver: Driver, settings: Settings) -> RelayRun:
         """Check that a relay may run here, and add a run that `stop()` will reach."""
+        if self._database_driver.asynchronous and not driver.asynchronous:
+            raise TransactionUsageError(
+                "This Relay has a database of AsyncClient. Use `async with`, run_async() or "
+                "drain_async(), or give it a database of the synchronous Client."
+            )
         if running_callbacks():
             raise TransactionUsageError(
                 "A Relay cannot run inside a transaction callback. Run it after the call."
@@ -320,8 +309,6 @@ def _checked_names(names: Iterable[str]) -> frozenset[str]:
     if not isinstance(names, Iterable):
         raise TypeError(f"names must be a list of durable names, not {names!r}")
     given = [names] if isinstance(names, str) else list(names)
-    for name in given:
-        checks.instance("Each of names", name, str)
     if not given:
         raise ValueError("names must have at least one name. Pass None to deliver all of them.")
-    return frozenset(map(str.strip, given))
+    return frozenset([checks.instance("Each of names", name, str).strip() for name in given])

@@ -11,6 +11,7 @@ import contextvars
 import functools
 import inspect
 import math
+import operator
 import sys
 import threading
 import weakref
@@ -27,6 +28,7 @@ from .._core.runtime.callables import printable
 from .._core.runtime.drivers import Driver, ThreadJob, discard, on_a_thread
 from .._core.runtime.fork import reset_now_and_after_fork
 from .._core.runtime.interruptions import ignoring, is_interruption, raise_if_interruption
+from .._core.runtime.wrappers import Function
 from .._core.telemetry import logs
 from ..errors import GiveUp, RetryLater, TransactionUsageError
 from ._messages import Message, Release, baggage_in, decode_call, restoring_baggage
@@ -99,12 +101,12 @@ async def deliver(
             message.fail(OVERRIDES.clock(), release)
             with ignoring(Exception):  # Reporting the user's error may run its code.
                 if isinstance(error, RetryLater):
-                    telemetry.postponed(span, message, error.seconds)
+                    telemetry.ended(span, message, "postponed", error.seconds)
                 else:
                     telemetry.failed(span, message, error, release.wait)
         else:
             message.end(OVERRIDES.clock())
-            telemetry.delivered(span, message)
+            telemetry.ended(span, message, "delivered", None)
 
 
 async def _call_hook(message: Message, call: _Call, database: str) -> None:
@@ -152,8 +154,6 @@ def _release_after(error: BaseException, message: Message, duration: float) -> R
 # Calling a hook, sync or async, from a thread or a task, within its timeout.
 
 
-Around = Callable[[Callable[[], Any]], Any]  # Calls a hook, and does what an ORM needs around that.
-
 MOST_OVERDUE_THREADS = 16  # How many threads of timed-out hooks may run on without using a worker.
 _LONGEST_WAIT = 86_400.0
 
@@ -175,9 +175,12 @@ async def wait_for_thread(
 
 
 class HookCaller:
-    """Calls hooks, and counts the threads that timed-out hooks have left running."""
+    """Calls hooks, and counts the threads that timed-out hooks have left running.
 
-    def __init__(self, around: Around = lambda hook: hook()) -> None:
+    `around` calls a hook, and does what an ORM needs before and after.
+    """
+
+    def __init__(self, around: Function = operator.call) -> None:
         self._around = around
         reset_now_and_after_fork(self, HookCaller._forget_threads)
 
@@ -187,22 +190,17 @@ class HookCaller:
 
     def overdue_threads(self) -> int:
         """Count the threads of timed-out hooks that are still running."""
-        self._overdue.difference_update(
-            [each for each in self._overdue.copy() if each.ended.is_set]
-        )
+        self._overdue -= {each for each in self._overdue.copy() if each.ended.is_set}
         return len(self._overdue)
 
     async def call(
-        self,
-        driver: Driver,
-        hook: Callable[[], Any],
-        message: Message,
-        keeps_waiting: Callable[[], bool] = lambda: False,
+        self, driver: Driver, hook: Function, message: Message, keeps_waiting: Function = bool
     ) -> object:
         """Call a hook on a suitable thread or event loop, within the hook's timeout.
 
         Once the hook has had its time, this sets `message.has_timed_out` and raises `TimeoutError`.
-        Only that flag tells the error from a hook's own `TimeoutError`.
+        Only that flag tells the error from a hook's own `TimeoutError`. While `keeps_waiting()` is
+        true, a cancellation does not end the wait for a thread.
         """
         durable = message.durable
         until = OVERRIDES.clock() + (durable.timeout or math.inf)

@@ -9,10 +9,9 @@ Django's own `atomic` cannot store a durable hook, so its `on_commit` is made to
 
 import functools
 import inspect
+import operator
 import sys
-import types
-from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._core.runtime.callables import class_names
@@ -56,8 +55,6 @@ def _patch_on_commit(**_signal: object) -> None:
 def around_deliveries(source: object) -> Callable[[Hook], Any]:
     """Return the function through which a relay that was given `source` calls each hook."""
     with_a_session = _session_keeper_for(source)
-    if with_a_session is None:
-        return _with_fresh_connections
     return lambda hook: _with_fresh_connections(functools.partial(with_a_session, hook))
 
 
@@ -66,11 +63,7 @@ def around_deliveries(source: object) -> Callable[[Hook], Any]:
 
 def _with_fresh_connections(hook: Hook) -> Any:
     """Call a hook, and close Django's old connections before and after the call."""
-    if "django.db" not in sys.modules:
-        return hook()
-    from django.conf import settings
-
-    if not settings.configured:
+    if "django.db" not in sys.modules or not sys.modules["django.conf"].settings.configured:
         return hook()
     _close_old_connections()
     try:
@@ -101,93 +94,10 @@ def _close_old_connections() -> None:
 # A web framework gives each request a clean `scoped_session` of SQLAlchemy.
 
 
-def _session_keeper_for(source: object) -> Callable[[Hook], Any] | None:
-    """Return a function that calls a hook with a clean session, if `source` is scoped."""
+def _session_keeper_for(source: object) -> Callable[[Hook], Any]:
+    """Return a function that calls a hook, with a clean session if `source` is scoped."""
     if _MAKE_SESSIONS.isdisjoint(class_names(type(source))):
-        return None
-    from .._sqlalchemy.binding import scoped_session_of
+        return operator.call
+    from .._sqlalchemy.deliveries import session_keeper_for
 
-    scoped = scoped_session_of(source)
-    if scoped is None:
-        return None
-    if "db" in scoped.session_factory.kw:  # Flask-SQLAlchemy has found its engine through the app.
-        app = sys.modules["flask"].current_app._get_current_object()
-        return functools.partial(_in_an_app_context, app)
-    return functools.partial(_with_its_own_session, scoped.registry)
-
-
-def _in_an_app_context(app: Any, hook: Hook) -> Any:
-    """Call a hook in a new Flask app context.
-
-    Each context has a session of its own, which is removed as the context ends.
-    """
-
-    async def awaiting(result: Awaitable[object]) -> object:
-        with app.app_context():
-            return await result
-
-    with app.app_context():
-        result = hook()
-    return awaiting(result) if inspect.isawaitable(result) else result
-
-
-def _with_its_own_session(registry: Any, hook: Hook) -> Any:
-    """Call a hook with a session of its own in the `scoped_session`'s registry."""
-
-    async def awaiting(result: Awaitable[object]) -> object:
-        with closing(_OwnSession(registry)) as session:
-            return await session.around_each_step(result)
-
-    with closing(_OwnSession(registry)) as session, session.in_scope():
-        result = hook()
-    return awaiting(result) if inspect.isawaitable(result) else result
-
-
-class _OwnSession:
-    """The session of one delivery. It is made when the hook first asks for it."""
-
-    def __init__(self, registry: Any) -> None:
-        self._registry = registry
-        self._session: Any = None
-
-    def close(self) -> None:
-        if self._session is not None:
-            with ignoring(Exception):  # A delivery that has succeeded must not be repeated.
-                self._session.close()
-
-    @contextmanager
-    def in_scope(self) -> Iterator[None]:
-        """Make this delivery's session the scope's current one, for a block."""
-        other = self._swap(self._session)
-        try:
-            yield
-        finally:
-            self._session = self._swap(other)
-
-    @types.coroutine
-    def around_each_step(self, result: Awaitable[object]) -> Generator[Any, Any, object]:
-        """Await a hook with its session in scope.
-
-        Async hooks share a thread, and so a scope. Each has it only between two awaits.
-        """
-        steps = result.__await__()
-        resume = functools.partial(steps.send, None)
-        while True:
-            try:
-                with self.in_scope():
-                    waited_for = resume()
-            except StopIteration as finished:
-                return finished.value
-            try:
-                resume = functools.partial(steps.send, (yield waited_for))
-            except BaseException as error:
-                resume = functools.partial(steps.throw, error)
-
-    def _swap(self, session: Any) -> Any:
-        """Put a session in the registry, and return the session that was there."""
-        before = self._registry() if self._registry.has() else None
-        if session is None:
-            self._registry.clear()
-        else:
-            self._registry.set(session)
-        return before
+    return session_keeper_for(source)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from .._core.overrides import OVERRIDES
 from .._core.runtime.fork import clear_after_fork
-from .._core.runtime.interruptions import raise_if_interruption
+from .._core.runtime.interruptions import ignoring
 from . import _rows as rows
 from ._messages import Message, Overdue
 from ._store import LONGEST_REQUEST, Edit, Store
@@ -105,14 +105,11 @@ class Holder:
 
     async def try_to_write(self) -> bool:
         """Call `write`, log any failure, and return whether the write succeeded."""
-        try:
+        with ignoring(Exception, then=self._telemetry.unreachable):
             self.limit_requests()
             await self.write()
-        except Exception as error:
-            raise_if_interruption(error)
-            self._telemetry.unreachable(error)
-            return False
-        return True
+            return True
+        return False
 
     def _change(self, message: Message, has_ended: bool, last_error: str | None) -> rows.Row:
         """Build the update that records a failed delivery, or else renews the lease."""

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._core import client
 from .._core.context import AttemptContext
 from .._core.deadlines import leave_shared_deadline
 from .._core.overrides import OVERRIDES
@@ -54,9 +53,7 @@ class _Deliveries(AttemptParticipant):
 
     def __init__(self, context: AttemptContext) -> None:
         self.driver, database = context.sender.driver, context.sender.database
-        self._telemetry = OutboxTelemetry(
-            client.tracer_provider(database), database.name, context.options.policy.error_messages
-        )
+        self._telemetry = OutboxTelemetry(database, context.options.policy.error_messages)
 
     def add(self, message: Message) -> str | None:
         """Take on a message, and return the name under which the message is leased."""

@@ -15,6 +15,7 @@ State = Literal["due", "running", "waiting", "dead", "blocked"]
 Names = Container[str] | None  # `None` stands for all.
 STATES: tuple[State, ...] = "due", "running", "waiting", "dead", "blocked"
 
+_SHOWN = "id", "name", "deliveries", "format_version"
 _LONGEST_READ = 300.0
 
 
@@ -73,9 +74,7 @@ class Outbox:
     async def describe(self, entries: Sequence[Entry], *, arguments: bool) -> list[dict[str, Any]]:
         """Return the fields that `outbox list` shows, for each message that still exists."""
         details: dict[str, dict[str, Any]] = {}
-        columns = ["id", "created_at", "last_error"]
-        if arguments:
-            columns.append("arguments")
+        columns = ["id", "created_at", "last_error", *(["arguments"] if arguments else [])]
         for part in parts_by_size(entries) if arguments else [entries]:
             found = await self._store.read(OUTBOX, columns, [entry.id for entry in part])
             details |= {row[0]: dict(zip(columns, row, strict=True)) for row in found}
@@ -158,16 +157,10 @@ class Outbox:
         return await self._store.transact(work)
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
-        due = None if self.state_of(entry) in ("dead", "blocked") else entry.due
-        return {
-            "id": entry.id,
-            "name": entry.name,
-            "state": self.state_of(entry),
-            "deliveries": entry.deliveries,
-            "due_at": due and rows.on_the_wire(due),
-            "blocked_by": self._blockers.get(entry.id),
-            "format_version": entry.format_version,
-        }
+        state, blocker = self.state_of(entry), self._blockers.get(entry.id)
+        due = None if state in ("dead", "blocked") else rows.on_the_wire(entry.due)
+        stored = {name: getattr(entry, name) for name in _SHOWN}
+        return stored | {"state": state, "due_at": due, "blocked_by": blocker}
 
 
 async def _existing(edit: Edit, ids: Sequence[str]) -> list[Entry]:

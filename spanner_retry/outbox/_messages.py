@@ -204,9 +204,6 @@ def current_baggage() -> dict[str, object]:
 @contextmanager
 def restoring_baggage(stored: Mapping[str, object]) -> Iterator[None]:
     """Make the stored baggage the current one, for a block."""
-    if not stored:
-        yield
-        return
     changed = context.get_current()
     for name, value in stored.items():
         changed = baggage.set_baggage(name, value, changed)

@@ -1,16 +1,16 @@
 """`after_commit` with a durable hook: checking its arguments, and adding its rows to the Commit."""
 
 import enum
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._core.client.own_rows import Insert
 from .._core.context import AttemptContext
+from .._core.hooks import Hook
 from .._core.overrides import OVERRIDES, Fake, Mocked
 from .._core.participant import AttemptParticipant
 from .._core.runtime import callables, checks
-from .._core.runtime.interruptions import raise_if_interruption
+from .._core.runtime.interruptions import ignoring, raise_if_interruption
 from .._core.state.attempt import Attempt
 from .._core.state.outcome import Ending, outcome_of
 from .._stored.encoding import Unfit, hash_of_key
@@ -25,12 +25,7 @@ from ._telemetry import count_stored
 T = TypeVar("T")
 
 
-def queue_durable(
-    durable: Durable,
-    context: AttemptContext,
-    hook: functools.partial[Any],
-    call: functools.partial[Any],
-) -> None:
+def queue_durable(durable: Durable, context: AttemptContext, hook: Hook, call: Hook) -> None:
     """Add a message to the attempt's Commit.
 
     It is leased to this call if it is to run inline, and waits in line if it has an order key.
@@ -47,8 +42,7 @@ def queue_durable(
     row = rows.new(message.id, durable.name, arguments, message.traceparent, delay)
     is_stored = not isinstance(context.sender.database, Fake | Mocked)
     if not is_stored or inline.may_run_inline(durable):
-        holder = inline.deliver_after_commit(message, context, is_stored=is_stored)
-        if holder:
+        if holder := inline.deliver_after_commit(message, context, is_stored=is_stored):
             row = rows.leased(row, holder, durable.lease)
     elif key_hash is not None:
         row = rows.in_line(row)
@@ -58,18 +52,17 @@ def queue_durable(
 
 def checked_delay(delay: object) -> float:
     """Check a hook's `delay`, and return the delay in seconds."""
-    seconds = checks.seconds_left("delay", delay)
+    return within_a_year("delay", checks.seconds_left("delay", delay))
+
+
+def within_a_year(option: str, seconds: float) -> float:
     if seconds > rows.LONGEST_WAIT:
-        raise ValueError(f"delay must be at most a year, not {delay!r}")
+        raise ValueError(f"{option} must be at most a year, not {seconds:g} s")
     return seconds
 
 
 def _option(
-    durable: Durable,
-    name: str,
-    check: Callable[[object], T],
-    attempt: Attempt,
-    call: functools.partial[Any],
+    durable: Durable, name: str, check: Callable[[object], T], attempt: Attempt, call: Hook
 ) -> T | None:
     """Return the checked value of an option that may be a function of the hook's arguments."""
     given = getattr(durable, name)
@@ -80,38 +73,31 @@ def _option(
         value = _call_with_arguments_of(durable, given, call) if callable(given) else given
     except Exception as error:
         raise_if_interruption(error)
-        raise attempt.misuse(
-            f"{problem} raised {type(error).__name__}", "It must take the hook's arguments"
-        ) from error
+        problem += f" raised {type(error).__name__}"
+        raise attempt.misuse(problem, "It must take the hook's arguments") from error
     try:
         return check(value)
     except (TypeError, ValueError) as error:
         raise_if_interruption(error)
-        raise attempt.misuse(
-            f"{problem} will not do: {callables.printable(str(error)[:200])}", "Have it return that"
-        ) from None
+        problem += f" will not do: {callables.printable(str(error)[:200])}"
+        raise attempt.misuse(problem, "Have it return that") from None
 
 
-def _call_with_arguments_of(
-    durable: Durable, fn: Callable[..., object], call: functools.partial[Any]
-) -> object:
+def _call_with_arguments_of(durable: Durable, fn: Callable[..., object], call: Hook) -> object:
     """Call `fn` with a hook's arguments.
 
     They are passed as given if they fit, or else in the hook's order and with its defaults.
     """
-    try:
+    given: Any = durable.signature.bind(*call.args, **call.keywords)
+    given.apply_defaults()
+    args, kwargs = given.args, given.kwargs
+    with ignoring(TypeError, ValueError):  # A builtin such as `str` has no signature.
         callables.signature_of(fn).bind(*call.args, **call.keywords)
-    except (TypeError, ValueError) as error:  # A builtin such as `str` has no signature.
-        raise_if_interruption(error)
-        bound = durable.signature.bind(*call.args, **call.keywords)
-        bound.apply_defaults()
-        return fn(*bound.args, **bound.kwargs)
-    return fn(*call.args, **call.keywords)
+        args, kwargs = call.args, call.keywords
+    return fn(*args, **kwargs)
 
 
-def _checked_arguments(
-    durable: Durable, context: AttemptContext, call: functools.partial[Any]
-) -> str:
+def _checked_arguments(durable: Durable, context: AttemptContext, call: Hook) -> str:
     """Check that a hook can take its arguments, and return the arguments as text to store."""
     attempt = context.attempt
     if durable.inline and not context.asynchronous and callables.is_coroutine_function(durable.fn):

@@ -11,15 +11,16 @@ from uuid import UUID
 
 from .._core.context import AttemptContext
 from .._core.guard import side_effect
-from .._core.hooks import plain_hook_checks, stored_functions
+from .._core.hooks import Hook, plain_hook_checks, stored_functions
 from .._core.runtime import callables, checks
 from .._core.runtime.objects import carried_by, layers_of
+from .._core.runtime.wrappers import in_place_of
 from ..backoff import Backoff, FullJitter
 from ..errors import TransactionUsageError
 from ._frameworks import watch_on_commit
 from ._hidden_calls import refuse_a_hidden_call
 from ._messages import Durable
-from ._queueing import checked_delay, queue_durable
+from ._queueing import checked_delay, queue_durable, within_a_year
 from ._rows import LONGEST_WAIT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,9 +75,7 @@ def durable(
     checks.instance("inline", inline, bool)
     checks.count("max_deliveries", max_deliveries, minimum=1)
     checks.instance("backoff", backoff, Backoff)
-    seconds = checks.seconds("lease", lease)
-    if seconds > LONGEST_WAIT:
-        raise ValueError(f"lease must be at most a year, not {lease!r}")
+    seconds = within_a_year("lease", checks.seconds("lease", lease))
 
     _check_delay_and_order(delay, order_key)
     inline = inline and delay is None and order_key is None
@@ -99,7 +98,8 @@ def durable(
                 f"The durable name {name!r} is taken by {old.fn.__module__}."
                 f"{callables.name_of(old.fn)}. Give each function its own."
             )
-        wrapper = side_effect(_own_wrapper(fn))
+        # The wrapper is new, since `fn` may serve other hooks or be marked already.
+        wrapper = side_effect(in_place_of(fn, fn))
         stored_functions[wrapper] = functools.partial(_queue_unless_replaced, new)
         by_name[name] = new
         watch_on_commit()
@@ -108,12 +108,7 @@ def durable(
     return decorate
 
 
-def _queue_unless_replaced(
-    given: Durable,
-    context: AttemptContext,
-    hook: functools.partial[Any],
-    call: functools.partial[Any],
-) -> None:
+def _queue_unless_replaced(given: Durable, context: AttemptContext, hook: Hook, call: Hook) -> None:
     """Queue a message, unless its hook has since been defined for something else.
 
     A relay runs the latest definition of a name. A factory may have given that other values.
@@ -147,12 +142,11 @@ def _captured_by(fn: Callable[..., Any]) -> list[object]:
     return [v if type(v) in (str, int) else (id(v),) for v in values if id(v) not in own]
 
 
-def _checked_name(name: object) -> str:
+def _checked_name(name: str) -> str:
     """Check the name given to `@durable`, and return the name stripped."""
     if callable(name):
         raise TransactionUsageError('@durable needs a name, as in @durable("send-receipt").')
-    checks.instance("name", name, str)
-    text = str.strip(cast(str, name))
+    text = str.strip(checks.instance("name", name, str))
     if not (0 < len(text) <= _LONGEST_NAME and text.isprintable()):
         raise ValueError(f"name must be 1 to {_LONGEST_NAME} printable characters, not {name!r}")
     return text
@@ -199,15 +193,3 @@ def _is_same_function(old: Durable, new: Durable) -> bool:
 
 def _full_name(fn: Any) -> str | None:
     return f"{fn.__module__}.{fn.__qualname__}" if hasattr(fn, "__qualname__") else None
-
-
-def _own_wrapper(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `fn` in a new function, since `fn` may serve other hooks or be marked already."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await fn(*args, **kwargs)
-
-    return functools.wraps(fn)(call_async if callables.is_coroutine_function(fn) else call)

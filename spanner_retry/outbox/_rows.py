@@ -212,11 +212,6 @@ def changed(
     return {"id": id_, "due_at": None, "last_error": last_error, **_state(wait, deliveries, holder)}
 
 
-def dead(id_: str, deliveries: int, last_error: str) -> Row:
-    """Build the update that makes a message dead."""
-    return changed(id_, wait=None, deliveries=deliveries, holder=None, last_error=last_error)
-
-
 def due_now(id_: str) -> Row:
     """Build the update of an ordered message whose turn has come."""
     return changed(id_, wait=0, deliveries=0, holder=None, last_error=None)

@@ -46,10 +46,8 @@ class Store:
 
     async def read(self, table: Table, columns: Sequence[str], keys: Sequence[str]) -> list[Any]:
         """Read rows by their keys, a page at a time."""
-        found = []
-        for page in pages_of(keys):
-            found += (await self._read(table, columns, page))[0]
-        return found
+        pages = [await self._read(table, columns, page) for page in pages_of(keys)]
+        return [row for found, _ in pages for row in found]
 
     async def entries_and_time(self, ids: Iterable[str]) -> tuple[list[Entry], datetime]:
         """Read the messages among `ids` that still exist, and the server's time."""
@@ -114,12 +112,10 @@ class Store:
     def _options(self) -> options.Options:
         """Build the options of the outbox's own requests and transactions."""
         # The isolation level is named, since a database may default to a weaker one.
-        given: dict[str, Any] = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
-        given["exclude_txn_from_change_streams"] = True
-        policy = RetryPolicy(
-            deadline=self.request_timeout, grace=self.request_timeout / 4, side_effects="off"
-        )
-        return options.parse({**given, "policy": policy})
+        given = {"transaction_tag": _TAG, "isolation_level": "SERIALIZABLE"}
+        seconds = self.request_timeout
+        policy = RetryPolicy(deadline=seconds, grace=seconds / 4, side_effects="off")
+        return options.parse({**given, "exclude_txn_from_change_streams": True, "policy": policy})
 
 
 @dataclasses.dataclass

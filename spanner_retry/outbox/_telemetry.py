@@ -4,8 +4,9 @@ import functools
 import logging
 from typing import Any
 
-from opentelemetry.trace import SpanKind, TracerProvider
+from opentelemetry.trace import SpanKind
 
+from .._core.client import tracer_provider
 from .._core.runtime.callables import short_name
 from .._core.runtime.interruptions import ignoring
 from .._core.telemetry import logs, metrics
@@ -56,13 +57,11 @@ def count_stored(call: Telemetry, count: int) -> None:
 class OutboxTelemetry:
     """Reports the deliveries of one call or of one relay."""
 
-    def __init__(
-        self, provider: TracerProvider | None, database: str, error_messages: bool | None = None
-    ) -> None:
+    def __init__(self, database: Any, error_messages: bool | None = None) -> None:
         self._error_messages = error_messages  # A relay follows the default policy.
-        self._provider = provider
-        self.database = database
-        self._common = {"db.system.name": "gcp.spanner", "db.namespace": database}
+        self._provider = tracer_provider(database)
+        self.database: str = database.name
+        self._common = metrics.about(self.database)
         self._warned: set[str] = set()
 
     def delivery(self, message: Message) -> Span:
@@ -81,18 +80,12 @@ class OutboxTelemetry:
         tracer = tracer_for(self._provider)
         return Span(tracer, f"deliver {name}", attributes, SpanKind.CONSUMER, message.traceparent)
 
-    def delivered(self, span: Span, message: Message) -> None:
-        self._ended(span, message, "delivered", None)
-
-    def postponed(self, span: Span, message: Message, delay: float) -> None:
-        self._ended(span, message, "postponed", delay)
-
     def failed(
         self, span: Span, message: Message, error: BaseException, delay: float | None
     ) -> None:
         """Report a failed delivery. With no `delay`, the message is dead."""
         span.fail(error, with_message=self._shows_messages)
-        self._ended(span, message, "dead" if delay is None else "failed", delay)
+        self.ended(span, message, "dead" if delay is None else "failed", delay)
         sequel = f"it {_DEAD}" if delay is None else "a relay tries again in %(delay).1f s"
         level = logging.ERROR if delay is None else logging.WARNING
         text = f"{_MESSAGE}: delivery %(delivery)d raised %(error_type)s; {sequel}"
@@ -164,13 +157,13 @@ class OutboxTelemetry:
     def _log(self, level: int, text: str, error: BaseException | None, **fields: Any) -> None:
         logs.log(level, text, error, with_message=self._shows_messages, **fields)
 
-    def _ended(self, span: Span, message: Message, outcome: str, delay: float | None) -> None:
+    def ended(self, span: Span, message: Message, outcome: str, delay: float | None) -> None:
+        """Report how a delivery ended, and after what `delay` its message is due again."""
         span.set({_OUTCOME: outcome, "spanner_retry.delay": delay})
         self._count(message.durable.name, outcome)
 
     def _count(self, name: str, outcome: str) -> None:
-        recording = instruments()
-        if recording is not None:
+        if (recording := instruments()) is not None:
             with ignoring(Exception):  # A broken provider must not change an outcome.
                 attributes = {**self._common, _NAME: metrics.bounded(name), _OUTCOME: outcome}
                 recording.deliveries.add(1, attributes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 import threading
 import time
@@ -106,7 +107,7 @@ class FaultProxy:
         """
         checks.choice("at", at, "any", "begin", "query", "read", "dml", "commit")
         checks.instance("message", message, str)
-        delay = _optional_seconds("retry_delay", retry_delay)
+        delay = checks.seconds_or("retry_delay", retry_delay, None)
 
         def action(rpc: ProxiedRpc) -> NoReturn:
             rpc.roll_back()
@@ -146,7 +147,7 @@ class FaultProxy:
         Example:
             faults.outage(seconds=0.5)
         """
-        length, started = _optional_seconds("seconds", seconds), None
+        length, started = checks.seconds_or("seconds", seconds, None), None
 
         def is_on(_: ProxiedRpc) -> bool:
             nonlocal started
@@ -173,7 +174,7 @@ class FaultProxy:
         Example:
             faults.hang("commit")
         """
-        length = _optional_seconds("seconds", seconds)
+        length = checks.seconds_or("seconds", seconds, None)
         self._inject(
             at, lambda rpc: rpc.forward() if rpc.wait(length) else (), times=times, label="hang"
         )
@@ -261,7 +262,7 @@ class FaultProxy:
         label: str = "fault",
     ) -> None:
         """Have `action` answer the RPCs of the kind `at` for which `when` is true."""
-        checks.choice("at", at, *KINDS)
+        checks.choice("at", at, "any", *_KINDS)
         if times is not None:
             checks.count("times", times, minimum=1)
         with self._lock:
@@ -287,9 +288,7 @@ class _EveryMethod(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: Any) -> Any:
         path = handler_call_details.method
-        return grpc.unary_stream_rpc_method_handler(
-            lambda payload, context: self._handle(path, payload, context)
-        )
+        return grpc.unary_stream_rpc_method_handler(functools.partial(self._handle, path))
 
 
 def _discard_replies(rpc: ProxiedRpc) -> None:
@@ -297,30 +296,19 @@ def _discard_replies(rpc: ProxiedRpc) -> None:
         list(rpc.forward())
 
 
-def _optional_seconds(field: str, value: object) -> float | None:
-    return None if value is None else checks.seconds(field, value, allow_zero=True)
-
-
 # One RPC as the proxy sees it, and what can be done with it.
 
 
 SERVICE = "/google.spanner.v1.Spanner/"
-KINDS = ("any", "session", "begin", "query", "read", "dml", "commit", "rollback")
-
-# For each method: the type of its request, and the kinds of request that it counts as.
-_METHODS = {
-    "CreateSession": ("CreateSessionRequest", {"session"}),
-    "BatchCreateSessions": ("BatchCreateSessionsRequest", {"session"}),
-    "GetSession": ("GetSessionRequest", {"session"}),
-    "DeleteSession": ("DeleteSessionRequest", {"session"}),
-    "BeginTransaction": ("BeginTransactionRequest", {"begin"}),
-    "ExecuteSql": ("ExecuteSqlRequest", {"query"}),
-    "ExecuteStreamingSql": ("ExecuteSqlRequest", {"query"}),
-    "Read": ("ReadRequest", {"query", "read"}),
-    "StreamingRead": ("ReadRequest", {"query", "read"}),
-    "ExecuteBatchDml": ("ExecuteBatchDmlRequest", {"dml"}),
-    "Commit": ("CommitRequest", {"commit"}),
-    "Rollback": ("RollbackRequest", {"rollback"}),
+# The methods that count as each kind of request.
+_KINDS = {
+    "session": ["CreateSession", "BatchCreateSessions", "GetSession", "DeleteSession"],
+    "begin": ["BeginTransaction"],
+    "query": ["ExecuteSql", "ExecuteStreamingSql", "Read", "StreamingRead"],
+    "read": ["Read", "StreamingRead"],
+    "dml": ["ExecuteBatchDml"],
+    "commit": ["Commit"],
+    "rollback": ["Rollback"],
 }
 _REMEMBERED = 2_000  # How many of the latest transactions have their fate kept.
 _LONGEST = 3_600.0  # Seconds for which the proxy waits for the emulator.
@@ -352,8 +340,8 @@ class ProxiedRpc:
         self.transaction_id = b""
         self.begins: Any = None  # The options of the transaction that this request begins.
         self._path, self._payload, self._context, self._upstream = path, payload, context, upstream
-        if self.method in _METHODS:
-            request_type, kinds = _METHODS[self.method]
+        if kinds := {kind for kind, methods in _KINDS.items() if self.method in methods}:
+            request_type = f"{self.method.replace('Streaming', '')}Request"
             self.request = getattr(types, request_type).deserialize(payload)
             self._classify(type(self.request).pb(self.request), kinds)
 

@@ -49,10 +49,8 @@ def _install() -> None:
 def _download(url: str, archive: Path) -> Path:
     """Fetch a file, and hold it against the hash that Cloud Storage sends with it."""
     with urllib.request.urlopen(url, timeout=30) as reply:
-        sent = dict(
-            re.findall(r"(\w+)=([^,\s]+)", ",".join(reply.headers.get_all("x-goog-hash", [])))
-        )
-        content = reply.read()
+        hashes, content = ",".join(reply.headers.get_all("x-goog-hash", [])), reply.read()
+    sent = dict(re.findall(r"(\w+)=([^,\s]+)", hashes))
     kind = "md5" if "md5" in sent else "crc32c"  # A file that was uploaded in parts has no MD5.
     if kind not in sent or base64.b64encode(_digest(kind, content)).decode() != sent[kind]:
         raise OSError("the server sent no hash that matches the download")
@@ -66,9 +64,7 @@ def _digest(kind: str, content: bytes) -> bytes:
     try:
         from google_crc32c import Checksum
     except ImportError:
-        raise Refusal(
-            "checking this download needs `pip install spanner-retry[testing]`."
-        ) from None
+        raise Refusal("checking the download needs `pip install spanner-retry[testing]`.") from None
     return bytes(Checksum(content).digest())  # type: ignore[no-untyped-call]
 
 

@@ -20,6 +20,7 @@ from .._core.options import Options
 from .._core.overrides import OVERRIDES, PluginAbort
 from .._core.participant import Run
 from .._core.runtime.callables import name_of
+from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, run_to_end
 from .._rerun.work import Work, without_noise
 
 
@@ -93,31 +94,19 @@ class _Replay:
     def __init__(
         self, callback: Callable[..., Any], name: str, differences: list[str], *, is_our_call: bool
     ) -> None:
-        self._callback = callback
-        self._name = name
-        self._differences = differences
+        self._callback, self._name, self._differences = callback, name, differences
         self._is_our_call = is_our_call
         self._first: _WorkAndReads | None = None
         self._first_lines: list[str] = []
 
     def run(self, txn: Any, /, *args: Any, **kwargs: Any) -> Any:
         work = self._listen()
-        result = self._callback(txn, *args, **kwargs)
-        if not self._is_the_first(work, txn, result):
-            return result
-        if not self._is_our_call:
-            txn.rollback()
-        raise self._abort()
+        return run_to_end(self._end(THREADED, work, txn, self._callback(txn, *args, **kwargs)))
 
     async def run_async(self, txn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        work = self._listen()
-        result = self._callback(txn, *args, **kwargs)
+        work, result = self._listen(), self._callback(txn, *args, **kwargs)
         result = await result if inspect.isawaitable(result) else result
-        if not self._is_the_first(work, txn, result):
-            return result
-        if not self._is_our_call:
-            await txn.rollback()
-        raise self._abort()
+        return await self._end(ASYNCIO, work, txn, result)
 
     def _listen(self) -> _WorkAndReads:
         work = _WorkAndReads()
@@ -125,14 +114,8 @@ class _Replay:
             this_attempt().transaction.add_listener(work)
         return work
 
-    def _abort(self) -> Exception:
-        # The client's own retry loops match the exact class, so they get no subclass.
-        kind: Any = PluginAbort if self._is_our_call else Aborted
-        error: Exception = kind("Aborted once, by spanner-replay", errors=[None])
-        return error
-
-    def _is_the_first(self, work: _WorkAndReads, txn: Any, result: object) -> bool:
-        """Record a run that has returned, and tell whether it is the first. Compare any other."""
+    async def _end(self, driver: Driver, work: _WorkAndReads, txn: Any, result: object) -> object:
+        """Record a run that has returned. Abort the first, and compare any other with that one."""
         work.returned(result)
         attempt = this_attempt().attempt if self._is_our_call else None
         if attempt is not None:
@@ -140,12 +123,16 @@ class _Replay:
         else:
             for mutation in txn._mutations:
                 work.buffered(mutation)
-        first = self._first
-        if first is None:
-            self._first, self._first_lines = work, work.lines()
-        elif (attempt is None or attempt.may_commit) and not work.saw_a_rival(first):
-            self._compare(self._first_lines, work.lines())
-        return first is None
+        if self._first is not None:
+            if (attempt is None or attempt.may_commit) and not work.saw_a_rival(self._first):
+                self._compare(self._first_lines, work.lines())
+            return result
+        self._first, self._first_lines = work, work.lines()
+        if attempt is None:
+            await driver.call(txn.rollback)
+        # The client's own retry loops match the exact class, so they get no subclass.
+        kind: Any = Aborted if attempt is None else PluginAbort
+        raise kind("Aborted once, by spanner-replay", errors=[None])
 
     def _compare(self, first: list[str], second: list[str]) -> None:
         """Report the first difference. The order does not count, since tasks may take any."""

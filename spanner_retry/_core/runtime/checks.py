@@ -29,6 +29,11 @@ def seconds(field: str, value: object, *, allow_zero: bool = False) -> float:
     return result
 
 
+def seconds_or(field: str, value: object, default: T) -> float | T:
+    """Check a duration that may be zero, and return it in seconds, or `default` for `None`."""
+    return default if value is None else seconds(field, value, allow_zero=True)
+
+
 def seconds_left(field: str, value: object) -> float:
     """Check a duration that may have run out, and return it in seconds, or 0 if negative."""
     if isinstance(value, timedelta):

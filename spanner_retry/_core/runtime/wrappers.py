@@ -32,7 +32,7 @@ class InSteps(Coroutine[Any, Any, Any]):
     Tasks share a thread, so this is how one of them gets surroundings of its own.
     """
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], take_step: Function) -> None:
+    def __init__(self, coroutine: Any, take_step: Function) -> None:
         self._coroutine, self._take_step = coroutine, take_step
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
@@ -21,6 +21,7 @@ from .. import Relay
 from .. import _registry as registry
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
+_SETTINGS = "concurrency", "poll_interval", "names", "shutdown_timeout"  # Those of a `Relay`.
 _replaced: dict[signal.Signals, Any] = {}  # The signal handlers that ours have replaced.
 _before_fork = threading.local()
 
@@ -29,34 +30,18 @@ def add_to(commands: Any, databases: Databases) -> None:
     """Add the `relay` command to a parser's commands."""
     about = "deliver the messages of durable hooks, until SIGTERM or Ctrl-C"
     command = add_command(commands, databases, "relay", about, _run, "read the outbox of")
-    command.add_argument(
-        "--import",
-        dest="modules",
-        action="extend",
-        nargs="+",
-        required=not databases.hooks_are_imported,
-        default=[],
-        metavar="MODULE",
-        help="a module that defines durable hooks; may be repeated",
-    )
-    command.add_argument("--drain", action="store_true", help="deliver what is due, and exit")
-    command.add_argument("--concurrency", type=int, default=8, metavar="N", help="8 by default")
-    command.add_argument(
-        "--poll-interval", type=float, default=1.0, metavar="SECONDS", help="1 by default"
-    )
+    add, is_required = command.add_argument, not databases.hooks_are_imported
+    about = "a module that defines durable hooks; may be repeated"
+    several: Any = {"action": "extend", "nargs": "+", "dest": "modules", "default": []}
+    add("--import", metavar="MODULE", required=is_required, help=about, **several)
+    add("--drain", action="store_true", help="deliver what is due, and exit")
+    add("--concurrency", type=int, default=8, metavar="N", help="8 by default")
+    add("--poll-interval", type=float, default=1.0, metavar="SECONDS", help="1 by default")
     add_names(command)
-    command.add_argument(
-        "--shutdown-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="how long to wait for running hooks after SIGTERM; by default, until they end",
-    )
-    command.add_argument(
-        "--health-address",
-        type=address,
-        metavar="HOST:PORT",
-        help="answer HTTP requests there with 200 while the relay is healthy, or else 503",
-    )
+    about = "how long to wait for running hooks after SIGTERM; by default, until they end"
+    add("--shutdown-timeout", type=float, metavar="SECONDS", help=about)
+    about = "answer HTTP requests there with 200 while the relay is healthy, or else 503"
+    add("--health-address", type=address, metavar="HOST:PORT", help=about)
 
 
 def _run(given: argparse.Namespace) -> None:
@@ -102,17 +87,12 @@ def _relay(given: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     database = given.databases.open(given.database, given.database_role)
     try:
-        relay = Relay(
-            database,
-            concurrency=given.concurrency,
-            poll_interval=given.poll_interval,
-            names=given.names,
-            shutdown_timeout=given.shutdown_timeout,
-        )
+        relay = Relay(database, **{name: getattr(given, name) for name in _SETTINGS})
     except ValueError as error:
         raise Refusal(f"{error}.") from None
     _stop_on_a_signal(relay)
-    with serving(given.health_address, lambda: relay.is_healthy):
+    where = given.health_address
+    with serving(where, lambda: relay.is_healthy) if where else nullcontext():
         if given.drain:
             print(f"Delivered {relay.drain()} message(s).")
         else:
@@ -146,11 +126,8 @@ def _import_hooks(modules: list[str]) -> None:
 def _set_up_django() -> None:
     """Load Django's apps, which hooks need before they can import models."""
     try:
-        import django
-        from django.apps import apps
-
-        if not apps.ready:
-            django.setup()
+        if not importlib.import_module("django.apps").apps.ready:
+            importlib.import_module("django").setup()
     except Exception as error:
         raise Refusal(
             f"could not set up Django: {type(error).__name__}: {error}. Correct "
@@ -182,7 +159,7 @@ def address(text: str) -> tuple[str, int]:
 
 
 @contextmanager
-def serving(where: tuple[str, int] | None, is_healthy: Callable[[], bool]) -> Iterator[None]:
+def serving(where: tuple[str, int], is_healthy: Callable[[], bool]) -> Iterator[None]:
     """Answer health checks on the address `where`, for the length of a block."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -199,12 +176,9 @@ def serving(where: tuple[str, int] | None, is_healthy: Callable[[], bool]) -> It
             pass
 
     class Server(ThreadingTCPServer):  # `HTTPServer` would look up its own name in DNS.
-        address_family = socket.AF_INET6 if where and ":" in where[0] else socket.AF_INET
+        address_family = socket.AF_INET6 if ":" in where[0] else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
-    if where is None:
-        yield
-        return
     try:
         server = Server(where, Handler)
     except OSError as error:

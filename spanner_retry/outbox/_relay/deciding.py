@@ -45,9 +45,9 @@ class Write:
 
     def work(self) -> dict[str, Kind]:
         """Return the kind of work that the write does for each message, by id."""
-        work = dict.fromkeys([*self.plan.to_write, *[each.id for each in self.held]], Kind.PLAIN)
-        ordered = [*[each.id for each in self.held if each.moves_a_line], *self.plan.to_admit]
-        return work | dict.fromkeys(ordered, Kind.ORDERED)
+        work = dict.fromkeys(self.plan.to_write, Kind.PLAIN)
+        work |= {each.id: Kind.of(each.moves_a_line) for each in self.held}
+        return work | dict.fromkeys(self.plan.to_admit, Kind.ORDERED)
 
 
 class Chore(enum.Enum):
@@ -171,14 +171,11 @@ def _write(
 ) -> tuple[float, Write]:
     """Plan a write for the messages that `takes` chooses, by their id and kind of work."""
 
-    def kind_if(moves_a_line: bool) -> Kind:
-        return Kind.ORDERED if moves_a_line else Kind.PLAIN
-
-    held = [each for each in state.held.values() if takes(each.id, kind_if(each.moves_a_line))]
+    held = [each for each in state.held.values() if takes(each.id, Kind.of(each.moves_a_line))]
     plan, ended = Plan(), [each for each in held if each.has_ended]
     frees_another = [each for each in ended if each.moves_a_line]
     if state.stop_by is None:
-        entries = [e for e in state.backlog.entries() if takes(e.id, kind_if(e.is_in_line))]
+        entries = [e for e in state.backlog.entries() if takes(e.id, Kind.of(e.is_in_line))]
         if state.refresh_at > now and (entries or frees_another):
             capacity = _capacity(state, unfinished, now)
             running = state.held.keys() | state.overdue.keys()
@@ -251,8 +248,7 @@ def _look_ahead(state: State, now: float) -> tuple[float, Step]:
     """Say when to read ahead of the cursor, for the names that have nothing in the backlog."""
     if state.behind_since is None:
         return math.inf, LookAhead(False)
-    lacking = state.known.keys() - state.backlog.count_by_name()
-    if not lacking:
+    if not (lacking := state.known.keys() - state.backlog.count_by_name()):
         return math.inf, LookAhead(False)
     last = state.last_taken.get(LookAhead, -math.inf)
     has_missed_some = state.has_looked_to_the_end and bool(lacking & state.backlog.passed_over)

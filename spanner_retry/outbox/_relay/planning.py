@@ -186,7 +186,7 @@ async def carry_out(
     dying = await _unchanged(plan.to_mark_dead, edit)
     moving = await _unchanged(plan.to_reindex, edit)
     done.marked_dead = dying = [each for each in dying if each.id not in freed]
-    edit.update([rows.dead(each.id, each.deliveries, _NO_REPORT) for each in dying])
+    edit.update([rows.changed(each.id, None, each.deliveries, None, _NO_REPORT) for each in dying])
     moving = [each for each in moving if each.due_at != each.due and each.id not in freed]
     edit.update(list(map(rows.reindexed, moving)))
     return done
@@ -207,11 +207,9 @@ async def _claim(
     for part in parts_by_size(wanted.values()):
         found |= await edit.read([entry.id for entry in part], rows.ALL_COLUMNS)
     for id_, polled in wanted.items():
-        if id_ not in found:
-            continue
-        entry = found[id_]
-        is_ours_already = entry.holder == holder  # A Commit whose answer was lost claimed it.
-        if entry.written_at == polled.written_at or is_ours_already:
+        # If it is ours already, a Commit whose answer was lost has claimed it.
+        entry = found.get(id_)
+        if entry and (entry.written_at == polled.written_at or entry.holder == holder):
             durable, number = known[polled.name], polled.deliveries + 1
             message = Message(id_, durable, entry.arguments, entry.traceparent, number)
             message.previous_delay = polled.wait if polled.deliveries and not polled.holder else 0

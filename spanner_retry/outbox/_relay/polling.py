@@ -1,5 +1,6 @@
 """Reading the index forwards in time, page by page."""
 
+import dataclasses
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 from typing import TypeVar
@@ -7,7 +8,7 @@ from typing import TypeVar
 from google.api_core.exceptions import DeadlineExceeded
 
 from ..._core.runtime.drivers import Driver, Job
-from ..._core.runtime.interruptions import raise_if_interruption
+from ..._core.runtime.interruptions import ignoring
 from ..._core.telemetry import metrics
 from .. import _rows as rows
 from .._rows import Entry
@@ -41,30 +42,21 @@ class ScanWindow:
         return result
 
 
+@dataclasses.dataclass
 class Poller:
     """A cursor in the index. Spanner keeps deleted rows for days, so it reads no span twice."""
 
-    def __init__(
-        self,
-        store: Store,
-        page_size: int,
-        cursor: datetime = rows.EPOCH,
-        latest: datetime | None = None,
-        advance: timedelta = timedelta(0),
-    ) -> None:
-        self.cursor = cursor  # Every row up to this time has been read.
-        self.latest = latest  # If set, nothing after it is read.
+    store: Store
+    page_size: int
+    cursor: datetime = rows.EPOCH  # Every row up to this time has been read.
+    latest: datetime | None = None  # If set, nothing after it is read.
+    advance: timedelta = timedelta(0)  # A drain also reads the rows that are due this much later.
+
+    def __post_init__(self) -> None:
         self.now = rows.EPOCH  # The server's time when the poller last asked for it.
         self.is_caught_up = False
-        self._advance = advance  # A drain also reads the rows that will be due this much later.
-        self._store = store
-        self._page_size = page_size
         self._scan: Scan | None = None
         self._window = ScanWindow()
-
-    def again(self, page_size: int, cursor: datetime) -> "Poller":
-        """Make another poller with this one's end, which starts from `cursor`."""
-        return Poller(self._store, page_size, cursor, self.latest, self._advance)
 
     @property
     def starts_a_scan(self) -> bool:
@@ -74,16 +66,16 @@ class Poller:
     async def page(self) -> list[Entry]:
         """Read the next rows. Once the poller has caught up, start on the rows written since."""
         if self.starts_a_scan or self._scan is None:
-            floor, self.now = await self._store.floor_and_time()
+            floor, self.now = await self.store.floor_and_time()
             self.cursor, self.is_caught_up = max(self.cursor, floor), False
             self._scan = Scan(self.cursor, min(self._end, self.cursor + self._window.span))
         scan = self._scan
-        reading = scan.page(self._store, self._page_size)
+        reading = scan.page(self.store, self.page_size)
         entries = await self._window.resize_after(reading, scan.until - self.cursor)
         if scan.is_done:
             self.cursor, self._scan = max(self.cursor, scan.seen_until), None
             self.is_caught_up = scan.until == self._end
-        return list(filter(self._may_be_taken_early, entries)) if self._advance else entries
+        return list(filter(self._may_be_taken_early, entries)) if self.advance else entries
 
     @property
     def _present(self) -> datetime:
@@ -91,7 +83,7 @@ class Poller:
 
     @property
     def _end(self) -> datetime:
-        return self._present + self._advance
+        return self._present + self.advance
 
     def _may_be_taken_early(self, entry: Entry) -> bool:
         """Tell whether a drain may run a message early. A leased or newly failed one waits."""
@@ -114,7 +106,6 @@ class Measurer:
     """
 
     def __init__(self, database: object, driver: Driver, telemetry: OutboxTelemetry) -> None:
-        self._database = telemetry.database
         self.floor = self.saved_floor = rows.EPOCH
         self.is_healthy: Callable[[], bool] | None = None
         self._store = Store(database, driver)
@@ -130,8 +121,8 @@ class Measurer:
     def _read_gauge(self, name: str) -> metrics.Readings:
         is_healthy, value = self.is_healthy, self._values.get(name)
         if name == RELAY_HEALTH and is_healthy is not None:
-            return [(self._database, int(is_healthy()))]
-        return [] if self._is_closed or value is None else [(self._database, value)]
+            return [(self._telemetry.database, int(is_healthy()))]
+        return [] if self._is_closed or value is None else [(self._telemetry.database, value)]
 
     def start(self, oldest_polled: datetime | None) -> None:
         """Start the measurements in the background.
@@ -155,13 +146,13 @@ class Measurer:
         """Start one measurement, unless the last of its kind is still running."""
 
         async def run() -> None:
-            try:
+            with ignoring(*FAILURES, then=failed):
                 self._values[name] = await measure()
-            except FAILURES as error:
-                raise_if_interruption(error)
-                self._values.pop(name, None)  # An alert can tell a missing figure, not a stale one.
-                if not self._is_closed:
-                    self._telemetry.unreachable(error)
+
+        def failed(error: Exception) -> None:
+            self._values.pop(name, None)  # An alert can tell a missing figure, not a stale one.
+            if not self._is_closed:
+                self._telemetry.unreachable(error)
 
         if name not in self._jobs or not self._jobs[name].is_running:
             self._jobs[name] = self._store.driver.background_job(run)
@@ -176,9 +167,8 @@ class Measurer:
         # A message that no relay knows keeps the floor where it is, under more and more deletions.
         found, empty_until = await oldest(store, floor, floor + TICK)
         if found is None:
-            found, empty_until = await window.resize_after(
-                oldest(store, floor, until), until - floor
-            )
+            reading = oldest(store, floor, until)
+            found, empty_until = await window.resize_after(reading, until - floor)
         self.floor = max(floor, empty_until)
         due = min(now, oldest_polled or now, now if found is None else found.due)
         return (now - due).total_seconds()

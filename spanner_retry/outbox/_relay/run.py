@@ -11,6 +11,7 @@ import queue
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from google.api_core.exceptions import PermissionDenied
@@ -18,7 +19,7 @@ from google.api_core.exceptions import PermissionDenied
 from ..._core.overrides import OVERRIDES
 from ..._core.runtime.drivers import Driver, Event, on_a_thread, run_to_end
 from ..._core.runtime.fork import clear_after_fork
-from ..._core.runtime.interruptions import raise_if_interruption
+from ..._core.runtime.interruptions import ignoring
 from ..._core.state import failures
 from ...errors import RetryLater, TransactionUsageError
 from .. import _ordering as ordering
@@ -40,33 +41,26 @@ _LONGEST_OUTAGE_OF_A_DRAIN = 30.0
 _SAVE_FLOOR_OF_A_DRAIN_AFTER = 1.0
 
 
+@dataclass(eq=False, repr=False)
 class RelayRun:
-    """One run of a relay.
+    """One run of a relay."""
 
-    `driver` is how it waits and runs hooks. The store has its own, which suits its database.
-    """
+    settings: Settings
+    store: Store
+    driver: Driver  # How it waits and runs hooks. The store has its own, which suits its database.
+    caller: HookCaller
+    telemetry: OutboxTelemetry
 
-    def __init__(
-        self,
-        settings: Settings,
-        store: Store,
-        driver: Driver,
-        caller: HookCaller,
-        telemetry: OutboxTelemetry,
-    ) -> None:
-        self._store = store
-        self._driver = driver
-        self._telemetry = telemetry
+    def __post_init__(self) -> None:
+        store, telemetry, self._began = self.store, self.telemetry, OVERRIDES.clock()
         self._holder = Holder(rows.RELAY + OVERRIDES.new_id(), store, telemetry)
         self._links = ordering.Links()
-        self._began = OVERRIDES.clock()
-        self.state = State(
-            settings, {}, self._holder.held, last_taken={Chore.SAVE_FLOOR: self._began}
-        )
+        self.state = State(self.settings, {}, self._holder.held)
+        self.state.last_taken[Chore.SAVE_FLOOR] = self._began
         self.measurer = Measurer(store.database, store.driver, telemetry)
-        self._poller = self._poller_ahead = Poller(store, PAGE, advance=settings.advance)
-        self._workers = Workers(self.state, driver, caller, telemetry, self._wake_loop)
-        self._loop = asyncio.get_running_loop() if driver.asynchronous else None
+        self._poller = self._poller_ahead = Poller(store, PAGE, advance=self.settings.advance)
+        self._workers = Workers(self)
+        self._loop = asyncio.get_running_loop() if self.driver.asynchronous else None
         self._woken, self._ended = Event(), Event()
 
     # Other threads and signal handlers may call these.
@@ -77,12 +71,12 @@ class RelayRun:
     def stop(self) -> None:
         """Start no more hooks, and let the loop end once the running hooks have."""
         self.state.stop(OVERRIDES.clock())
-        self._wake_loop()
+        self.wake_loop()
 
     def wake(self) -> None:
         """Have the relay poll soon, since a commit has stored a message."""
         self.state.was_woken = True
-        self._wake_loop()
+        self.wake_loop()
 
     def wait_at_exit(self) -> None:
         """Block until the run has ended, or its event loop has stopped."""
@@ -95,8 +89,8 @@ class RelayRun:
         """Raise unless the outbox can be read."""
 
         async def read() -> None:
-            _, now = await self._store.floor_and_time()
-            await Scan(now - TICK, now).page(self._store)
+            _, now = await self.store.floor_and_time()
+            await Scan(now - TICK, now).page(self.store)
 
         await self._without_blocking(read)
         self.state.reached_at = OVERRIDES.clock()
@@ -105,8 +99,8 @@ class RelayRun:
         """Take steps until the run is over. After any error, running hooks still get to finish."""
         try:
             _running[self] = None
-            relay_wakers[self.wake] = self._telemetry.database
-            if not self.state.settings.drains:
+            relay_wakers[self.wake] = self.telemetry.database
+            if not self.settings.drains:
                 self.measurer.is_healthy = self.is_healthy
             try:
                 await self._take_steps()
@@ -118,7 +112,7 @@ class RelayRun:
                 raise
             if self._workers.failure is not None:
                 raise self._workers.failure
-            if self.state.settings.drains and self.state.stop_by is None:
+            if self.settings.drains and self.state.stop_by is None:
                 await self._without_blocking(self._measure_after_a_drain)
         finally:
             self._close()
@@ -139,7 +133,7 @@ class RelayRun:
                     return
                 case Sleep(until):
                     state.went_idle(now)
-                    await self._driver.wait(self._woken, until - now)
+                    await self.driver.wait(self._woken, until - now)
                 case HandBack(messages):
                     state.handed_back(self._workers.hand_back(messages))
                 case Chore.MEASURE:
@@ -153,15 +147,14 @@ class RelayRun:
         """Take a step that needs the database, and back off after a failure."""
         state = self.state
         self._holder.limit_requests(math.inf if state.stop_by is None else state.stop_by)
-        try:
+        with ignoring(*FAILURES, then=functools.partial(self._back_off, step)):
             match step:
                 case Write():
                     await self._write(step, began)
                 case Chore.POLL:
                     entries = await self._page(self._poller)
-                    state.polled(
-                        entries, self._poller.is_caught_up, began, OVERRIDES.clock(), OVERRIDES.rng
-                    )
+                    is_caught_up = self._poller.is_caught_up
+                    state.polled(entries, is_caught_up, began, OVERRIDES.clock(), OVERRIDES.rng)
                 case LookAhead(from_the_cursor):
                     await self._look_ahead(from_the_cursor)
                 case Chore.REFRESH:
@@ -169,10 +162,6 @@ class RelayRun:
                 case Chore.SAVE_FLOOR:
                     await self._save_floor()
                     return
-        except FAILURES as error:
-            raise_if_interruption(error)
-            self._back_off(step, error)
-        else:
             state.succeeded(kind_of(step), OVERRIDES.clock())
 
     async def _write(self, write: Write, began: float) -> None:
@@ -183,9 +172,7 @@ class RelayRun:
             carry_out, plan, state.known, holder.name, state.in_doubt, self._links
         )
         needs_a_transaction = plan.needs_a_transaction or bool(state.in_doubt)
-        ahead = self._links.worth_reading_ahead(
-            [each.id for each in write.held if each.moves_a_line]
-        )
+        ahead = self._links.worth_reading_ahead([m.id for m in write.held if m.moves_a_line])
         result = await holder.write(
             more_work, needs_a_transaction=needs_a_transaction, only=write.held, read_ahead=ahead
         )
@@ -195,10 +182,10 @@ class RelayRun:
         state.troubles.succeeded(work)
         self._workers.add(done.claimed)
         for entry in done.marked_dead:
-            self._telemetry.marked_dead(entry)
+            self.telemetry.marked_dead(entry)
         for entry in plan.to_skip.values():
             if state.settings.names is None or entry.name in state.settings.names:
-                self._telemetry.skipped(entry.name, entry.format_version)
+                self.telemetry.skipped(entry.name, entry.format_version)
 
     async def _page(self, poller: Poller) -> list[rows.Entry]:
         """Read a poller's next page, and note the server's time."""
@@ -214,7 +201,7 @@ class RelayRun:
 
     async def _look_ahead(self, from_the_cursor: bool) -> None:
         if from_the_cursor:
-            self._poller_ahead = self._poller.again(_PAGE_AHEAD, self._poller.cursor)
+            self._poller_ahead = replace(self._poller, page_size=_PAGE_AHEAD)
             self.state.backlog.passed_over.clear()
         entries = await self._page(self._poller_ahead)
         self.state.looked_ahead(entries, self._poller_ahead.is_caught_up)
@@ -222,7 +209,7 @@ class RelayRun:
     async def _refresh(self) -> None:
         state, backlog = self.state, self.state.backlog
         ids = {*backlog.polled, *backlog.found_ahead, *(backlog.to_read_again - state.held.keys())}
-        entries, server_time = await self._store.entries_and_time(ids)
+        entries, server_time = await self.store.entries_and_time(ids)
         state.server_time = max(state.server_time, server_time)
         state.refreshed(ids, entries)
 
@@ -231,7 +218,7 @@ class RelayRun:
 
         It raises only at the start, for a lasting error, or in a drain that has waited too long.
         """
-        state, now, request_timeout = self.state, OVERRIDES.clock(), self._store.request_timeout
+        state, now, request_timeout = self.state, OVERRIDES.clock(), self.store.request_timeout
         is_permanent = isinstance(error, TransactionUsageError) or failures.is_permanent(error)
         work = step.work() if isinstance(step, Write) else {}
         kinds = set(work.values())
@@ -245,12 +232,12 @@ class RelayRun:
             since = min([now, *[pace.since for pace in state.troubles.paces.values()]])
         has_lasted = state.settings.drains and now - since > _LONGEST_OUTAGE_OF_A_DRAIN
         if state.stop_by is None and (has_lasted or (is_permanent and state.reached_at is None)):
-            self._telemetry.relay_failed(error)
+            self.telemetry.relay_failed(error)
             raise error
         if isinstance(error, PermissionDenied) and kinds != set(Kind):
-            self._telemetry.denied(error, needs_order=Kind.ORDERED in kinds)
+            self.telemetry.denied(error, needs_order=Kind.ORDERED in kinds)
         else:
-            self._telemetry.unreachable(error)
+            self.telemetry.unreachable(error)
 
     def _part_with_overdue_hooks(self) -> None:
         """Hand each timed-out ordered message to a job, and stop a drain with no worker left."""
@@ -259,25 +246,25 @@ class RelayRun:
         for message in list(state.held.values()):
             if message.overdue is not None:
                 state.overdue[message.id] = state.held.pop(message.id)
-                store = Store(self._store.database, self._store.driver)
-                given = message, message.overdue, self._holder.name, store, self._telemetry
+                store = Store(self.store.database, self.store.driver)
+                given = message, message.overdue, self._holder.name, store, self.telemetry
                 store.driver.background_job(functools.partial(hold_until_it_ends, *given)).start()
         has_no_worker = state.excess_threads >= state.settings.concurrency
         if state.settings.drains and has_no_worker and state.stop_by is None:
-            self._telemetry.out_of_threads()
+            self.telemetry.out_of_threads()
             self.stop()
 
     # Helpers of the loop
 
-    def _wake_loop(self) -> None:
+    def wake_loop(self) -> None:
         self._woken.set()
 
     def _learn_names(self) -> None:
         """Take up hooks that have been registered since the last step."""
-        state, names = self.state, self.state.settings.names
+        state, names = self.state, self.settings.names
         known = {n: each for n, each in registry.by_name.copy().items() if not names or n in names}
         if known.keys() - state.known.keys():  # It may have skipped messages that it now knows.
-            self._poller = self._poller.again(PAGE, rows.EPOCH)
+            self._poller = replace(self._poller, cursor=rows.EPOCH)
             state.is_caught_up, state.poll_at = False, -math.inf
         state.known = known
 
@@ -286,7 +273,7 @@ class RelayRun:
 
         A synchronous database must not block an event loop, so its requests go to a thread.
         """
-        if self._driver is self._store.driver:
+        if self.driver is self.store.driver:
             await work()
             return
 
@@ -295,7 +282,7 @@ class RelayRun:
             return True
 
         request = on_a_thread(lambda: run_to_end(work()), "spanner_retry.relay.request")
-        await wait_for_thread(request, self._driver, math.inf, stop_after_it)
+        await wait_for_thread(request, self.driver, math.inf, stop_after_it)
         request.raise_error()
 
     def _start_measuring(self) -> None:
@@ -313,19 +300,16 @@ class RelayRun:
 
     async def _save_floor(self) -> None:
         """Store the floor, for the next relay and for the commands. No delivery needs it."""
-        try:
-            if self.measurer.floor > self.measurer.saved_floor:
-                await self._store.save_floor(self.measurer.floor)
-        except FAILURES as error:
-            raise_if_interruption(error)
-            self._telemetry.unreachable(error)
+        if self.measurer.floor > self.measurer.saved_floor:
+            with ignoring(*FAILURES, then=self.telemetry.unreachable):
+                await self.store.save_floor(self.measurer.floor)
 
     def _close(self) -> None:
         """Release the run's workers and gauges, and mark the run as ended."""
         self.stop()
         self.state.delivered += sum(each.is_delivered for each in self.state.held.values())
         self._workers.close()
-        if not self.state.settings.drains:
+        if not self.settings.drains:
             self.measurer.close()
         relay_wakers.pop(self.wake, None)
         _running.pop(self, None)
@@ -357,20 +341,10 @@ class Workers:
     A worker that is done starts the next message itself, whatever the relay's loop is doing.
     """
 
-    def __init__(
-        self,
-        state: State,
-        driver: Driver,
-        caller: HookCaller,
-        telemetry: OutboxTelemetry,
-        wake: Callable[[], None],
-    ) -> None:
+    def __init__(self, run: RelayRun) -> None:
         self.failure: RuntimeError | None = None  # Why no more hooks can be run.
-        self._state = state
-        self._driver = driver
-        self._caller = caller
-        self._telemetry = telemetry
-        self._wake = wake
+        self._state, self.driver, self._caller = run.state, run.driver, run.caller
+        self.telemetry, self._wake = run.telemetry, run.wake_loop
         self._lock = threading.Lock()
         self._waiting: dict[str, deque[Message]] = {}  # The name served last comes last.
         self._running: Counter[str] = Counter()
@@ -428,7 +402,7 @@ class Workers:
 
     def _start(self, message: Message) -> None:
         """Give one message a task, or a thread. A thread is kept for later messages."""
-        if not self._driver.asynchronous and self._threads <= self._running.total():
+        if not self.driver.asynchronous and self._threads <= self._running.total():
             try:
                 on_a_thread(self._work, "spanner_retry.relay")
                 self._threads += 1
@@ -437,7 +411,7 @@ class Workers:
                 self._state.stop(OVERRIDES.clock())
                 return
         self._running[message.durable.name] += 1
-        if self._driver.asynchronous:
+        if self.driver.asynchronous:
             task = asyncio.Task(self._deliver(message), context=contextvars.Context())
             self._tasks[task] = None
             task.add_done_callback(self._tasks.pop)
@@ -462,18 +436,18 @@ class Workers:
             if may_start:
                 message.started_at = now
         if not may_start:
-            self._telemetry.lease_ran_short(message)
+            self.telemetry.lease_ran_short(message)
             return
         try:
-            await deliver(message, self._call, self._telemetry, can_be_interrupted=False)
+            await deliver(message, self._call, self.telemetry, can_be_interrupted=False)
         except Exception as error:  # The worker must go on. `_finished` ends the message.
-            self._telemetry.unhandled(message, error)
+            self.telemetry.unhandled(message, error)
 
     async def _call(self, hook: Callable[[], object], message: Message) -> object:
         """Call a hook, and stop the relay if Python is shutting down and can run no more."""
         try:
             # `asyncio.run` ends by cancelling every task, but that stops no hook on a thread.
-            return await self._caller.call(self._driver, hook, message, lambda: self._is_open)
+            return await self._caller.call(self.driver, hook, message, lambda: self._is_open)
         except RuntimeError as error:
             if threading.main_thread().is_alive() or "shutdown" not in str(error):
                 raise

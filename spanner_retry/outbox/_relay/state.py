@@ -233,6 +233,10 @@ class Kind(enum.Enum):
     PLAIN = enum.auto()  # It needs only the outbox.
     ORDERED = enum.auto()  # It moves a line.
 
+    @staticmethod
+    def of(moves_a_line: bool) -> Kind:
+        return Kind.ORDERED if moves_a_line else Kind.PLAIN
+
 
 @dataclass
 class Outage:

@@ -24,14 +24,8 @@ class _Aliases(Databases):
 
     def add_arguments(self, command: argparse.ArgumentParser, *, required: bool) -> None:
         about = f'the alias of a Spanner database; "{DEFAULT_DB_ALIAS}" by default'
-        command.add_argument(
-            "--database",
-            action=OnlyOnce,
-            type=str.strip,
-            choices=[*connections],
-            default=DEFAULT_DB_ALIAS,
-            help=about,
-        )
+        alias: Any = {"type": str.strip, "choices": [*connections], "default": DEFAULT_DB_ALIAS}
+        command.add_argument("--database", action=OnlyOnce, help=about, **alias)
         for name in "--settings", "--pythonpath":  # Django reads these at any position.
             command.add_argument(name, help=argparse.SUPPRESS)
 
