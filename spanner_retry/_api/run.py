@@ -27,20 +27,11 @@ from . import databases
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
 from .databases import Target
-from .typed import A, HotKey, Later, P, Policy, R, Ts, V
+from .typed import A, HotKey, Later, P, Policy, R, Takes, TakesAny, TakesEach, TakesFirst, Ts, V
 
 if TYPE_CHECKING:
     from ..idempotency._keys import Claim
-    from .typed import (
-        AsyncDb,
-        Db,
-        ReadOptions,
-        Takes,
-        TakesAny,
-        TakesEach,
-        TakesFirst,
-        WriteOptions,
-    )
+    from .typed import AsyncDb, Db, ReadOptions, WriteOptions
 
 
 class Joined(NamedTuple):

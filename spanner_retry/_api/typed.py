@@ -25,6 +25,10 @@ V = TypeVar("V", bound=float | Collection[Any] | None)  # A result that cannot b
 Key = str | UUID | int
 Policy = RetryPolicy | None
 HotKey = Hashable | Set[Any]
+Takes = Callable[Concatenate[Any, P], R]  # A callback, with the parameters after `txn`.
+TakesFirst = Callable[Concatenate[Any, A, ...], R]
+TakesEach = Callable[[Any, *Ts], R]
+TakesAny = Callable[..., R]
 Later = Awaitable[R]  # What an async callback returns.
 
 if TYPE_CHECKING:
@@ -36,10 +40,6 @@ if TYPE_CHECKING:
 
     Db = Database | Orm | Fake
     AsyncDb = AsyncDatabase | Fake
-    Takes = Callable[Concatenate[Any, P], R]  # A callback, with the parameters after `txn`.
-    TakesFirst = Callable[Concatenate[Any, A, ...], R]
-    TakesEach = Callable[[Any, *Ts], R]
-    TakesAny = Callable[..., R]
 
 
 class ReadOptions(TypedDict, total=False):

@@ -1,7 +1,7 @@
 """Finding the frameworks' objects and the files that belong to one call, and putting them back."""
 
-import io
 import sys
+from io import TextIOBase
 from typing import Any
 
 from .._core.options import Callback
@@ -60,8 +60,8 @@ class Belongings(Memory):
         for file in self.files.values():
             file.end = file.position_now()
 
-    def put_back(self, *, has_kept_a_memo: bool) -> set[int]:
-        """Put back the objects, rewind the files that nothing depends on, and return their ids.
+    def put_back(self, *, has_kept_a_memo: bool) -> None:
+        """Put back the objects, and rewind the files that nothing depends on.
 
         After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
         So a memo keeps every file in a shared object where it is.
@@ -72,16 +72,15 @@ class Belongings(Memory):
             file.must_stay |= was_moved or key in self._holdings.shared
         self.restore()
         # A text wrapper moves the file that it wraps, and has to have the last word.
-        files = sorted(self.files.values(), key=lambda f: isinstance(f.stream, io.TextIOWrapper))
-        return {id(file.stream) for file in files if file.rewind()}
+        for file in sorted(self.files.values(), key=lambda f: isinstance(f.stream, TextIOBase)):
+            file.rewind()
 
     def _note_any_among(self, values: list[object]) -> None:
         if any(map(_is_wanted, set(map(type, values)))):
             self._find_what_is_shared()
             self.note(*values)
-            for each in values:
-                if is_stream(type(each)) and id(each) not in self.files:
-                    self.files[id(each)] = FilePosition(each)
+            streams = [v for v in values if is_stream(type(v)) and id(v) not in self.files]
+            self.files |= {id(stream): FilePosition(stream) for stream in streams}
 
     def _find_what_is_shared(self) -> None:
         """Find the globals, and the user's own containers, before the first object is noted."""

@@ -18,6 +18,8 @@ from .states import is_a_number, is_same, replace_items
 from .verdict import CannotRerun, Verdict
 from .work import Work
 
+_TAKE_THEM_BEFORE = "Take them out before the call, and pass them as an argument"
+
 
 class NotDoneAgain(CannotRerun):
     """The rerun ran on data that we should not have put back."""
@@ -94,8 +96,7 @@ def _is_shared(undo: Difference, shared: set[int], by_others: dict[int, Differen
 
 def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bool:
     """Tell whether a sequence grew or shrank as much again, or a dict changed at the same keys."""
-    again = differences.get(id(undone.value))
-    if again is None:
+    if (again := differences.get(id(undone.value))) is None:
         return False
     if undone.is_keyed:
         return undone.parts <= again.parts
@@ -138,10 +139,8 @@ def _check_sums(verdict: Verdict, again: dict[int, Difference]) -> None:
     for stayed in verdict.own_that_stayed:
         repeated = stayed.parts & again[id(stayed.value)].parts if id(stayed.value) in again else ()
         if any([verdict.is_a_sum(stayed.value, part) for part in repeated]):
-            raise CannotRerun(
-                f"An attempt that lifted the guard has nothing put back, and its rerun repeated a "
-                f"`+=` or the like on {stayed.name}"
-            )
+            problem = "An attempt that lifted the guard has nothing put back, and its rerun"
+            raise CannotRerun(f"{problem} repeated a `+=` or the like on {stayed.name}")
 
 
 def _check_dicts(earlier: _Earlier, work: Work) -> None:
@@ -149,11 +148,8 @@ def _check_dicts(earlier: _Earlier, work: Work) -> None:
     for stayed in earlier.verdict.own_that_stayed:
         has_lost = stayed.parts - stayed.after.keys() if stayed.is_keyed else stayed.growth < 0
         if has_lost and issubclass(type(stayed.value), dict) and work.size() < earlier.size:
-            raise CannotRerun(
-                f"An aborted attempt took keys out of a dict in {stayed.name}, and the rerun "
-                "wrote less",
-                "Take them out before the call, and pass them as an argument",
-            )
+            problem = f"An aborted attempt took keys out of a dict in {stayed.name}"
+            raise CannotRerun(f"{problem}, and the rerun wrote less", _TAKE_THEM_BEFORE)
 
 
 def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> None:

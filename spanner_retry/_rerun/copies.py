@@ -5,17 +5,17 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Iterable, Set
 from functools import partial
 from typing import Any, NamedTuple
 
 from .._core.children import Child
 from .._core.client import Listener
-from .._core.runtime.objects import MISSING, container_base, items_of
+from .._core.runtime.objects import MISSING, by_class, container_base, items_of, size_of
+from .._core.runtime.wrappers import Function
 from .code.paths import SAMPLE, Path
 from .services import is_looked_into
-from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of, size_of
+from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of
 
 MOST_OBJECTS = 1000  # Of what was given. What the function's code changes has no limit.
 _ITEMS_LIKE_AN_OBJECT = 10
@@ -87,23 +87,19 @@ class Copies(Listener):
         self._room = MOST_OBJECTS
         self._children = children
         self._ended_children = 0
-        self._watched: dict[int, Callable[[Any], Any]] = {}  # How each is copied around a wait.
+        self._watched: dict[int, Function] = {}  # How each is copied around a wait.
         self._as_the_wait_began: States | None = None
         self._waits: list[tuple[States, States]] = []
         self._by_others: dict[int, Difference] = {}
 
     def add(self, kind: type, values: list[Any], *, is_limited: bool) -> None:
         """Copy objects of one class. With `is_limited`, keep only the length of a long one."""
-        keeper = keeper_of(kind)
-        if keeper is None:
-            return
         if is_limited and container_base(kind):
             self._add(LENGTH, [each for each in values if size_of(each) > MOST_OBJECTS])
-        self._add(keeper, values)
+        if keeper := keeper_of(kind):
+            self._add(keeper, values)
 
-    def add_all(
-        self, path: Path, roots: list[Any], is_opened: Callable[[Any], Any] = id
-    ) -> set[int]:
+    def add_all(self, path: Path, roots: list[Any], is_opened: Function = id) -> set[int]:
         """Copy the roots and their contents, the nearest first, and return all their ids.
 
         `is_opened` is asked of each object whether to look at it.
@@ -170,10 +166,8 @@ class Copies(Listener):
         self._objects |= new
         self.before.update(zip(new, map(keeper.copy, new.values()), strict=True))
         for key in itertools.islice(new, _MOST_IN_WAITS - len(self._watched)):
-            is_a_container = container_base(type(new[key]))
-            self._watched[key] = (
-                partial(_copy_unless_long, keeper) if is_a_container else keeper.copy
-            )
+            limited = container_base(type(new[key])) and partial(_copy_unless_long, keeper)
+            self._watched[key] = limited or keeper.copy
 
     def _held_by(self, value: Any) -> list[Any]:
         """List what an object held as the attempt began. Of a long one, that is a sample."""
@@ -210,15 +204,3 @@ def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
 
 def _copy_unless_long(keeper: Keeper, container: Any) -> Any:
     return (keeper if size_of(container) <= _LONGEST_IN_WAITS else LENGTH).copy(container)
-
-
-def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
-    """Group the values by class, and leave out the classes that are not wanted."""
-    present = set(map(type, values))
-    kinds = set(filter(is_wanted, present))
-    if len(present) == 1:
-        return dict.fromkeys(kinds, values)
-    groups = defaultdict(list)
-    for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):
-        groups[type(each)].append(each)
-    return groups

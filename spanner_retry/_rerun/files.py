@@ -35,27 +35,23 @@ class FilePosition:
     def was_written(self) -> bool:
         return is_readable(self.stream) and self._content_now() != self._content
 
-    def rewind(self) -> bool:
-        """Seek to the noted position, and return whether the file is as before."""
+    def rewind(self) -> None:
+        """Seek to the noted position, if the file is as before and nothing depends on it."""
         with ignoring(*_CANNOT):
             can_seek = self.start is not None and self.stream.seekable() and self.was_readable
             if can_seek and not (self.must_stay or self.is_behind_a_memo or self.was_written()):
                 self.stream.seek(self.start)
-                return True
-        return False
 
     def _content_now(self) -> object:
         with ignoring(*_CANNOT):
-            if self.was_readable and self.stream.seekable():
-                return _content_mark(self.stream)
+            return self.was_readable and self.stream.seekable() and _content_mark(self.stream)
         return None
 
 
 def is_readable(stream: Any) -> bool:
     """Tell whether a stream is open for reading. Captured standard output does not count."""
-    if stream not in (None, sys.stdout, sys.stderr):
-        with ignoring(*_CANNOT):
-            return bool(stream.readable())
+    with ignoring(*_CANNOT):
+        return stream not in (None, sys.stdout, sys.stderr) and bool(stream.readable())
     return False
 
 
@@ -70,7 +66,5 @@ def _content_mark(stream: Any) -> object:
         return inner.getvalue()  # It shares the buffer until someone writes.
     if isinstance(inner, io.StringIO):
         return hash(inner.getvalue())
-    with ignoring(io.UnsupportedOperation):  # As for a member of an archive.
-        status = os.fstat(inner.fileno())
-        return status.st_size, status.st_mtime_ns
-    return None
+    status = os.fstat(inner.fileno())  # This raises for a member of an archive.
+    return status.st_size, status.st_mtime_ns

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
-from .._core.runtime.objects import container_base, fields_of
+from .._core.runtime.objects import container_base, fields_of, keeps_items_inside
 from .files import FilePosition
-from .states import ITEMS, changed_parts, keeps_items_inside
+from .states import ITEMS, changed_parts, restore_items
 
 
 class Memory:
@@ -38,19 +38,17 @@ class Memory:
         while self._pending:
             value, is_stored = self._pending.pop()
             note = note_for(type(value))
-            if note is not None:
-                if id(value) not in self.objects and not skip(value):
-                    self.objects[id(value)] = value
-                    note.take(self, value)
-            elif is_stored or id(value) not in self.users_own:
+            if note and id(value) not in self.objects and not skip(value):
+                self.objects[id(value)] = value
+                note.take(self, value)
+            elif not note and (is_stored or id(value) not in self.users_own):
                 self.own(*self.copy(value), is_stored=is_stored)
 
     def copy(self, container: object) -> list[Any]:
         """Copy one container and return its items, or return none if there is a copy already."""
         if id(container) in self._containers:
             return []
-        state = ITEMS.copy(container)
-        self._containers[id(container)] = container, state
+        self._containers[id(container)] = container, (state := ITEMS.copy(container))
         items = [*state, *state.values()] if type(state) is dict else state
         inside = fields_of(container).values() if keeps_items_inside(type(container)) else ()
         return [*items, *inside]
@@ -75,9 +73,8 @@ class Memory:
             step()
         for container, state in self._containers.values():
             # An unchanged container is not touched, in case another thread is reading it.
-            parts = changed_parts(state, ITEMS.copy(container))
-            if parts and ITEMS.restore:
-                ITEMS.restore(container, state, parts)
+            if parts := changed_parts(state, ITEMS.copy(container)):
+                restore_items(container, state, parts)
         for step in self.after_restoring:
             step()
 
@@ -96,14 +93,9 @@ class Note(NamedTuple):
 MAPPED_CLASS = "sqlalchemy.<mapped>"  # The name for mapped classes, which share no base class.
 
 # For each framework's package, our module whose `NOTES` has a `Note` by the name of each class.
-_MODULES = {
-    "django": "django._notes",
-    "rest_framework": "django._notes",
-    "sqlalchemy": "_sqlalchemy.notes",
-    "flask": "_web.flask",
-    "werkzeug": "_web.flask",
-    "starlette": "_web.starlette",
-}
+_MODULES = {"sqlalchemy": "_sqlalchemy.notes", "starlette": "_web.starlette"}
+_MODULES |= dict.fromkeys(["django", "rest_framework"], "django._notes")
+_MODULES |= dict.fromkeys(["flask", "werkzeug"], "_web.flask")
 
 
 @cached_by_class

@@ -25,25 +25,22 @@ from .survey import Survey
 
 ENDLESS = itertools.count, itertools.cycle, itertools.repeat
 _BUILT_IN = ("builtins", "itertools", "collections", "_collections", "array")
-_SELF_CONTAINED = {
-    type(iter(each)) for each in ([0], (0,), {0: 0}, {0}, range(1), itertools.count())
-}
-
-
+_SELF_CONTAINED = set(map(type, map(iter, [[0], (0,), {0: 0}, {0}, range(1), itertools.count()])))
 Watch = Callable[["Recording"], AbstractContextManager[object]]
 
 
 def is_one_shot(value: object) -> bool:
-    kind = type(value)
-    has_a_next = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
-    return (has_a_next and not is_mock_object(value)) or client.is_result_set(value)
+    return (_has_a_next(type(value)) and not is_mock_object(value)) or client.is_result_set(value)
+
+
+def _has_a_next(kind: type) -> bool:
+    return hasattr(kind, "__next__") or hasattr(kind, "__anext__")
 
 
 @cached_by_class
 def _can_record(kind: type) -> bool:
     """Tell whether a class offers only `next`. The groups of `groupby` are one-shot too."""
-    has_a_next = hasattr(kind, "__next__") or hasattr(kind, "__anext__")
-    return has_a_next and kind.__module__ in _BUILT_IN and kind is not itertools.groupby
+    return _has_a_next(kind) and kind.__module__ in _BUILT_IN and kind is not itertools.groupby
 
 
 class Recordings:
@@ -51,12 +48,9 @@ class Recordings:
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._by_source: dict[int, Recording] = {}
+        self.by_source: dict[int, Recording] = {}
         self._cells: set[int] = set()  # The ids of those that hold a source.
         self._replaced: set[int] = set()  # The ids of the sources for which a stand-in got through.
-
-    def __iter__(self) -> Iterator["Recording"]:
-        return iter(list(self._by_source.values()))
 
     def start(self, survey: Survey, objects: Objects, watch: Watch) -> None:
         """Begin to record the iterators among the arguments and in the closure.
@@ -70,13 +64,13 @@ class Recordings:
                 if _can_record(type(value)) and id(cell) not in assigned:
                     self._cells.add(id(cell))
                     sources.append(value)
-        self._by_source = {id(each): Recording(each, watch) for each in sources}
+        self.by_source = {id(each): Recording(each, watch) for each in sources}
 
     def replay(self) -> None:
         """Give the callback new stand-ins, for its next run."""
-        if not self._by_source:
+        if not self.by_source:
             return
-        stand_ins = {key: recording.replay() for key, recording in self._by_source.items()}
+        stand_ins = {key: recording.replay() for key, recording in self.by_source.items()}
         self._replaced = stand_ins.keys() & set(map(id, self._callback.arguments()))
         if self._cells:
             for each in self._callback.function, *self._callback.arguments():
@@ -87,16 +81,21 @@ class Recordings:
     def can_replay(self, value: object, top: object) -> bool:
         """Tell whether an iterator gives the same items again. `top` is its variable's value."""
         is_replaced = id(value) in self._replaced and top is value
-        return is_replaced and not self._by_source[id(value)].may_differ()
+        return is_replaced and not self.by_source[id(value)].may_differ()
 
     def go_on_in_the_closure(self) -> None:
         """Let the closure's iterators go on where the latest attempt stopped."""
-        for key in self._by_source.keys() - set(map(id, self._callback.arguments())):
-            self._by_source[key].forget_what_was_read()
+        for key in self.by_source.keys() - set(map(id, self._callback.arguments())):
+            del self.by_source[key].items[: self.by_source[key].position]
 
     async def close(self) -> None:
-        for recording in self:
-            await recording.close()
+        """Close the sources that the latest attempt has closed."""
+        for recording in self.by_source.values():
+            recording.watch = nullcontext  # It leads back here, and a cycle keeps the items alive.
+            if recording.is_to_close and type(recording.source) is AsyncGeneratorType:
+                await recording.source.aclose()
+            elif recording.is_to_close and type(recording.source) is GeneratorType:
+                recording.source.close()
 
     def _with_stand_ins(self, value: Any, made: dict[int, Any]) -> Any:
         """Copy a function whose closure leads to a source. Return any other value as is."""
@@ -111,42 +110,37 @@ class Recordings:
             for held in gc.get_referents(cell):
                 if id(cell) in self._cells:
                     self._replaced.add(id(held))
-                elif id(held) in self._by_source:
+                elif id(held) in self.by_source:
                     continue
                 new = self._with_stand_ins(held, made)
                 if new is not held:
                     cells[index] = CellType(new)
         if list(map(id, cells)) != list(map(id, value.__closure__)):
-            copy = FunctionType(
-                value.__code__, value.__globals__, value.__name__, value.__defaults__, tuple(cells)
-            )
+            copy = FunctionType(value.__code__, value.__globals__, closure=tuple(cells))
+            copy.__name__, copy.__defaults__ = value.__name__, value.__defaults__
             copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__
             made[id(value)] = copy
         return made[id(value)]
 
 
 class _Raised(NamedTuple):
-    error: Exception
+    error: BaseException
 
 
 class Recording:
     """The items that one source has given so far."""
 
     def __init__(self, source: Any, watch: Watch) -> None:
-        self.source = source
+        self.source, self.watch = source, watch
         self.items: list[Any] = []
         self.lock = threading.RLock()
         self.is_to_close = False  # Whether the latest attempt closed its replay.
-        self.watch = watch
         self.position = 0  # How many items the latest attempt has read.
         self._was_cut_off = False
 
     def replay(self) -> object:
         self.is_to_close, self.position = False, 0
         return (_AsyncReplay if type(self.source) is AsyncGeneratorType else _SyncReplay)(self)
-
-    def forget_what_was_read(self) -> None:
-        del self.items[: self.position]
 
     def may_differ(self) -> bool:
         """Tell whether an item is itself one-shot, or is a buffer that the source reused."""
@@ -169,28 +163,10 @@ class Recording:
         except (StopIteration, StopAsyncIteration):
             raise
         except BaseException as error:
-            if (
-                not isinstance(error, Exception)
-                or isinstance(error, Aborted)
-                or is_interruption(error)
-            ):
+            if isinstance(error, Aborted) or is_interruption(error):
                 self._was_cut_off = True
                 raise
             self.items.append(_Raised(error))
-
-    def item(self, position: int) -> Any:
-        self.position = position + 1
-        item = self.items[position]
-        if type(item) is _Raised:
-            raise item.error
-        return item
-
-    async def close(self) -> None:
-        self.watch = nullcontext  # It leads back here, and a cycle would keep the items alive.
-        if self.is_to_close and type(self.source) is AsyncGeneratorType:
-            await self.source.aclose()
-        elif self.is_to_close and type(self.source) is GeneratorType:
-            self.source.close()
 
 
 class _Replay:
@@ -205,8 +181,11 @@ class _Replay:
         raise kind if value is None else value
 
     def _next_item(self) -> Any:
-        self._position += 1
-        return self._recording.item(self._position - 1)
+        item = self._recording.items[self._position]
+        self._position = self._recording.position = self._position + 1
+        if type(item) is _Raised:
+            raise item.error
+        return item
 
 
 class _SyncReplay(_Replay, Generator[Any, Any, Any]):

@@ -12,14 +12,15 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
-from .._core.runtime.objects import MISSING, container_base, fields_of, is_record, namespace_of
+from .._core.runtime import objects as peek
+from .._core.runtime.objects import MISSING, container_base, keeps_items_inside
 from . import services
-from .code.binding import Objects, Role, is_data
+from .code.binding import Objects, Role
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
 from .code.scanning import How
-from .copies import MOST_OBJECTS, Copies, by_class
+from .copies import MOST_OBJECTS, Copies
 from .frameworks import note_for
-from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of, keeps_items_inside
+from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of
 from .survey import Change, Survey
 
 
@@ -44,8 +45,7 @@ class Rule(NamedTuple):
     @property
     def names_its_part(self) -> bool:
         """Tell whether the code spells out the attribute or the key."""
-        part = self.change.part
-        return part != EVERY_ATTRIBUTE and getattr(part, "key", None) is not MISSING
+        return self.change.part != EVERY_ATTRIBUTE and self.change.part[0] is not MISSING
 
 
 @dataclass(eq=False, repr=False)
@@ -57,10 +57,9 @@ class Notes:
     copies: Copies
     without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
     rules: list[Rule] = field(default_factory=list)
-    # The ids of what code that we do not read may get. Of the function's own data, that is all of
-    # it if the code may be the user's, and its records if the code is a library's.
-    exposed: set[int] = field(default_factory=set)
-    exposed_to_put_back: set[int] = field(default_factory=set)  # Less what holds an iterator.
+    # What to do, by id, if an object changes that code which we do not read has got. Of a library,
+    # only a change to the public part of a record counts.
+    exposed: dict[int, Treatment] = field(default_factory=dict)
     exposed_to_the_user: set[int] = field(default_factory=set)  # Shared data too.
     _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
 
@@ -85,8 +84,8 @@ class Notes:
         for change in sorted(self.survey.changes, key=lambda each: type(each.part) is Item):
             if is_wanted(change.path):
                 self._note_change(change, objects)
-        for path in filter(is_wanted, self.survey.exposed):
-            if not path.root.is_global:
+        for path in self.survey.exposed:
+            if is_wanted(path) and not path.root.is_global:
                 self._note_exposed(path, objects)
 
     def _note_exposed(self, path: Path, objects: Objects) -> None:
@@ -94,23 +93,21 @@ class Notes:
         values = objects.at(path, "sample")[:MOST_OBJECTS]
         buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
         self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
-        is_own = path.root.role is not Role.SHARED and not services.is_behind_a_service(
-            path, objects
-        )
         add_all, is_unknown = partial(self.copies.add_all, path), self.survey.exposed[path]
+        self.exposed_to_the_user |= add_all(values if is_unknown else [])
+        if path.root.role is Role.SHARED or services.is_behind_a_service(path, objects):
+            return
         if is_unknown:
-            self.exposed_to_the_user |= add_all(values)
-        if is_own and is_unknown:
             own = add_all(values, lambda each: not services.is_a_service(each, path))
-            self.exposed |= own
-            self.exposed_to_put_back |= own & add_all(values, services.can_go_back_whole)
-        elif is_own:
-            records = [each for each in values if is_record(type(each))]
-            self.exposed |= add_all(records, lambda each: is_data(type(each)))
+            whole = add_all(values if self.survey.was_read else [], services.can_go_back_whole)
+            self.exposed |= dict.fromkeys(own & whole, Treatment.PUT_BACK)
+        else:
+            records = [each for each in values if peek.is_record(type(each))]
+            own = add_all(records, lambda each: peek.is_data(type(each)))
+        self.exposed |= dict.fromkeys(own - self.exposed.keys(), Treatment.REFUSE)
 
     def _note_change(self, change: Change, objects: Objects) -> None:
-        path = change.path
-        values = objects.at(path)
+        path, values = change.path, objects.at(change.path)
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
         # An ORM puts back its own collections.
         if owners and not self.without_a_frameworks(owners[:1]):
@@ -125,17 +122,14 @@ class Notes:
     def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
         """Copy the objects on which one change may be made, and add a rule for each class."""
         step = objects.with_its_key(change.part)
-        part = step.name if type(step) is Attribute else getattr(step, "key", MISSING)
+        is_an_attribute, part = type(step) is Attribute, step[0]  # Its name, or its key.
         part = EVERYTHING if part is MISSING or step == EVERY_ATTRIBUTE else part
-        is_an_attribute = type(step) is Attribute
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
-        for kind, alike in by_class(values, lambda _: True).items():
+        for kind, alike in peek.by_class(values, lambda _: True).items():
             alike = self.without_a_frameworks(alike)
             if not is_an_attribute and keeps_items_inside(kind):
-                inside = [inner for each in alike for inner in fields_of(each).values()]
-                self._add_rules(
-                    change._replace(part=ANY, how=How.CALLS, only_overwrites=False), inside, objects
-                )
+                inside = [inner for each in alike for inner in peek.fields_of(each).values()]
+                self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)
             is_visible = is_an_attribute or holds_items(kind)
             if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
                 continue
@@ -143,7 +137,7 @@ class Notes:
             if is_an_attribute and treatment is Treatment.PUT_BACK:
                 self._assigned.update(map(id, alike))
             if is_an_attribute and container_base(kind):
-                kind, alike = dict, list(map(namespace_of, alike))
+                kind, alike = dict, list(map(peek.namespace_of, alike))
             if is_visible:
                 self.copies.add(kind, alike, is_limited=treatment is Treatment.LEAVE)
             self.rules.append(Rule(change, alike, part, treatment, id(objects.top(change.path))))
@@ -161,7 +155,7 @@ class Notes:
         known_as_data = set() if path.root.role is Role.RECEIVER else self._assigned
         if services.is_behind_a_service(path, objects, known_as_data):
             return Treatment.LEAVE
-        if holds_items(kind) and keeper is not None and keeper.restore is not None:
+        if holds_items(kind) and keeper and keeper.restore:
             return Treatment.PUT_BACK
         is_a_cache = path.root.is_enclosed and not holds_items(kind)
         may_stay = is_a_cache or keeps_items_inside(kind) or change.only_overwrites

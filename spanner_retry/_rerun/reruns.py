@@ -31,8 +31,7 @@ from .verdict import CannotRerun, Verdict
 from .work import Work
 
 _ITERATOR_DID_WORK = (
-    "An iterator that was passed in used the database, or queued a hook, in an attempt that was "
-    "aborted, and cannot be run again",
+    "An iterator that was passed in used the database, or queued a hook, in an aborted attempt",
     "Create the iterator inside the function. Pass the QuerySet, the query or the list itself",
 )
 _GOING_ON = "%(problem)s; going on as the plain client would. %(fix)s"
@@ -57,7 +56,7 @@ class Reruns(Participant):
         self._variables = ContextVariables()
         self._checks = Checks()
         self._iterator_did_work = False
-        self._has_stopped_undoing = False  # After a refusal that was only logged.
+        self._has_given_up = False  # After a refusal that was only logged.
 
         # Of the latest attempt.
         self._context: AttemptContext | None = None
@@ -71,14 +70,10 @@ class Reruns(Participant):
         def run_afresh(txn: Any) -> Any:
             context, previous = this_attempt(), self._context
             with guard.Unwatched():
-                if previous is not None:
-                    self._put_back(previous, context)
+                go_back = previous is not None and self._put_back(previous, context)
                 self._context, self._work = context, Work()
                 copies = self._note(context, is_first=previous is None)
-            notes = self._notes
-            self._variables.start_an_attempt(
-                notes.at(notes.survey.context_variables) if notes else []
-            )
+            self._variables.start_an_attempt(go_back=go_back)
             result = self._variables.run(run, txn)
             if driver.asynchronous and inspect.isawaitable(result):
                 return InSteps(finish(result), partial(self._take_step, copies))
@@ -99,11 +94,9 @@ class Reruns(Participant):
         self._work.hooks = attempt.hooks + attempt.stored_hooks
         self._rollback_hooks = list(attempt.rollback_hooks)
         is_to_commit = self._work.has_returned and attempt.error is None and attempt.may_commit
-        if self._checks.earlier and is_to_commit and not self._has_stopped_undoing:
-            try:
+        if self._checks.earlier and is_to_commit and not self._has_given_up:
+            with ignoring(CannotRerun, then=partial(self._refuse, context, None)):
                 self._checks.check(notes.copies, self._work, self._holdings.shared)
-            except CannotRerun as refusal:
-                self._refuse(refusal, context, None)
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         if self._notes is not None:
@@ -140,13 +133,12 @@ class Reruns(Participant):
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
-        given = [
-            each for each in notes.at(survey.cells + survey.given) if type(each) not in SCALARS
-        ]
+        self._variables.add(notes.at(survey.context_variables))
+        given = [v for v in notes.at(survey.cells + survey.given) if type(v) not in SCALARS]
         if given or survey.changes:
             self._holdings.hold(given, to_change=False)
             notes.note_everything()
-            for recording in self._recordings:
+            for recording in self._recordings.by_source.values():
                 notes.note_items(recording.source, recording.items)
             changed = [value for rule in notes.rules for value in rule.values]
             self._holdings.hold(changed, to_change=bool(changed))
@@ -179,56 +171,45 @@ class Reruns(Participant):
 
     def _note_an_iterators_work(self, attempt: Attempt) -> None:
         """Rule out a rerun, whose replay would leave out what was done to produce the items."""
-        if self._context is not None and attempt is self._context.attempt:
-            self._iterator_did_work = True
+        self._iterator_did_work |= self._context is not None and attempt is self._context.attempt
 
-    def _put_back(self, previous: AttemptContext, context: AttemptContext) -> None:
-        """Undo what the previous attempt did in memory, or refuse the rerun."""
+    def _put_back(self, previous: AttemptContext, context: AttemptContext) -> bool:
+        """Undo what the previous attempt did in memory, or refuse the rerun.
+
+        Returns whether the function's own data has gone back.
+        """
         notes, reason = self._notes, previous.attempt.retry_reason
         cause = None if reason is None else reason.error
         asked_for_it = reason is not None and reason.cause in ("forced", "retry_on")
         asked_for_it &= not isinstance(cause, PluginAbort)
-        is_to_stay = previous.let_through.was_lifted or self._has_stopped_undoing
-        may_undo, has_kept_a_memo = not (asked_for_it or is_to_stay), False
-        self._variables.go_back = False
-        with self._refusing(context, cause):
+        may_undo = not (asked_for_it or previous.let_through.was_lifted or self._has_given_up)
+        refusing, verdict = ignoring(CannotRerun, then=partial(self._refuse, context, cause)), None
+        with refusing:
             if self._iterator_did_work or notes is None:
                 raise CannotRerun(*(_ITERATOR_DID_WORK if self._iterator_did_work else _NO_COPIES))
             shared = self._holdings.shared | self._belongings.globals
             left_to_a_hook = set(map(id, with_what_they_carry(self._rollback_hooks)))
             verdict = Verdict(notes, shared, left_to_a_hook, may_undo=may_undo)
-            has_kept_a_memo = verdict.has_kept_a_memo()
-            if may_undo:
-                verdict.check()
-                self._variables.go_back = True
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
-        rewound = self._belongings.put_back(has_kept_a_memo=has_kept_a_memo)
+        context.attempt.raise_if_cannot_commit()
+        self._belongings.put_back(has_kept_a_memo=verdict is not None and verdict.has_kept_a_memo())
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
         elif notes is not None:
-            with self._refusing(context, cause):
-                check_nothing_is_spent(notes, self._recordings, self._belongings.files, rewound)
+            with refusing:
+                check_nothing_is_spent(notes, self._recordings, self._belongings.files)
+        context.attempt.raise_if_cannot_commit()
+        return may_undo and not self._has_given_up
 
-    @contextmanager
-    def _refusing(self, context: AttemptContext, cause: BaseException | None) -> Iterator[None]:
-        """Stop an attempt before its callback, if the block finds that there can be no rerun."""
-        try:
-            yield
-        except CannotRerun as refusal:
-            self._refuse(refusal, context, cause)
-            context.attempt.raise_if_cannot_commit()
-
-    def _refuse(
-        self, refusal: CannotRerun, context: AttemptContext, cause: BaseException | None
-    ) -> None:
+    def _refuse(self, context: AttemptContext, cause: Any, refusal: CannotRerun) -> None:
         """Fail the attempt. Under `side_effects="warn"`, go on as the plain client would."""
         if context.options.policy.side_effects != "warn" or self._is_through_an_orm:
             context.attempt.misuse(*refusal.args).__cause__ = cause
             return
         problem, fix = refusal.args
         context.telemetry.warn(_GOING_ON, problem=problem, fix=fix)
-        self._has_stopped_undoing = True
+        self._has_given_up = True
         if self._notes is not None:
             self._checks.give_back(self._notes.copies)
         if isinstance(refusal, NotDoneAgain):  # Its work may be wrong by our doing.

@@ -9,12 +9,11 @@ from collections.abc import Set
 from types import CellType, SimpleNamespace
 
 from .._core.runtime.callables import cached_by_class, class_names, is_defined_by_a_library
-from .._core.runtime.objects import fields_of
-from .code.binding import Objects, Role, is_data
+from .._core.runtime.objects import by_class, fields_of, is_data, keeps_items_inside
+from .code.binding import Objects, Role
 from .code.paths import Attribute, Path
 from .frameworks import is_a_file, note_for
 from .iterators import ENDLESS, is_one_shot
-from .states import keeps_items_inside
 
 _LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 
@@ -23,10 +22,8 @@ def ordinary_owners(path: Path, objects: Objects) -> list[object]:
     """List the ordinary objects whose attributes a path goes through, one of each class."""
     found: list[object] = []
     for length, step in enumerate(path.steps):
-        if type(step) is Attribute:
-            owners = objects.at(path.first(length), "sample")
-            samples = dict(zip(map(type, owners), owners, strict=True))
-            found += [owner for kind, owner in samples.items() if _is_ordinary(kind)]
+        owners = objects.at(path.first(length), "sample") if type(step) is Attribute else []
+        found += [alike[-1] for alike in by_class(owners, _is_ordinary).values()]
     return found
 
 

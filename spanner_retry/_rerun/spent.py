@@ -4,7 +4,6 @@ The survey says what the function's code loops over, reads from, or hands to a l
 rerun, each iterator among those must have been replayed, and each file must be back where it was.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from .._core.runtime.callables import printable
@@ -19,26 +18,21 @@ from .services import ordinary_owners
 from .survey import Survey, Touch, way_of
 from .verdict import CannotRerun
 
+Files = dict[int, FilePosition]  # By the id of the stream.
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
 _DRAINS_NOTHING = {"next", "anext", "partial"}
 
 
-def check_nothing_is_spent(
-    notes: Notes, recordings: Recordings, files: Mapping[int, FilePosition], rewound: set[int]
-) -> None:
-    """Raise `CannotRerun` if the attempt has read something that cannot be read again.
-
-    `files` are those that were noted, by id, and `rewound` has ids too.
-    """
+def check_nothing_is_spent(notes: Notes, recordings: Recordings, files: Files) -> None:
+    """Raise `CannotRerun` if the attempt has read something that cannot be read again."""
     survey, objects = notes.survey, notes.objects
-    is_fine = rewound | _started_anew(survey, objects)
+    is_sought = _started_anew(survey, objects)
     for path, value in _consumed(survey, objects, files):
-        stream = stream_of(value)
-        noted = files.get(id(stream))
+        noted = files.get(id(stream := stream_of(value)))
         if stream is None:
             is_spent = is_one_shot(value) and not recordings.can_replay(value, objects.top(path))
         elif is_readable(stream):
-            is_spent = id(stream) not in is_fine and (noted is None or not noted.is_where_it_was())
+            is_spent = id(stream) not in is_sought and not (noted and noted.is_where_it_was())
         else:  # If the attempt has closed it, only a memo can do without it.
             is_spent = noted is not None and noted.was_readable and not noted.is_behind_a_memo
         if is_spent:
@@ -49,9 +43,7 @@ def check_nothing_is_spent(
             )
 
 
-def _consumed(
-    survey: Survey, objects: Objects, files: Mapping[int, FilePosition]
-) -> list[tuple[Path, Any]]:
+def _consumed(survey: Survey, objects: Objects, files: Files) -> list[tuple[Path, Any]]:
     """List the files and iterators that the function may read, and does not make anew."""
     found = [(path, each) for path in survey.loops for each in _objects(path, objects)]
     for path, names, method_call, _ in survey.touches:
@@ -66,7 +58,7 @@ def _consumed(
     kinds = {type(each): each for _, each in found}
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
     anew = [change for change in survey.changes if change.assigns and not change.is_read_first]
-    made_anew = {way_of(change.path.then(change.part) or change.path) for change in anew}
+    made_anew = {way_of(change.path, change.part) for change in anew}
     return [
         (path, each)
         for path, each in found
@@ -75,14 +67,13 @@ def _consumed(
     ]
 
 
-def _is_drained(shared: object, by: frozenset[str], files: Mapping[int, FilePosition]) -> bool:
+def _is_drained(shared: object, by: frozenset[str], files: Files) -> bool:
     """Tell whether a function with a name in `by` is likely to use up a shared source.
 
     `next` only draws from an iterator, as from a source of ids, and `partial` only keeps it.
     A file that has grown is a log.
     """
-    stream = stream_of(shared)
-    if stream is None:
+    if (stream := stream_of(shared)) is None:
         return _DRAINS_NOTHING.isdisjoint(by)
     return id(stream) not in files or not files[id(stream)].was_written()
 

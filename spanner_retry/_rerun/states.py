@@ -9,7 +9,7 @@ import asyncio
 import gc
 import io
 import queue
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from decimal import Decimal
 from types import CellType, ModuleType
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, slots_of
+from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, size_of, slots_of
 
 Parts = Collection[Any]  # Keys, or names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
@@ -56,12 +56,6 @@ def changed_parts(one: Any, other: Any) -> set[Any]:
     return changed or keys  # If no value has changed, their order has.
 
 
-def size_of(value: Any) -> int:
-    """Count a container's items. Any other object counts as empty."""
-    base = container_base(type(value))
-    return 0 if base is None else int(base.__len__(value))
-
-
 def _copy_items(container: Any) -> Any:
     base, items = container_base(type(container)), objects.items_at_once(container)
     if base in (dict, OrderedDict):
@@ -86,7 +80,7 @@ def replace_items(container: Any, old: list[Any], new: list[Any]) -> None:
         base.__setitem__(container, slice(len(old)), new)
 
 
-def _restore_items(container: Any, state: Any, keys: Parts) -> None:
+def restore_items(container: Any, state: Any, keys: Parts) -> None:
     """Put back a sequence's items, or a dict's items under `keys`."""
     base, now = container_base(type(container)), _copy_items(container)
     if type(now) is list:
@@ -180,18 +174,13 @@ def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
         stream.write(state[""])
 
 
-ITEMS = Keeper(_copy_items, _restore_items)
+ITEMS = Keeper(_copy_items, restore_items)
 LENGTH = Keeper(lambda each: range(size_of(each)), None)
 BUFFER = Keeper(_copy_buffer, _restore_buffer)
 QUEUE = Keeper(lambda each: range(each.qsize()), None)
-_BY_CLASS: dict[type, Keeper] = {
-    dict: ITEMS._replace(copy=dict.copy),
-    list: ITEMS._replace(copy=list.copy),
-    bytearray: ITEMS,
-    CellType: Keeper(_copy_cell, _restore_cell),
-    io.BytesIO: BUFFER,
-    io.StringIO: BUFFER,
-}
+_BY_CLASS: dict[type, Keeper] = {io.BytesIO: BUFFER, io.StringIO: BUFFER, bytearray: ITEMS}
+_BY_CLASS |= {kind: ITEMS._replace(copy=kind.copy) for kind in (dict, list)}
+_BY_CLASS[CellType] = Keeper(_copy_cell, _restore_cell)
 
 
 @cached_by_class
@@ -204,25 +193,18 @@ def keeper_of(kind: type) -> Keeper | None:
     if container_base(kind):
         # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
         owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
-        is_plain = owners[0].__module__ in ("builtins", "collections") or keeps_items_inside(kind)
-        return ITEMS if is_plain else ITEMS._replace(restore=None)
-    if _FIELDS_SET in slots_of(kind) and objects.has_a_namespace(kind):
+        is_plain = owners[0].__module__ in ("builtins", "collections")
+        return (
+            ITEMS if is_plain or objects.keeps_items_inside(kind) else ITEMS._replace(restore=None)
+        )
+    has_a_namespace = objects.has_a_namespace(kind)
+    if _FIELDS_SET in slots_of(kind) and has_a_namespace:
         return Keeper(_copier_of_models(kind), _restore_fields)
     if not {"pydantic.BaseModel", "starlette.State"}.isdisjoint(class_names(kind)):
         return Keeper(_copy_inner_fields_too, _restore_fields)
-    return (
-        Keeper(fields_of, _restore_fields)
-        if objects.has_a_namespace(kind) or slots_of(kind)
-        else None
-    )
+    return Keeper(fields_of, _restore_fields) if has_a_namespace or slots_of(kind) else None
 
 
 def holds_items(kind: type) -> bool:
     """Tell whether we copy the items of a class's instances, and not their attributes."""
     return bool(container_base(kind)) or kind in _BY_CLASS or keeper_of(kind) is QUEUE
-
-
-@cached_by_class
-def keeps_items_inside(kind: type) -> bool:
-    """Tell whether a class may keep its items in a container among its attributes."""
-    return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)

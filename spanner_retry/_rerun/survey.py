@@ -17,8 +17,8 @@ from .code.scopes import Scope, Walk
 # Functions of the standard library that change their first argument.
 _ASSIGNS = {"setattr", "delattr", "__setattr__"}
 _TAKES = {"heappop", "heapreplace", "heappushpop"}
-_CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right", *_TAKES}
-_TAKES_FROM_A_QUEUE = {"get", "get_nowait"}
+_CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right"}
+_CHANGES |= _ASSIGNS | _TAKES
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 # These have a thread or the loop run the function's own code, and make no `Child` of that.
 _STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
@@ -28,7 +28,6 @@ _DEEPEST_IN_GLOBALS = 2
 _NEAREST_CALLS = 50
 
 Order = tuple[int, ...]  # The numbers of the calls that lead to a step. It sorts as they would run.
-Way = tuple[object, tuple[Step, ...]]
 
 
 class Change(NamedTuple):
@@ -77,9 +76,9 @@ class Survey:
         self.reached: dict[Path, bool] = {}
 
 
-def way_of(path: Path) -> Way:
+def way_of(path: Path, step: Step | None = None) -> object:
     """Return a key that is equal for two bound paths to one object, from any functions."""
-    return path.root.source, path.steps
+    return path.root.source, ((step and path.then(step)) or path).steps
 
 
 def survey_code(walk: Walk) -> Survey:
@@ -104,15 +103,13 @@ class _Surveyor:
 
     def __init__(self, walk: Walk) -> None:
         self.survey = Survey()
-        self._walk = walk
         self._scopes: list[Scope] = []
         self._called_at: dict[Scope, Order] = {}
         self._order: Order = ()  # Of the step that is being read.
-        self._read_first: set[Way] = set()
+        self._read_first: set[object] = set()
         self._add(walk.outermost())
-        own = [paths for scope in self._scopes for paths in scope.parameters.values()]
-        given = walk.arguments.paths() + [path for paths in own for path in paths]
-        self.survey.given += [path.first(0) for path in given if path.root.role is not Role.NOTHING]
+        own = [p for scope in self._scopes for paths in scope.parameters.values() for p in paths]
+        self.survey.given += [path.first(0) for path in _less_txn(walk.arguments.paths() + own)]
 
     def read(self) -> Survey:
         for scope in self._scopes:  # It grows meanwhile.
@@ -125,8 +122,7 @@ class _Surveyor:
     def finish(self) -> Survey:
         """Work out what can be told only once every function has been read."""
         survey = self.survey
-        changes = [each for each in survey.changes if not each.path.wraps]
-        survey.changes = sorted(map(self._with_its_reads, changes), key=lambda each: each.order)
+        survey.changes = sorted(map(self._with_its_reads, survey.changes), key=lambda c: c.order)
         used = [*survey.loops, *[each.path for each in survey.touches]]
         for path in [path for path in survey.exposed if path.root.role is Role.SHARED]:
             is_open = survey.exposed[path] and not path.root.is_global
@@ -148,8 +144,8 @@ class _Surveyor:
 
     def _with_its_reads(self, change: Change) -> Change:
         path, part = change.path, ANY if type(change.part) is Item else change.part
-        is_read = change.is_read_first or way_of(path.then(part) or path) in self._read_first
-        is_inspected = is_read or way_of(path.then(ANY) or path) in self._read_first
+        is_read = change.is_read_first or way_of(path, part) in self._read_first
+        is_inspected = is_read or way_of(path, ANY) in self._read_first
         overwrites = change.how is How.ASSIGNS and not is_inspected
         return change._replace(is_read_first=is_read, only_overwrites=overwrites)
 
@@ -168,18 +164,16 @@ class _Surveyor:
         self._read_first.update(map(way_of, scope.bound(uses.read_first)))
         for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
             is_tested = name in uses.tested_first
-            change = Change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
-            survey.changes.append(change)
+            self._change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
         for store in uses.stores:
             self._order = *self._called_at[scope], store.number
             self._read_store(scope, store)
         for number, call in uses.calls.items():
             self._order = *self._called_at[scope], number
             self._read_call(scope, number, call)
-        loops = [path for path in scope.bound(uses.loops) if not path.wraps]
-        for path in [path for path in loops if path.root.role is not Role.NOTHING]:
+        for path in [path for path in _less_txn(scope.bound(uses.loops)) if not path.wraps]:
             survey.loops.append(path)
-            self._read_first.add(way_of(path.then(ANY) or path))
+            self._read_first.add(way_of(path, ANY))
             for method in "__iter__", "__aiter__":
                 self._add(scope.enter(Lookup(path, method)))
 
@@ -189,21 +183,21 @@ class _Surveyor:
         takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
         clears = part == WHOLE and not store.is_conditional
         for path in scope.bound([store.path]):
-            if type(part) is Attribute and (
-                setters := scope.enter(Lookup(path, part.name, None, "fset"))
-            ):
+            setter = Lookup(path, part.name, None, "fset") if type(part) is Attribute else None
+            if setter and (setters := scope.enter(setter)):
                 self._add(setters)
             else:
-                self.survey.changes.append(
-                    Change(path, part, store.how, self._order, takes, clears)
-                )
+                self._change(path, part, store.how, takes=takes, clears=clears)
+
+    def _change(self, path: Path, part: Step, how: How, **flags: bool) -> None:
+        if not path.wraps:
+            self.survey.changes.append(Change(path, part, how, self._order, **flags))
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
-        names = call.names
+        names, receivers = call.names, scope.receivers(call)
         self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
-        passed = [path for path in scope.bound(call.passed) if path.root.role is not Role.NOTHING]
-        receivers = scope.receivers(call)
+        passed = _less_txn(scope.bound(call.passed))
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
             used = [path._replace(wraps=0) for path in passed if not path.root.is_global]
             self.survey.touches += [Touch(path, names, None, self._order) for path in used]
@@ -211,12 +205,11 @@ class _Surveyor:
         methods = [(path, method) for path, method in receivers if method]
         for path, method in methods:
             self._note_method(path, method, call)
-        if call.args and not names.isdisjoint(_ASSIGNS | _CHANGES):
+        for path in scope.bound(call.args[0]) if call.args and names & _CHANGES else ():
             part = EVERY_ATTRIBUTE if names & _ASSIGNS else ANY
-            how = part, How.CALLS, self._order, bool(names & _TAKES)
-            self.survey.changes += [Change(path, *how) for path in scope.bound(call.args[0])]
+            self._change(path, part, How.CALLS, takes=bool(names & _TAKES))
         # A global that is passed nothing can lead only to what is shared. That is seldom far.
-        is_worth_following = call.passed or scope.depth < _DEEPEST_IN_GLOBALS
+        is_worth_following = call.passed or len(scope.line) <= _DEEPEST_IN_GLOBALS
         if not is_worth_following and all([path.root.is_global for path, _ in receivers]):
             return
         self._add(scope.callees(number))
@@ -240,14 +233,18 @@ class _Surveyor:
             self._add(scope.callees_of(callback))
 
     def _note_method(self, path: Path, method: str, call: CallSite) -> None:
-        is_of_a_queue = method in _TAKES_FROM_A_QUEUE and not (method == "get" and call.args)
+        is_of_a_queue = method == "get_nowait" or (method == "get" and not call.args)
         if method in CHANGING_METHODS or is_of_a_queue:
             takes = is_of_a_queue or method in TAKING_METHODS
             clears = method == "clear" and not call.is_conditional
-            self.survey.changes.append(Change(path, ANY, How.CALLS, self._order, takes, clears))
+            self._change(path, ANY, How.CALLS, takes=takes, clears=clears)
         if method == "set":
             self.survey.context_variables.append(path)
         self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
+
+
+def _less_txn(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if path.root.role is not Role.NOTHING]
 
 
 def _may_be_the_users(call: CallSite, answers: list[Found]) -> bool:

@@ -11,16 +11,19 @@ class ContextVariables:
     """The context variables that the function's code sets, with the values that they had."""
 
     def __init__(self) -> None:
-        self.go_back = False  # Whether the coming attempt is to find the earlier values.
         self._before: dict[ContextVar[Any], object] = {}
+        self._variables: set[ContextVar[Any]] = set()
         self._context: Context | None = None
 
-    def start_an_attempt(self, values: list[Any]) -> None:
-        """Put the variables back if they are to go back, and note each one among `values`.
+    def add(self, values: list[Any]) -> None:
+        self._variables.update([each for each in values if type(each) is ContextVar])
+
+    def start_an_attempt(self, *, go_back: bool) -> None:
+        """Give the variables their earlier values if they are to `go_back`, and note them.
 
         Python cannot unset a variable, so that takes another context.
         """
-        before, self._context = self._before if self.go_back else {}, None
+        before, self._context = self._before if go_back else {}, None
         unset = {each for each, value in before.items() if value is MISSING}
         for variable in before.keys() - unset:
             variable.set(before[variable])
@@ -28,8 +31,7 @@ class ContextVariables:
             self._context = Context()
             for variable in set(now) - unset:
                 self._context.run(variable.set, now[variable])
-        variables = [each for each in values if type(each) is ContextVar]
-        self._before |= {each: self.run(each.get, MISSING) for each in variables}
+        self._before = {each: self.run(each.get, MISSING) for each in self._variables}
 
     def run(self, fn: Callable[..., Any], *arguments: object) -> Any:
         """Call `fn` in the attempt's context, and give the caller whatever is set there."""

@@ -6,12 +6,10 @@ back only if the two agree, and nothing shows that someone else changed it.
 
 import sys
 from collections import Counter, defaultdict, deque
-from types import CellType
 from typing import Any
 
 from .._core.runtime.callables import printable
-from .._core.runtime.objects import member_of
-from .code.binding import is_data
+from .._core.runtime.objects import is_data, member_of
 from .code.paths import Item, Path
 from .code.scanning import How
 from .copies import Difference, are_of_numbers
@@ -19,9 +17,8 @@ from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
 from .states import EVERYTHING, holds_items
 
-_RETURN_IT = (
-    "Return the new value from the function instead, or undo the change in after_rollback()"
-)
+Ids = set[int]
+_RETURN_IT = "Return the new value instead, or undo the change in after_rollback()"
 
 
 class CannotRerun(Exception):
@@ -34,13 +31,13 @@ class CannotRerun(Exception):
 class Verdict:
     """What becomes of the changes that one attempt made. Making one changes nothing.
 
+    With `may_undo`, it raises `CannotRerun` if the data cannot go back far enough.
+
     `shared` has the ids of what overlapping calls hold too, and `left_to_a_hook` those of what an
     `after_rollback` hook was given.
     """
 
-    def __init__(
-        self, notes: Notes, shared: set[int], left_to_a_hook: set[int], *, may_undo: bool
-    ) -> None:
+    def __init__(self, notes: Notes, shared: Ids, left_to_a_hook: Ids, *, may_undo: bool) -> None:
         self.undos: list[Difference] = []
         self.stayed: list[Difference] = []  # Whoever changed it.
         self.own_that_stayed: list[Difference] = []
@@ -65,8 +62,10 @@ class Verdict:
                 may_be_own = rules or key in notes.exposed or notes.copies.is_watched(found.value)
                 is_shared = EVERYTHING in anothers or holders & shared or not may_be_own
                 self._divide(difference, difference.parts if is_shared else anothers, may_undo)
+        if may_undo:
+            self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raise `CannotRerun` if something stayed changed that the rerun may well depend on."""
         for rule in self._notes.rules:
             if rule.treatment is not Treatment.LEAVE and rule.top not in self._not_its_own:
@@ -87,30 +86,25 @@ class Verdict:
     def is_a_sum(self, value: object, part: object) -> bool:
         """Tell whether the code changes a part of an argument only by `+=` or the like."""
         rules = [r for r in self._rules[id(value)] if r.treatment is not Treatment.LEAVE]
-        hows = {
-            r.change.how for r in rules if r.covers(part) and not r.change.path.root.is_enclosed
-        }
+        changes = [rule.change for rule in rules if rule.covers(part)]
+        hows = {change.how for change in changes if not change.path.root.is_enclosed}
         return How.ASSIGNS not in hows and not hows.isdisjoint([How.AUGMENTS, How.IN_PLACE])
 
     def _divide(self, difference: Difference, anothers: set[Any], may_undo: bool) -> None:
         """Decide which changed parts of one object go back, and which stay."""
-        notes, undone, guessed, own = self._notes, set(), set(), difference.parts - anothers
+        key, own, undone, guessed = id(difference.value), difference.parts - anothers, set(), set()
         # Once another thread has changed one key, a rule for any key may be about theirs.
-        rules = self._rules[id(difference.value)]
-        rules = [rule for rule in rules if not (anothers and rule.part is EVERYTHING)]
-        is_exposed = id(difference.value) in notes.exposed_to_put_back and notes.survey.was_read
+        rules = [rule for rule in self._rules[key] if not (anothers and rule.part is EVERYTHING)]
+        exposure = None if anothers else self._notes.exposed.get(key)
         for part in own if may_undo and difference.keeper.restore else ():
             fitting = [rule for rule in rules if rule.covers(part)]
-            treatments = {rule.treatment for rule in fitting}
+            otherwise = None if _is_a_memo(difference, part) else exposure
+            treatments: list[Any] = [rule.treatment for rule in fitting] or [otherwise]
             if Treatment.PUT_BACK in treatments and Treatment.REFUSE not in treatments:
                 undone.add(part)
-                named = [rule.names_its_part for rule in fitting]
-                is_named = any(named) if difference.is_keyed else all(named)
-                if not (is_named or fitting[0].change.clears):
+                named = (any if difference.is_keyed else all)([r.names_its_part for r in fitting])
+                if not (fitting and (named or fitting[0].change.clears)):
                     guessed.add(part)
-            elif is_exposed and not (fitting or anothers or _is_a_memo(difference, part)):
-                undone.add(part)
-                guessed.add(part)
         if undone:
             self.undos.append(difference._replace(parts=undone, guessed=guessed))
         if difference.parts - undone:
@@ -149,20 +143,13 @@ class Verdict:
 
     def _check_may_stay(self, difference: Difference) -> None:
         """Refuse a change that a rule forbids, or that unread code may have made."""
-        value, rules = difference.value, self._rules[id(difference.value)]
-        is_refused = any([r.treatment is Treatment.REFUSE for r in rules])
-        if is_refused and type(value) is CellType:
-            raise CannotRerun(f"An aborted attempt tested {difference.name} and then assigned it")
+        notes, key = self._notes, id(difference.value)
+        rules, is_a_librarys = self._rules[key], key not in notes.exposed_to_the_user
         parts = [part for part in difference.parts if not any([r.covers(part) for r in rules])]
-        parts = [part for part in parts if not _is_a_memo(difference, part)]
-        notes, key = self._notes, id(value)
-        if key not in notes.exposed_to_the_user and not holds_items(type(value)):
-            parts = [
-                part for part in parts if not part.startswith("_")
-            ]  # A library's own business.
-        if is_refused or (parts and key in notes.exposed):
+        parts = [part for part in parts if not _is_a_memo(difference, part, is_a_librarys)]
+        if Treatment.REFUSE in [r.treatment for r in rules] or (parts and key in notes.exposed):
             raise _cannot_undo(difference.name)
-        is_a_shared_list = parts == [EVERYTHING] and key in notes.exposed_to_the_user
+        is_a_shared_list = parts == [EVERYTHING] and not is_a_librarys
         if is_a_shared_list and _has_only_lost(difference.before, difference.after):
             raise _was_taken(difference.name)
 
@@ -186,12 +173,15 @@ def _may_hide(kind: type, name: str) -> bool:
     return has_its_own_way or hasattr(type(member_of(kind, name)), "__set__")
 
 
-def _is_a_memo(difference: Difference, part: object) -> bool:
-    """Tell whether a private attribute, or a `cached_property`, has been filled in."""
-    value = difference.value
-    if holds_items(type(value)) or difference.before.get(part) is not None:
+def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool = False) -> bool:
+    """Tell whether a private attribute, or a `cached_property`, has been filled in.
+
+    What a library does to such an attribute is its own business, whatever the value was.
+    """
+    kind = type(difference.value)
+    if holds_items(kind) or not (is_a_librarys or difference.before.get(part) is None):
         return False
-    return str(part).startswith("_") or hasattr(member_of(type(value), str(part)), "__get__")
+    return part.startswith("_") or hasattr(member_of(kind, part), "__get__")
 
 
 def _quoted(path: Path) -> str:
@@ -204,8 +194,6 @@ def _cannot_undo(name: str) -> CannotRerun:
 
 def _was_taken(name: str) -> CannotRerun:
     return CannotRerun(
-        f"An aborted attempt took items out of a list or a queue in {name}, which is shared, so a "
-        "rerun would not find them",
-        "Take them out before the call, and pass them as an argument. Or put them back in "
-        "after_rollback()",
+        f"An aborted attempt took items out of a shared list or queue in {name}, and they are gone",
+        "Take them out before the call and pass them in, or put them back in after_rollback()",
     )

@@ -8,7 +8,7 @@ from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
-from .._rerun.states import keeps_items_inside
+from .._core.runtime.objects import keeps_items_inside
 
 _LOGS = "added_items", "deleted_items"
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from .._api import databases
 from .._api.run import prepare, run_in_this_thread, runs_its_call, take_options
-from .._api.typed import A, Later, P, Policy, R, Ts, V
+from .._api.typed import A, Later, P, Policy, R, Takes, TakesAny, TakesEach, TakesFirst, Ts, V
 from .._core.call import Call
 from .._core.options import Callback
 from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, run_to_end
@@ -30,7 +30,7 @@ from . import _keys as keys
 from ._settling import resolve_commit
 
 if TYPE_CHECKING:
-    from .._api.typed import AsyncDb, Db, Key, KeyOptions, Takes, TakesAny, TakesEach, TakesFirst
+    from .._api.typed import AsyncDb, Db, Key, KeyOptions
 
 __all__ = ["KeyReused", "resolve", "resolve_async", "run_once", "run_once_async"]
 

@@ -15,10 +15,10 @@ from types import CodeType, ModuleType, SimpleNamespace
 from uuid import UUID
 
 from .._core.runtime import objects as peek
-from .._core.runtime.callables import class_names, is_defined_by_a_library
+from .._core.runtime.callables import class_names, defaults_of, is_defined_by_a_library
 from .._core.runtime.objects import MISSING, container_base, fields_of, is_record
 from .._rerun.code import scanning
-from .._rerun.code.binding import Lookup, Objects, Origin, Role, defaults_of
+from .._rerun.code.binding import Lookup, Objects, Origin, Role
 from .._rerun.code.paths import DEEP, SAMPLE, Attribute, Item, Path, Step
 from .._rerun.code.scanning import CallSite, How, OverBudget, Unreadable, Uses
 from .._rerun.code.scopes import Scope, Walk, add_new
@@ -62,7 +62,7 @@ class Inputs:
         try:
             for scope in scopes:
                 self._read(scope)
-                if scope.depth < _DEEPEST and not _is_anothers_method(scope):
+                if len(scope.line) <= _DEEPEST and not _is_anothers_method(scope):
                     for number in scope.uses.calls:
                         add_new(scopes, scope.callees(number))
                     add_new(scopes, _properties_read_by(scope))

@@ -50,6 +50,6 @@ def _look_up_what_it_calls(walk: Walk) -> bool:
         for scope in scopes:
             for number, call in scope.uses.calls.items():
                 scope.lookups(call)
-                if scope.depth < _DEEPEST:
+                if len(scope.line) <= _DEEPEST:
                     add_new(scopes, scope.callees(number))
     return bool(scopes)

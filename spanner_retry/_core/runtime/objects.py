@@ -7,7 +7,7 @@ import inspect
 import itertools
 import operator
 import types
-from collections import OrderedDict, deque, namedtuple
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -48,6 +48,35 @@ def is_record(kind: type) -> bool:
     if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         return True
     return "pydantic.BaseModel" in class_names(kind)
+
+
+def is_data(kind: type) -> bool:
+    """Tell whether a class is that of a record or a container, and so never that of a service."""
+    return is_record(kind) or container_base(kind) is not None
+
+
+def size_of(value: Any) -> int:
+    """Count a container's items. Any other object counts as empty."""
+    base = container_base(type(value))
+    return 0 if base is None else int(base.__len__(value))
+
+
+@cached_by_class
+def keeps_items_inside(kind: type) -> bool:
+    """Tell whether a class may keep its items in a container among its attributes."""
+    return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)
+
+
+def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
+    """Group the values by class, and leave out the classes that are not wanted."""
+    present = set(map(type, values))
+    kinds = set(filter(is_wanted, present))
+    if len(present) == 1:
+        return dict.fromkeys(kinds, values)
+    groups = defaultdict(list)
+    for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):
+        groups[type(each)].append(each)
+    return groups
 
 
 @cached_by_class
@@ -214,6 +243,12 @@ def with_what_they_carry(roots: Iterable[object]) -> list[object]:
             if type(value) is FunctionType:
                 pending += vars(value).get("__wrapped__"), *(value.__closure__ or ())
     return list(found.values())
+
+
+def parameters_announced_by(layer: object) -> tuple[str, ...] | None:
+    """List the parameters of a decorator that has given itself another signature."""
+    signature = namespace_of(layer).get("__signature__")
+    return tuple(signature.parameters) if signature else None
 
 
 def layers_of(target: Any) -> list[Any]:

@@ -48,11 +48,11 @@ class Layer(NamedTuple):
 
 @dataclass(eq=False)
 class Source:
-    """Where a value is: `get(holder, name)` lists it. With no layer, the holder is the call."""
+    """Where a value is: at `held_by(layer)[key]`. With no layer, the call holds it."""
 
     layer: Layer | None
-    get: Callable[[Any, Any], list[Any]]
-    name: object = None
+    held_by: Callable[[Any], dict[Any, Any]]
+    key: object
 
 
 @dataclass(eq=False)
@@ -156,9 +156,9 @@ class Objects:
 
     def _shape_of(self, layer: Any, owner: object) -> tuple[object, ...]:
         """Describe what a reading asks of a layer: first, whether the user wrote the layer."""
-        kind, names = type(layer), parameters_announced_by(layer)
+        kind, names = type(layer), objects.parameters_announced_by(layer)
         if kind is MethodType:
-            return False, layer.__self__ is owner, is_data(type(layer.__self__))
+            return False, layer.__self__ is owner, objects.is_data(type(layer.__self__))
         if issubclass(kind, functools.partial):
             return False, names, len(layer.args), *layer.keywords
         if kind is FunctionType and self.is_users(layer):
@@ -171,22 +171,19 @@ class Objects:
             return [(MISSING, self.fn)]
         owners = _one_of_each_class(self.at(lookup.path, "sample"))
         if lookup.accessor:
-            callees = [(each, _accessor(type(each), lookup)) for each in owners]
-            return [(each, MethodType(fn, each)) for each, fn in callees if fn is not None]
-        if not lookup.method:
-            return [(each, each) for each in owners]
-        after = None if lookup.after is None else self.top(lookup.after)
-        return [(each, attribute_of(each, lookup.method, after)) for each in owners]
+            return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(type(v), lookup))]
+        name, after = lookup.method, lookup.after and self.top(lookup.after)
+        return [(each, attribute_of(each, name, after) if name else each) for each in owners]
 
     def _values(self, source: Source) -> list[Any]:
-        found = self._reached.get(source)
-        if found is None:
+        if source not in self._reached:
             holder: object = self
             if source.layer is not None:
                 lookup, target, depth = source.layer
                 holder = self.look_up(lookup).users[target].layers[depth]
-            found = self._reached[source] = source.get(holder, source.name)
-        return found
+            held = source.held_by(holder)
+            self._reached[source] = [held[source.key]] if source.key in held else []
+        return self._reached[source]
 
     def _follow(self, source: Source, steps: tuple[Step, ...], how_many: str) -> list[Any]:
         """Follow the steps, and remember the answer, since many paths begin alike."""
@@ -202,23 +199,6 @@ class Objects:
                 found += _through_properties(owners, step.name)
             self._reached[source, steps, how_many] = found
         return found
-
-
-def is_data(kind: type) -> bool:
-    """Tell whether a class is that of a record or a container, and so never that of a service."""
-    return objects.is_record(kind) or objects.container_base(kind) is not None
-
-
-def parameters_announced_by(layer: object) -> tuple[str, ...] | None:
-    """List the parameters of a decorator that has given itself another signature."""
-    signature = objects.namespace_of(layer).get("__signature__")
-    return tuple(signature.parameters) if signature else None
-
-
-def defaults_of(function: FunctionType) -> dict[str, Any]:
-    last_first = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
-    defaults = dict(zip(last_first, reversed(function.__defaults__ or ()), strict=False))
-    return defaults | (function.__kwdefaults__ or {})
 
 
 def _accessor(kind: type, lookup: Lookup) -> Any:

@@ -9,7 +9,6 @@ A function that is defined inside, a comprehension too, counts as a part of the 
 import dis
 import enum
 import functools
-import inspect
 import itertools
 import sys
 from collections import defaultdict
@@ -18,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..._core.runtime.objects import MISSING
+from ..._core.runtime.callables import parameters_of
 from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step
 
 Value = frozenset[Path]  # All that an expression may be.
@@ -38,18 +37,14 @@ _FUNCTIONS |= dict.fromkeys(["iter", "filter", "chain", "islice", "copy"], 1)
 _FUNCTIONS |= dict.fromkeys(["frozenset", "filterfalse", "takewhile", "dropwhile"], 1)
 _FUNCTIONS |= dict.fromkeys(["enumerate", "zip", "zip_longest", "pairwise", "batched"], 2)
 _ADDS_AN_ITEM = {"append", "appendleft", "add", "insert", "setdefault"}
-_ADDS_ITEMS = {"extend", "update"}
+_ADDS_ITEMS = {"extend", "update", "subtract"}
 TAKING_METHODS = {"pop", "popleft", "remove", "clear"}
-CHANGING_METHODS = {
-    *_ADDS_AN_ITEM,
-    *_ADDS_ITEMS,
-    *TAKING_METHODS,
-    *("extendleft", "popitem", "discard", "sort", "reverse", "rotate", "move_to_end", "subtract"),
-    *("difference_update", "intersection_update", "symmetric_difference_update"),
-    *("__setitem__", "__delitem__"),
-}
+CHANGING_METHODS = _ADDS_AN_ITEM | _ADDS_ITEMS | TAKING_METHODS | {"__setitem__", "__delitem__"}
+CHANGING_METHODS |= {"extendleft", "popitem", "discard", "sort", "reverse", "rotate", "move_to_end"}
+CHANGING_METHODS |= {"difference_update", "intersection_update", "symmetric_difference_update"}
 _SLOTS_OF_A_LOOP = 2 if sys.version_info >= (3, 15) else 1  # The iterator, and then its position.
 _ENDS_A_BLOCK = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
+_ALWAYS_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD"
 _COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
 _TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
 
@@ -102,8 +97,8 @@ class CallSite:
 
     def callback(self, function: Path) -> "CallSite":
         """Return the call that `map` or `submit` would make of one of its arguments."""
-        others = _with_their_items(self.passed - {function})
-        return CallSite(frozenset([function]), "", [], {}, others)
+        one = frozenset([function])
+        return CallSite(one, "", [], {}, _with_their_items(self.passed - one))
 
 
 @dataclass
@@ -184,7 +179,9 @@ class _Flow:
         hooks = self._connect_inner_functions()
         self._settle()
         uses = Uses(returns=set(self._given(self.found[outermost].returns)))
-        for found in [self.found[code] for code in self.found if not self._is_in(code, hooks)]:
+        for code, parent in self.parents.items():  # A parent comes before its children.
+            hooks |= {code} if parent in hooks else set()
+        for found in [self.found[code] for code in self.found if code not in hooks]:
             for number, call in found.calls.items():
                 call.target, call.spread = self._given(call.target), self._given(call.spread)
                 call.args = list(map(self._given, call.args))
@@ -203,11 +200,6 @@ class _Flow:
         uses.steps = self._steps
         return uses
 
-    def _is_in(self, code: CodeType, functions: set[CodeType]) -> bool:
-        return code in functions or (
-            code in self.parents and self._is_in(self.parents[code], functions)
-        )
-
     def _settle(self) -> None:
         """Work out what each variable may hold, in terms of what the function was given."""
         has_grown = True
@@ -225,13 +217,13 @@ class _Flow:
         """Replace the local variable at the root of each path by its possible values."""
         expanded = set[Path]()
         for path in paths:
-            root = path.root
-            if type(root) is _Method:  # It is not called, so it was an attribute after all.
+            if (
+                type(root := path.root) is _Method
+            ):  # It is not called, so it was an attribute after all.
                 starts = self._expand(_then(root.receiver, Attribute(root.name)))
             else:
-                starts = set(self._values.get(root, ()))
-                if type(root) is not _Variable or root.scope is None:
-                    starts.add(Path(root))
+                is_local = type(root) is _Variable and root.scope is not None
+                starts = {*self._values.get(root, ()), *([] if is_local else [Path(root)])}
             value = frozenset(starts)
             for step in path.steps:
                 value = _then(value, step)
@@ -246,8 +238,7 @@ class _Flow:
         """
         hooks, others = set[CodeType](), set[CodeType]()
         for number, call in [pair for each in self.found.values() for pair in each.calls.items()]:
-            called = [] if call.method else self._functions_in(call.target)
-            for code in called:
+            for code in [] if call.method else self._functions_in(call.target):
                 others.add(code)
                 positional = dict(zip(code.co_varnames, call.args, strict=False))
                 for name, value in (positional | call.keywords).items():
@@ -294,10 +285,8 @@ class _Scanner:
     ) -> None:
         self._code, self._flow = code, flow
         self._found = flow.found[code] = Uses()
-        names = *code.co_varnames, *code.co_cellvars
-        self._variables = {name: _Variable(name, id(code)) for name in names}
+        self._variables = {n: _Variable(n, id(code)) for n in code.co_varnames + code.co_cellvars}
         self._variables |= {n: _Variable(n, scope) for n in parameters_of(code)} | outer
-        self._given = {*parameters_of(code), *code.co_cellvars} if scope is None else set[str]()
         self._stack: list[Value] = []
         self._ahead: dict[int, list[Value]] = {}  # The stack at each place that a jump leads to.
         self._keyword_names: tuple[str, ...] = ()
@@ -309,14 +298,10 @@ class _Scanner:
             self._flow.spend(_STEPS_OF_AN_INSTRUCTION)
             after_a_jump = self._ahead.pop(instruction.offset, [])
             self._stack = _merged(self._stack if is_reached else [], after_a_jump)
-            name = instruction.opname
-            if name not in dis.opmap:
+            if instruction.opname not in dis.opmap:
                 raise Unreadable
-            if instruction.opcode in dis.hasjrel:
-                self._jump(instruction)
-            else:
-                self._step(instruction)
-            is_reached = not name.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", *_ENDS_A_BLOCK))
+            (self._jump if instruction.opcode in dis.hasjrel else self._step)(instruction)
+            is_reached = not instruction.opname.startswith(_ENDS_A_BLOCK + _ALWAYS_JUMPS)
 
     def _jump(self, instruction: dis.Instruction) -> None:
         """Follow a jump both ways, keeping the stack for its target until the scan is there."""
@@ -351,9 +336,8 @@ class _Scanner:
         elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
             self._use_a_part(name, value, effect)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            self._stack.append(
-                (self._inner_function if type(value) is CodeType else _constant)(value)
-            )
+            load = self._inner_function if type(value) is CodeType else _constant
+            self._stack.append(load(value))
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
@@ -361,9 +345,9 @@ class _Scanner:
             self._found.formatted |= right if instruction.argrepr == "%" else _NOTHING
             if instruction.argrepr.endswith("="):  # In place, if it is a container.
                 self._store(left, ANY, How.IN_PLACE)
-                self._stack.append(left | _wrapped(_then(right, ANY)) | {_AUGMENTED})
+                self._stack.append(left | _copied(right) | {_AUGMENTED})
             else:
-                self._stack.append(_wrapped(_then(left | right, ANY)))
+                self._stack.append(_copied(left | right))
         elif name != "PRECALL":  # CALL takes the arguments off the stack in its place.
             self._move(name, instruction.arg or 0, effect)
 
@@ -401,7 +385,7 @@ class _Scanner:
             if name.startswith(("FORMAT_", "CONVERT_")):
                 self._found.formatted |= operands[0]
             if name == "CONTAINS_OP":
-                self._inspect(operands[-1])
+                self._found.read_first |= _then(operands[-1] - self._stored_to, ANY)
             self._stack.append(_NOTHING)
         else:
             if name in ("GET_ITER", "GET_AITER", "GET_YIELD_FROM_ITER"):
@@ -425,9 +409,10 @@ class _Scanner:
 
     def _assign(self, variable: _Variable, value: Value) -> None:
         name, code = variable.name, self._code
-        if variable.scope is None and name in self._given - set(code.co_cellvars):
-            if not self._ahead:  # As in `rows = list(rows)`, it is no longer what was given.
-                variable = self._variables[name] = _Variable(name, id(code))
+        is_a_parameter = name in parameters_of(code) and name not in code.co_cellvars
+        if variable.scope is None and is_a_parameter and not self._ahead:
+            # As in `rows = list(rows)`, it is no longer what was given.
+            variable = self._variables[name] = _Variable(name, id(code))
         elif variable.scope is None and name in code.co_freevars and name in self._flow.closure:
             self._found.assigned.add(name)
         self._flow.stored.add(variable)
@@ -439,17 +424,13 @@ class _Scanner:
             if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
                 self._found.tested_first.add(root.name)
 
-    def _inspect(self, value: Value) -> None:
-        self._found.read_first |= _then(value - self._stored_to, ANY)
-
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
         """Load, store or delete an attribute, an item or a slice."""
-        step: Step
+        step: Step = Attribute(attribute)
         if name == "LOAD_SUPER_ATTR":
-            owner, step = self._take(3)[-1] | {_SUPER}, Attribute(attribute)
-            effect += 2
+            owner, effect = self._take(3)[-1] | {_SUPER}, effect + 2
         elif name.endswith(("_ATTR", "_METHOD")):
-            [owner], step = self._take(1), Attribute(attribute)
+            [owner] = self._take(1)
         else:
             owner, *key = self._take(3 if name.endswith("_SLICE") else 2)
             step = _item(_slice(key) if len(key) == 2 else key[0])
@@ -461,9 +442,8 @@ class _Scanner:
             if type(step) is Item:
                 self._put_into(owner, value)
         elif type(step) is Item:
-            self._inspect(owner)
-            items = _wrapped(_then(owner, ANY)) if step.is_a_slice else _then(owner, step)
-            self._stack.append(items)
+            self._found.read_first |= _then(owner - self._stored_to, ANY)
+            self._stack.append(_copied(owner) if step.is_a_slice else _then(owner, step))
         else:
             self._found.loads |= _then(owner, step)
             if (owner, step) not in self._stored_to:
@@ -497,12 +477,10 @@ class _Scanner:
         for keyword in reversed(self._keyword_names):
             call.keywords[keyword] = args.pop()
         self._keyword_names = ()
-        if len(call.target) == 1:
-            [path] = call.target
-            if type(path.root) is _Method and not path.steps:
-                call.target, call.method = path.root.receiver, path.root.name
-                call.is_on_super = _SUPER in call.target
-                self._inspect(call.target)
+        if type(method := _only_root(call.target)) is _Method:
+            call.target, call.method = method
+            call.is_on_super = _SUPER in call.target
+            self._found.read_first |= _then(call.target - self._stored_to, ANY)
         call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
         number = next(self._flow.numbers)
         self._found.calls[number] = call
@@ -518,9 +496,8 @@ class _Scanner:
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
-            self._put_into(
-                call.target, _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
-            )
+            items = _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            self._put_into(call.target, items)
         if call.method in _METHODS:
             is_keyed = _METHODS[call.method] == 0 and call.args
             items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
@@ -552,14 +529,13 @@ class _Scanner:
         self._stack += [_NOTHING] * count
 
 
-def parameters_of(code: CodeType) -> tuple[str, ...]:
-    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
-    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-
-
 def _then(value: Value, step: Step) -> Value:
     return frozenset(filter(None, [path.then(step) for path in value if _has_parts(path)]))
+
+
+def _copied(value: Value) -> Value:
+    """Return a new container of the same items."""
+    return _wrapped(_then(value, ANY))
 
 
 def _with_their_items(value: Value) -> Value:
@@ -584,13 +560,16 @@ def _slice(bounds: list[Value]) -> Value:
     return _constant(WHOLE if set(bounds) == {_constant(None)} else SLICE)
 
 
+def _only_root(value: Value) -> Any:
+    """Return the one variable, constant or method that a value is, or else `None`."""
+    path = next(iter(value)) if len(value) == 1 else Path(None)
+    return None if path.steps or path.wraps else path.root
+
+
 def _item(key: Value) -> Item:
-    path = next(iter(key)) if len(key) == 1 else Path(MISSING)
-    if path.steps or path.wraps:
-        return ANY
-    if type(path.root) is _Constant:
-        return path.root.value if type(path.root.value) is Item else Item.under(path.root.value)
-    return Item(variable=path.root) if type(path.root) is _Variable else ANY
+    if type(root := _only_root(key)) is _Constant:
+        return root.value if type(root.value) is Item else Item.under(root.value)
+    return Item(variable=root) if type(root) is _Variable else ANY
 
 
 def _merged(one: list[Value], other: list[Value]) -> list[Value]:

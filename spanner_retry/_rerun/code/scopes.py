@@ -3,19 +3,20 @@
 import builtins
 import functools
 import gc
-import itertools
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from ..._core.runtime.objects import DROPPED_PARAMETER
-from . import binding
+from ..._core.runtime.callables import defaults_of, parameters_of
+from ..._core.runtime.objects import DROPPED_PARAMETER, is_data, parameters_announced_by
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
-from .scanning import BUDGET, CallSite, OverBudget, Uses, parameters_of, uses_of
+from .scanning import BUDGET, CallSite, OverBudget, Uses, uses_of
 
 T = TypeVar("T")
+_globals = operator.attrgetter("__globals__")
 
 _RECEIVERS = "self", "cls"
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
@@ -25,14 +26,8 @@ _STEPS_OF_A_SCOPE, _STEPS_OF_A_LOOKUP = 10, 5
 _MOST_FUNCTIONS, _MOST_READINGS_OF_ONE = 2048, 16
 
 
-class _Reading(NamedTuple):
-    """A result, and the answers to the lookups that it depends on, in the order of asking."""
-
-    result: Any
-    shapes: list[tuple[Lookup, object]]
-
-
-_readings: dict[object, list[_Reading]] = {}
+# Each result comes with the answers to the lookups that it depends on, in the order of asking.
+_readings: dict[object, list[tuple[Any, dict[Lookup, object]]]] = {}
 
 
 def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
@@ -44,7 +39,7 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
     key = reader, objects.package, objects.look_up(OUTERMOST).shape, arguments
     earlier = _readings.get(key, [])
     for result, shapes in earlier:
-        for lookup, shape in shapes:
+        for lookup, shape in shapes.items():
             if objects.look_up(lookup).shape != shape:  # The later ones may then lead nowhere.
                 break
         else:
@@ -53,7 +48,7 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
     result = reader(walk)
     if len(_readings) >= _MOST_FUNCTIONS:
         _readings.clear()
-    _readings[key] = [_Reading(result, [*walk.shapes.items()]), *earlier][:_MOST_READINGS_OF_ONE]
+    _readings[key] = [(result, walk.shapes), *earlier][:_MOST_READINGS_OF_ONE]
     return result
 
 
@@ -66,7 +61,9 @@ class Arguments:
     spread: list[Path] = field(default_factory=list)  # May go to any parameter that is left.
 
     def paths(self) -> list[Path]:
-        return list(itertools.chain(*self.positional, *self.keywords.values(), self.spread))
+        return [
+            p for paths in (*self.positional, *self.keywords.values(), self.spread) for p in paths
+        ]
 
 
 class Walk:
@@ -81,7 +78,7 @@ class Walk:
         self._scanned: set[int] = set()
         self._steps = 0
         self.arguments = _bound_in(objects, None, Role.GIVEN)
-        txn = _given("txn", None, lambda *_: [], None, Role.NOTHING)
+        txn = _given("txn", None, lambda _: {}, None, Role.NOTHING)
         self.arguments.positional.insert(objects.before, txn)
 
     def spend(self, steps: int) -> None:
@@ -105,9 +102,8 @@ class Walk:
 
     def outermost(self, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the outermost function and its decorators. That reads no code yet."""
-        if not self.objects.look_up(OUTERMOST).users:
-            return []
-        return _enter(OUTERMOST, 0, arguments or self.arguments, self, None)
+        is_the_users = self.objects.look_up(OUTERMOST).users
+        return _enter(OUTERMOST, 0, arguments or self.arguments, self, None) if is_the_users else []
 
 
 @dataclass(eq=False, repr=False)
@@ -122,7 +118,8 @@ class Scope:
     walk: Walk
 
     def __post_init__(self) -> None:
-        self.depth: int = 0 if self.caller is None else self.caller.depth + 1
+        # The functions through which the outermost one gets here, and then this one.
+        self.line: list[object] = [*(self.caller.line if self.caller else ()), self.function]
         self._returned: list[Path] | None = None
         self._variables = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
@@ -135,7 +132,7 @@ class Scope:
     def cells(self) -> dict[str, Path]:
         """Map the names in the closure to the paths of their cells, not of their values."""
         names, role = self.function.__code__.co_freevars, self.closure_role
-        return {name: _given(name, self.layer, _cell, name, role)[0] for name in names}
+        return {name: _given(name, self.layer, _cells, name, role)[0] for name in names}
 
     def bound(self, paths: Iterable[Path]) -> list[Path]:
         """Bind paths of the code, so that each starts from an `Origin`."""
@@ -176,9 +173,8 @@ class Scope:
 
     def lookups(self, call: CallSite) -> dict[Lookup, Found]:
         """Look up what a call may run."""
-        after = None
-        if call.is_on_super and "__class__" in self.cells:
-            [after] = self._starts("__class__")
+        is_on_super = call.is_on_super and "__class__" in self.cells
+        [after] = self._starts("__class__") if is_on_super else [None]
         lookups = [
             Lookup(path, method, after)
             for path, method in self.receivers(call)
@@ -220,7 +216,7 @@ class Scope:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
             origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
         elif root in shared or root not in vars(builtins):
-            new = Origin(root, Source(self.layer, _global, root), Role.SHARED, is_global=True)
+            new = Origin(root, Source(self.layer, _globals, root), Role.SHARED, is_global=True)
             origin = self.walk.origins.setdefault((id(shared), root), new)
         else:
             return []
@@ -252,9 +248,11 @@ def _enter(
         elif type(layer) is MethodType and layer.__self__ is owner and lookup.path is not None:
             positional.insert(0, [_as_self(lookup.path, type(owner))])
         elif type(layer) is MethodType:
-            positional.insert(0, _given("self", where, _instance, None, Role.SHARED))
+            positional.insert(0, _given("self", where, _instance, "self", Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            if _times_entered(layer, caller) > 1:  # The first repeat stands for all later ones.
+            if (
+                caller and caller.line.count(layer) > 1
+            ):  # The first repeat stands for all later ones.
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
@@ -266,34 +264,24 @@ def _enter(
                 walk.spend(_STEPS_OF_A_SCOPE)
                 # Two ways to one closure may lead to different closures in another call.
                 which = where if layer.__closure__ else layer
-                key = which, closure_role, *[frozenset(p) for p in _passed_to(scope, where)]
+                key = which, closure_role, *[_passed(paths, where) for paths in parameters.values()]
                 scope = walk.entered.setdefault(key, scope)
             scopes.append(scope)
-        names = names or binding.parameters_announced_by(layer)
+        names = names or parameters_announced_by(layer)
         if names and DROPPED_PARAMETER in names:
             index, names = names.index(DROPPED_PARAMETER), None
             del positional[index : index + 1]
     return scopes
 
 
-def _passed_to(scope: Scope, where: Layer) -> list[list[Path]]:
-    """List the paths of each parameter, less the defaults, which are the same for every caller."""
-    each_parameter = scope.parameters.values()
-    return [[p for p in paths if p.root.source.layer != where] for paths in each_parameter]
-
-
-def _times_entered(function: FunctionType, scope: Scope | None) -> int:
-    """Count how often a function is among a scope and its callers."""
-    return (
-        0
-        if scope is None
-        else (scope.function is function) + _times_entered(function, scope.caller)
-    )
+def _passed(paths: list[Path], where: Layer) -> frozenset[Path]:
+    """Leave the default out of a parameter's paths, since it is the same for every caller."""
+    return frozenset([path for path in paths if path.root.source.layer != where])
 
 
 def _as_self(path: Path, kind: type) -> Path:
     """Return what `self` is in a method of the objects on a path."""
-    is_ordinary = path.root.role is Role.GIVEN and not binding.is_data(kind)
+    is_ordinary = path.root.role is Role.GIVEN and not is_data(kind)
     return path._replace(root=path.root.as_a_receiver) if is_ordinary else path
 
 
@@ -310,14 +298,12 @@ def _bind(
     others += [*passed.positional[len(in_order) :], passed.spread]
     for name in starred:
         bound[name] = [path.wrapped() for paths in others for path in paths]
-    role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, binding.defaults_of(function)
+    role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, defaults_of(function)
     for name in named:
         if name not in bound:
-            default = _given(name, where, _default, name, role) if name in defaults else []
+            default = _given(name, where, defaults_of, name, role) if name in defaults else []
             bound[name] = default + passed.spread
-        if not is_called_by_us:
-            continue
-        for path in bound[name]:
+        for path in bound[name] if is_called_by_us else ():
             path.root.name = name
             if name in _RECEIVERS and path.root.role is Role.GIVEN:
                 path.root.role = Role.SHARED
@@ -333,31 +319,23 @@ def _given(name: str, layer: Layer | None, get: Any, key: object, role: Role) ->
 
 def _bound_in(holder: Any, layer: Layer | None, role: Role) -> Arguments:
     """Make the paths of the arguments that a call or a partial holds."""
-    keywords = {name: _given(name, layer, _argument, name, role) for name in holder.keywords}
-    return Arguments(
-        [_given("", layer, _argument, at, role) for at in range(len(holder.args))], keywords
-    )
+    positional = [_given("", layer, _arguments, at, role) for at in range(len(holder.args))]
+    keywords = {name: _given(name, layer, _arguments, name, role) for name in holder.keywords}
+    return Arguments(positional, keywords)
 
 
-def _argument(holder: Any, key: int | str) -> list[Any]:
-    return [holder.args[key] if isinstance(key, int) else holder.keywords[key]]
+def _arguments(holder: Any) -> dict[object, Any]:
+    return {**dict(enumerate(holder.args)), **holder.keywords}
 
 
-def _cell(function: FunctionType, name: str) -> list[Any]:
-    return [(function.__closure__ or ())[function.__code__.co_freevars.index(name)]]
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _enclosed(function: FunctionType, name: str) -> list[Any]:
-    return gc.get_referents(*_cell(function, name))  # The cell may be empty.
+def _enclosed(function: FunctionType) -> dict[str, Any]:
+    """Map the names in a closure to their values. An empty cell has none."""
+    return {name: v for name, cell in _cells(function).items() for v in gc.get_referents(cell)}
 
 
-def _global(function: FunctionType, name: str) -> list[Any]:
-    return [function.__globals__[name]] if name in function.__globals__ else []
-
-
-def _instance(method: MethodType, _: object) -> list[Any]:
-    return [method.__self__]
-
-
-def _default(function: FunctionType, name: str) -> list[Any]:
-    return [binding.defaults_of(function).get(name)]
+def _instance(method: MethodType) -> dict[str, Any]:
+    return {"self": method.__self__}
