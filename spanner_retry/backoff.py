@@ -6,6 +6,7 @@ from random import Random
 from typing import Protocol, runtime_checkable
 
 from ._core.runtime import checks
+from ._core.runtime.checks import Duration
 
 __all__ = ["Backoff", "DecorrelatedJitter", "EqualJitter", "FullJitter", "ScaledJitter"]
 
@@ -63,9 +64,7 @@ class ScaledJitter:
     min_window: float
     max_delay: float
 
-    def __init__(
-        self, *, min_window: checks.Duration = 0.02, max_delay: checks.Duration = 5.0
-    ) -> None:
+    def __init__(self, *, min_window: Duration = 0.02, max_delay: Duration = 5.0) -> None:
         _set_range(self, "min_window", min_window, max_delay)
 
     def delay(
@@ -85,10 +84,7 @@ class _Exponential:
     max_delay: float
 
     def __init__(
-        self,
-        initial: checks.Duration = 0.05,
-        multiplier: float = 2,
-        max_delay: checks.Duration = 5.0,
+        self, initial: Duration = 0.05, multiplier: float = 2, max_delay: Duration = 5.0
     ) -> None:
         _set_range(self, "initial", initial, max_delay)
         object.__setattr__(self, "multiplier", checks.number("multiplier", multiplier, minimum=1))
@@ -158,10 +154,7 @@ class DecorrelatedJitter(_Exponential):
     """
 
     def __init__(
-        self,
-        initial: checks.Duration = 0.05,
-        multiplier: float = 3,
-        max_delay: checks.Duration = 5.0,
+        self, initial: Duration = 0.05, multiplier: float = 3, max_delay: Duration = 5.0
     ) -> None:
         super().__init__(initial, multiplier, max_delay)
 

@@ -154,9 +154,8 @@ class HealthMonitor:
                 self._states.events.clear()
         for event in events:
             level = logging.ERROR if event.state is Health.HALTED else logging.WARNING
-            logs.log(
-                level, _CHANGED, event.last_error, state=event.state.name, failures=event.failures
-            )
+            state, error = event.state.name, event.last_error
+            logs.log(level, _CHANGED, error, state=state, failures=event.failures)
         if announcer.is_due:
             announcer.start()
         return result
@@ -324,6 +323,5 @@ class HealthStates:
         self._good_probes = 0
         self._last_probe = self._clock()
         self._halt_at = self._last_probe + self._halt_after
-        self.events.append(
-            HealthEvent(state, self.since, self._failures, self._last_error, self._last_success)
-        )
+        event = HealthEvent(state, self.since, self._failures, self._last_error, self._last_success)
+        self.events.append(event)

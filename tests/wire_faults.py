@@ -43,7 +43,8 @@ def abort_with_details(faults, retry_delay, message="Transaction was aborted."):
     def action(rpc):
         rpc.roll_back()
         details = status(message, retry_delay).SerializeToString()
-        rpc.fail("ABORTED", message, trailers=(("grpc-status-details-bin", details),))
+        rpc._context.set_trailing_metadata([("grpc-status-details-bin", details)])
+        rpc.fail("ABORTED", message)
 
     inject(faults, "commit", action)
 

@@ -84,18 +84,9 @@ def transactional(
     return cast(_Decorator, lambda f, /: make(f).wrapper())
 
 
-def transactional_of(
-    database: Any,
-    *,
-    join: bool = False,
-    read_only: bool = False,
-    idempotency_key: object = None,
-    idempotency_fingerprint: object = None,
-    idempotency_retention: object = None,
-    **options: Any,
-) -> Callable[[Callable[..., Any]], Transactional]:
+def transactional_of(database: Any, **options: Any) -> Callable[[Any], Transactional]:
     """Check the options of a decorator, and return what applies them to a function."""
-    unknown = options.keys() - RESERVED - READ_OPTIONS
+    unknown = options.keys() - RESERVED - READ_OPTIONS - DECORATOR_OPTIONS
     if unknown:
         advice = parsing.advice_on(min(unknown))
         raise TransactionUsageError(
@@ -107,15 +98,18 @@ def transactional_of(
     is_function = type(given) in (FunctionType, MethodType, functools.partial)
     if is_function and callables.keyword_parameters(given) & {"txn", "transaction"}:
         raise TransactionUsageError("@transactional needs a database: @transactional(database).")
-    checks.instance("join", join, bool)
+    join = checks.instance("join", options.pop("join", False), bool)
+    read_only = checks.instance("read_only", options.pop("read_only", False), bool)
+    key = options.pop("idempotency_key", None)
+    fingerprint = options.pop("idempotency_fingerprint", None)
+    retention = options.pop("idempotency_retention", None)
     keying = None
-    if (idempotency_key, idempotency_fingerprint, idempotency_retention) != (None, None, None):
+    if (key, fingerprint, retention) != (None, None, None):
         from ..idempotency._keys import Keying
 
-        keying = Keying(idempotency_key, idempotency_fingerprint, idempotency_retention)
-    checks.instance("read_only", read_only, bool)
+        keying = Keying(key, fingerprint, retention)
     if read_only:
-        parsing.parse_for_a_read(options | {"idempotency_key": idempotency_key})
+        parsing.parse_for_a_read(options | {"idempotency_key": key})
     else:
         for name in sorted(READ_OPTIONS - RESERVED):
             if options.pop(name, None) is not None:
@@ -158,9 +152,7 @@ class Transactional:
         """Build the function that callers get. It joins an attempt, or starts a call."""
 
         def call_sync(*args: Any, **kwargs: Any) -> Any:
-            found = (
-                self._ask_factory(args) if databases.is_factory(self.database) else self.database
-            )
+            found = self._database_for(args)
             call = self._prepare(found, Callback(self.f, args, kwargs, self._before))
             if isinstance(call, Call):
                 return run_in_this_thread(call)
@@ -171,10 +163,9 @@ class Transactional:
 
         @runs_its_call
         async def call_async(*args: Any, **kwargs: Any) -> Call | Joined:
-            found = self.database
-            if databases.is_factory(found):
-                found = self._ask_factory(args)
-                found = await found if inspect.isawaitable(found) else found
+            found = self._database_for(args)
+            if found is not self.database and inspect.isawaitable(found):
+                found = await found
             call = self._prepare(found, Callback(self.f, args, kwargs, self._before))
             return call if isinstance(call, Call) else Joined((await call)[0])
 
@@ -202,8 +193,10 @@ class Transactional:
     def _factory_takes(self) -> int:
         return 0 if callables.accepts(self.database, 0) else self._before
 
-    def _ask_factory(self, args: tuple[Any, ...]) -> Any:
-        return self.database(*args[: self._factory_takes])
+    def _database_for(self, args: tuple[Any, ...]) -> Any:
+        """Return the database, or what its factory returns for a call with these arguments."""
+        given = self.database
+        return given(*args[: self._factory_takes]) if databases.is_factory(given) else given
 
     def _prepare(self, database: Any, call: Callback) -> Call | Coroutine[Any, Any, Any]:
         """Put together a call, or a coroutine that runs the function in its caller's attempt."""

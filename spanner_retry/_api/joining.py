@@ -162,12 +162,11 @@ def _check_compatible(
     outer_level = outer.options.for_the_client.get("isolation_level")
     if outer_level is None:  # An ORM may have set it. A mock would make one up for `getattr`.
         outer_level = getattr(outer.transaction.txn, "__dict__", {}).get("isolation_level")
-    levels = [
-        client.isolation(level, database) for level in (function.isolation_level, outer_level)
-    ]
-    if levels[0] != levels[1]:
+    wanted = client.isolation(function.isolation_level, database)
+    begun = client.isolation(outer_level, database)
+    if wanted != begun:
         raise outer.attempt.misuse(
-            f"{function.name} has isolation_level {levels[0]}, and cannot join a transaction "
-            f"that is {levels[1]}",
+            f"{function.name} has isolation_level {wanted}, and cannot join a transaction "
+            f"that is {begun}",
             "Give both the same isolation_level",
         )

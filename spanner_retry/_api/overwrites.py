@@ -170,9 +170,8 @@ class Overwrites(AttemptParticipant, client.Listener):
         columns = set(_lower(first)) & set(_lower(second)) - set(_lower(table.key))
         for read in self._reads if columns and later.operation != "delete" else ():
             is_between = read.position > earlier.position and read.author is not earlier.author
-            is_stale = read.position <= later.position and (
-                is_between or read.author is later.author
-            )
+            is_its_own = read.author is later.author
+            is_stale = read.position <= later.position and (is_between or is_its_own)
             if is_stale and (read.columns is None or read.columns & columns):
                 return True
         return False

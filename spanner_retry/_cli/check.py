@@ -261,17 +261,13 @@ class Definitions:
     def __init__(self, query: Callable[[str], Iterable[Any]], syntax: Syntax) -> None:
         ask = functools.partial(tables.ask, query, syntax)
         where, for_all = ("filter", '"all"') if syntax.default_schema else ("''", "`all`")
-        self._columns = ask(
-            "column_name, spanner_type, is_nullable, column_default IS NULL", "columns"
-        )
+        of_a_column = "column_name, spanner_type, is_nullable, column_default IS NULL"
+        of_a_key = "index_name, ordinal_position, column_name, column_ordering"
+        self._columns = ask(of_a_column, "columns")
         self._indexes = ask(f"index_name, is_unique, is_null_filtered, {where}", "indexes")
-        self._keys = ask(
-            "index_name, ordinal_position, column_name, column_ordering", "index_columns"
-        )
+        self._keys = ask(of_a_key, "index_columns")
         sql = f"SELECT change_stream_name, {for_all} FROM information_schema.change_streams"
-        self.streams_for_all = sorted(
-            [name for name, is_for_all in query(sql) if is_for_all in _YES]
-        )
+        self.streams_for_all = sorted([name for name, is_all in query(sql) if is_all in _YES])
 
     def faults_of_table(self, table: Table) -> Iterator[str]:
         """Yield each way in which a table's columns or key would keep it from working."""

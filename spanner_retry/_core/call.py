@@ -5,8 +5,6 @@ Each resource is kept in a field of the `Call`, and `_wind_up` releases whatever
 Every step of `_wind_up` is safe to repeat, so after an interruption it is simply started again.
 """
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import sys

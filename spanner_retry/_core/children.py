@@ -53,18 +53,13 @@ running_child: ContextVar["Child | None"] = ContextVar("spanner_retry.child", de
 class Carrying:
     """A context manager that sets the attempt, the guard and the child for a block.
 
-    With no arguments, the block runs outside any attempt.
+    With no child, the block runs outside any attempt.
     """
 
-    def __init__(
-        self,
-        context: AttemptContext | None = None,
-        watch: guard.Watch | None = None,
-        child: "Child | None" = None,
-    ) -> None:
+    def __init__(self, child: "Child | None" = None) -> None:
         self._values: dict[ContextVar[Any], object] = {
-            current: context,
-            guard.watched: watch,
+            current: child and child.context,
+            guard.watched: child and child.watch,
             running_child: child,
             work_listeners: () if child is None else child.work_listeners,
         }
@@ -114,22 +109,18 @@ class Child:
             is_allowed = stack.is_allowed(watch.allow_modules)
         is_the_callbacks = not is_allowed and (self._reports_to_the_user or not is_daemon)
         self.must_end = is_the_callbacks and watch is not None
-        self._context = context if is_the_callbacks or not is_daemon else None
+        self.context = context if is_the_callbacks or not is_daemon else None
         # An allowed thread or job may join the callback, but may also run its own transaction.
         self.is_apart = is_allowed and kind != "task"
-        self._watch = None
+        self.watch = None
         if watch is not None and not (is_allowed and is_daemon):
-            self._watch = dataclasses.replace(
+            self.watch = dataclasses.replace(
                 watch, started_from=self.frames, stays_on=self.is_left_behind
             )
 
-    def entered(self) -> Carrying:
-        """Return a context manager under which code runs as this child."""
-        return Carrying(self._context, self._watch, self)
-
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` as this child on the current thread, and remember its first error."""
-        with self.entered():
+        with Carrying(self):
             try:
                 return fn(*args, **kwargs)
             except BaseException as error:
@@ -193,8 +184,8 @@ class Child:
 
     def _left_running(self) -> None:
         """Fail the attempt because this child still runs, or under "warn" only log that."""
-        if self._watch is not None and self._watch.mode == "warn":
-            self._watch.warn(f"a {self.kind} that outlives its callback", self.site)
+        if self.watch is not None and self.watch.mode == "warn":
+            self.watch.warn(f"a {self.kind} that outlives its callback", self.site)
             return
         self.attempt.misuse(
             f"A {self.kind} that was started at {self._where()} was still running when the "
@@ -287,7 +278,7 @@ class _Task(Child):
 
     def start(self, create: Callable[[], asyncio.Task[Any]], coroutine: object) -> Any:
         self.outermost = [getattr(coroutine, "cr_frame", None)]
-        self._task = task = self.entered().run(create)
+        self._task = task = Carrying(self).run(create)
         # A task factory may have wrapped the coroutine in another.
         self.outermost.append(getattr(task.get_coro(), "cr_frame", None))
         self.was_cancelled = lambda: task.cancelling() > 0 or task.cancelled()
@@ -471,7 +462,7 @@ def _task(call: _Starting, /, loop: Any, coro: Any, **kwargs: Any) -> Any:
     child = _Task("task", call.context, call.stack, is_daemon=False)
     # Other tasks may be using the same `Context`, so this one is a child only during its steps.
     if kwargs.get("context") is not None and asyncio.iscoroutine(coro):
-        coro = InSteps(coro, child.entered().run)
+        coro = InSteps(coro, Carrying(child).run)
     return child.start(functools.partial(call.start, loop, coro, **kwargs), coro)
 
 
@@ -479,7 +470,7 @@ def _task(call: _Starting, /, loop: Any, coro: Any, **kwargs: Any) -> Any:
 def _task_on_another_loop(call: _Starting, /, *args: Any, **kwargs: Any) -> Any:
     """Run `asyncio.run_coroutine_threadsafe`, with its task as a child."""
     child = call.child("task")
-    with child.entered():
+    with Carrying(child):
         return _following(call.start(*args, **kwargs), child)
 
 

@@ -5,8 +5,6 @@ reverse once an attempt is known not to have committed. A durable function is no
 handed to the feature that stores it with the commit.
 """
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import sys

@@ -194,9 +194,8 @@ def keeper_of(kind: type) -> Keeper | None:
         # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
         owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
         is_plain = owners[0].__module__ in ("builtins", "collections")
-        return (
-            ITEMS if is_plain or objects.keeps_items_inside(kind) else ITEMS._replace(restore=None)
-        )
+        is_restorable = is_plain or objects.keeps_items_inside(kind)
+        return ITEMS if is_restorable else ITEMS._replace(restore=None)
     has_a_namespace = objects.has_a_namespace(kind)
     if _FIELDS_SET in slots_of(kind) and has_a_namespace:
         return Keeper(_copier_of_models(kind), _restore_fields)

@@ -4,8 +4,6 @@ SQLAlchemy's own transaction lasts as long as ours. It is prepared inside the at
 commit or to roll back once we know which it was, so its events say what really happened.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

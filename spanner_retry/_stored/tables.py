@@ -58,6 +58,11 @@ class Table:
         return 1 <= int(format_version) <= self.latest_format
 
 
+def our_table(name: str, key: Column, *others: Column, **details: Any) -> Table:
+    """Describe a table whose columns are its key, `format_version` and the others."""
+    return Table(name, (key, Column("format_version", "integer"), *others), **details)
+
+
 class Syntax(NamedTuple):
     """How one dialect spells the parts of our DDL."""
 

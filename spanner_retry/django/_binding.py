@@ -8,8 +8,6 @@ entered with the attempt and exited once the outcome is known, with stand-ins fo
 which it would begin and end a transaction of its own.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

@@ -66,12 +66,8 @@ def of_value(value: object) -> Request:
 
 def of_call(call: Callback) -> Request:
     """Describe a function and its arguments, or refuse one whose inputs are hidden."""
-    fn, before, after, kwargs = (
-        call.given,
-        call.args[: call.before],
-        call.args[call.before :],
-        call.kwargs,
-    )
+    fn, kwargs = call.given, call.kwargs
+    before, after = call.args[: call.before], call.args[call.before :]
     while isinstance(fn, functools.partial):
         before, kwargs = (*fn.args, *before), fn.keywords | kwargs
         fn = fn.func

@@ -36,7 +36,7 @@ from .._stored.annotations import RETURN, AnnotationMismatch, annotation_of
 from .._stored.decoding import Decoder
 from .._stored.encoding import MOST_BYTES, Encoder, Unfit, hash_of_key
 from .._stored.old_formats import name_in_old_fingerprint
-from .._stored.tables import Column, Expiry, Table
+from .._stored.tables import Column, Expiry, our_table
 from ..errors import KeyReused, RetriesExhausted, TransactionUsageError
 from ._fingerprints import Request, digest_of, of_call, of_value
 from ._settling import Marker
@@ -80,8 +80,7 @@ class _Keys(AttemptParticipant):
         self.of_the_call = ""  # The callback's own key. Any others belong to joined functions.
         # The first function that used each key, and an event that is set once it has ended.
         self.first_uses: dict[str, tuple[weakref.ref[AttemptContext], Event]] = {}
-        self._sender, self._lease = context.sender, context.lease
-        self._telemetry = context.telemetry
+        self._lease, self._telemetry = context.lease, context.telemetry
         context.attempt.expect_own_rows()
 
     def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
@@ -133,13 +132,13 @@ class _Keys(AttemptParticipant):
         self, lease: SessionLease, columns: Sequence[str], keys: Iterable[str]
     ) -> list[Any]:
         """Read rows of keys outside the transaction, resending until the call's time is up."""
-        sender, now, limit = self._sender, self._sender.schedule.now, self._sender.schedule.limit
+        now, limit = lease.sender.schedule.now, lease.sender.schedule.limit
 
         async def read(outside: own_rows.Outside) -> list[Any]:
             until = (now() + limit) / 2  # A read that hangs must leave time for another.
             return (await outside._replace(until=until).read(KEYS.name, columns, keys))[0]
 
-        return await resend_until_answered(read, sender, lease, lambda: limit, "settle")
+        return await resend_until_answered(read, lease, lambda: limit, "settle")
 
 
 class Claim(Participant):
@@ -378,16 +377,13 @@ def _unreadable(why: str) -> TransactionUsageError:
 # The table of keys. This is a stored format: see docs/reference/tables.md.
 
 
-KEYS = Table(
+KEYS = our_table(
     "spanner_retry_keys",
-    (
-        Column("key_hash", "text", 64),
-        Column("format_version", "integer"),
-        Column("fingerprint", "text", 64),
-        Column("result", "text"),
-        Column("expires_at", "timestamp"),
-        Column("written_at", "commit timestamp"),
-    ),
+    Column("key_hash", "text", 64),
+    Column("fingerprint", "text", 64),
+    Column("result", "text"),
+    Column("expires_at", "timestamp"),
+    Column("written_at", "commit timestamp"),
     latest_format=_FORMAT,
     expiry=Expiry("expires_at", 0),
 )

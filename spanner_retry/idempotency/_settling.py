@@ -31,7 +31,7 @@ from .._core.runtime.interruptions import ignoring, raise_if_interruption
 from .._core.state import failures
 from .._core.state.attempt import Attempt
 from .._core.telemetry.report import Telemetry
-from .._stored.tables import Column, Expiry, Table
+from .._stored.tables import Column, Expiry, our_table
 from ..errors import CommitOutcomeUnknown, RetriesExhausted, TransactionUsageError
 
 _LONGEST_ROLLBACK = 1.0
@@ -52,8 +52,7 @@ class Marker(AttemptParticipant):
     """Adds a marker to one attempt's Commit, and looks for it if the Commit gets no answer."""
 
     def __init__(self, context: AttemptContext) -> None:
-        self._sender, self._lease = context.sender, context.lease
-        self._telemetry = context.telemetry
+        self._lease, self._telemetry = context.lease, context.telemetry
         self._settling: Job | None = None
         context.attempt.expect_own_rows()
 
@@ -67,9 +66,8 @@ class Marker(AttemptParticipant):
     async def commit_left_open(self, attempt: Attempt) -> None:
         lease = self._lease
         if lease is not None:
-            self._settling = self._settling or self._sender.driver.protected_job(
-                lambda: self._settle(attempt, lease)
-            )
+            start = lease.sender.driver.protected_job
+            self._settling = self._settling or start(lambda: self._settle(attempt, lease))
             # The job's RPCs end in time by themselves, unless an interruption cut the limit.
             time_left = attempt.commit_limit - attempt.schedule.now()
             if not await self._settling.finish(time_left, despite_cancellations=True):
@@ -80,13 +78,11 @@ class Marker(AttemptParticipant):
         """Tell the attempt what became of its Commit, if that can be learned in time."""
         if not attempt.commit_is_open or attempt.schedule.now() >= attempt.commit_limit:
             return
-        sender, telemetry = self._sender, self._telemetry
+        telemetry, limit = self._telemetry, lambda: attempt.commit_limit
         settle = _Settler(self._commit_id, attempt).read_or_fence
         with telemetry.span("settle") as span:
             try:
-                timestamp = await resend_until_answered(
-                    settle, sender, lease, lambda: attempt.commit_limit, "settle"
-                )
+                timestamp = await resend_until_answered(settle, lease, limit, "settle")
             except Exception as error:
                 raise_if_interruption(error)
                 telemetry.settling_failed(span, error)
@@ -176,14 +172,11 @@ MARKER, FENCE = "marker", "fence"  # The kinds of row in COMMITS.
 MARKER_DAYS = 7
 
 
-COMMITS = Table(
+COMMITS = our_table(
     "spanner_retry_commits",
-    (
-        Column("id", "text", 32),
-        Column("format_version", "integer"),
-        Column("kind", "text", 16),
-        Column("written_at", "commit timestamp"),
-    ),
+    Column("id", "text", 32),
+    Column("kind", "text", 16),
+    Column("written_at", "commit timestamp"),
     expiry=Expiry("written_at", MARKER_DAYS),
 )
 

@@ -1,7 +1,5 @@
 """A message that this process holds: its hook, its lease and its stored arguments."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import json

@@ -1,7 +1,5 @@
 """`@durable`, and the names that a stored message can have run."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

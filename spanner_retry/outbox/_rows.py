@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._core.client.own_rows import COMMIT_TIMESTAMP
 from .._stored.old_formats import OLD_ORDERED_FORMATS
-from .._stored.tables import Column, Expiry, Index, Table
+from .._stored.tables import Column, Expiry, Index, our_table
 
 # The formats of a new message, without an order key and with one. Earlier ones are only read.
 PLAIN_FORMAT, ORDERED_FORMAT = 5, 6
@@ -23,36 +23,30 @@ BY_TIME = Index(
     stored=("format_version", "name", "arguments_size", "wait_ms", "deliveries", "holder"),
 )
 
-OUTBOX = Table(
+OUTBOX = our_table(
     "spanner_retry_outbox",
-    (
-        Column("id", "text", 32),
-        Column("format_version", "integer"),
-        Column("name", "text", 128),
-        Column("arguments", "text"),
-        Column("arguments_size", "integer"),
-        Column("traceparent", "text", is_nullable=True),
-        Column("created_at", "commit timestamp"),
-        Column("shard", "integer"),
-        Column("lane", "integer"),
-        Column("written_at", "commit timestamp"),
-        Column("wait_ms", "integer"),
-        Column("due_at", "timestamp", is_nullable=True),
-        Column("deliveries", "integer"),
-        Column("holder", "text", 64, is_nullable=True),
-        Column("last_error", "text", is_nullable=True),
-    ),
+    Column("id", "text", 32),
+    Column("name", "text", 128),
+    Column("arguments", "text"),
+    Column("arguments_size", "integer"),
+    Column("traceparent", "text", is_nullable=True),
+    Column("created_at", "commit timestamp"),
+    Column("shard", "integer"),
+    Column("lane", "integer"),
+    Column("written_at", "commit timestamp"),
+    Column("wait_ms", "integer"),
+    Column("due_at", "timestamp", is_nullable=True),
+    Column("deliveries", "integer"),
+    Column("holder", "text", 64, is_nullable=True),
+    Column("last_error", "text", is_nullable=True),
     latest_format=ORDERED_FORMAT,
     indexes=(BY_TIME,),
 )
 
-FLOORS = Table(
+FLOORS = our_table(
     "spanner_retry_floors",
-    (
-        Column("id", "text", 32),
-        Column("format_version", "integer"),
-        Column("empty_until", "timestamp"),
-    ),
+    Column("id", "text", 32),
+    Column("empty_until", "timestamp"),
     expiry=Expiry("empty_until", 30),
 )
 
@@ -62,33 +56,27 @@ IN_ORDER = Index(
     stored=("format_version", "next_id"),
 )
 
-PLACES = Table(
+PLACES = our_table(
     "spanner_retry_places",
-    (
-        Column("id", "text", 32),
-        Column("format_version", "integer"),
-        Column("key_hash", "text", 64),
-        Column("queued_at", "commit timestamp"),
-        Column("ordinal", "text", 40),
-        Column("next_id", "text", 32, is_nullable=True),
-    ),
+    Column("id", "text", 32),
+    Column("key_hash", "text", 64),
+    Column("queued_at", "commit timestamp"),
+    Column("ordinal", "text", 40),
+    Column("next_id", "text", 32, is_nullable=True),
     indexes=(IN_ORDER,),
 )
 
 BLOCKING = Index("spanner_retry_lines_blocking", key=("blocks", "key_hash"), stored=("head_id",))
 
-LINES = Table(
+LINES = our_table(
     "spanner_retry_lines",
-    (
-        Column("key_hash", "text", 64),
-        Column("format_version", "integer"),
-        Column("head_id", "text", 32, is_nullable=True),
-        Column("tail_id", "text", 32, is_nullable=True),
-        Column("blocks", "integer"),
-        Column("last_queued_at", "timestamp"),
-        Column("last_ordinal", "text", 40),
-        Column("emptied_at", "commit timestamp", is_nullable=True),
-    ),
+    Column("key_hash", "text", 64),
+    Column("head_id", "text", 32, is_nullable=True),
+    Column("tail_id", "text", 32, is_nullable=True),
+    Column("blocks", "integer"),
+    Column("last_queued_at", "timestamp"),
+    Column("last_ordinal", "text", 40),
+    Column("emptied_at", "commit timestamp", is_nullable=True),
     expiry=Expiry("emptied_at", 7),
     indexes=(BLOCKING,),
 )

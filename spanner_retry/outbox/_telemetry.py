@@ -11,7 +11,7 @@ from .._core.runtime.callables import short_name
 from .._core.runtime.interruptions import ignoring
 from .._core.telemetry import logs, metrics
 from .._core.telemetry.report import Telemetry
-from .._core.telemetry.spans import Span, tracer_for
+from .._core.telemetry.spans import Span, links_to, tracer_for
 from ..errors import TransactionUsageError
 from ._messages import Message
 from ._rows import FLOORS, LINES, OUTBOX, PLACES, Entry
@@ -78,7 +78,8 @@ class OutboxTelemetry:
             "spanner_retry.outbox.delivery": message.number,
         }
         tracer = tracer_for(self._provider)
-        return Span(tracer, f"deliver {name}", attributes, SpanKind.CONSUMER, message.traceparent)
+        links = tracer and links_to(message.traceparent or "")
+        return Span(tracer, f"deliver {name}", attributes, kind=SpanKind.CONSUMER, links=links)
 
     def failed(
         self, span: Span, message: Message, error: BaseException, delay: float | None

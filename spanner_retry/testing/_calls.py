@@ -34,9 +34,7 @@ class _FakeTransaction(BaseTransaction):
     async def read_row(self, table: str, columns: Sequence[str], key: str) -> Sequence[Any] | None:
         return self._fake._tables.setdefault(table, {}).get(key)
 
-    async def commit(
-        self, inserts: Sequence[Insert], objects_outliving_callback: Iterable[object]
-    ) -> None:
+    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
         """Store the attempt's rows in the fake, which keeps only tables that have been read."""
         attempt, fake = self._attempt, self._fake
         rows = [(fake._tables.get(each.table, {}), row) for each in inserts for row in each.rows]

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from google.api_core.exceptions import AlreadyExists
 from google.api_core.retry import Retry
@@ -14,6 +14,7 @@ from google.api_core.retry import Retry
 from .._core.client.classes import skip_region_lookup
 from .._core.runtime import checks
 from .._core.runtime.drivers import run_to_end
+from .._stored.tables import Dialect
 from ._launch import HOST_VARIABLE, launch
 
 if TYPE_CHECKING:
@@ -67,10 +68,7 @@ class Emulator:
         self._cleanup.close()
 
     def create_database(
-        self,
-        ddl: str | Sequence[str] = (),
-        *,
-        dialect: Literal["googlesql", "postgresql"] = "googlesql",
+        self, ddl: str | Sequence[str] = (), *, dialect: Dialect = "googlesql"
     ) -> Database:
         """Create a database with a new name, and return it.
 
@@ -144,19 +142,13 @@ class Emulator:
             return getattr(spanner_v1, kind)(_PROJECT, disable_builtin_metrics=True, **options)
 
     def _create_instance(self) -> None:
-        project = self._admin.project_name
+        project, admin = self._admin.project_name, self._admin.instance_admin_api
+        config = f"{project}/instanceConfigs/emulator-config"
+        instance = {"config": config, "display_name": _INSTANCE, "node_count": 1}
+        request = {"parent": project, "instance_id": _INSTANCE, "instance": instance}
+        retry = Retry(initial=0.1, timeout=10)  # A container's port opens before it serves.
         with suppress(AlreadyExists):
-            self._admin.instance_admin_api.create_instance(
-                parent=project,
-                instance_id=_INSTANCE,
-                instance={
-                    "config": f"{project}/instanceConfigs/emulator-config",
-                    "display_name": _INSTANCE,
-                    "node_count": 1,
-                },
-                retry=Retry(initial=0.1, timeout=10),  # A container's port opens before it serves.
-                timeout=10,
-            ).result(_TIMEOUT)
+            admin.create_instance(request, retry=retry, timeout=10).result(_TIMEOUT)
 
 
 @contextmanager

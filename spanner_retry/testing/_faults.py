@@ -390,19 +390,12 @@ class ProxiedRpc:
             self._context.set_trailing_metadata(call.trailing_metadata() or ())
             self._context.abort(call.code(), call.details())
 
-    def fail(
-        self,
-        code: str,
-        message: str = "",
-        retry_delay: float | None = None,
-        trailers: tuple[tuple[str, bytes], ...] = (),
-    ) -> NoReturn:
+    def fail(self, code: str, message: str = "", retry_delay: float | None = None) -> NoReturn:
         """Answer with the status `code`, and with RetryInfo if there is a `retry_delay`."""
         if retry_delay is not None:
             advice = RetryInfo()
             advice.retry_delay.FromNanoseconds(round(retry_delay * 1e9))
-            trailers += ((RETRY_INFO_TRAILER, advice.SerializeToString()),)
-        self._context.set_trailing_metadata(trailers)
+            self._context.set_trailing_metadata([(RETRY_INFO_TRAILER, advice.SerializeToString())])
         self._context.abort(grpc.StatusCode[code], message or "Injected fault")
         raise AssertionError("abort() always raises")
 

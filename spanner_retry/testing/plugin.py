@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._core.overrides import OVERRIDES
+from .._stored.tables import Dialect
 from ._emulator import Emulator
 from ._faults import FaultProxy
 from ._launch import HOST_VARIABLE
@@ -70,7 +71,7 @@ def spanner_ddl() -> str | Sequence[str]:
 
 
 @pytest.fixture
-def spanner_dialect() -> Literal["googlesql", "postgresql"]:
+def spanner_dialect() -> Dialect:
     """Give the dialect of `spanner_database`. Override it with "postgresql" if you use that."""
     return "googlesql"
 
@@ -97,9 +98,7 @@ def spanner_faults(
 
 @pytest.fixture
 def _spanner_fresh_database(
-    spanner_emulator: Emulator,
-    spanner_ddl: str | Sequence[str],
-    spanner_dialect: Literal["googlesql", "postgresql"],
+    spanner_emulator: Emulator, spanner_ddl: str | Sequence[str], spanner_dialect: Dialect
 ) -> Iterator[Database]:
     database = spanner_emulator.create_database(spanner_ddl, dialect=spanner_dialect)
     yield database

@@ -70,9 +70,8 @@ class AttemptConnection(Connection):  # type: ignore[misc]
             txn.isolation_level = level or txn.isolation_level
             txn.transaction_tag = txn.transaction_tag or self.transaction_tag
         elif level and level != txn.isolation_level:
-            wanted, begun = (
-                isolation(each, self.database) for each in (level, txn.isolation_level)
-            )
+            wanted = isolation(level, self.database)
+            begun = isolation(txn.isolation_level, self.database)
             if wanted != begun:
                 raise self.attempt.misuse(
                     f"The connection asks for {wanted}, and its transaction has begun as {begun}",

@@ -28,12 +28,7 @@ PREFIX = "spanner_retry_"  # The name of every table of ours starts with this.
 TAG = "spanner_retry"
 OWN_READ = {"request_tag": TAG}  # `TransactionStub` sends a read with this tag as a unary Read.
 COMPARING = {"request_tag": "spanner_retry.cells"}  # This tags our reads of the user's rows.
-_STRONG = {
-    "transaction": {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}},
-    "request_options": {"request_tag": TAG},
-}
-
-
+_STRONG = {"single_use": {"read_only": {"strong": True, "return_read_timestamp": True}}}
 _ALONE = {
     "single_use_transaction": {"read_write": {}, "exclude_txn_from_change_streams": True},
     "request_options": {"transaction_tag": TAG},
@@ -66,9 +61,7 @@ class Outside(NamedTuple):
         from google.cloud.spanner_v1 import ReadRequest
 
         ranges: Iterable[KeyRange] = where.pop("ranges", ())
-        request = ReadRequest.pb()(
-            session=self.session, table=table, columns=columns, **where, **_STRONG
-        )
+        request = ReadRequest.pb()(table=table, columns=columns, **where, **self._strongly())
         request.key_set.keys.extend([_listed([key]) for key in keys])
         for after, last in ranges:
             request.key_set.ranges.add(start_open=_encoded(after), end_closed=_encoded(last))
@@ -77,9 +70,7 @@ class Outside(NamedTuple):
 
     async def query(self, sql: str) -> list[Any]:
         """Run a query with no locks, and return its rows."""
-        return _rows(
-            await self.send("execute_sql", {"session": self.session, "sql": sql, **_STRONG})
-        )
+        return _rows(await self.send("execute_sql", {"sql": sql, **self._strongly()}))
 
     async def dialect(self) -> str:
         """Ask the database for its dialect, and return "postgresql" or "googlesql"."""
@@ -96,12 +87,15 @@ class Outside(NamedTuple):
         """Build a Commit of one mutation that needs no Begin."""
         from google.cloud.spanner_v1 import CommitRequest
 
-        return CommitRequest.wrap(
-            CommitRequest.pb()(session=self.session, mutations=[mutation], **_ALONE)
-        )
+        request = CommitRequest.pb()(session=self.session, mutations=[mutation], **_ALONE)
+        return CommitRequest.wrap(request)
 
     def send(self, method: str, request: Any) -> Awaitable[Any]:
         return Rpc(self.sender, method, request).send(self.until)
+
+    def _strongly(self) -> dict[str, Any]:
+        """Return the fields of a request that reads the latest data with no locks."""
+        return {"session": self.session, "transaction": _STRONG, "request_options": OWN_READ}
 
 
 def writing(operation: str, table: str, columns: Sequence[str], row: Sequence[object]) -> Any:

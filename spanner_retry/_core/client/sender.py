@@ -56,9 +56,8 @@ class Rpc:
         self.message = message
         self.sends = 0
         self._sender = sender
-        self._metadata = metadata or for_own_request(
-            sender.database, writes=method not in ("read", "execute_sql")
-        )
+        writes = method not in ("read", "execute_sql")
+        self._metadata = metadata or for_own_request(sender.database, writes=writes)
 
     def send(self, until: float) -> Awaitable[Any]:
         """Send the request once, with a timeout that ends at `until`."""

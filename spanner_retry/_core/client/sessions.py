@@ -31,7 +31,7 @@ class SessionLease:
     """One call's hold on a session, from its first attempt to its end."""
 
     def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+        self.sender = sender
         self._driver = sender.driver
         self._schedule = sender.schedule
         self._pool = Pool(sender.database, sender.driver)
@@ -76,7 +76,7 @@ class SessionLease:
 
     async def _check_out(self, until: float, *, free: bool) -> None:
         """Wait for the client's checkout, and start another after each transient failure."""
-        sender, checkouts = self._sender, slow_checkouts(self._pool)
+        sender, checkouts = self.sender, slow_checkouts(self._pool)
         for sends in itertools.count(1):
             while len(abandoned := checkouts.abandoned()) >= _MOST_ABANDONED:
                 await self._wait(abandoned[0].join, until)
@@ -104,9 +104,9 @@ class SessionLease:
         while not await wait_for_job(min(SLOW, until - schedule.now())):
             if schedule.now() >= until:
                 silence = api.DeadlineExceeded("No Spanner session arrived")
-                self._sender.availability.saw_silence(silence, since)
+                self.sender.availability.saw_silence(silence, since)
                 raise schedule.exhausted("deadline")
-            slow_checkouts(self._pool).check_credentials(self._sender, since)
+            slow_checkouts(self._pool).check_credentials(self.sender, since)
 
     async def _fetch(self) -> None:
         """Take a session, and put it straight back if the call has ended meanwhile."""
@@ -179,15 +179,14 @@ class SlowCheckouts:
 
 
 T = TypeVar("T")
+Step = Callable[[Outside], Awaitable[T]]
 
 
-async def on_its_own_session(
-    step: Callable[[Outside], Awaitable[T]], sender: Sender, phase: str = "own"
-) -> T:
+async def on_its_own_session(step: Step[T], sender: Sender, phase: str = "own") -> T:
     """Take a session and run `step` on it, resending until the sender's deadline."""
     lease, schedule = SessionLease(sender), sender.schedule
     try:
-        return await resend_until_answered(step, sender, lease, lambda: schedule.deadline, phase)
+        return await resend_until_answered(step, lease, lambda: schedule.deadline, phase)
     except api.GoogleAPIError as error:
         raise_if_interruption(error)
         if missing := failures.missing_table(error, sender.database.name):
@@ -201,16 +200,13 @@ async def on_its_own_session(
 
 
 async def resend_until_answered(
-    step: Callable[[Outside], Awaitable[T]],
-    sender: Sender,
-    lease: SessionLease,
-    limit: Callable[[], float],
-    phase: str,
+    step: Step[T], lease: SessionLease, limit: Callable[[], float], phase: str
 ) -> T:
     """Run `step` on the lease's session until it succeeds, or raise its error near `limit`.
 
     This is no retry of the user's work, so no budget or health monitor has a say.
     """
+    sender = lease.sender
     for sends in itertools.count(1):
         session = await lease.session(settling_until=limit())
         try:

@@ -4,8 +4,6 @@ The client builds each request and calls the stub. A statement then becomes a `S
 Commit is sent until it is answered, and its state is recorded around each send.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -266,11 +264,10 @@ class Commit:
         attempt, sender = self._attempt, self._sender
         error = failures.broken_credentials(error, rpc.sends) or error
         attempt.commit_failed(error)
+        leaves_it_open = attempt.commit_is_open and not failures.lacked_credentials(error)
         if failures.is_cut_short(error):
             sender.availability.saw_silence(error, sent)
-        elif failures.is_transient(error) or (
-            attempt.commit_is_open and not failures.lacked_credentials(error)
-        ):
+        elif failures.is_transient(error) or leaves_it_open:
             sender.availability.saw_outage(error)
         else:
             sender.availability.saw_refusal(error)

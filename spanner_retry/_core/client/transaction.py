@@ -4,8 +4,6 @@ The callback gets the client's own object. A `StatementTracker` watches its meth
 `TransactionStub` its requests.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import weakref
@@ -398,9 +396,8 @@ class StatementTracker:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
                     if not dml and kwargs.get("request_options") is not COMPARING:
-                        self._note_read(
-                            text, _second(args, kwargs, "columns") if name == "read" else None
-                        )
+                        columns = _second(args, kwargs, "columns") if name == "read" else None
+                        self._note_read(text, columns)
                 return result
             except BaseException as error:
                 if parameter is None and is_interruption(error):

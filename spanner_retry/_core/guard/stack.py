@@ -1,7 +1,5 @@
 """Reading the stack at a side effect, to tell whether it is harmless and which line caused it."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Callable, Sequence
@@ -237,6 +235,5 @@ def is_harmless(module: str, function: str) -> bool:
     """Return whether a function's own I/O is safe to repeat."""
     if module.startswith(_OBSERVABILITY):
         return not only_wraps(module) and function not in _WRAPPER_FUNCTIONS
-    return module.startswith(_PROBES + _UPLOADS) or (
-        module == "tempfile." and function in _HARMLESS_IN_TEMPFILE
-    )
+    is_about_a_temporary_file = module == "tempfile." and function in _HARMLESS_IN_TEMPFILE
+    return is_about_a_temporary_file or module.startswith(_PROBES + _UPLOADS)

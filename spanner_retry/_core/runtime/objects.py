@@ -198,9 +198,7 @@ def contents(value: object, most: int | None = None) -> list[Any]:
 
 
 def everything_in(
-    roots: Iterable[object],
-    is_opened: Callable[[type], object] = is_record,
-    most: int | None = None,
+    roots: Iterable[object], is_opened: Callable[[type], bool] = is_record, most: int | None = None
 ) -> list[Any]:
     """List the roots and their contents, the nearest first, with about `most` at each depth."""
     found, opened = list(roots), set[int]()
@@ -211,9 +209,8 @@ def everything_in(
         unopened = [each for each in holders if id(each) not in opened]
         new = {id(each): each for each in unopened[: most and most // _OF_EACH_CONTAINER]}
         opened.update(new)
-        level = [
-            item for each in new.values() for item in contents(each, most and most // len(new))
-        ]
+        share = most and most // max(len(new), 1)
+        level = [item for each in new.values() for item in contents(each, share)]
         found += level
     return found
 
@@ -276,12 +273,8 @@ def layers_of(target: Any) -> list[Any]:
 
 
 _MOST_OBJECTS = 20_000
-_DEAD_ENDS = (
-    type,
-    types.ModuleType,
-    types.FrameType,
-    types.TracebackType,
-)  # These lead to the whole program.
+# These lead to the whole program.
+_DEAD_ENDS = type, types.ModuleType, types.FrameType, types.TracebackType
 
 
 def within_reach(

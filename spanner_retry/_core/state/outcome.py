@@ -103,14 +103,11 @@ def add_notes(
         if reworded != notes:
             each.__notes__, has_nested = reworded, True
     commit_was_sent = attempt.commit_sent_at is not None or attempt.follows_a_commit
-    in_doubt = attempt.interruption is not None and (
-        commit_was_sent or outcome.ending is Ending.COMMITTED
-    )
+    may_have_committed = commit_was_sent or outcome.ending is Ending.COMMITTED
+    in_doubt = attempt.interruption is not None and may_have_committed
     # `asyncio.run` cancels its tasks on behalf of an exception, and drops what they raise.
-    is_new = (
-        in_doubt and isinstance(error, CancelledError) and handled not in (handled_before, error)
-    )
-    if is_new and handled is not None and is_interruption(handled):
+    is_new = isinstance(error, CancelledError) and handled not in (handled_before, error)
+    if in_doubt and is_new and handled is not None and is_interruption(handled):
         handled.add_note(note)
     if in_doubt or has_nested:
         error.add_note(note)

@@ -71,6 +71,5 @@ def log(
 def logging_failure(callback: str) -> ignoring:
     """Log and swallow the error of one of a health monitor's callbacks, in a `with` block."""
     report = functools.partial(log, logging.ERROR, "%(callback)s raised %(error_type)s")
-    return ignoring(
-        Exception, then=functools.partial(report, with_traceback=True, callback=callback)
-    )
+    report = functools.partial(report, with_traceback=True, callback=callback)
+    return ignoring(Exception, then=report)

@@ -54,7 +54,7 @@ class Telemetry:
         if self._tracer is not None:
             operation = "read" if self.is_read_only else "transaction"
             about = {**self._common, **self.client.server, "db.operation.name": operation}
-            self._call = Span(self._tracer, self.name, about, SpanKind.CLIENT)
+            self._call = Span(self._tracer, self.name, about, kind=SpanKind.CLIENT)
             self._call.__enter__()
 
     @property
@@ -240,13 +240,9 @@ class Telemetry:
 
     def _log(self, level: int, message: str, error: BaseException | None, **fields: Any) -> None:
         """Log a message, prefixed with the call's name and the number of its attempt."""
-        schedule, text = (
-            self.schedule,
-            "transaction %(transaction)s, attempt %(attempt)d: " + message,
-        )
-        fields.update(
-            transaction=self.name, attempt=schedule.attempts, remaining=schedule.remaining
-        )
+        text = f"transaction %(transaction)s, attempt %(attempt)d: {message}"
+        fields |= {"attempt": self.schedule.attempts, "remaining": self.schedule.remaining}
+        fields["transaction"] = self.name
         logs.log(level, text, error, with_message=self.policy.error_messages, **fields)
 
 

@@ -44,7 +44,7 @@ def error_attributes(error: BaseException) -> dict[str, str]:
     return attributes
 
 
-def _links(traceparent: str) -> list[trace.Link]:
+def links_to(traceparent: str) -> list[trace.Link]:
     other = trace.get_current_span(_W3C.extract({"traceparent": traceparent})).get_span_context()
     return [trace.Link(other)] if other.is_valid else []
 
@@ -53,19 +53,13 @@ class Span:
     """A span that is current while it is entered. It is safe to exit twice, or without entering."""
 
     def __init__(
-        self,
-        tracer: trace.Tracer | None,
-        name: str,
-        attributes: Attributes,
-        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
-        linked_to: str | None = None,
+        self, tracer: trace.Tracer | None, name: str, attributes: Attributes, **options: Any
     ) -> None:
         self._span: trace.Span | None = None
         self._token: Any = None
         if tracer is not None:
             with ignoring(Exception):
-                links = _links(linked_to) if linked_to else None
-                self._span = tracer.start_span(name, kind=kind, attributes=attributes, links=links)
+                self._span = tracer.start_span(name, attributes=attributes, **options)
 
     @property
     def traceparent(self) -> str | None:

@@ -217,9 +217,8 @@ class _Flow:
         """Replace the local variable at the root of each path by its possible values."""
         expanded = set[Path]()
         for path in paths:
-            if (
-                type(root := path.root) is _Method
-            ):  # It is not called, so it was an attribute after all.
+            root = path.root
+            if type(root) is _Method:  # It is not called, so it was an attribute after all.
                 starts = self._expand(_then(root.receiver, Attribute(root.name)))
             else:
                 is_local = type(root) is _Variable and root.scope is not None

@@ -61,9 +61,8 @@ class Arguments:
     spread: list[Path] = field(default_factory=list)  # May go to any parameter that is left.
 
     def paths(self) -> list[Path]:
-        return [
-            p for paths in (*self.positional, *self.keywords.values(), self.spread) for p in paths
-        ]
+        groups = *self.positional, *self.keywords.values(), self.spread
+        return [path for group in groups for path in group]
 
 
 class Walk:
@@ -250,9 +249,8 @@ def _enter(
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, _instance, "self", Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            if (
-                caller and caller.line.count(layer) > 1
-            ):  # The first repeat stands for all later ones.
+            # The first repeat stands for all later ones.
+            if caller and caller.line.count(layer) > 1:
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)

@@ -15,17 +15,16 @@ def _model(name: str, table: str, column: str | None = None) -> migrations.Creat
     return migrations.CreateModel(name, [("id", key)], options)
 
 
+_STATE = [
+    _model("Commit", "spanner_retry_commits"),
+    _model("Key", "spanner_retry_keys", "key_hash"),
+    _model("Message", "spanner_retry_outbox"),
+    _model("Floor", "spanner_retry_floors"),
+    _model("Place", "spanner_retry_places"),
+    _model("Line", "spanner_retry_lines", "key_hash"),
+]
+
+
 class Migration(migrations.Migration):  # type: ignore[misc]
     initial = True
-    operations = (
-        migrations.SeparateDatabaseAndState(
-            state_operations=[
-                _model("Commit", "spanner_retry_commits"),
-                _model("Key", "spanner_retry_keys", "key_hash"),
-                _model("Message", "spanner_retry_outbox"),
-                _model("Floor", "spanner_retry_floors"),
-                _model("Place", "spanner_retry_places"),
-                _model("Line", "spanner_retry_lines", "key_hash"),
-            ]
-        ),
-    )
+    operations = (migrations.SeparateDatabaseAndState(state_operations=_STATE),)

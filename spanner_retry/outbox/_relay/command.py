@@ -1,7 +1,5 @@
 """`spanner-retry relay`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import logging

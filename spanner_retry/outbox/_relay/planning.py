@@ -16,6 +16,8 @@ from .._messages import Durable, Message
 from .._rows import OUTBOX, Entry
 from .._store import Edit, parts_by_size
 
+Known = Mapping[str, Durable]  # The durable functions that a relay delivers, by name.
+
 
 @dataclass
 class Capacity:
@@ -53,11 +55,7 @@ class Plan:
 
 
 def make_plan(
-    entries: Iterable[Entry],
-    now: datetime,
-    known: Mapping[str, Durable],
-    held: Container[str],
-    capacity: Capacity,
+    entries: Iterable[Entry], now: datetime, known: Known, held: Container[str], capacity: Capacity
 ) -> Plan:
     """Sort the polled rows into a plan. A row that the plan leaves out has to wait."""
     chosen, due = Plan(capacity_left=capacity), list[Entry]()
@@ -152,7 +150,7 @@ class Done:
 
 async def carry_out(
     plan: Plan,
-    known: Mapping[str, Durable],
+    known: Known,
     holder: str,
     in_doubt: set[str],
     links: ordering.Links,
@@ -199,7 +197,7 @@ async def _unchanged(polled: Mapping[str, Entry], edit: Edit) -> list[Entry]:
 
 
 async def _claim(
-    wanted: Mapping[str, Entry], known: Mapping[str, Durable], holder: str, edit: Edit
+    wanted: Mapping[str, Entry], known: Known, holder: str, edit: Edit
 ) -> list[Message]:
     """Lease each wanted row that is unchanged since the poll, and return the messages."""
     claimed, changes = [], []

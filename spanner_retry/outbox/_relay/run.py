@@ -1,7 +1,5 @@
 """One `run()`, `run_async()` or `drain()`: a loop that decides on a step, and takes it."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import contextvars
