@@ -133,11 +133,9 @@ def joining(run: Run, outer: AttemptContext, binding: Binding | None, driver: Dr
         return run
 
     def hand_over(left: object, entered: object) -> None:
-        session = outer.participants.find(UnitOfWork, left)
-        if session is not None:
+        if (session := outer.participants.find(UnitOfWork, left)) is not None:
             session.write_pending()
-        session = outer.participants.find(UnitOfWork, entered)
-        if session is not None:
+        if (session := outer.participants.find(UnitOfWork, entered)) is not None:
             session.forget_reads()
 
     def run_in_turn(txn: Any) -> Any:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 
 from ._core.runtime import checks
+from ._core.runtime.checks import Duration
 from ._core.runtime.fork import reset_now_and_after_fork
 
 _SLOTS = 20
@@ -28,9 +29,7 @@ class RetryBudget:
         policy = RetryPolicy(budget=RetryBudget(ratio=0.2))
     """
 
-    def __init__(
-        self, ratio: float = 0.1, reserve: int = 10, window: checks.Duration = 60.0
-    ) -> None:
+    def __init__(self, ratio: float = 0.1, reserve: int = 10, window: Duration = 60.0) -> None:
         self._ratio = checks.number("ratio", ratio)
         self._reserve = checks.count("reserve", reserve, minimum=0)
         self._window = checks.seconds("window", window)

@@ -38,9 +38,8 @@ class Databases:
     hooks_are_imported = False  # Whether a relay can do without `--import`.
 
     def add_arguments(self, command: argparse.ArgumentParser, *, required: bool) -> None:
-        command.add_argument(
-            "--database", action=OnlyOnce, type=_database, metavar=_FORM, required=required
-        )
+        add = command.add_argument
+        add("--database", action=OnlyOnce, type=_database, metavar=_FORM, required=required)
 
     def open(self, name: str, role: str | None) -> Any:
         return open_database(name, role)
@@ -66,10 +65,8 @@ def add_command(
     """
     command: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about)
     databases.add_arguments(command, required=name != "schema")
-    about = "the role to act as, under fine-grained access control"
-    command.add_argument(
-        "--database-role", action=OnlyOnce, type=str.strip, metavar="ROLE", help=about
-    )
+    add, about = command.add_argument, "the role to act as, under fine-grained access control"
+    add("--database-role", action=OnlyOnce, type=str.strip, metavar="ROLE", help=about)
     command.set_defaults(run=run, purpose=purpose, usage_error=command.error, databases=databases)
     return command
 

@@ -71,9 +71,8 @@ class Call:
         tag = options.for_the_client.get("transaction_tag")
         name = callables.short_name(tag) if tag else callback.name
         self._attempt = Attempt(schedule, database.name, tag, options.is_read_only)
-        self._telemetry = telemetry_class(
-            database, name, schedule, options.policy, options.is_read_only
-        )
+        policy, is_read_only = options.policy, options.is_read_only
+        self._telemetry = telemetry_class(database, name, schedule, policy, is_read_only)
         self._logging_errors = ignoring(Exception, then=self._telemetry.log_failure)
         self._sender = client.Sender(database, driver, schedule, self._telemetry.backoff)
         self._started = False
@@ -196,9 +195,8 @@ class Call:
             if attempt.error is not None:
                 self._callback.explain(attempt.error)
             elif not (attempt.is_duplicate or attempt.wants_rollback):
-                inserts = [
-                    rows for p in self._participants.all() for rows in p.rows_to_commit(attempt)
-                ]
+                participants = self._participants.all()
+                inserts = [rows for each in participants for rows in each.rows_to_commit(attempt)]
                 await transaction.commit(inserts, [attempt.result, attempt.hooks, self._callback])
         await self._close_attempt()
         if attempt.was_declined:
@@ -232,7 +230,7 @@ class Call:
         self.outcome = outcome = outcome_of(self._attempt, is_last=True)
         self._telemetry.call_ended(outcome)
         # Adding notes is not safe to repeat, so it comes last.
-        add_notes(self._attempt, outcome, self._handled_before, sys.exception())
+        add_notes(self._attempt, outcome, self._handled_before)
 
     async def _tell_of_the_end(self) -> None:
         """Tell the schedule and the participants that the hooks have run."""

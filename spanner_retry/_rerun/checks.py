@@ -15,10 +15,8 @@ from typing import Any, NamedTuple
 from .._core.runtime.objects import MISSING
 from .copies import Copies, Difference, are_of_numbers
 from .states import is_a_number, is_same, replace_items
-from .verdict import CannotRerun, Verdict
+from .verdict import TAKE_THEM_BEFORE, CannotRerun, Verdict
 from .work import Work
-
-_TAKE_THEM_BEFORE = "Take them out before the call, and pass them as an argument"
 
 
 class NotDoneAgain(CannotRerun):
@@ -78,7 +76,7 @@ class Checks:
 
     def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
-        due = [each if self._may_have_a_memo else each.at(each.guessed) for each in self._undone]
+        due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
         failed = {id(u.value) for u in due if u.parts and not _is_done_again(u, again)}
         return [undo for undo in due if undo.parts and id(undo.value) in failed]
 
@@ -149,7 +147,7 @@ def _check_dicts(earlier: _Earlier, work: Work) -> None:
         has_lost = stayed.parts - stayed.after.keys() if stayed.is_keyed else stayed.growth < 0
         if has_lost and issubclass(type(stayed.value), dict) and work.size() < earlier.size:
             problem = f"An aborted attempt took keys out of a dict in {stayed.name}"
-            raise CannotRerun(f"{problem}, and the rerun wrote less", _TAKE_THEM_BEFORE)
+            raise CannotRerun(f"{problem}, and the rerun wrote less", TAKE_THEM_BEFORE)
 
 
 def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> None:

@@ -56,9 +56,6 @@ class Difference(NamedTuple):
         pairs = enumerate(zip(self.before, self.after, strict=True))
         return {index: pair for index, pair in pairs if not is_same(*pair)}
 
-    def at(self, parts: Set[Any]) -> "Difference":
-        return self._replace(parts=set(parts))
-
     def now(self) -> Any:
         return self.keeper.copy(self.value)
 
@@ -196,10 +193,7 @@ class Copies(Listener):
 
 
 def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
-    found = dict(zip(map(id, values), values, strict=True))
-    for key in found.keys() & but_not:
-        del found[key]
-    return found
+    return {id(value): value for value in values if id(value) not in but_not}
 
 
 def _copy_unless_long(keeper: Keeper, container: Any) -> Any:

@@ -57,9 +57,9 @@ class Notes:
     copies: Copies
     without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
     rules: list[Rule] = field(default_factory=list)
-    # What to do, by id, if an object changes that code which we do not read has got. Of a library,
-    # only a change to the public part of a record counts.
-    exposed: dict[int, Treatment] = field(default_factory=dict)
+    # The ids of its own objects that code which we do not read has got. A change to one refuses the
+    # rerun. Of a library, only a change to the public part of a record counts.
+    exposed: set[int] = field(default_factory=set)
     exposed_to_the_user: set[int] = field(default_factory=set)  # Shared data too.
     _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
 
@@ -84,27 +84,24 @@ class Notes:
         for change in sorted(self.survey.changes, key=lambda each: type(each.part) is Item):
             if is_wanted(change.path):
                 self._note_change(change, objects)
-        for path in self.survey.exposed:
-            if is_wanted(path) and not path.root.is_global:
+        for path, is_unknown in self.survey.exposed.items():
+            if is_wanted(path) and (is_unknown or not path.root.is_global):
                 self._note_exposed(path, objects)
 
     def _note_exposed(self, path: Path, objects: Objects) -> None:
         """Copy what is handed to code that we do not read."""
         values = objects.at(path, "sample")[:MOST_OBJECTS]
+        add_all, is_unknown = partial(self.copies.add_all, path), self.survey.exposed[path]
         buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
         self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
-        add_all, is_unknown = partial(self.copies.add_all, path), self.survey.exposed[path]
         self.exposed_to_the_user |= add_all(values if is_unknown else [])
         if path.root.role is Role.SHARED or services.is_behind_a_service(path, objects):
             return
         if is_unknown:
-            own = add_all(values, lambda each: not services.is_a_service(each, path))
-            whole = add_all(values if self.survey.was_read else [], services.can_go_back_whole)
-            self.exposed |= dict.fromkeys(own & whole, Treatment.PUT_BACK)
+            self.exposed |= add_all(values, lambda each: not services.is_a_service(each, path))
         else:
             records = [each for each in values if peek.is_record(type(each))]
-            own = add_all(records, lambda each: peek.is_data(type(each)))
-        self.exposed |= dict.fromkeys(own - self.exposed.keys(), Treatment.REFUSE)
+            self.exposed |= add_all(records, lambda each: peek.is_data(type(each)))
 
     def _note_change(self, change: Change, objects: Objects) -> None:
         path, values = change.path, objects.at(change.path)

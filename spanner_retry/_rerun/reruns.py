@@ -135,7 +135,7 @@ class Reruns(Participant):
             self._recordings.start(survey, objects, self._noting_the_next)
         self._variables.add(notes.at(survey.context_variables))
         given = [v for v in notes.at(survey.cells + survey.given) if type(v) not in SCALARS]
-        if given or survey.changes:
+        if given or survey.changes or any(survey.exposed.values()):
             self._holdings.hold(given, to_change=False)
             notes.note_everything()
             for recording in self._recordings.by_source.values():
@@ -223,5 +223,4 @@ def puts_back(context: AttemptContext, value: object) -> bool:
 
 
 def _reruns_of(context: AttemptContext | None) -> Reruns | None:
-    found = [] if context is None else context.participants.of_class(Reruns)
-    return found[0] if found else None
+    return None if context is None else next(iter(context.participants.of_class(Reruns)), None)

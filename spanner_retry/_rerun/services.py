@@ -35,9 +35,9 @@ def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozen
 
 def is_a_service(value: object, found_on: Path) -> bool:
     """Tell whether to leave an object's state alone, given the path that led to the object."""
-    if found_on.root.role is Role.RECEIVER and not can_go_back_whole(value):
-        return True
-    return _is_ordinary(type(value)) and (found_on.root.is_enclosed or is_built_to_share(value))
+    held = fields_of(value).values() if found_on.root.role is Role.RECEIVER else ()
+    is_shared = found_on.root.is_enclosed or any(map(_may_run_out, held))
+    return _is_ordinary(type(value)) and (is_shared or is_built_to_share(value))
 
 
 def is_built_to_share(value: object) -> bool:
@@ -45,11 +45,6 @@ def is_built_to_share(value: object) -> bool:
     held = [*fields_of(value).values(), *vars(type(value)).values()]
     is_an_application = "starlette.Starlette" in class_names(type(value))
     return is_an_application or any(map(_is_a_lock, set(map(type, held))))
-
-
-def can_go_back_whole(value: object) -> bool:
-    """Tell whether an object is data, or else holds no iterator that can run out."""
-    return not (_is_ordinary(type(value)) and any(map(_may_run_out, fields_of(value).values())))
 
 
 def _may_run_out(value: object) -> bool:
@@ -60,6 +55,7 @@ def _may_run_out(value: object) -> bool:
 def is_looked_into(kind: type) -> bool:
     """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
     is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
+    is_known |= not {"google.Message", "proto.Message"}.isdisjoint(class_names(kind))
     return (is_known or not is_defined_by_a_library(kind)) and note_for(kind) is None
 
 

@@ -162,6 +162,11 @@ def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
         del cell.cell_contents
 
 
+def _copy_message(message: Any) -> dict[Any, bytes]:
+    """Copy a protobuf message as one part, so that a change shows although we cannot undo it."""
+    return {EVERYTHING: message.SerializePartialToString(deterministic=True)}
+
+
 def _copy_buffer(stream: Any) -> dict[str, Any]:
     return {} if stream.closed else {"": stream.getvalue()}
 
@@ -196,6 +201,8 @@ def keeper_of(kind: type) -> Keeper | None:
         is_plain = owners[0].__module__ in ("builtins", "collections")
         is_restorable = is_plain or objects.keeps_items_inside(kind)
         return ITEMS if is_restorable else ITEMS._replace(restore=None)
+    if "google.Message" in class_names(kind):
+        return Keeper(_copy_message, None)
     has_a_namespace = objects.has_a_namespace(kind)
     if _FIELDS_SET in slots_of(kind) and has_a_namespace:
         return Keeper(_copier_of_models(kind), _restore_fields)

@@ -22,7 +22,6 @@ _CHANGES |= _ASSIGNS | _TAKES
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 # These have a thread or the loop run the function's own code, and make no `Child` of that.
 _STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
-_LEADS_ANYWHERE = {"getattr", "vars"}  # Of the builtins.
 _BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2
 _NEAREST_CALLS = 50
@@ -61,7 +60,6 @@ class Survey:
     """The paths that one callback may change, call or hand on. It serves many calls."""
 
     def __init__(self) -> None:
-        self.was_read = False  # If not, nothing of the function's own goes back.
         self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
@@ -83,6 +81,7 @@ def way_of(path: Path, step: Step | None = None) -> object:
 
 def survey_code(walk: Walk) -> Survey:
     """Survey a function, or assume the worst if its code is unreadable or too long."""
+    walk.follows_constructors = True
     with ignoring(Exception):
         return _Surveyor(walk).read()
     # Only the nearest calls are looked up again, to tell when another reading may fare better.
@@ -109,14 +108,13 @@ class _Surveyor:
         self._read_first: set[object] = set()
         self._add(walk.outermost())
         own = [p for scope in self._scopes for paths in scope.parameters.values() for p in paths]
-        self.survey.given += [path.first(0) for path in _less_txn(walk.arguments.paths() + own)]
+        self.survey.given += [path.first(0) for path in _from_outside(walk.arguments.paths() + own)]
 
     def read(self) -> Survey:
         for scope in self._scopes:  # It grows meanwhile.
             self._read(scope)
         if not self._scopes:  # The callback itself is a library's.
             self.hand_on(self.survey.given, frozenset(), is_unknown=False)
-        self.survey.was_read = True
         return self.finish()
 
     def finish(self) -> Survey:
@@ -165,14 +163,16 @@ class _Surveyor:
         for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
             is_tested = name in uses.tested_first
             self._change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
+        for path in _from_outside(scope.bound(frozenset().union(*uses.kept.values()))):
+            survey.exposed[path._replace(wraps=0)] = True  # We lose track of what an object keeps.
         for store in uses.stores:
             self._order = *self._called_at[scope], store.number
             self._read_store(scope, store)
         for number, call in uses.calls.items():
             self._order = *self._called_at[scope], number
             self._read_call(scope, number, call)
-        for path in [path for path in _less_txn(scope.bound(uses.loops)) if not path.wraps]:
-            survey.loops.append(path)
+        for path in [path for path in scope.bound(uses.loops) if not path.wraps]:
+            survey.loops += _from_outside([path])
             self._read_first.add(way_of(path, ANY))
             for method in "__iter__", "__aiter__":
                 self._add(scope.enter(Lookup(path, method)))
@@ -190,19 +190,19 @@ class _Surveyor:
                 self._change(path, part, store.how, takes=takes, clears=clears)
 
     def _change(self, path: Path, part: Step, how: How, **flags: bool) -> None:
-        if not path.wraps:
+        if not path.wraps and path.root.role is not Role.BUILT:
             self.survey.changes.append(Change(path, part, how, self._order, **flags))
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
         names, receivers = call.names, scope.receivers(call)
         self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
-        passed = _less_txn(scope.bound(call.passed))
+        passed = _from_outside(scope.bound(call.passed))
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
             used = [path._replace(wraps=0) for path in passed if not path.root.is_global]
             self.survey.touches += [Touch(path, names, None, self._order) for path in used]
             return
-        methods = [(path, method) for path, method in receivers if method]
+        methods = [(path, method) for path, method in receivers if method and _from_outside([path])]
         for path, method in methods:
             self._note_method(path, method, call)
         for path in scope.bound(call.args[0]) if call.args and names & _CHANGES else ():
@@ -215,9 +215,11 @@ class _Surveyor:
         self._add(scope.callees(number))
         answers = list(scope.lookups(call).values())
         if not any([answer.users for answer in answers]):
-            is_unknown = _may_be_the_users(call, answers)
+            is_kept = Role.BUILT in [path.root.role for path, _ in receivers]
+            is_unknown = is_kept or _may_be_the_users(call, answers)
             for path, _ in methods:
                 self.survey.exposed[path] |= is_unknown
+            names |= {"__init__" for answer in answers if answer.classes}
             self.hand_on(passed, names, is_unknown=is_unknown)
             self._read_functions_passed(scope, number, call)
 
@@ -243,13 +245,14 @@ class _Surveyor:
         self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
 
 
-def _less_txn(paths: list[Path]) -> list[Path]:
-    return [path for path in paths if path.root.role is not Role.NOTHING]
+def _from_outside(paths: list[Path]) -> list[Path]:
+    """Leave out the transaction, and the objects that the function builds."""
+    return [path for path in paths if path.root.role not in (Role.NOTHING, Role.BUILT)]
 
 
 def _may_be_the_users(call: CallSite, answers: list[Found]) -> bool:
     """Tell whether a call that was not followed may still run the user's code."""
     if call.method in _BUILT_IN_METHODS or any([answer.others for answer in answers]):
-        return any([answer.builds for answer in answers])
+        return any([answer.classes for answer in answers])
     is_a_builtin = not call.method and call.names <= vars(builtins).keys()
-    return not (is_a_builtin and call.names) or not call.names.isdisjoint(_LEADS_ANYWHERE)
+    return not (is_a_builtin and call.names) or not call.names.isdisjoint(["getattr", "vars"])

@@ -18,6 +18,7 @@ from .notes import Notes, Rule, Treatment
 from .states import EVERYTHING, holds_items
 
 Ids = set[int]
+TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
 _RETURN_IT = "Return the new value instead, or undo the change in after_rollback()"
 
 
@@ -95,22 +96,20 @@ class Verdict:
         key, own, undone, guessed = id(difference.value), difference.parts - anothers, set(), set()
         # Once another thread has changed one key, a rule for any key may be about theirs.
         rules = [rule for rule in self._rules[key] if not (anothers and rule.part is EVERYTHING)]
-        exposure = None if anothers else self._notes.exposed.get(key)
         for part in own if may_undo and difference.keeper.restore else ():
             fitting = [rule for rule in rules if rule.covers(part)]
-            otherwise = None if _is_a_memo(difference, part) else exposure
-            treatments: list[Any] = [rule.treatment for rule in fitting] or [otherwise]
+            treatments = [rule.treatment for rule in fitting]
             if Treatment.PUT_BACK in treatments and Treatment.REFUSE not in treatments:
                 undone.add(part)
                 named = (any if difference.is_keyed else all)([r.names_its_part for r in fitting])
-                if not (fitting and (named or fitting[0].change.clears)):
+                if not (named or fitting[0].change.clears):
                     guessed.add(part)
         if undone:
             self.undos.append(difference._replace(parts=undone, guessed=guessed))
         if difference.parts - undone:
-            self.stayed.append(difference.at(difference.parts - undone))
+            self.stayed.append(difference._replace(parts=difference.parts - undone))
         if own - undone:
-            self.own_that_stayed.append(difference.at(own - undone))
+            self.own_that_stayed.append(difference._replace(parts=own - undone))
 
     def _check_is_visible(self, rule: Rule) -> None:
         """Refuse if the code reads and then changes a part that only its object can reach."""
@@ -173,7 +172,7 @@ def _may_hide(kind: type, name: str) -> bool:
     return has_its_own_way or hasattr(type(member_of(kind, name)), "__set__")
 
 
-def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool = False) -> bool:
+def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool) -> bool:
     """Tell whether a private attribute, or a `cached_property`, has been filled in.
 
     What a library does to such an attribute is its own business, whatever the value was.
@@ -181,7 +180,7 @@ def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool = False) -
     kind = type(difference.value)
     if holds_items(kind) or not (is_a_librarys or difference.before.get(part) is None):
         return False
-    return part.startswith("_") or hasattr(member_of(kind, part), "__get__")
+    return str(part).startswith("_") or hasattr(member_of(kind, part), "__get__")
 
 
 def _quoted(path: Path) -> str:
@@ -193,7 +192,5 @@ def _cannot_undo(name: str) -> CannotRerun:
 
 
 def _was_taken(name: str) -> CannotRerun:
-    return CannotRerun(
-        f"An aborted attempt took items out of a shared list or queue in {name}, and they are gone",
-        "Take them out before the call and pass them in, or put them back in after_rollback()",
-    )
+    problem = f"An aborted attempt took items out of a shared list or queue in {name}"
+    return CannotRerun(f"{problem}, and they are gone", TAKE_THEM_BEFORE)

@@ -21,7 +21,7 @@ from .._rerun.code import scanning
 from .._rerun.code.binding import Lookup, Objects, Origin, Role
 from .._rerun.code.paths import DEEP, SAMPLE, Attribute, Item, Path, Step
 from .._rerun.code.scanning import CallSite, How, OverBudget, Unreadable, Uses
-from .._rerun.code.scopes import Scope, Walk, add_new
+from .._rerun.code.scopes import Scope, Walk
 from .._rerun.frameworks import is_an_instance, note_for
 
 _SCALARS = str, bytes, Number, UUID, date, time, timedelta, enum.Enum, PurePath
@@ -63,9 +63,9 @@ class Inputs:
             for scope in scopes:
                 self._read(scope)
                 if len(scope.line) <= _DEEPEST and not _is_anothers_method(scope):
-                    for number in scope.uses.calls:
-                        add_new(scopes, scope.callees(number))
-                    add_new(scopes, _properties_read_by(scope))
+                    called = [each for number in scope.uses.calls for each in scope.callees(number)]
+                    found = dict.fromkeys(called + _properties_read_by(scope))
+                    scopes += [each for each in found if each not in scopes]
         except Unreadable as error:  # Like the depth, the budget leaves out only distant helpers.
             self.is_readable = isinstance(error, OverBudget)
 

@@ -10,7 +10,7 @@ from .._core.runtime.interruptions import ignoring
 from .._core.runtime.objects import layers_of
 from .._core.state.attempt import Attempt
 from .._rerun.code.binding import Objects
-from .._rerun.code.scopes import Arguments, Walk, add_new, read
+from .._rerun.code.scopes import Arguments, Walk, read
 
 _DEEPEST = 2  # How many helpers may stand between a hook and the function that it calls.
 
@@ -51,5 +51,5 @@ def _look_up_what_it_calls(walk: Walk) -> bool:
             for number, call in scope.uses.calls.items():
                 scope.lookups(call)
                 if len(scope.line) <= _DEEPEST:
-                    add_new(scopes, scope.callees(number))
+                    scopes += [each for each in scope.callees(number) if each not in scopes]
     return bool(scopes)

@@ -154,9 +154,8 @@ class FaultProxy:
             started = started or time.monotonic()
             return length is None or time.monotonic() - started <= length
 
-        self._inject(
-            at, lambda rpc: rpc.fail("UNAVAILABLE"), times=None, when=is_on, label="outage"
-        )
+        action = functools.partial(ProxiedRpc.fail, code="UNAVAILABLE")
+        self._inject(at, action, times=None, when=is_on, label="outage")
 
     def hang(
         self, at: str = "any", *, times: int | None = 1, seconds: checks.Duration | None = None

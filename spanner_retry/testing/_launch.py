@@ -3,14 +3,15 @@
 import os
 import shutil
 import socket
-import subprocess
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
+from tempfile import TemporaryFile
+from typing import Any
 
 from ..errors import SpannerRetryError
 
@@ -87,12 +88,8 @@ def _native(binary: str, flags: Sequence[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         host = f"127.0.0.1:{placeholder.getsockname()[1]}"
     command = [sys.executable, "-I", "-S", "-c", _SUPERVISOR, binary, "--host_port", host, *flags]
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as supervisor,
-    ):
+    options: Any = {"stdin": PIPE, "start_new_session": True}
+    with TemporaryFile() as log, Popen(command, stdout=log, stderr=log, **options) as supervisor:
         try:
             if not _wait_for_port(host, 20, lambda: supervisor.poll() is None):
                 log.seek(0)

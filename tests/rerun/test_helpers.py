@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from spanner_retry import TransactionUsageError, after_commit, run_with_retry_async
+from spanner_retry import after_commit, run_with_retry_async
 from spanner_retry.testing import FakeDatabase
 
 from .test_own_data import Order, refused, run
@@ -142,34 +142,8 @@ UNREAD_WAYS = {
 
 
 @pytest.mark.parametrize("way", UNREAD_WAYS)
-def test_what_a_helper_changes_that_is_not_read_is_put_back(way):
-    payment = {"kind": "card", "amount": 100}
-    assert (run(UNREAD_WAYS[way], payment), payment["amount"]) == (97, 97)
-
-
-def test_a_change_by_unread_code_that_the_rerun_does_not_repeat_is_given_back():
-    class Once:
-        fees = iter([3])
-
-        def __init__(self, payment):
-            payment["amount"] -= next(self.fees, 0)
-
-    payment = {"amount": 100}
-    with pytest.raises(TransactionUsageError, match=r"`payment`.*did not make it again"):
-        run(lambda txn, payment: Once(payment) and None, payment)
-    assert payment == {"amount": 97}
-
-
-def test_unread_code_may_not_change_an_object_that_holds_an_iterator():
-    class Reader:
-        def __init__(self):
-            self.rows, self.count = iter(range(9)), 0
-
-    class Task:
-        def __init__(self, reader):
-            reader.count += 1 + next(reader.rows)
-
-    refused("reader", lambda txn, reader: Task(reader) and None, Reader())
+def test_what_a_helper_changes_that_is_not_read_refuses_the_rerun(way):
+    refused("payment", UNREAD_WAYS[way], {"kind": "card", "amount": 100})
 
 
 def test_a_helper_that_is_not_read_may_not_drain_a_list_in_self_and_finds_its_file_rewound():
@@ -309,14 +283,14 @@ def test_a_builder_is_not_followed_once_for_each_way_through_the_function():
     assert run(module["search"], {3: "a"}) == ("a",)
 
 
-def test_a_new_object_may_be_handed_a_shared_iterator_only_if_that_is_endless():
+def test_an_object_that_keeps_a_shared_iterator_may_draw_from_it_but_not_drain_it():
     class Batch:
         def __init__(self, source):
             self.source = source
 
-    service = types.SimpleNamespace(ids=itertools.count(), rows=iter(range(9)))
+    service = types.SimpleNamespace(ids=iter(range(9)))
     assert run(lambda txn: next(Batch(service.ids).source)) == 2
-    refused("service", lambda txn: list(Batch(service.rows).source))
+    refused("service", lambda txn: list(Batch(service.ids).source))
 
 
 def test_a_records_private_memo_is_put_back():

@@ -303,9 +303,8 @@ def test_a_method_is_followed_far_into_a_large_argument():
 
 
 class TestWhenWeCannotTell:
-    def test_what_a_method_that_is_found_by_its_name_changes_is_put_back(self):
-        run(lambda txn, order: getattr(order, "add_" + "fee")(), order := Order())
-        assert order.total == 103
+    def test_a_method_that_is_found_by_its_name_refuses_the_rerun(self):
+        refused("order", lambda txn, order: getattr(order, "add_" + "fee")(), Order())
 
     @pytest.mark.parametrize(
         ("change", "make"), [(in_a_message, Duration), (in_a_wrapped_message, RequestOptions)]
@@ -517,8 +516,7 @@ class TestIterators:
             return [take_three(order) or order.total for order in orders]
 
         assert run(callback, (Order() for _ in range(2))) == [97, 97]
-        run(lambda txn, orders: [o.add_fee() for o in orders], iter([order := Order()]))
-        assert order.total == 103
+        refused("orders", lambda txn, orders: [o.add_fee() for o in orders], iter([Order()]))
 
     @pytest.mark.parametrize(
         "read",

@@ -16,7 +16,7 @@ from ...errors import TransactionUsageError
 from ..runtime.interruptions import ignoring, raise_if_interruption
 
 _PACKAGE = "google.cloud.spanner_v1"
-
+_MODULES = "database", "session", "pool", "database_sessions_manager"
 # The private names that a call cannot do without. Each is looked for before the callback runs. Our
 # `Transaction` also disarms a wait that only some releases have, under one of two names.
 PRIVATE_NAMES = {
@@ -89,13 +89,9 @@ def classes(asynchronous: bool) -> Classes:
     supported_version()
     package = f"{_PACKAGE}._async" if asynchronous else _PACKAGE
     try:
-        return Classes(
-            import_module(f"{package}.database").Database,
-            import_module(f"{package}.session").Session,
-            import_module(f"{package}.pool").BurstyPool,
-            import_module(f"{package}.pool").FixedSizePool,
-            import_module(f"{package}.database_sessions_manager").TransactionType.READ_WRITE,
-        )
+        database, session, pool, manager = [import_module(f"{package}.{m}") for m in _MODULES]
+        pools, kind = (pool.BurstyPool, pool.FixedSizePool), manager.TransactionType.READ_WRITE
+        return Classes(database.Database, session.Session, *pools, kind)
     except (ImportError, AttributeError) as error:
         raise_if_interruption(error)
         raise unsupported(str(error)) from error

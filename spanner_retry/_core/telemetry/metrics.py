@@ -22,8 +22,7 @@ HEALTH_LEVELS = {"NORMAL": 0, "DEGRADED": 1, "HALTED": 2}
 HEALTH = "spanner_retry.health.state"
 
 _names: set[str] = set()
-_gauge_sources: weakref.WeakKeyDictionary[Any, Callable[[Any, str], Readings]]
-_gauge_sources = weakref.WeakKeyDictionary()
+_gauge_sources = weakref.WeakKeyDictionary[Any, Callable[[Any, str], Readings]]()
 
 
 class CallInstruments(NamedTuple):
@@ -117,8 +116,7 @@ def _observe(name: str, _: metrics.CallbackOptions) -> Iterable[metrics.Observat
     """Report the highest value that any source has for each database."""
     readings: list[tuple[str, float]] = []
     for reference in _gauge_sources.keyrefs():  # A copy, since other threads may add to them.
-        source = reference()
-        if source is not None:
+        if (source := reference()) is not None:
             readings += _gauge_sources[source](source, name)
     highest = dict(sorted(readings))
     return [metrics.Observation(value, about(database)) for database, value in highest.items()]

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
 from ..._core.runtime.objects import MISSING, attribute_of
-from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow
+from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow, item_under
 from .scanning import uses_of
 
 
@@ -23,6 +23,7 @@ class Role(enum.Enum):
     GIVEN = enum.auto()  # An argument, or a variable of the closure.
     SHARED = enum.auto()  # `self`, a global, or what a helper keeps for itself.
     RECEIVER = enum.auto()  # An ordinary object that was given, as its own method sees it.
+    BUILT = enum.auto()  # An object that the function builds. Its class stands for it.
     NOTHING = enum.auto()  # The transaction, which has nothing to put back.
 
 
@@ -64,6 +65,8 @@ class Origin:
     role: Role = Role.GIVEN
     is_enclosed: bool = False  # Whether it is a variable of a closure.
     is_global: bool = False
+    # For an object that is built, what its constructor may be passed, by the parameter's name.
+    built_from: dict[str, list[Path]] = field(default_factory=dict)
 
     @functools.cached_property
     def as_a_receiver(self) -> "Origin":
@@ -82,7 +85,7 @@ class Found(NamedTuple):
 
     users: list[Target]  # Each has a function of the user's among its layers.
     others: list[Target]
-    builds: bool  # Whether a class of the user's is among the others. We do not read those.
+    classes: list[type]  # Those of the others that are classes of the user's.
     shape: tuple[object, ...]
 
 
@@ -119,7 +122,7 @@ class Objects:
         if type(step) is not Item or step.variable is None:
             return step
         key = self.top(step.variable)
-        return ANY if key is MISSING else Item.under(key)
+        return ANY if key is MISSING else item_under(key)
 
     def with_value(self, variables: list[Path], value: object) -> "Objects":
         """Return a copy in which the variables have another value."""
@@ -138,9 +141,9 @@ class Objects:
                 shapes.append(shape)
             else:
                 others.append(target)
-        builds = any([self._is_a_users_class(layer) for each in others for layer in each.layers])
-        self.found[lookup] = found = Found(users, others, builds, (*shapes, bool(others), builds))
-        return found
+        classes = [kind for each in others for kind in each.layers if self._is_a_users_class(kind)]
+        self.found[lookup] = Found(users, others, classes, (*shapes, bool(others), len(classes)))
+        return self.found[lookup]
 
     def is_users(self, function: FunctionType) -> bool:
         """Tell whether a function is the user's, and not a library's."""
@@ -173,6 +176,8 @@ class Objects:
         if lookup.accessor:
             return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(type(v), lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
+        if lookup.path.root.role is Role.BUILT and not lookup.path.steps:
+            return [(kind, _method_of(kind, name or "__call__", after)) for kind in owners]
         return [(each, attribute_of(each, name, after) if name else each) for each in owners]
 
     def _values(self, source: Source) -> list[Any]:
@@ -199,6 +204,12 @@ class Objects:
                 found += _through_properties(owners, step.name)
             self._reached[source, steps, how_many] = found
         return found
+
+
+def _method_of(kind: type, name: str, after: object) -> object:
+    """Return the method that an instance of a class would have, with the class as its `self`."""
+    member = objects.member_of(kind, name, after)
+    return MethodType(member, kind) if type(member) is FunctionType else attribute_of(kind, name)
 
 
 def _accessor(kind: type, lookup: Lookup) -> Any:

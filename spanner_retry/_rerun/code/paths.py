@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from ..._core.runtime import objects
-from ..._core.runtime.objects import MISSING
 
 _PLAIN_KEYS = str, int, bytes, UUID
 _LONGEST = 8
@@ -20,15 +19,10 @@ class Attribute(NamedTuple):
 class Item(NamedTuple):
     """An item of a container. With no field set, it is any of them."""
 
-    key: object = MISSING
+    key: object = objects.MISSING
     variable: Any = None  # The variable that holds the key.
     is_each: bool = False  # Whether the code goes through all of them, and does not pick one.
     is_a_slice: bool = False
-
-    @staticmethod
-    def under(key: object) -> "Item":
-        """Name the item under a key, or any item if hashing the key would run the user's code."""
-        return Item(key) if type(key) in _PLAIN_KEYS else ANY
 
 
 class Result(NamedTuple):
@@ -45,6 +39,11 @@ EVERY_ATTRIBUTE = Attribute("*")
 DEEP = Attribute("**")  # Any number of steps, as in a walk through a tree.
 
 Step = Attribute | Item
+
+
+def item_under(key: object) -> Item:
+    """Return the step to the item with a key, or to any item if the key is not a plain value."""
+    return Item(key) if type(key) in _PLAIN_KEYS else ANY
 
 
 class Path(NamedTuple):
@@ -83,14 +82,14 @@ def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
         return [field for each in values for field in objects.fields_of(each).values()]
     if type(step) is Attribute:
         found = [objects.attribute_of(each, step.name) for each in values]
-        return [each for each in found if each is not MISSING]
-    key = step.key if type(step) is Item else MISSING
+        return [each for each in found if each is not objects.MISSING]
+    key = step.key if type(step) is Item else objects.MISSING
     items: list[Any] = []
     for each in values:
         kind = type(each)
-        if key is not MISSING and issubclass(kind, dict) and dict.__contains__(each, key):
+        if key is not objects.MISSING and issubclass(kind, dict) and dict.__contains__(each, key):
             items.append(dict.__getitem__(each, key))
-        elif key is not MISSING and issubclass(kind, dict):
+        elif key is not objects.MISSING and issubclass(kind, dict):
             items += objects.items_inside(each, most) if kind is not dict else []
         elif objects.container_base(kind):  # A list's items may move, so a position says nothing.
             items += objects.items_of(each, most)

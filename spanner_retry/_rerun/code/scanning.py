@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from ..._core.runtime.callables import parameters_of
-from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step
+from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step, item_under
 
 Value = frozenset[Path]  # All that an expression may be.
 
@@ -55,6 +55,17 @@ class Unreadable(Exception):
 
 class OverBudget(Unreadable):
     """The code would take more than `BUDGET` steps to read."""
+
+
+class Spender:
+    """Counts the steps of a reading, and stops it at the budget."""
+
+    steps = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > BUDGET:
+            raise OverBudget
 
 
 class How(enum.Enum):
@@ -116,6 +127,7 @@ class Uses:
     formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
+    kept: dict[str, Value] = field(default_factory=dict)  # What it assigns to each attribute.
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
     tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
     steps: int = 0  # What scanning it took of the budget.
@@ -155,7 +167,7 @@ def uses_of(code: CodeType) -> Uses:
     return flow.uses(code)
 
 
-class _Flow:
+class _Flow(Spender):
     """What the scanners of one function and of its inner ones have found, by local variable."""
 
     def __init__(self, closure: tuple[str, ...]) -> None:
@@ -166,12 +178,6 @@ class _Flow:
         self.stored: set[object] = set()  # The variables that have been assigned so far.
         self.numbers = itertools.count()
         self._values: dict[object, set[Path]] = {}
-        self._steps = 0
-
-    def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > BUDGET:
-            raise OverBudget
 
     def uses(self, outermost: CodeType) -> Uses:
         """Join what the scanners have found, in terms of what the outermost function was given."""
@@ -195,10 +201,10 @@ class _Flow:
             uses.formatted |= self._given(found.formatted)
             uses.read_first |= self._given(found.read_first)
             uses.loops |= self._given(found.loops)
+            uses.kept |= {name: self._given(value) for name, value in found.kept.items()}
             uses.assigned |= found.assigned
             uses.tested_first |= found.tested_first
-        uses.steps = self._steps
-        return uses
+        return replace(uses, steps=self.steps)
 
     def _settle(self) -> None:
         """Work out what each variable may hold, in terms of what the function was given."""
@@ -440,6 +446,8 @@ class _Scanner:
             self._store(owner, step, How.AUGMENTS if _AUGMENTED in value else How.ASSIGNS)
             if type(step) is Item:
                 self._put_into(owner, value)
+            else:
+                self._found.kept[attribute] = value
         elif type(step) is Item:
             self._found.read_first |= _then(owner - self._stored_to, ANY)
             self._stack.append(_copied(owner) if step.is_a_slice else _then(owner, step))
@@ -567,13 +575,11 @@ def _only_root(value: Value) -> Any:
 
 def _item(key: Value) -> Item:
     if type(root := _only_root(key)) is _Constant:
-        return root.value if type(root.value) is Item else Item.under(root.value)
+        return root.value if type(root.value) is Item else item_under(root.value)
     return Item(variable=root) if type(root) is _Variable else ANY
 
 
 def _merged(one: list[Value], other: list[Value]) -> list[Value]:
     """Join the stacks of two ways that meet. They are lined up at the top."""
-    if not other:
-        return one
     pairs = itertools.zip_longest(reversed(one), reversed(other), fillvalue=_NOTHING)
     return [first | second for first, second in pairs][::-1]

@@ -3,7 +3,6 @@
 import builtins
 import functools
 import gc
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
@@ -13,11 +12,9 @@ from ..._core.runtime.callables import defaults_of, parameters_of
 from ..._core.runtime.objects import DROPPED_PARAMETER, is_data, parameters_announced_by
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
-from .scanning import BUDGET, CallSite, OverBudget, Uses, uses_of
+from .scanning import CallSite, Spender, Uses, uses_of
 
 T = TypeVar("T")
-_globals = operator.attrgetter("__globals__")
-
 _RECEIVERS = "self", "cls"
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
 _BUILT_IN_METHODS = {name for kind in (str, dict) for name in dir(kind)} - {"update", "clear"}
@@ -65,7 +62,7 @@ class Arguments:
         return [path for group in groups for path in group]
 
 
-class Walk:
+class Walk(Spender):
     """One reading of a function and of its helpers: the budget, and what its scopes share."""
 
     def __init__(self, objects: Objects) -> None:
@@ -73,17 +70,13 @@ class Walk:
         self.shapes: dict[Lookup, object] = {}
         # Without this, helpers that call each other would be entered once for each way to them.
         self.entered: dict[object, Scope] = {}
-        self.origins: dict[object, Origin] = {}  # Of globals.
+        self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
+        # Following constructors finds more, but too loosely to refuse a first attempt on.
+        self.follows_constructors = False
         self._scanned: set[int] = set()
-        self._steps = 0
         self.arguments = _bound_in(objects, None, Role.GIVEN)
         txn = _given("txn", None, lambda _: {}, None, Role.NOTHING)
         self.arguments.positional.insert(objects.before, txn)
-
-    def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > BUDGET:
-            raise OverBudget
 
     def scan(self, code: CodeType) -> Uses:
         """Scan a function. A cached scan is charged in full, so that no answer varies."""
@@ -120,7 +113,7 @@ class Scope:
         # The functions through which the outermost one gets here, and then this one.
         self.line: list[object] = [*(self.caller.line if self.caller else ()), self.function]
         self._returned: list[Path] | None = None
-        self._variables = dict(self.parameters)
+        self._variables: dict[Any, list[Path]] = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
 
     @functools.cached_property
@@ -140,7 +133,7 @@ class Scope:
             ends = self._starts(path.root)
             self.walk.spend(1 + len(ends) * (1 + len(path.steps)) // 2)
             for step in map(self.bound_step, path.steps):
-                ends = list(filter(None, [end.then(step) for end in ends]))
+                ends = [further for end in ends for further in _one_step_on(end, step)]
             found += [end.wrapped(path.wraps) for end in ends] if path.wraps else ends
         return list(dict.fromkeys(found))
 
@@ -190,8 +183,8 @@ class Scope:
         """List the user's functions that the numbered call may run."""
         if number not in self._callees:
             self._callees[number] = []  # Set first: its arguments may be its own result.
-            if number in self.uses.calls:
-                self._callees[number] = self.callees_of(self.uses.calls[number])
+            if call := self.uses.calls.get(number):
+                self._callees[number] = self.callees_of(call) + self._build(call, number)
         return self._callees[number]
 
     def callees_of(self, call: CallSite) -> list["Scope"]:
@@ -204,10 +197,33 @@ class Scope:
         targets, passed = range(len(self.walk.look_up(lookup).users)), arguments or Arguments()
         return [each for at in targets for each in _enter(lookup, at, passed, self.walk, self)]
 
+    def _build(self, call: CallSite, number: int) -> list["Scope"]:
+        """Enter the `__init__` of each class that is called, with an origin for the new object.
+
+        One origin stands for all that this call builds from the same variables. With one for each
+        set of paths, a query builder would double their number at every `if`.
+        """
+        scopes = []
+        for lookup, found in self.lookups(call).items() if self.walk.follows_constructors else ():
+            for index in range(len(found.classes)):
+                arguments = self.arguments(call)
+                roots = {p.root for p in arguments.paths() if p.root.role is not Role.BUILT}
+                source = Source(None, functools.partial(_classes, lookup), index)
+                key = self.function, number, index, frozenset(roots)
+                origin = self.walk.origins.setdefault(key, Origin("", source, Role.BUILT))
+                self._variables.setdefault(Result(number), []).append(Path(origin))
+                scopes += self.enter(Lookup(Path(origin), "__init__"), arguments)
+                kept = [(name, s.bound(v)) for s in scopes for name, v in s.uses.kept.items()]
+                named = [pair for each in scopes for pair in each.parameters.items()]
+                for name, paths in *kept, *named, *arguments.keywords.items():
+                    origin.built_from.setdefault(name.lstrip("_"), []).extend(paths)
+        return scopes
+
     def _starts(self, root: Any) -> list[Path]:
         """Find what the root of a path stands for: a variable, a global or a call's result."""
         if type(root) is Result:
-            return [path for each in self.callees(root.call) for path in each.returned()]
+            returned = [path for each in self.callees(root.call) for path in each.returned()]
+            return returned + self._variables.get(root, [])
         if root in self._variables:
             return self._variables[root]
         shared = self.function.__globals__
@@ -215,7 +231,8 @@ class Scope:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
             origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
         elif root in shared or root not in vars(builtins):
-            new = Origin(root, Source(self.layer, _globals, root), Role.SHARED, is_global=True)
+            source = Source(self.layer, lambda function: function.__globals__, root)
+            new = Origin(root, source, Role.SHARED, is_global=True)
             origin = self.walk.origins.setdefault((id(shared), root), new)
         else:
             return []
@@ -223,9 +240,11 @@ class Scope:
         return self._variables[root]
 
 
-def add_new(scopes: list[Scope], more: list[Scope]) -> None:
-    """Append each scope that the list does not have yet."""
-    scopes += [scope for scope in dict.fromkeys(more) if scope not in scopes]
+def _one_step_on(path: Path, step: Step) -> list[Path]:
+    """Extend a bound path. A built object's attribute is taken to be the argument of that name."""
+    is_of_the_root = type(step) is Attribute and not (path.steps or path.wraps)
+    passed = is_of_the_root and path.root.built_from.get(str(step[0]).lstrip("_"))
+    return passed or list(filter(None, [path.then(step)]))
 
 
 def _enter(
@@ -247,7 +266,7 @@ def _enter(
         elif type(layer) is MethodType and layer.__self__ is owner and lookup.path is not None:
             positional.insert(0, [_as_self(lookup.path, type(owner))])
         elif type(layer) is MethodType:
-            positional.insert(0, _given("self", where, _instance, "self", Role.SHARED))
+            positional.insert(0, _given("self", where, lambda m: {0: m.__self__}, 0, Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
             # The first repeat stands for all later ones.
             if caller and caller.line.count(layer) > 1:
@@ -335,5 +354,5 @@ def _enclosed(function: FunctionType) -> dict[str, Any]:
     return {name: v for name, cell in _cells(function).items() for v in gc.get_referents(cell)}
 
 
-def _instance(method: MethodType) -> dict[str, Any]:
-    return {"self": method.__self__}
+def _classes(lookup: Lookup, objects: Objects) -> dict[int, type]:
+    return dict(enumerate(objects.look_up(lookup).classes))
