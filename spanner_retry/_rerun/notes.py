@@ -84,8 +84,9 @@ class Notes:
         for change in sorted(self.survey.changes, key=lambda each: type(each.part) is Item):
             if is_wanted(change.path):
                 self._note_change(change, objects)
-        for path, is_unknown in self.survey.exposed.items():
-            if is_wanted(path) and (is_unknown or not path.root.is_global):
+        # The function's own data comes first, since what is shared may use up the room for copies.
+        for path in sorted(self.survey.exposed, key=lambda each: each.root.role is Role.SHARED):
+            if is_wanted(path) and (self.survey.exposed[path] or not path.root.is_global):
                 self._note_exposed(path, objects)
 
     def _note_exposed(self, path: Path, objects: Objects) -> None:

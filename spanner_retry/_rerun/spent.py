@@ -20,7 +20,7 @@ from .verdict import CannotRerun
 
 Files = dict[int, FilePosition]  # By the id of the stream.
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_DRAINS_NOTHING = {"next", "anext", "partial", "__init__"}
+_DRAINS_NOTHING = {"next", "anext", "partial", "__setattr__"}
 
 
 def check_nothing_is_spent(notes: Notes, recordings: Recordings, files: Files) -> None:

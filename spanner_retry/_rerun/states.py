@@ -22,6 +22,7 @@ from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of,
 
 Parts = Collection[Any]  # Keys, or names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
+DIGEST = object()  # The one part of a protobuf message.
 
 _MUTATORS = "__setitem__", "__delitem__", "append", "add", "pop"
 _FIELDS_SET = "__pydantic_fields_set__"
@@ -162,9 +163,9 @@ def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
         del cell.cell_contents
 
 
-def _copy_message(message: Any) -> dict[Any, bytes]:
-    """Copy a protobuf message as one part, so that a change shows although we cannot undo it."""
-    return {EVERYTHING: message.SerializePartialToString(deterministic=True)}
+def _copy_message(message: Any) -> dict[Any, int]:
+    """Sum a protobuf message up in a number, which the checks then watch as they do any other."""
+    return {DIGEST: hash(message.SerializePartialToString(deterministic=True))}
 
 
 def _copy_buffer(stream: Any) -> dict[str, Any]:

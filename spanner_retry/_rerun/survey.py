@@ -15,7 +15,7 @@ from .code.scanning import CHANGING_METHODS, TAKES_A_HOOK, TAKING_METHODS, CallS
 from .code.scopes import Scope, Walk
 
 # Functions of the standard library that change their first argument.
-_ASSIGNS = {"setattr", "delattr", "__setattr__"}
+_ASSIGNS = frozenset(["setattr", "delattr", "__setattr__"])
 _TAKES = {"heappop", "heapreplace", "heappushpop"}
 _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_right"}
 _CHANGES |= _ASSIGNS | _TAKES
@@ -163,8 +163,6 @@ class _Surveyor:
         for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
             is_tested = name in uses.tested_first
             self._change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
-        for path in _from_outside(scope.bound(frozenset().union(*uses.kept.values()))):
-            survey.exposed[path._replace(wraps=0)] = True  # We lose track of what an object keeps.
         for store in uses.stores:
             self._order = *self._called_at[scope], store.number
             self._read_store(scope, store)
@@ -183,6 +181,9 @@ class _Surveyor:
         takes = store.how is How.DELETES or (type(part) is Item and part.is_a_slice)
         clears = part == WHOLE and not store.is_conditional
         for path in scope.bound([store.path]):
+            if path.root.role is Role.BUILT:  # Code that we do not read may get at what it keeps.
+                kept = [p for p in _from_outside(scope.bound(store.value)) if not p.root.is_global]
+                self.hand_on(kept, _ASSIGNS, is_unknown=True)
             setter = Lookup(path, part.name, None, "fset") if type(part) is Attribute else None
             if setter and (setters := scope.enter(setter)):
                 self._add(setters)
@@ -214,12 +215,11 @@ class _Surveyor:
             return
         self._add(scope.callees(number))
         answers = list(scope.lookups(call).values())
-        if not any([answer.users for answer in answers]):
+        if not (scope.callees(number) or any([answer.users for answer in answers])):
             is_kept = Role.BUILT in [path.root.role for path, _ in receivers]
             is_unknown = is_kept or _may_be_the_users(call, answers)
             for path, _ in methods:
                 self.survey.exposed[path] |= is_unknown
-            names |= {"__init__" for answer in answers if answer.classes}
             self.hand_on(passed, names, is_unknown=is_unknown)
             self._read_functions_passed(scope, number, call)
 
@@ -253,6 +253,6 @@ def _from_outside(paths: list[Path]) -> list[Path]:
 def _may_be_the_users(call: CallSite, answers: list[Found]) -> bool:
     """Tell whether a call that was not followed may still run the user's code."""
     if call.method in _BUILT_IN_METHODS or any([answer.others for answer in answers]):
-        return any([answer.classes for answer in answers])
+        return False
     is_a_builtin = not call.method and call.names <= vars(builtins).keys()
     return not (is_a_builtin and call.names) or not call.names.isdisjoint(["getattr", "vars"])

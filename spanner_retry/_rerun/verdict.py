@@ -4,6 +4,7 @@ The rules say what the function's code may change, and the copies say what did c
 back only if the two agree, and nothing shows that someone else changed it.
 """
 
+import inspect
 import sys
 from collections import Counter, defaultdict, deque
 from typing import Any
@@ -15,7 +16,7 @@ from .code.scanning import How
 from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
-from .states import EVERYTHING, holds_items
+from .states import DIGEST, EVERYTHING, holds_items
 
 Ids = set[int]
 TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
@@ -81,8 +82,7 @@ class Verdict:
         """Tell whether shared data was read and then assigned, and has stayed changed."""
         memos = [r for r in self._notes.rules if r.change.is_read_first and r.change.assigns]
         stayed = {(id(each.value), part) for each in self.stayed for part in each.parts}
-        shared = [rule for rule in memos if rule.treatment is Treatment.LEAVE]
-        return any([(id(value), rule.part) in stayed for rule in shared for value in rule.values])
+        return any([(id(value), rule.part) in stayed for rule in memos for value in rule.values])
 
     def is_a_sum(self, value: object, part: object) -> bool:
         """Tell whether the code changes a part of an argument only by `+=` or the like."""
@@ -144,7 +144,7 @@ class Verdict:
         """Refuse a change that a rule forbids, or that unread code may have made."""
         notes, key = self._notes, id(difference.value)
         rules, is_a_librarys = self._rules[key], key not in notes.exposed_to_the_user
-        parts = [part for part in difference.parts if not any([r.covers(part) for r in rules])]
+        parts = [p for p in difference.parts - {DIGEST} if not any([r.covers(p) for r in rules])]
         parts = [part for part in parts if not _is_a_memo(difference, part, is_a_librarys)]
         if Treatment.REFUSE in [r.treatment for r in rules] or (parts and key in notes.exposed):
             raise _cannot_undo(difference.name)
@@ -180,7 +180,7 @@ def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool) -> bool:
     kind = type(difference.value)
     if holds_items(kind) or not (is_a_librarys or difference.before.get(part) is None):
         return False
-    return str(part).startswith("_") or hasattr(member_of(kind, part), "__get__")
+    return part.startswith("_") or inspect.ismethoddescriptor(member_of(kind, part))
 
 
 def _quoted(path: Path) -> str:

@@ -3,14 +3,19 @@
 Each call here is aborted twice.
 """
 
+import argparse
 import contextvars
 import dataclasses
 import io
 import queue
+import types
 
+import pydantic
 import pytest
-from google.cloud.spanner_v1 import RequestOptions
+from google.cloud.spanner_v1 import ReadRequest
 from google.protobuf.duration_pb2 import Duration
+
+from spanner_retry import allow_side_effects
 
 from .test_own_data import refused, run
 
@@ -51,8 +56,12 @@ class Command:
     def look(self):
         return self.subject.seconds
 
-    def tag(self):
-        self.subject.request_tag += "x"
+    def raise_the_limit(self):
+        self.subject.limit += 5
+        return self.subject.limit
+
+    def copy_in(self):
+        self.subject.CopyFrom(Duration(seconds=7))
 
     def pop(self):
         return self.subject.pop()
@@ -108,15 +117,21 @@ def test_a_sum_in_a_protobuf_message_refuses_the_rerun(way):
 
 
 def test_a_sum_in_a_wrapped_message_refuses_the_rerun():
-    refused(
-        "options", lambda txn, options: getattr(Command(options), "ta" + "g")(), RequestOptions()
-    )
+    def by_its_name(txn, request):
+        return getattr(Command(request), "raise_the_" + "limit")()
+
+    refused("request", by_its_name, ReadRequest())
 
 
 def test_a_new_object_may_read_a_message_or_overwrite_its_field():
     message = Duration(seconds=1)
     assert run(lambda txn, message: Command(message).look(), message) == 1
     run(lambda txn, message: Command(message).overwrite(), message)
+    assert message.seconds == 7
+
+
+def test_a_new_object_may_fill_a_message():
+    run(lambda txn, message: Command(message).copy_in(), message := Duration())
     assert message.seconds == 7
 
 
@@ -219,3 +234,79 @@ def test_a_new_object_may_keep_what_it_does_not_change():
         return len(work.pending), order["total"]
 
     assert run(keeps, {"total": 0}) == (1, 1)
+
+
+def test_a_large_global_does_not_crowd_out_the_copy_of_an_argument():
+    def in_a_block(txn, order):
+        from .test_built_objects import Command as Imported
+
+        Imported(JOBS)
+        with Command(order) as command:
+            command.subject["total"] += 1
+
+    JOBS[:] = [{"n": n} for n in range(999)]
+    refused("order", in_a_block, {"total": 0})
+
+
+def test_a_librarys_constructor_that_drains_a_shared_iterator_refuses_the_rerun():
+    class Batch(pydantic.BaseModel):
+        items: list[int]
+
+    service = types.SimpleNamespace(rows=iter([1, 2, 3]))
+    refused("service", lambda txn: Batch(items=service.rows).items)
+
+
+def test_what_a_constructor_changes_that_a_library_calls_is_put_back():
+    class Row:
+        def __init__(self, fields):
+            self.id = fields.pop("id", None)
+
+    assert run(lambda txn, rows: [row.id for row in map(Row, rows)], [{"id": 7}]) == [7]
+
+
+def test_the_setter_of_a_new_objects_property_is_read():
+    class Switch:
+        tenant = property(fset=lambda self, step: TENANT.set(TENANT.get() + step))
+
+    def switches(txn):
+        Switch().tenant = 1
+        return TENANT.get()
+
+    assert contextvars.Context().run(run, switches) == 1
+
+
+def test_a_librarys_change_to_a_slot_of_a_record_refuses_the_rerun():
+    @dataclasses.dataclass(slots=True)
+    class Flags:
+        verbose: int = 0
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-v", dest="verbose", action="count")
+    refused("flags", lambda txn, flags: parser.parse_args(["-v"], flags) and None, Flags())
+
+
+def test_a_file_is_not_rewound_behind_a_memo_that_stayed_since_the_guard_was_lifted():
+    class Sheet:
+        def __init__(self):
+            self.file, self.header = io.StringIO("name\nalice\n"), None
+
+        def rows(self):
+            if self.header is None:
+                self.header = self.file.readline()
+            return self.file.readlines()
+
+    def imports(txn, sheet):
+        with allow_side_effects():
+            pass
+        return sheet.rows()
+
+    refused("sheet", imports, Sheet())
+
+
+def test_what_is_assigned_to_an_attribute_of_an_argument_may_be_sorted():
+    def attaches(txn, order, lines):
+        order.lines = lines
+        order.lines.sort()
+        return order.lines
+
+    assert run(attaches, types.SimpleNamespace(), [2, 1]) == [1, 2]

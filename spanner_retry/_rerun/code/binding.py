@@ -66,7 +66,7 @@ class Origin:
     is_enclosed: bool = False  # Whether it is a variable of a closure.
     is_global: bool = False
     # For an object that is built, what its constructor may be passed, by the parameter's name.
-    built_from: dict[str, list[Path]] = field(default_factory=dict)
+    built_from: dict[str, dict[Path, None]] = field(default_factory=dict)
 
     @functools.cached_property
     def as_a_receiver(self) -> "Origin":
@@ -174,7 +174,7 @@ class Objects:
             return [(MISSING, self.fn)]
         owners = _one_of_each_class(self.at(lookup.path, "sample"))
         if lookup.accessor:
-            return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(type(v), lookup))]
+            return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(v, lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
         if lookup.path.root.role is Role.BUILT and not lookup.path.steps:
             return [(kind, _method_of(kind, name or "__call__", after)) for kind in owners]
@@ -212,8 +212,9 @@ def _method_of(kind: type, name: str, after: object) -> object:
     return MethodType(member, kind) if type(member) is FunctionType else attribute_of(kind, name)
 
 
-def _accessor(kind: type, lookup: Lookup) -> Any:
+def _accessor(owner: Any, lookup: Lookup) -> Any:
     """Return the getter or the setter of a class's property, or `None`."""
+    kind = owner if issubclass(type(owner), type) else type(owner)  # See `Role.BUILT`.
     member = objects.member_of(kind, lookup.method)
     if issubclass(type(member), functools.cached_property) and lookup.accessor == "fget":
         return member.func

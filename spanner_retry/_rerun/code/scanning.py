@@ -86,6 +86,7 @@ class Store(NamedTuple):
     how: How
     number: int  # Stores and calls are numbered together, in the order of the code.
     is_conditional: bool
+    value: Value
 
 
 @dataclass
@@ -127,7 +128,6 @@ class Uses:
     formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
-    kept: dict[str, Value] = field(default_factory=dict)  # What it assigns to each attribute.
     assigned: set[str] = field(default_factory=set)  # Variables of the closure.
     tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
     steps: int = 0  # What scanning it took of the budget.
@@ -194,14 +194,13 @@ class _Flow(Spender):
                 call.keywords = {name: self._given(each) for name, each in call.keywords.items()}
                 uses.calls[number] = replace(call)  # A copy, without the cached `passed`.
             for store in found.stores:
-                part = self._given_step(store.part)
+                part, value = self._given_step(store.part), self._given(store.value)
                 paths = [path for path in self._given([store.path]) if not path.wraps]
-                uses.stores.update(store._replace(path=path, part=part) for path in paths)
+                uses.stores.update(store._replace(path=p, part=part, value=value) for p in paths)
             uses.loads |= self._given(found.loads)
             uses.formatted |= self._given(found.formatted)
             uses.read_first |= self._given(found.read_first)
             uses.loops |= self._given(found.loops)
-            uses.kept |= {name: self._given(value) for name, value in found.kept.items()}
             uses.assigned |= found.assigned
             uses.tested_first |= found.tested_first
         return replace(uses, steps=self.steps)
@@ -443,11 +442,9 @@ class _Scanner:
             self._store(owner, step, How.DELETES)
         elif name.startswith("STORE"):
             [value] = self._take(1)
-            self._store(owner, step, How.AUGMENTS if _AUGMENTED in value else How.ASSIGNS)
+            self._store(owner, step, How.AUGMENTS if _AUGMENTED in value else How.ASSIGNS, value)
             if type(step) is Item:
                 self._put_into(owner, value)
-            else:
-                self._found.kept[attribute] = value
         elif type(step) is Item:
             self._found.read_first |= _then(owner - self._stored_to, ANY)
             self._stack.append(_copied(owner) if step.is_a_slice else _then(owner, step))
@@ -458,9 +455,9 @@ class _Scanner:
             self._stack.append(frozenset([Path(_Method(owner, attribute))]))
             self._grow(effect)
 
-    def _store(self, owner: Value, part: Step, how: How) -> None:
-        number = next(self._flow.numbers)
-        self._found.stores |= {Store(path, part, how, number, bool(self._ahead)) for path in owner}
+    def _store(self, owner: Value, part: Step, how: How, value: Value = _NOTHING) -> None:
+        number, is_conditional = next(self._flow.numbers), bool(self._ahead)
+        self._found.stores |= {Store(p, part, how, number, is_conditional, value) for p in owner}
         self._stored_to |= {*owner, (owner, part)}
 
     def _put_into(self, container: Value, items: Value) -> None:

@@ -183,40 +183,41 @@ class Scope:
         """List the user's functions that the numbered call may run."""
         if number not in self._callees:
             self._callees[number] = []  # Set first: its arguments may be its own result.
-            if call := self.uses.calls.get(number):
-                self._callees[number] = self.callees_of(call) + self._build(call, number)
+            if number in self.uses.calls:
+                self._callees[number] = self.callees_of(self.uses.calls[number], number)
         return self._callees[number]
 
-    def callees_of(self, call: CallSite) -> list["Scope"]:
+    def callees_of(self, call: CallSite, number: int = -1) -> list["Scope"]:
         """List the user's functions that any call may run, even one that a library makes."""
-        lookups = [lookup for lookup, found in self.lookups(call).items() if found.users]
-        return [each for lookup in lookups for each in self.enter(lookup, self.arguments(call))]
+        scopes = []
+        for lookup, found in self.lookups(call).items():
+            scopes += self.enter(lookup, self.arguments(call)) if found.users else []
+            for index, kind in enumerate(found.classes if self.walk.follows_constructors else ()):
+                source = Source(None, functools.partial(_classes, lookup), index)
+                scopes += self._build(source, (number, id(kind)), self.arguments(call))
+        return scopes
 
     def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the user's functions that a lookup finds, such as a property's getter."""
         targets, passed = range(len(self.walk.look_up(lookup).users)), arguments or Arguments()
         return [each for at in targets for each in _enter(lookup, at, passed, self.walk, self)]
 
-    def _build(self, call: CallSite, number: int) -> list["Scope"]:
-        """Enter the `__init__` of each class that is called, with an origin for the new object.
+    def _build(self, kind: Source, call: tuple[int, int], arguments: Arguments) -> list["Scope"]:
+        """Enter the `__init__` of a class, and make an origin that stands for the new object.
 
-        One origin stands for all that this call builds from the same variables. With one for each
-        set of paths, a query builder would double their number at every `if`.
+        `call` has the number of the call and the id of the class. One origin stands for all that it
+        builds from the same variables. With one for each set of paths, a query builder would double
+        their number at every `if`.
         """
-        scopes = []
-        for lookup, found in self.lookups(call).items() if self.walk.follows_constructors else ():
-            for index in range(len(found.classes)):
-                arguments = self.arguments(call)
-                roots = {p.root for p in arguments.paths() if p.root.role is not Role.BUILT}
-                source = Source(None, functools.partial(_classes, lookup), index)
-                key = self.function, number, index, frozenset(roots)
-                origin = self.walk.origins.setdefault(key, Origin("", source, Role.BUILT))
-                self._variables.setdefault(Result(number), []).append(Path(origin))
-                scopes += self.enter(Lookup(Path(origin), "__init__"), arguments)
-                kept = [(name, s.bound(v)) for s in scopes for name, v in s.uses.kept.items()]
-                named = [pair for each in scopes for pair in each.parameters.items()]
-                for name, paths in *kept, *named, *arguments.keywords.items():
-                    origin.built_from.setdefault(name.lstrip("_"), []).extend(paths)
+        roots = frozenset([p.root for p in arguments.paths() if p.root.role is not Role.BUILT])
+        new = Origin("", kind, Role.BUILT)
+        origin = self.walk.origins.setdefault((self.function, call, roots), new)
+        self._variables.setdefault(Result(call[0]), []).append(Path(origin))
+        scopes = self.enter(Lookup(Path(origin), "__init__"), arguments)
+        kept = [(store.part[0], s.bound(store.value)) for s in scopes for store in s.uses.stores]
+        named = [pair for scope in scopes for pair in scope.parameters.items()]
+        for name, paths in *kept, *named, *arguments.keywords.items():
+            origin.built_from.setdefault(str(name).lstrip("_"), {}).update(dict.fromkeys(paths))
         return scopes
 
     def _starts(self, root: Any) -> list[Path]:
@@ -244,7 +245,7 @@ def _one_step_on(path: Path, step: Step) -> list[Path]:
     """Extend a bound path. A built object's attribute is taken to be the argument of that name."""
     is_of_the_root = type(step) is Attribute and not (path.steps or path.wraps)
     passed = is_of_the_root and path.root.built_from.get(str(step[0]).lstrip("_"))
-    return passed or list(filter(None, [path.then(step)]))
+    return list(passed or filter(None, [path.then(step)]))
 
 
 def _enter(
