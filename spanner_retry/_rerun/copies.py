@@ -174,7 +174,7 @@ class Copies(Listener):
         return items_of(value, SAMPLE) if container_base(type(value)) else []
 
     def _copy_everything(self) -> States:
-        return {key: self._keepers[key].copy(value) for key, value in list(self._objects.items())}
+        return {key: self._keepers[key].copy(value) for key, value in self._objects.copy().items()}
 
     def _copy_the_watched(self) -> States:
         return {key: copy(self._objects[key]) for key, copy in list(self._watched.items())}
@@ -193,7 +193,8 @@ class Copies(Listener):
 
 
 def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
-    return {id(value): value for value in values if id(value) not in but_not}
+    found = dict(zip(map(id, values), values, strict=True))
+    return {key: found[key] for key in found if key not in but_not} if but_not else found
 
 
 def _copy_unless_long(keeper: Keeper, container: Any) -> Any:
