@@ -8,12 +8,12 @@ import enum
 import math
 import pickle
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
 _Reason = Literal["deadline", "attempts", "budget"]
+_FIX = "Queue it with after_commit(fn, ...)."
 
 
 class SpannerRetryError(Exception):
@@ -24,7 +24,6 @@ class SpannerRetryError(Exception):
         return _restore, (type(self), self.args), state
 
 
-@dataclass(eq=False, repr=False)
 class RetriesExhausted(SpannerRetryError):
     """The call ran out of time, attempts or budget. Nothing was committed.
 
@@ -44,14 +43,16 @@ class RetriesExhausted(SpannerRetryError):
             print(f"Out of {error.reason} after {error.attempts} attempts")
     """
 
-    reason: _Reason
-    attempts: int
-    elapsed: float
-    table: str | None = None
-    column: str | None = None
-
-    def __post_init__(self) -> None:
-        attempts, elapsed, table, column = self.attempts, self.elapsed, self.table, self.column
+    def __init__(
+        self,
+        reason: _Reason,
+        attempts: int,
+        elapsed: float,
+        table: str | None = None,
+        column: str | None = None,
+    ) -> None:
+        self.reason, self.attempts, self.elapsed = reason, attempts, elapsed
+        self.table, self.column = table, column
         limit, advice = {
             "deadline": (
                 "time for another try",
@@ -63,7 +64,7 @@ class RetriesExhausted(SpannerRetryError):
                 "Aborts are normal: raise max_attempts, and do not pass timeout_secs=0.",
             ),
             "budget": ("retry budget", "Many calls are failing: shed load and come back later."),
-        }[self.reason]
+        }[reason]
         location = f"column {column} in table {table}" if column else f"table {table}"
         conflict = ""
         if table:
@@ -79,7 +80,6 @@ class RetriesExhausted(SpannerRetryError):
         )
 
 
-@dataclass(eq=False, repr=False)
 class CommitOutcomeUnknown(SpannerRetryError):
     """A Commit was sent and got no definite answer, so it may have been applied.
 
@@ -100,14 +100,17 @@ class CommitOutcomeUnknown(SpannerRetryError):
             flag_for_review(error.commit_id, error.sent_at)
     """
 
-    database: str
-    session: str
-    transaction_id: bytes
-    transaction_tag: str | None
-    sent_at: datetime
-    commit_id: str | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        database: str,
+        session: str,
+        transaction_id: bytes,
+        transaction_tag: str | None,
+        sent_at: datetime,
+        commit_id: str | None = None,
+    ) -> None:
+        self.database, self.session, self.transaction_id = database, session, transaction_id
+        self.transaction_tag, self.sent_at, self.commit_id = transaction_tag, sent_at, commit_id
         advice = "Read what it would have written"
         if self.commit_id is not None:
             advice = f"Pass its commit_id, {self.commit_id}, to spanner_retry.idempotency.resolve()"
@@ -146,7 +149,6 @@ class AfterCommitError(SpannerRetryError):
         self.commit_timestamp = commit_timestamp
 
 
-@dataclass(eq=False, repr=False)
 class SideEffectError(SpannerRetryError):
     """The guard stopped a side effect in a callback, or a rerun that would repeat one.
 
@@ -159,14 +161,11 @@ class SideEffectError(SpannerRetryError):
         lineno: The line in that file.
     """
 
-    what: str
-    filename: str
-    lineno: int
-    advice: InitVar[str] = "Queue it with after_commit(fn, ...)."
-    was_stopped: InitVar[bool] = True
-
-    def __post_init__(self, advice: str, was_stopped: bool) -> None:
-        effect = f"{self.what}, at {self.filename}:{self.lineno}."
+    def __init__(
+        self, what: str, filename: str, lineno: int, *, advice: str = _FIX, was_stopped: bool = True
+    ) -> None:
+        self.what, self.filename, self.lineno = what, filename, lineno
+        effect = f"{what}, at {filename}:{lineno}."
         problem = "A side effect has happened once in an attempt that then had to be run again:"
         if was_stopped:
             problem = "Stopped a side effect in a transaction callback:"

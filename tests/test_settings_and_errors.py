@@ -1,10 +1,12 @@
 """Names, settings and errors."""
 
 import dataclasses
+import json
 import pickle
 import threading
 from datetime import UTC, datetime, timedelta
 
+import pydantic_core
 import pytest
 from google.api_core.exceptions import GoogleAPIError
 from google.api_core.retry import if_transient_error
@@ -144,3 +146,8 @@ def test_an_unknown_commit_carries_what_is_needed_to_check(bank):
     assert (error.session, error.transaction_id) == (sent.session, sent.transaction_id)
     assert error.sent_at > NOW
     assert error.__cause__.grpc_status_code.name == "UNKNOWN"
+
+
+def test_an_error_is_not_taken_for_a_record_by_a_serializer():
+    error = CommitOutcomeUnknown("db", "session", b"\xff", "tag", NOW)
+    assert json.loads(pydantic_core.to_json(error, fallback=str)) == str(error)

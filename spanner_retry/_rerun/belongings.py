@@ -24,8 +24,7 @@ class Belongings(Memory):
     def __init__(self, callback: Callback, holdings: Holdings) -> None:
         super().__init__()
         self.globals: set[int] = set()  # Their ids. One that a request refers to stays shared.
-        self._callback = callback
-        self._holdings = holdings
+        self._callback, self._holdings = callback, holdings
         self._given: list[object] = []  # A request does not own the containers among these.
 
     def note_what_was_given(self) -> None:
@@ -44,7 +43,8 @@ class Belongings(Memory):
         for path in survey.used:
             for stream in filter(is_readable, map(stream_of, files_on(path, objects))):
                 if id(stream) not in self.files:
-                    self.files[id(stream)] = FilePosition(stream, is_held=True)
+                    holders = objects.at(path.first(-1), "some")
+                    self.files[id(stream)] = FilePosition(stream, holders)
                     self.files[id(stream)].must_stay = path.root.is_global
                 self._holdings.hold([stream], to_change=True)
 
@@ -60,15 +60,15 @@ class Belongings(Memory):
         for file in self.files.values():
             file.end = file.position_now()
 
-    def put_back(self, *, has_kept_a_memo: bool) -> None:
+    def put_back(self, memo_holders: set[int]) -> None:
         """Put back the objects, and rewind the files that nothing depends on.
 
         After `if self.header is None: self.header = ...`, a rerun would take the header for a row.
-        So a memo keeps every file in a shared object where it is.
+        So a file stays where it is if its holder is among `memo_holders`, which are ids.
         """
         for key, file in self.files.items():
-            file.is_behind_a_memo |= file.is_held and has_kept_a_memo
-            was_moved = file.is_held and file.position_now() != file.end
+            file.is_behind_a_memo |= not memo_holders.isdisjoint(file.holders)
+            was_moved = bool(file.holders) and file.position_now() != file.end
             file.must_stay |= was_moved or key in self._holdings.shared
         self.restore()
         # A text wrapper moves the file that it wraps, and has to have the last word.

@@ -14,9 +14,9 @@ _CANNOT = OSError, ValueError, AttributeError  # What a pipe, a closed file and 
 class FilePosition:
     """Where a file stood before the first attempt, and a mark of what it held."""
 
-    def __init__(self, stream: Any, *, is_held: bool = False) -> None:
+    def __init__(self, stream: Any, holders: Any = ()) -> None:
         self.stream = stream
-        self.is_held = is_held  # Whether others can reach it, as in `self`.
+        self.holders = set(map(id, holders))  # Through these, such as `self`, others can reach it.
         self.was_readable = is_readable(stream)
         self.must_stay = False  # True once someone else turns out to depend on its position.
         self.is_behind_a_memo = False  # True if its holder may have remembered a part of it.

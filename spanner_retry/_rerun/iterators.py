@@ -34,7 +34,8 @@ def is_one_shot(value: object) -> bool:
 
 
 def _has_a_next(kind: type) -> bool:
-    return hasattr(kind, "__next__") or hasattr(kind, "__anext__")
+    is_a_proxy = hasattr(kind, "__setitem__")  # One such as `flask.session` has every method.
+    return (hasattr(kind, "__next__") or hasattr(kind, "__anext__")) and not is_a_proxy
 
 
 @cached_by_class

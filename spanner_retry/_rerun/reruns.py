@@ -193,7 +193,7 @@ class Reruns(Participant):
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
         context.attempt.raise_if_cannot_commit()
-        self._belongings.put_back(has_kept_a_memo=verdict is not None and verdict.has_kept_a_memo())
+        self._belongings.put_back(set() if verdict is None else verdict.memo_holders())
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
         elif notes is not None:

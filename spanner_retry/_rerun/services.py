@@ -55,7 +55,7 @@ def _may_run_out(value: object) -> bool:
 def is_looked_into(kind: type) -> bool:
     """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
     is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
-    is_known |= not {"google.Message", "proto.Message"}.isdisjoint(class_names(kind))
+    is_known |= hasattr(kind, "SerializePartialToString") or "proto.Message" in class_names(kind)
     return (is_known or not is_defined_by_a_library(kind)) and note_for(kind) is None
 
 

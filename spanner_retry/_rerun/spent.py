@@ -20,7 +20,7 @@ from .verdict import CannotRerun
 
 Files = dict[int, FilePosition]  # By the id of the stream.
 _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "__anext__"
-_DRAINS_NOTHING = {"next", "anext", "partial", "__setattr__"}
+_DRAINS_NOTHING = {"next", "anext", "partial", "__init__", "__setattr__"}
 
 
 def check_nothing_is_spent(notes: Notes, recordings: Recordings, files: Files) -> None:
@@ -59,12 +59,9 @@ def _consumed(survey: Survey, objects: Objects, files: Files) -> list[tuple[Path
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
     anew = [change for change in survey.changes if change.assigns and not change.is_read_first]
     made_anew = {way_of(change.path, change.part) for change in anew}
-    return [
-        (path, each)
-        for path, each in found
-        if type(each) in one_shots
-        if _is_its_own(path, objects) or not (type(each) in ENDLESS or way_of(path) in made_anew)
-    ]
+    found = [(path, each) for path, each in found if type(each) in one_shots]
+    finite = [(p, v) for p, v in found if not (type(v) in ENDLESS or way_of(p) in made_anew)]
+    return [(path, each) for path, each in found if _is_its_own(path, objects)] + finite
 
 
 def _is_drained(shared: object, by: frozenset[str], files: Files) -> bool:

@@ -202,7 +202,7 @@ def keeper_of(kind: type) -> Keeper | None:
         is_plain = owners[0].__module__ in ("builtins", "collections")
         is_restorable = is_plain or objects.keeps_items_inside(kind)
         return ITEMS if is_restorable else ITEMS._replace(restore=None)
-    if "google.Message" in class_names(kind):
+    if hasattr(kind, "SerializePartialToString"):
         return Keeper(_copy_message, None)
     has_a_namespace = objects.has_a_namespace(kind)
     if _FIELDS_SET in slots_of(kind) and has_a_namespace:

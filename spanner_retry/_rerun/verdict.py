@@ -78,11 +78,11 @@ class Verdict:
         for difference in self.own_that_stayed:
             self._check_may_stay(difference)
 
-    def has_kept_a_memo(self) -> bool:
-        """Tell whether shared data was read and then assigned, and has stayed changed."""
+    def memo_holders(self) -> Ids:
+        """Find the objects with an attribute that was read, then assigned, and stays so."""
         memos = [r for r in self._notes.rules if r.change.is_read_first and r.change.assigns]
         stayed = {(id(each.value), part) for each in self.stayed for part in each.parts}
-        return any([(id(value), rule.part) in stayed for rule in memos for value in rule.values])
+        return {id(v) for rule in memos for v in rule.values if (id(v), rule.part) in stayed}
 
     def is_a_sum(self, value: object, part: object) -> bool:
         """Tell whether the code changes a part of an argument only by `+=` or the like."""

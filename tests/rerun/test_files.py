@@ -89,6 +89,7 @@ def nested(value, depth):
     [
         (lambda file: {"a": ({file: 1},)}, True),
         (lambda file: nested(file, 20), True),
+        (lambda file: [*[{"a": (), "b": ()} for _ in range(99)], {"meta": {"f": file}}], True),
         (lambda file: [io.BytesIO(), *range(5 * FIRST_LOOK), file], True),
         (lambda file: [*range(FIRST_LOOK), file], False),
         (lambda file: {"rows": [0] * 5 * FIRST_LOOK, "file": file}, True),
@@ -332,3 +333,22 @@ def test_a_shared_log_refuses_nothing(twice_aborted, kind, is_global, tmp_path, 
         monkeypatch.setattr(SHARED, "file", log)
         twice_aborted.run((lambda txn: SHARED.logs(txn)) if is_global else Importer(log).logs)
         assert log.tell() == 3 * len("attempt\n")
+
+
+def test_a_memo_in_another_object_does_not_keep_a_file_from_going_back():
+    class Rates:
+        table = None
+
+        def load(self):
+            if self.table is None:
+                self.table = {"eur": 1}
+
+    class Importer:
+        def __init__(self):
+            self.file, self.rates = io.BytesIO(TEXT), Rates()
+
+        def run(self, txn):
+            self.rates.load()
+            return self.file.read()
+
+    assert run_with_retry(FakeDatabase(aborts=2), Importer().run) == TEXT

@@ -331,3 +331,22 @@ def test_unusual_classes_can_be_built():
         return work.get()
 
     assert run(callback)
+
+
+class Node:
+    def __init__(self, *children):
+        self.children, self.visits = list(children), 0
+
+
+def visit(txn, node):
+    node.visits += 1
+    for child in node.children:
+        visit(txn, node=child)
+
+
+def test_what_a_recursion_changes_deep_in_a_tree_is_put_back():
+    tree = leaf = Node()
+    for _ in range(5):
+        tree = Node(Node(), tree)
+    run(visit, tree)
+    assert (tree.visits, leaf.visits) == (1, 1)

@@ -4,6 +4,7 @@ import asyncio
 import io
 import time
 
+import flask
 import pydantic
 import pytest
 
@@ -110,3 +111,22 @@ class TestAnArgumentThatRemembersWhatItRead:
         source = self.Source(io.BytesIO(b"abc"))
         with refused("source"):
             run(lambda txn, source: source.body_and_close(), source, aborts=aborts)
+
+
+def test_a_class_that_is_only_named_like_a_protobuf_message_is_not_copied_as_one():
+    message = type("Message", (), {"__module__": "google.cloud.pubsub_v1", "data": b"x"})()
+
+    def collects(txn, message, found):
+        found.append(message.data)
+        return found
+
+    assert run(collects, message, []) == [b"x"]
+
+
+def test_flasks_session_is_not_taken_for_an_iterator():
+    app = flask.Flask("shop")
+    app.secret_key = "secret"
+    with app.test_request_context():
+        flask.session["user"] = "alice"
+        found = run(lambda txn: dict(flask.session))
+    assert found == {"user": "alice"}

@@ -206,8 +206,8 @@ def everything_in(
     while level and (most is None or len(found) < _LEVELS * most):
         kinds = {kind for kind in set(map(type, level)) if container_base(kind) or is_opened(kind)}
         holders = itertools.compress(level, map(kinds.__contains__, map(type, level)))
-        unopened = [each for each in holders if id(each) not in opened]
-        new = {id(each): each for each in unopened[: most and most // _OF_EACH_CONTAINER]}
+        unopened = {id(each): each for each in holders if id(each) not in opened}
+        new = dict(itertools.islice(unopened.items(), most and most // _OF_EACH_CONTAINER))
         opened.update(new)
         share = most and most // max(len(new), 1)
         level = [item for each in new.values() for item in contents(each, share)]

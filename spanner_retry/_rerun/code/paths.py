@@ -69,6 +69,10 @@ class Path(NamedTuple):
     def wrapped(self, times: int = 1) -> "Path":
         return Path(self.root, self.steps, min(self.wraps + times, 3))
 
+    def and_below(self) -> "Path":
+        """Widen a step into a tree to all that is below it, as a recursion goes on down."""
+        return (self.steps and self.then(DEEP)) or self
+
     def first(self, count: int) -> "Path":
         """Return the path of the first `count` steps. With -1, drop the last step."""
         return Path(self.root, self.steps[:count])

@@ -1,10 +1,10 @@
 """Following a function's calls into the user's other functions, within a budget and only once."""
 
 import builtins
-import functools
 import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
@@ -58,8 +58,7 @@ class Arguments:
     spread: list[Path] = field(default_factory=list)  # May go to any parameter that is left.
 
     def paths(self) -> list[Path]:
-        groups = *self.positional, *self.keywords.values(), self.spread
-        return [path for group in groups for path in group]
+        return [p for ps in (*self.positional, *self.keywords.values(), self.spread) for p in ps]
 
 
 class Walk(Spender):
@@ -116,11 +115,11 @@ class Scope:
         self._variables: dict[Any, list[Path]] = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
 
-    @functools.cached_property
+    @cached_property
     def uses(self) -> Uses:
         return self.walk.scan(self.function.__code__)
 
-    @functools.cached_property
+    @cached_property
     def cells(self) -> dict[str, Path]:
         """Map the names in the closure to the paths of their cells, not of their values."""
         names, role = self.function.__code__.co_freevars, self.closure_role
@@ -193,8 +192,8 @@ class Scope:
         for lookup, found in self.lookups(call).items():
             scopes += self.enter(lookup, self.arguments(call)) if found.users else []
             for index, kind in enumerate(found.classes if self.walk.follows_constructors else ()):
-                source = Source(None, functools.partial(_classes, lookup), index)
-                scopes += self._build(source, (number, id(kind)), self.arguments(call))
+                new = Origin("", Source(None, partial(_classes, lookup), index), Role.BUILT)
+                scopes += self._build(new, (number, id(kind)), self.arguments(call))
         return scopes
 
     def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
@@ -202,15 +201,14 @@ class Scope:
         targets, passed = range(len(self.walk.look_up(lookup).users)), arguments or Arguments()
         return [each for at in targets for each in _enter(lookup, at, passed, self.walk, self)]
 
-    def _build(self, kind: Source, call: tuple[int, int], arguments: Arguments) -> list["Scope"]:
-        """Enter the `__init__` of a class, and make an origin that stands for the new object.
+    def _build(self, new: Origin, call: tuple[int, int], arguments: Arguments) -> list["Scope"]:
+        """Enter the `__init__` of a class, with `new` as the origin of the object that it builds.
 
         `call` has the number of the call and the id of the class. One origin stands for all that it
         builds from the same variables. With one for each set of paths, a query builder would double
         their number at every `if`.
         """
         roots = frozenset([p.root for p in arguments.paths() if p.root.role is not Role.BUILT])
-        new = Origin("", kind, Role.BUILT)
         origin = self.walk.origins.setdefault((self.function, call, roots), new)
         self._variables.setdefault(Result(call[0]), []).append(Path(origin))
         scopes = self.enter(Lookup(Path(origin), "__init__"), arguments)
@@ -261,7 +259,7 @@ def _enter(
     has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
     for depth, layer in enumerate(layers):
         where = Layer(lookup, target, depth)
-        if issubclass(type(layer), functools.partial):
+        if issubclass(type(layer), partial):
             bound = _bound_in(layer, where, role)
             positional, keywords = bound.positional + positional, bound.keywords | keywords
         elif type(layer) is MethodType and layer.__self__ is owner and lookup.path is not None:
@@ -269,13 +267,14 @@ def _enter(
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, lambda m: {0: m.__self__}, 0, Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            # The first repeat stands for all later ones.
             if caller and caller.line.count(layer) > 1:
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
             passed = Arguments(positional, keywords, arguments.spread)
             parameters = _bind(layer, where, passed, names)
+            if caller and layer in caller.line:  # The first repeat stands for all later ones.
+                parameters = {n: [p.and_below() for p in paths] for n, paths in parameters.items()}
             closure_role = role if is_its_own else Role.SHARED
             scope = Scope(layer, where, parameters, closure_role, caller, walk)
             if caller is not None:
