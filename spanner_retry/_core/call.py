@@ -230,7 +230,7 @@ class Call:
         self.outcome = outcome = outcome_of(self._attempt, is_last=True)
         self._telemetry.call_ended(outcome)
         # Adding notes is not safe to repeat, so it comes last.
-        add_notes(self._attempt, outcome, self._handled_before)
+        add_notes(self._attempt, outcome, self._handled_before, sys.exception())
 
     async def _tell_of_the_end(self) -> None:
         """Tell the schedule and the participants that the hooks have run."""

@@ -14,13 +14,13 @@ from google.api_core.retry import Retry
 from .._core.client.classes import skip_region_lookup
 from .._core.runtime import checks
 from .._core.runtime.drivers import run_to_end
-from .._stored.tables import Dialect
 from ._launch import HOST_VARIABLE, launch
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
 
+    from .._stored.tables import Dialect
 
 _PROJECT, _INSTANCE = "test-project", "test-instance"
 _TIMEOUT = 30

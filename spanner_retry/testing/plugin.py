@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._core.overrides import OVERRIDES
-from .._stored.tables import Dialect
 from ._emulator import Emulator
 from ._faults import FaultProxy
 from ._launch import HOST_VARIABLE
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from google.cloud.spanner_v1._async.database import Database as AsyncDatabase
     from google.cloud.spanner_v1.database import Database
 
+    from .._stored.tables import Dialect
 
 _PROXY = pytest.StashKey[FaultProxy]()
 _REPLAY_HELP = "abort every Spanner transaction once, just before its commit"

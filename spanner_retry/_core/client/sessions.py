@@ -326,10 +326,8 @@ class Pool:
 
     async def _create(self) -> Any:
         """Create a session to fill a vacancy in the pool."""
-        pool = self._pool
-        session = self._classes.session(
-            self._database, labels=pool.labels, database_role=pool.database_role
-        )
+        labels, role = self._pool.labels, self._pool.database_role
+        session = self._classes.session(self._database, labels=labels, database_role=role)
         built = session.last_use_time
         await self._driver.call(session.create)
         session._last_use_time = built  # FixedSizePool raises on the time that create() wrote.

@@ -124,9 +124,8 @@ class TransactionStub:
             return reply
         self.statements.keep_token(fields)
         if status.code:  # Batch DML fails inside an OK reply.
-            error = api.from_grpc_status(
-                status.code, status.message, details=list(status.details), response=reply
-            )
+            code, details = status.code, list(status.details)
+            error = api.from_grpc_status(code, status.message, details=details, response=reply)
             statement.abandon(error)
             if status.code == _ABORTED:
                 await statement.recover(error)

@@ -1,7 +1,6 @@
 """How an attempt, and so its call, has ended. This is decided nowhere else."""
 
 import enum
-import sys
 from asyncio import CancelledError
 from typing import Any, NamedTuple
 
@@ -81,11 +80,16 @@ def cause_of_rollback(attempt: Attempt) -> BaseException | None:
     return _first(outcome.error, None if reason is None else reason.error)
 
 
-def add_notes(attempt: Attempt, outcome: Outcome, handled_before: BaseException | None) -> None:
+def add_notes(
+    attempt: Attempt,
+    outcome: Outcome,
+    handled_before: BaseException | None,
+    handled: BaseException | None,
+) -> None:
     """Add a note to an interruption that says whether the transaction committed.
 
     The note is added only if the caller could be in doubt. `handled_before` is the exception that
-    the program was handling when the call began.
+    the program was handling when the call began, and `handled` is the one that it is handling now.
     """
     error = outcome.error
     if error is None or attempt.is_read_only:
@@ -102,7 +106,6 @@ def add_notes(attempt: Attempt, outcome: Outcome, handled_before: BaseException 
     may_have_committed = commit_was_sent or outcome.ending is Ending.COMMITTED
     in_doubt = attempt.interruption is not None and may_have_committed
     # `asyncio.run` cancels its tasks on behalf of an exception, and drops what they raise.
-    handled = sys.exception()
     is_new = isinstance(error, CancelledError) and handled not in (handled_before, error)
     if in_doubt and is_new and handled is not None and is_interruption(handled):
         handled.add_note(note)
