@@ -114,9 +114,8 @@ class Child:
         self.is_apart = is_allowed and kind != "task"
         self.watch = None
         if watch is not None and not (is_allowed and is_daemon):
-            self.watch = dataclasses.replace(
-                watch, started_from=self.frames, stays_on=self.is_left_behind
-            )
+            frames, is_left_behind = self.frames, self.is_left_behind
+            self.watch = dataclasses.replace(watch, started_from=frames, stays_on=is_left_behind)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` as this child on the current thread, and remember its first error."""

@@ -1,5 +1,6 @@
 """Copying a container that another thread changes all the time."""
 
+import gc
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -32,3 +33,26 @@ def test_a_copy_never_fails_because_another_thread_changes_the_container(kind):
         is_done.set()
         thread.join()
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("kind", [deque, OrderedDict, defaultdict])
+def test_a_copy_survives_a_change_during_a_garbage_collection(kind):
+    """On Python 3.11, any allocation can start one, and so let another thread run."""
+    container, threshold = kind(), gc.get_threshold()
+    add = getattr(container, "append", None) or (lambda key: container.update({key: key}))
+
+    def change(phase, _):
+        if phase == "start" and len(container) < most:
+            add(len(container))
+
+    gc.callbacks.append(change)
+    gc.set_threshold(1)
+    try:
+        for most in range(1, 60):
+            container.clear()
+            copy = keeper_of(kind).copy(container)
+            assert list(copy) == list(range(len(copy))) and len(copy) <= most
+            assert kind is deque or list(copy.values()) == list(copy)
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(change)

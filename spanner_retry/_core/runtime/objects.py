@@ -5,7 +5,6 @@ import functools
 import gc
 import inspect
 import itertools
-import operator
 import types
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from .interruptions import ignoring, raise_if_interruption
 MISSING: Any = object()
 SCALARS = {type(None), bool, int, float, str, bytes}
 DROPPED_PARAMETER = "_connection"  # Our wrappers take this parameter, and do not pass it on.
+_MOST_TRIES = 100
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
 _BUILT_IN_DESCRIPTORS = types.GetSetDescriptorType, MemberDescriptorType
@@ -172,12 +172,15 @@ def member_of(kind: type, name: str, after: Any = None) -> Any:
 def items_at_once(container: Any, most: int | None = None) -> list[Any]:
     """List a built-in container's items, or a dict's keys and then its values.
 
-    The iterators are made and used up in one call of C, so no other thread can get in between.
+    They are read in one call of C, so no other thread can get in between. If one changes the
+    container just before that, the iterators fail, and we make new ones.
     """
     base: Any = container_base(type(container)) or bytearray
     ways = (base.keys, base.values) if base in (dict, OrderedDict) else (base.__iter__,)
-    iterators = map(operator.call, ways, itertools.repeat(container))
-    return list(itertools.chain.from_iterable(map(itertools.islice, iterators, (most, most))))
+    for _ in range(_MOST_TRIES):
+        with ignoring(RuntimeError):
+            return list(itertools.chain(*[itertools.islice(way(container), most) for way in ways]))
+    raise RuntimeError(f"A {type(container).__name__} changed each time that it was to be copied")
 
 
 def items_of(container: Any, most: int | None = None) -> list[Any]:

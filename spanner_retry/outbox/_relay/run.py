@@ -166,9 +166,8 @@ class RelayRun:
         """Run one transaction, and hand the claimed messages to the workers."""
         state, holder, plan = self.state, self._holder, write.plan
         work = write.work()
-        more_work = functools.partial(
-            carry_out, plan, state.known, holder.name, state.in_doubt, self._links
-        )
+        given = plan, state.known, holder.name, state.in_doubt, self._links
+        more_work = functools.partial(carry_out, *given)
         needs_a_transaction = plan.needs_a_transaction or bool(state.in_doubt)
         ahead = self._links.worth_reading_ahead([m.id for m in write.held if m.moves_a_line])
         result = await holder.write(
