@@ -174,8 +174,7 @@ class _Replay:
     """What an attempt gets in place of an iterator: the recorded items, and then new ones."""
 
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._position = 0
+        self._recording, self._position = recording, 0
 
     def throw(self, kind: Any, value: Any = None, traceback: Any = None, /) -> Any:
         self._recording.is_to_close = True

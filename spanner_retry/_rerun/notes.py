@@ -94,8 +94,9 @@ class Notes:
         values = objects.at(path, "sample")[:MOST_OBJECTS]
         add_all, is_unknown = partial(self.copies.add_all, path), self.survey.exposed[path]
         buffers = [each for each in values if keeper_of(type(each)) is BUFFER]
-        self._add_rules(Change(path, Item(""), How.CALLS), buffers, objects)
-        self.exposed_to_the_user |= add_all(values if is_unknown else [])
+        queues = [each for each in values if is_unknown and keeper_of(type(each)) is QUEUE]
+        self._add_rules(Change(path, Item(""), How.CALLS), buffers + queues, objects)
+        self.exposed_to_the_user |= add_all(values if is_unknown else []) | set(map(id, queues))
         if path.root.role is Role.SHARED or services.is_behind_a_service(path, objects):
             return
         if is_unknown:

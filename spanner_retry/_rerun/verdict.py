@@ -16,7 +16,7 @@ from .code.scanning import How
 from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
-from .states import DIGEST, EVERYTHING, holds_items
+from .states import DIGEST, EVERYTHING, QUEUE, holds_items
 
 Ids = set[int]
 TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
@@ -148,8 +148,8 @@ class Verdict:
         parts = [part for part in parts if not _is_a_memo(difference, part, is_a_librarys)]
         if Treatment.REFUSE in [r.treatment for r in rules] or (parts and key in notes.exposed):
             raise _cannot_undo(difference.name)
-        is_a_shared_list = parts == [EVERYTHING] and not is_a_librarys
-        if is_a_shared_list and _has_only_lost(difference.before, difference.after):
+        is_in_reach = (parts == [EVERYTHING] or difference.keeper is QUEUE) and not is_a_librarys
+        if is_in_reach and _has_only_lost(difference.before, difference.after):
             raise _was_taken(difference.name)
 
 

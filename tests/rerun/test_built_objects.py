@@ -4,6 +4,7 @@ Each call here is aborted twice.
 """
 
 import argparse
+import asyncio
 import contextvars
 import dataclasses
 import io
@@ -15,7 +16,8 @@ import pytest
 from google.cloud.spanner_v1 import ReadRequest
 from google.protobuf.duration_pb2 import Duration
 
-from spanner_retry import allow_side_effects
+from spanner_retry import allow_side_effects, run_with_retry_async
+from spanner_retry.testing import FakeDatabase
 
 from .test_own_data import refused, run
 
@@ -310,3 +312,40 @@ def test_what_is_assigned_to_an_attribute_of_an_argument_may_be_sorted():
         return order.lines
 
     assert run(attaches, types.SimpleNamespace(), [2, 1]) == [1, 2]
+
+
+def test_unread_code_may_add_to_a_queue_but_not_take_from_it():
+    def calls(txn, jobs, name, *args):
+        from operator import methodcaller
+
+        return methodcaller(name, *args)(jobs)
+
+    jobs = queue.Queue()
+    run(calls, jobs, "put", "job")
+    assert jobs.qsize() == 3
+    refused("jobs", calls, jobs, "get_nowait")
+
+
+def test_a_queue_that_a_new_object_keeps_may_be_drained_while_the_call_waits():
+    async def main():
+        jobs = asyncio.Queue()
+        for job in range(9):
+            jobs.put_nowait(job)
+
+        async def keeps(txn, jobs):
+            Command(jobs)
+            is_due.set()
+            await asyncio.sleep(0.01)
+            return "done"
+
+        async def consume():
+            while await is_due.wait():
+                is_due.clear()
+                jobs.get_nowait()
+
+        is_due, consumer = asyncio.Event(), asyncio.create_task(consume())
+        result = await run_with_retry_async(FakeDatabase(aborts=2), keeps, jobs)
+        consumer.cancel()
+        return result, jobs.qsize()
+
+    assert asyncio.run(main()) == ("done", 6)
