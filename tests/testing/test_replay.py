@@ -69,6 +69,20 @@ def test_differs_although_the_app_catches_every_error(spanner_database):
         run_with_retry(spanner_database, lambda txn: put(txn, "a", debit()))
 
 
+PENDING = [6778, 6889]
+
+
+def test_differs_through_a_global_that_unread_code_drains(spanner_database):
+    class Importer:
+        def run(self, txn, action):
+            put(txn, "a", getattr(self, action)())
+
+        def take(self):
+            return PENDING.pop()
+
+    run_with_retry(spanner_database, Importer().run, "take")
+
+
 def test_draws_from_a_librarys_object(spanner_database):
     dice = random.Random(1)
     run_with_retry(spanner_database, lambda txn: put(txn, "a", dice.randrange(1000, 9999)))
