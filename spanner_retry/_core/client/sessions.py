@@ -138,18 +138,18 @@ class SlowCheckouts:
     """Counts the checkouts that their callers have abandoned, and diagnoses a slow checkout."""
 
     def __init__(self) -> None:
-        self._abandoned: set[weakref.ref[Job]] = set()
+        self._jobs: set[weakref.ref[Job]] = set()
         self._probe: weakref.ref[Job] | None = None
         self._probed_at = self._answered_at = -math.inf
         self._probe_failure = ""
 
     def abandon(self, job: Job) -> None:
-        self._abandoned.add(weakref.ref(job, self._abandoned.discard))
+        self._jobs.add(weakref.ref(job, self._jobs.discard))
 
     def abandoned(self) -> list[Job]:
-        """List the abandoned checkouts that are still running."""
-        jobs = [reference() for reference in list(self._abandoned)]
-        return [job for job in jobs if job is not None and job.is_running]
+        """List the abandoned checkouts that are still running, and forget the others."""
+        self._jobs -= {ref for ref in list(self._jobs) if not ((job := ref()) and job.is_running)}
+        return [job for ref in list(self._jobs) if (job := ref())]
 
     def check_credentials(self, sender: Sender, since: float) -> None:
         """Raise if the credentials are what holds up a checkout.
