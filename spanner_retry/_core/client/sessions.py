@@ -32,8 +32,6 @@ class SessionLease:
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
-        self._driver = sender.driver
-        self._schedule = sender.schedule
         self._pool = Pool(sender.database, sender.driver)
         self._held: list[Any] = []
         self._lost_one = False
@@ -49,7 +47,7 @@ class SessionLease:
         if not self._held and not self._lost_one:
             self._pool.take_at_once(self._held)
         if not self._held:
-            until = self._schedule.deadline if settling_until is None else settling_until
+            until = self.sender.schedule.deadline if settling_until is None else settling_until
             await self._check_out(until, free=settling_until is not None)
         return self._held[0]
 
@@ -64,14 +62,14 @@ class SessionLease:
         self._released = True
         if self._checkout is None and self._lost_one and self._pool.has_vacancy:
             # Replace the lost session, or other users of the pool would find it one short.
-            self._checkout = self._driver.background_job(self._fetch)
+            self._checkout = self.sender.driver.background_job(self._fetch)
             self._checkout.start()
         if self._checkout is not None and self._checkout.is_running:
             slow_checkouts(self._pool).abandon(self._checkout)
         self._pool.put_at_once(self._held)
         if self._held:
-            self._checkin = self._checkin or self._driver.background_job(self._put)
-            time_left = self._schedule.limit - self._schedule.now()
+            self._checkin = self._checkin or self.sender.driver.background_job(self._put)
+            time_left = self.sender.schedule.limit - self.sender.schedule.now()
             await self._checkin.finish(min(_LONGEST_CHECKIN, time_left))
 
     async def _check_out(self, until: float, *, free: bool) -> None:
@@ -82,7 +80,7 @@ class SessionLease:
                 await self._wait(abandoned[0].join, until)
             try:
                 if self._checkout is None or not self._checkout.is_running:
-                    self._checkout = self._driver.background_job(self._fetch)
+                    self._checkout = self.sender.driver.background_job(self._fetch)
                 await self._wait(self._checkout.wait, until)
                 self._checkout = None
                 return
@@ -96,11 +94,11 @@ class SessionLease:
                     raise
             sender.availability.saw_outage(cause)
             if not await sender.pause_to_resend(cause, "checkout", sends, until, free=free):
-                raise self._schedule.exhausted("deadline")
+                raise self.sender.schedule.exhausted("deadline")
 
     async def _wait(self, wait_for_job: Callable[[float], Awaitable[bool]], until: float) -> None:
         """Wait for a checkout's job until `until`, and check the credentials if it is slow."""
-        schedule, since = self._schedule, self._schedule.now()
+        schedule, since = self.sender.schedule, self.sender.schedule.now()
         while not await wait_for_job(min(SLOW, until - schedule.now())):
             if schedule.now() >= until:
                 silence = api.DeadlineExceeded("No Spanner session arrived")
@@ -138,18 +136,20 @@ class SlowCheckouts:
     """Counts the checkouts that their callers have abandoned, and diagnoses a slow checkout."""
 
     def __init__(self) -> None:
-        self._jobs: set[weakref.ref[Job]] = set()
+        self._abandoned: set[weakref.ref[Job]] = set()
         self._probe: weakref.ref[Job] | None = None
         self._probed_at = self._answered_at = -math.inf
         self._probe_failure = ""
 
     def abandon(self, job: Job) -> None:
-        self._jobs.add(weakref.ref(job, self._jobs.discard))
+        self._abandoned.add(weakref.ref(job, self._abandoned.discard))
 
     def abandoned(self) -> list[Job]:
         """List the abandoned checkouts that are still running, and forget the others."""
-        self._jobs -= {ref for ref in list(self._jobs) if not ((job := ref()) and job.is_running)}
-        return [job for ref in list(self._jobs) if (job := ref())]
+        for reference in list(self._abandoned):
+            if (job := reference()) is None or not job.is_running:
+                self._abandoned.discard(reference)
+        return [job for reference in list(self._abandoned) if (job := reference())]
 
     def check_credentials(self, sender: Sender, since: float) -> None:
         """Raise if the credentials are what holds up a checkout.
