@@ -36,7 +36,6 @@ class Checks:
     def __init__(self) -> None:
         self.earlier: list[_Earlier] = []
         self._undone: list[Difference] = []
-        self._may_have_a_memo = False
 
     def put_back(self, verdict: Verdict, work: Work) -> None:
         """Undo what the verdict says, and remember the verdict and the attempt's work."""
@@ -45,7 +44,6 @@ class Checks:
         numbers = work.numbers(verdict.given) if has_numbers else None
         self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
         work.let_go()
-        self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
@@ -76,7 +74,8 @@ class Checks:
 
     def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
-        due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
+        may_have_a_memo = not all([are_of_numbers(each.verdict.stayed) for each in self.earlier])
+        due = [u if may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
         failed = {id(u.value) for u in due if u.parts and not _is_done_again(u, again)}
         return [undo for undo in due if undo.parts and id(undo.value) in failed]
 

@@ -6,7 +6,6 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 
 import itertools
 from collections.abc import Iterable, Set
-from functools import partial
 from typing import Any, NamedTuple
 
 from .._core.children import Child
@@ -84,7 +83,7 @@ class Copies(Listener):
         self._room = MOST_OBJECTS
         self._children = children
         self._ended_children = 0
-        self._watched: dict[int, Function] = {}  # How each is copied around a wait.
+        self._watched: list[int] = []  # Those that are copied around a wait.
         self._as_the_wait_began: States | None = None
         self._waits: list[tuple[States, States]] = []
         self._by_others: dict[int, Difference] = {}
@@ -162,9 +161,7 @@ class Copies(Listener):
         self._keepers |= dict.fromkeys(new, keeper)
         self._objects |= new
         self.before.update(zip(new, map(keeper.copy, new.values()), strict=True))
-        for key in itertools.islice(new, _MOST_IN_WAITS - len(self._watched)):
-            limited = container_base(type(new[key])) and partial(_copy_unless_long, keeper)
-            self._watched[key] = limited or keeper.copy
+        self._watched += itertools.islice(new, _MOST_IN_WAITS - len(self._watched))
 
     def _held_by(self, value: Any) -> list[Any]:
         """List what an object held as the attempt began. Of a long one, that is a sample."""
@@ -177,7 +174,7 @@ class Copies(Listener):
         return {key: self._keepers[key].copy(value) for key, value in self._objects.copy().items()}
 
     def _copy_the_watched(self) -> States:
-        return {key: copy(self._objects[key]) for key, copy in list(self._watched.items())}
+        return {key: _copy_briefly(self._keepers[key], self._objects[key]) for key in self._watched}
 
     def _compare(self, olds: States, news: States) -> dict[int, Difference]:
         return {
@@ -197,5 +194,6 @@ def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
     return {key: found[key] for key in found if key not in but_not} if but_not else found
 
 
-def _copy_unless_long(keeper: Keeper, container: Any) -> Any:
-    return (keeper if size_of(container) <= _LONGEST_IN_WAITS else LENGTH).copy(container)
+def _copy_briefly(keeper: Keeper, value: Any) -> Any:
+    """Copy an object, or only the length of a long container."""
+    return (keeper if size_of(value) <= _LONGEST_IN_WAITS else LENGTH).copy(value)

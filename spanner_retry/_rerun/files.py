@@ -62,9 +62,7 @@ def _content_mark(stream: Any) -> object:
     if isinstance(stream, tempfile.SpooledTemporaryFile):
         stream = stream._file  # Its fileno() would move it to the disk.
     inner = stream.buffer if isinstance(stream, io.TextIOWrapper) else stream
-    if isinstance(inner, io.BytesIO):
-        return inner.getvalue()  # It shares the buffer until someone writes.
-    if isinstance(inner, io.StringIO):
-        return hash(inner.getvalue())
+    if isinstance(inner, io.BytesIO | io.StringIO):
+        return inner.getvalue()  # A `BytesIO` shares its buffer until someone writes.
     status = os.fstat(inner.fileno())  # This raises for a member of an archive.
     return status.st_size, status.st_mtime_ns

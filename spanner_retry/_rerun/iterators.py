@@ -50,7 +50,7 @@ class Recordings:
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
         self.by_source: dict[int, Recording] = {}
-        self._cells: set[int] = set()  # The ids of those that hold a source.
+        self._cells: dict[int, Any] = {}  # The sources in the closure, by the id of their cell.
         self._replaced: set[int] = set()  # The ids of the sources for which a stand-in got through.
 
     def start(self, survey: Survey, objects: Objects, watch: Watch) -> None:
@@ -59,13 +59,10 @@ class Recordings:
         `watch` is entered to read each item from a source.
         """
         assigned = {id(objects.top(change.path)) for change in survey.changes}
-        sources = [each for each in self._callback.arguments() if _can_record(type(each))]
-        for cell in map(objects.top, survey.cells):
-            for value in gc.get_referents(cell):
-                if _can_record(type(value)) and id(cell) not in assigned:
-                    self._cells.add(id(cell))
-                    sources.append(value)
-        self.by_source = {id(each): Recording(each, watch) for each in sources}
+        cells = [cell for cell in map(objects.top, survey.cells) if id(cell) not in assigned]
+        self._cells = {id(c): v for c in cells for v in gc.get_referents(c) if _can_record(type(v))}
+        values = *self._callback.arguments(), *self._cells.values()
+        self.by_source = {id(v): Recording(v, watch) for v in values if _can_record(type(v))}
 
     def replay(self) -> None:
         """Give the callback new stand-ins, for its next run."""

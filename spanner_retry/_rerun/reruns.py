@@ -133,7 +133,7 @@ class Reruns(Participant):
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
-        self._variables.add(notes.at(survey.context_variables))
+        self._variables.add(notes.at([each.path for each in survey.touches if "set" in each.names]))
         given = [v for v in notes.at(survey.cells + survey.given) if type(v) not in SCALARS]
         if given or survey.changes or any(survey.exposed.values()):
             self._holdings.hold(given, to_change=False)

@@ -63,7 +63,6 @@ class Survey:
         self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
-        self.context_variables: list[Path] = []  # What it calls `set` on.
         self.starts_unseen_work = False  # Then a change during a wait may be its own.
         self.loops: list[Path] = []
         self.touches: list[Touch] = []
@@ -240,8 +239,6 @@ class _Surveyor:
             takes = is_of_a_queue or method in TAKING_METHODS
             clears = method == "clear" and not call.is_conditional
             self._change(path, ANY, How.CALLS, takes=takes, clears=clears)
-        if method == "set":
-            self.survey.context_variables.append(path)
         self.survey.touches.append(Touch(path, frozenset([method]), call, self._order))
 
 

@@ -12,11 +12,11 @@ class ContextVariables:
 
     def __init__(self) -> None:
         self._before: dict[ContextVar[Any], object] = {}
-        self._variables: set[ContextVar[Any]] = set()
         self._context: Context | None = None
 
     def add(self, values: list[Any]) -> None:
-        self._variables.update([each for each in values if type(each) is ContextVar])
+        """Watch the context variables among the values, if they are new."""
+        self._before = {v: v.get(MISSING) for v in values if type(v) is ContextVar} | self._before
 
     def start_an_attempt(self, *, go_back: bool) -> None:
         """Give the variables their earlier values if they are to `go_back`, and note them.
@@ -31,7 +31,7 @@ class ContextVariables:
             self._context = Context()
             for variable in set(now) - unset:
                 self._context.run(variable.set, now[variable])
-        self._before = {each: self.run(each.get, MISSING) for each in self._variables}
+        self._before = {each: self.run(each.get, MISSING) for each in self._before}
 
     def run(self, fn: Callable[..., Any], *arguments: object) -> Any:
         """Call `fn` in the attempt's context, and give the caller whatever is set there."""

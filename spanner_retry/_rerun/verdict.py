@@ -45,7 +45,6 @@ class Verdict:
         self.own_that_stayed: list[Difference] = []
         self.given = notes.copies.before.keys()  # The ids of all that was copied.
         self._notes = notes
-        self._not_its_own = shared | left_to_a_hook
         self._differences = notes.copies.differences()
         self._rules: dict[int, list[Rule]] = defaultdict(list)  # By the id of an object.
         for rule in notes.rules:
@@ -65,12 +64,12 @@ class Verdict:
                 is_shared = EVERYTHING in anothers or holders & shared or not may_be_own
                 self._divide(difference, difference.parts if is_shared else anothers, may_undo)
         if may_undo:
-            self._check()
+            self._check(not_its_own=shared | left_to_a_hook)
 
-    def _check(self) -> None:
+    def _check(self, not_its_own: Ids) -> None:
         """Raise `CannotRerun` if something stayed changed that the rerun may well depend on."""
         for rule in self._notes.rules:
-            if rule.treatment is not Treatment.LEAVE and rule.top not in self._not_its_own:
+            if rule.treatment is not Treatment.LEAVE and rule.top not in not_its_own:
                 self._check_is_visible(rule)
         for each in self.stayed:
             if self._was_swapped(each) if each.is_keyed else self._was_drained(each):

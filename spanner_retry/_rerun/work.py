@@ -73,8 +73,7 @@ class Work(Listener):
 
     def size(self) -> int:
         """Count the attempt's written rows, statements of DML and hooks."""
-        rows = sum(len(_rows_of(mutation)) for mutation in self._mutations)
-        return rows + len(self._statements()) + len(self.hooks)
+        return len(self._writes()) + len(self.hooks)
 
     def numbers(self, but_not_in: Container[int]) -> Counter[str]:
         """Count each number in the work, apart from any in an object with a given id."""
@@ -82,8 +81,7 @@ class Work(Listener):
 
     def lines(self, but_not_in: Container[int] = ()) -> list[str]:
         """Describe each write, each hook and the result."""
-        lines = [line for each in self._mutations for line in _lines_of_a_mutation(each)]
-        lines += [f"{each.sql} {_text_of_a_message(each.params)}" for each in self._statements()]
+        lines = [f"{action} {_text_of_a_message(values)}" for action, values in self._writes()]
         held = [(f"the hook {name_of(hook)}", _given_to(hook)) for hook in self.hooks]
         for name, values in [*held, ("the result", [self._result])]:
             lines.append(f"{name}: {_text_of([v for v in values if id(v) not in but_not_in])}")
@@ -93,8 +91,11 @@ class Work(Listener):
         """Keep only the answers, so that an aborted attempt's locals can be freed."""
         self.hooks, self._result, self._mutations, self._dml = [], None, [], {}
 
-    def _statements(self) -> list[Any]:
-        return [each for dml in self._dml.values() for each in getattr(dml, "statements", [dml])]
+    def _writes(self) -> list[tuple[str, Any]]:
+        """List what is done to each row, and each statement of DML, with a message of values."""
+        rows = [row for mutation in self._mutations for row in _rows_of(mutation)]
+        dml = [each for sent in self._dml.values() for each in getattr(sent, "statements", [sent])]
+        return rows + [(each.sql, each.params) for each in dml]
 
 
 def _text_of(values: list[Any]) -> str:
@@ -130,17 +131,12 @@ def _given_to(hook: partial[Any]) -> list[Any]:
     return [*hook.args, *hook.keywords.values(), *captured]
 
 
-def _rows_of(mutation: Any) -> Any:
-    """Return the rows or the keys of a mutation. One that has neither counts as one row."""
-    change = getattr(mutation, mutation.WhichOneof("operation"))
+def _rows_of(mutation: Any) -> list[tuple[str, Any]]:
+    """List the rows or the keys of a mutation. One that has neither counts as one row."""
+    [(operation, change)] = mutation.ListFields()
+    action = f"{operation.name} {getattr(change, 'table', '')}"
     keys = change.key_set.keys if hasattr(change, "key_set") else ()
-    return getattr(change, "values", ()) or keys or [change]
-
-
-def _lines_of_a_mutation(mutation: Any) -> list[str]:
-    operation = mutation.WhichOneof("operation")
-    table = getattr(getattr(mutation, operation), "table", "")
-    return [f"{operation} {table} {_text_of_a_message(row)}" for row in _rows_of(mutation)]
+    return [(action, row) for row in getattr(change, "values", ()) or keys or [change]]
 
 
 def _text_of_a_message(message: Any) -> str:

@@ -115,7 +115,18 @@ class Objects:
         A "sample" has only a few items where the code picks one, and "some" has only a few items
         of any container.
         """
-        return self._follow(path.root.source, path.steps, how_many)
+        if not path.steps:
+            return self._values(path.root.source)
+        key = path.root.source, path.steps, how_many  # Many paths begin alike.
+        if key not in self._reached:
+            owners, step = self.at(path.first(-1), how_many), self.with_its_key(path.steps[-1])
+            is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
+            owners = owners[:SAMPLE] if how_many == "some" else owners
+            found = follow(owners, step, None if is_whole else SAMPLE)
+            if type(step) is Attribute and len(found) < len(owners):
+                found += _through_properties(owners, step.name)
+            self._reached[key] = found
+        return self._reached[key]
 
     def with_its_key(self, step: Step) -> Step:
         """Fill in an item's key from the variable that the code uses as the key."""
@@ -190,21 +201,6 @@ class Objects:
             self._reached[source] = [held[source.key]] if source.key in held else []
         return self._reached[source]
 
-    def _follow(self, source: Source, steps: tuple[Step, ...], how_many: str) -> list[Any]:
-        """Follow the steps, and remember the answer, since many paths begin alike."""
-        if not steps:
-            return self._values(source)
-        found = self._reached.get((source, steps, how_many))
-        if found is None:
-            owners, step = self._follow(source, steps[:-1], how_many), self.with_its_key(steps[-1])
-            is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
-            owners = owners[:SAMPLE] if how_many == "some" else owners
-            found = follow(owners, step, None if is_whole else SAMPLE)
-            if type(step) is Attribute and len(found) < len(owners):
-                found += _through_properties(owners, step.name)
-            self._reached[source, steps, how_many] = found
-        return found
-
 
 def _method_of(kind: type, name: str, after: object) -> object:
     """Return the method that an instance of a class would have, with the class as its `self`."""
@@ -223,11 +219,7 @@ def _accessor(owner: Any, lookup: Lookup) -> Any:
 
 def _one_of_each_class(values: list[Any]) -> list[Any]:
     """Pick an object of each class, and each function that differs."""
-    if len(values) < 2:
-        return values
-    samples: dict[object, Any] = dict(zip(map(type, values), values, strict=True))
-    if samples.pop(FunctionType, None) is not None:
-        samples |= {id(each.__code__): each for each in values if type(each) is FunctionType}
+    samples = {id(v.__code__ if type(v) is FunctionType else type(v)): v for v in values}
     return list(samples.values())
 
 
