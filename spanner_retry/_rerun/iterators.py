@@ -70,9 +70,8 @@ class Recordings:
             return
         stand_ins = {key: recording.replay() for key, recording in self.by_source.items()}
         self._replaced = stand_ins.keys() & set(map(id, self._callback.arguments()))
-        if self._cells:
-            for each in self._callback.function, *self._callback.arguments():
-                stand_ins[id(each)] = self._with_stand_ins(each, stand_ins)
+        for each in self._callback.function, *self._callback.arguments():
+            stand_ins[id(each)] = self._with_stand_ins(each, stand_ins)
         self._callback.stand_ins.clear()
         self._callback.stand_ins.update(stand_ins)
 

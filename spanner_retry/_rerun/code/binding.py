@@ -229,13 +229,11 @@ def _through_properties(owners: list[Any], name: str) -> list[Any]:
     If the code does not tell, it is taken to be the private attribute of the same name.
     """
     found = []
-    for kind in set(map(type, owners)):
+    for kind, alike in objects.by_class(owners, lambda _: True).items():
         getter = getattr(attribute_of(kind, name), "fget", None)
-        if type(getter) is not FunctionType or not getter.__code__.co_argcount:
-            continue
-        returned = uses_of(getter.__code__).returns
-        own = [p for p in returned if p.root == getter.__code__.co_varnames[0] and not p.wraps]
-        for steps in [path.steps for path in own] or [(Attribute(f"_{name}"),)]:
-            values = [each for each in owners if type(each) is kind]
-            found += functools.reduce(follow, steps, values)
+        if type(getter) is FunctionType and getter.__code__.co_argcount:
+            returned = uses_of(getter.__code__).returns
+            own = [p for p in returned if p.root == getter.__code__.co_varnames[0] and not p.wraps]
+            for steps in [path.steps for path in own] or [(Attribute(f"_{name}"),)]:
+                found += functools.reduce(follow, steps, alike)
     return found

@@ -4,7 +4,7 @@ import builtins
 import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
@@ -20,11 +20,16 @@ _RECEIVERS = "self", "cls"
 _BUILT_IN_METHODS = {name for kind in (str, dict) for name in dir(kind)} - {"update", "clear"}
 _BUILT_IN_METHODS.add("__aiter__")
 _STEPS_OF_A_SCOPE, _STEPS_OF_A_LOOKUP = 10, 5
-_MOST_FUNCTIONS, _MOST_READINGS_OF_ONE = 2048, 16
+_MOST_READINGS_OF_ONE = 16
 
 
-# Each result comes with the answers to the lookups that it depends on, in the order of asking.
-_readings: dict[object, list[tuple[Any, dict[Lookup, object]]]] = {}
+@lru_cache(maxsize=2048)
+def _readings(*_key: object) -> list[tuple[Any, dict[Lookup, object]]]:
+    """Return the list that keeps one function's results.
+
+    Each comes with the answers to the lookups that it depends on, in the order of asking.
+    """
+    return []
 
 
 def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
@@ -33,9 +38,8 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
     The result must hold only paths, and no scope or object of the user's.
     """
     arguments = objects.before, len(objects.args), *objects.keywords
-    key = reader, objects.package, objects.look_up(OUTERMOST).shape, arguments
-    earlier = _readings.get(key, [])
-    for result, shapes in earlier:
+    earlier = _readings(reader, objects.package, objects.look_up(OUTERMOST).shape, arguments)
+    for result, shapes in earlier.copy():
         for lookup, shape in shapes.items():
             if objects.look_up(lookup).shape != shape:  # The later ones may then lead nowhere.
                 break
@@ -43,9 +47,7 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
             return cast(T, result)
     walk = Walk(objects)
     result = reader(walk)
-    if len(_readings) >= _MOST_FUNCTIONS:
-        _readings.clear()
-    _readings[key] = [(result, walk.shapes), *earlier][:_MOST_READINGS_OF_ONE]
+    earlier[:] = [(result, walk.shapes), *earlier][:_MOST_READINGS_OF_ONE]
     return result
 
 
@@ -111,7 +113,6 @@ class Scope:
     def __post_init__(self) -> None:
         # The functions through which the outermost one gets here, and then this one.
         self.line: list[object] = [*(self.caller.line if self.caller else ()), self.function]
-        self._returned: list[Path] | None = None
         self._variables: dict[Any, list[Path]] = dict(self.parameters)
         self._callees: dict[int, list[Scope]] = {}
 
@@ -145,11 +146,11 @@ class Scope:
         return Item(variable=keys[0]) if is_one_value else ANY
 
     def returned(self) -> list[Path]:
-        """List what the function may return."""
-        if self._returned is None:
-            self._returned = []  # Set first: it may return its own result.
-            self._returned = self.bound(self.uses.returns)
-        return self._returned
+        """List what the function may return. That is kept under a name that no variable has."""
+        if "return" not in self._variables:
+            self._variables["return"] = []  # Set first: it may return its own result.
+            self._variables["return"] = self.bound(self.uses.returns)
+        return self._variables["return"]
 
     def receivers(self, call: CallSite) -> list[tuple[Path, str]]:
         """List what a call may be made on, each with the name of the method, or else with none."""
@@ -235,8 +236,7 @@ class Scope:
             origin = self.walk.origins.setdefault((id(shared), root), new)
         else:
             return []
-        self._variables[root] = [Path(origin)]
-        return self._variables[root]
+        return self._variables.setdefault(root, [Path(origin)])
 
 
 def _one_step_on(path: Path, step: Step) -> list[Path]:
