@@ -249,9 +249,7 @@ class HealthStates:
         If the call is to ping, `ping_is_lost` later tells whether the call died without reporting.
         """
         self.tick()
-        if self.state is Health.NORMAL:
-            return Admission.RUN
-        if essential and self.state is Health.DEGRADED:
+        if self.state is Health.NORMAL or (essential and self.state is Health.DEGRADED):
             return Admission.RUN
         # Each good probe doubles the rate, so traffic comes back by degrees.
         due = self._last_probe + self._probe_interval / 2**self._good_probes

@@ -104,7 +104,7 @@ class Copies(Listener):
         while level and len(opened) < MOST_OBJECTS:
             inner: list[Any] = []
             for kind, values in by_class(level, is_looked_into).items():
-                values = self._fitting(list(filter(is_opened, values)), kind, opened)
+                values = self._fitting(list(filter(is_opened, values)), opened)
                 self.add(kind, values, is_limited=True)
                 if len(opened) < MOST_OBJECTS:
                     inner += itertools.chain.from_iterable(map(self._held_by, values))
@@ -144,14 +144,13 @@ class Copies(Listener):
         self._compare_waits()
         return self._by_others
 
-    def _fitting(self, values: list[Any], kind: type, opened: set[int]) -> list[Any]:
+    def _fitting(self, values: list[Any], opened: set[int]) -> list[Any]:
         """Choose the values to open: those with a copy, and as many more as there is room for."""
         found = _by_id(values, but_not=opened)
-        is_a_container = container_base(kind)
         for key in list(itertools.filterfalse(self.before.__contains__, found)):
             if self._room <= 0:
                 del found[key]
-            size = size_of(found.get(key)) if is_a_container else 0
+            size = size_of(found.get(key))
             self._room -= 1 + (size if size <= MOST_OBJECTS else SAMPLE) // _ITEMS_LIKE_AN_OBJECT
         opened.update(found)
         return list(found.values())

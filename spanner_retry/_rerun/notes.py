@@ -13,7 +13,6 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from .._core.runtime import objects as peek
-from .._core.runtime.objects import MISSING, container_base, keeps_items_inside
 from . import services
 from .code.binding import Objects, Role
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
@@ -40,12 +39,14 @@ class Rule(NamedTuple):
     top: int  # The id of the variable's value.
 
     def covers(self, part: object) -> bool:
-        return self.part is EVERYTHING or part is EVERYTHING or self.part == part
+        """Tell whether this accounts for a change to a part. A guess accounts for none."""
+        is_its_part = self.part is EVERYTHING or part is EVERYTHING or self.part == part
+        return is_its_part and not self.change.is_a_guess
 
     @property
     def names_its_part(self) -> bool:
         """Tell whether the code spells out the attribute or the key."""
-        return self.change.part != EVERY_ATTRIBUTE and self.change.part[0] is not MISSING
+        return self.change.part != EVERY_ATTRIBUTE and self.change.part[0] is not peek.MISSING
 
 
 @dataclass(eq=False, repr=False)
@@ -110,7 +111,7 @@ class Notes:
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
         # An ORM puts back its own collections.
         if owners and not self.without_a_frameworks(owners[:1]):
-            values = [each for each in values if type(each) is container_base(type(each))]
+            values = [each for each in values if type(each) is peek.container_base(type(each))]
         self._add_rules(change, values, objects)
         for length, step in enumerate(path.steps):
             if type(step) is Item:  # A `defaultdict` adds what is asked for.
@@ -122,20 +123,23 @@ class Notes:
         """Copy the objects on which one change may be made, and add a rule for each class."""
         step = objects.with_its_key(change.part)
         is_an_attribute, part = type(step) is Attribute, step[0]  # Its name, or its key.
-        part = EVERYTHING if part is MISSING or step == EVERY_ATTRIBUTE else part
+        part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
         for kind, alike in peek.by_class(values, lambda _: True).items():
             alike = self.without_a_frameworks(alike)
-            if not is_an_attribute and keeps_items_inside(kind):
+            if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]
                 self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)
             is_visible = is_an_attribute or holds_items(kind)
             if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
                 continue
             treatment = self._treatment_of(change, kind, objects)
-            if is_an_attribute and treatment is Treatment.PUT_BACK:
+            if change.is_a_guess and treatment is Treatment.PUT_BACK:
+                self.exposed.update(map(id, alike))
+                self.exposed_to_the_user.update(map(id, alike))
+            elif is_an_attribute and treatment is Treatment.PUT_BACK:
                 self._assigned.update(map(id, alike))
-            if is_an_attribute and container_base(kind):
+            if is_an_attribute and peek.container_base(kind):
                 kind, alike = dict, list(map(peek.namespace_of, alike))
             if is_visible:
                 self.copies.add(kind, alike, is_limited=treatment is Treatment.LEAVE)
@@ -157,7 +161,7 @@ class Notes:
         if holds_items(kind) and keeper and keeper.restore:
             return Treatment.PUT_BACK
         is_a_cache = path.root.is_enclosed and not holds_items(kind)
-        may_stay = is_a_cache or keeps_items_inside(kind) or change.only_overwrites
+        may_stay = is_a_cache or peek.keeps_items_inside(kind) or change.only_overwrites
         return Treatment.LEAVE if may_stay else Treatment.REFUSE
 
 

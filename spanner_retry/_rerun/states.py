@@ -100,36 +100,31 @@ def restore_items(container: Any, state: Any, keys: Parts) -> None:
 
 
 class _Fields(dict[str, Any]):
-    """The attributes of an object that keeps some in inner dicts, as a pydantic model does."""
+    """The attributes of a pydantic model, with the names of those that count as set."""
 
     __slots__ = ("were_set",)
-    were_set: frozenset[str]
+    were_set: set[str]
 
 
-def _copy_inner_fields_too(value: object) -> _Fields:
-    fields = _Fields(objects.namespace_of(value))
-    for namespace in objects.inner_namespaces(value):
-        fields.update(namespace)
-    fields.were_set = frozenset(fields_of(value).get(_FIELDS_SET, ()))
-    return fields
+def _copy_inner_fields_too(value: object) -> dict[str, Any]:
+    namespaces = [objects.namespace_of(value), *objects.inner_namespaces(value)]
+    return {name: field for each in namespaces for name, field in each.copy().items()}
 
 
 def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     """Return what copies a pydantic model of one class. A callback may change thousands."""
     get_namespace = objects.member_of(kind, "__dict__").__get__
     get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
-    latest = frozenset[str]()  # Most models of a class have the same fields set, and share this.
 
     def copy(model: object) -> _Fields:
-        nonlocal latest
+        fields = _Fields(get_namespace(model))
         try:
-            if not (get_private(model) or get_extra(model)):
-                fields, names, known = _Fields(get_namespace(model)), get_set(model), latest
-                fields.were_set = latest = known if names == known else frozenset(names)
-                return fields
+            fields.were_set = get_set(model).copy()
+            if get_private(model) or get_extra(model):
+                fields.update(_copy_inner_fields_too(model))
         except AttributeError as error:  # It is still being built.
             raise_if_interruption(error)
-        return _copy_inner_fields_too(model)
+        return fields
 
     return copy
 

@@ -36,6 +36,7 @@ class Change(NamedTuple):
     part: Step
     how: How
     order: Order = ()
+    is_a_guess: bool = False  # Whether it is in a method that `getattr` may or may not find.
     takes: bool = False  # Whether it may take items out.
     clears: bool = False  # Whether it is sure to take them all out.
     is_read_first: bool = False  # Whether the code looks at that part before it changes it.
@@ -80,7 +81,7 @@ def way_of(path: Path, step: Step | None = None) -> object:
 
 def survey_code(walk: Walk) -> Survey:
     """Survey a function, or assume the worst if its code is unreadable or too long."""
-    walk.follows_constructors = True
+    walk.is_thorough = True
     with ignoring(Exception):
         return _Surveyor(walk).read()
     # Only the nearest calls are looked up again, to tell when another reading may fare better.
@@ -105,15 +106,23 @@ class _Surveyor:
         self._called_at: dict[Scope, Order] = {}
         self._order: Order = ()  # Of the step that is being read.
         self._read_first: set[object] = set()
+        self._guesses = False  # True once all that the code surely calls has been read.
         self._add(walk.outermost())
         own = [p for scope in self._scopes for paths in scope.parameters.values() for p in paths]
         self.survey.given += [path.first(0) for path in _from_outside(walk.arguments.paths() + own)]
 
     def read(self) -> Survey:
+        """Read all that the function surely calls, and then the methods that `getattr` may find."""
         for scope in self._scopes:  # It grows meanwhile.
             self._read(scope)
         if not self._scopes:  # The callback itself is a library's.
             self.hand_on(self.survey.given, frozenset(), is_unknown=False)
+        sure, self._guesses = len(self._scopes), True
+        with ignoring(Exception):  # Guesses get what is left of the budget, and fail nothing else.
+            for index, scope in enumerate(self._scopes):
+                if index >= sure:
+                    self._read(scope)
+                self._add(scope.chosen_by_name())
         return self.finish()
 
     def finish(self) -> Survey:
@@ -191,7 +200,7 @@ class _Surveyor:
 
     def _change(self, path: Path, part: Step, how: How, **flags: bool) -> None:
         if not path.wraps and path.root.role is not Role.BUILT:
-            self.survey.changes.append(Change(path, part, how, self._order, **flags))
+            self.survey.changes.append(Change(path, part, how, self._order, self._guesses, **flags))
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""

@@ -41,5 +41,4 @@ class ContextVariables:
             return self._context.run(fn, *arguments)
         finally:
             for variable, value in self._context.items():
-                if variable.get(MISSING) is not value:
-                    variable.set(value)
+                variable.set(value)

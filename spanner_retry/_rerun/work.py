@@ -65,11 +65,8 @@ class Work(Listener):
 
     def has_the_answers_of(self, earlier: "Work") -> bool:
         """Tell whether each answer is one that an earlier attempt got. A memo may save a read."""
-        for question, answers in self._answers.items():
-            known = earlier._answers.get(question, [])
-            if answers[: len(known)] != known[: len(answers)] or not set(answers) <= set(known):
-                return False
-        return True
+        pairs = [(new, earlier._answers[question]) for question, new in self._answers.items()]
+        return all([new[: len(old)] == old[: len(new)] and {*new} <= {*old} for new, old in pairs])
 
     def size(self) -> int:
         """Count the attempt's written rows, statements of DML and hooks."""

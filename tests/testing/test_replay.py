@@ -74,13 +74,14 @@ PENDING = [6778, 6889]
 
 def test_differs_through_a_global_that_unread_code_drains(spanner_database):
     class Importer:
-        def run(self, txn, action):
-            put(txn, "a", getattr(self, action)())
+        def run(self, txn):
+            with contextlib.nullcontext(self) as importer:
+                put(txn, "a", importer.take())
 
         def take(self):
             return PENDING.pop()
 
-    run_with_retry(spanner_database, Importer().run, "take")
+    run_with_retry(spanner_database, Importer().run)
 
 
 def test_draws_from_a_librarys_object(spanner_database):

@@ -190,6 +190,11 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
+def has_room_for(code: CodeType, count: int) -> bool:
+    """Return whether a function's code takes at least `count` positional arguments."""
+    return count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
+
+
 def defaults_of(function: FunctionType) -> dict[str, Any]:
     """Map the names of a function's parameters to their defaults."""
     last_first = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])

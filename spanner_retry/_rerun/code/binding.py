@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
-from ..._core.runtime.objects import MISSING, attribute_of
+from ..._core.runtime.objects import MISSING, attribute_of, namespace_of
 from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow, item_under
 from .scanning import uses_of
 
@@ -31,7 +31,7 @@ class Lookup(NamedTuple):
     """The question of what a call site calls: the objects on a path, or a method of theirs."""
 
     path: Path | None  # `None` stands for the outermost function.
-    method: str = ""
+    method: str = ""  # "on_|do_*" is any whose name has such a start, or any at all if none has.
     after: Path | None = None  # For `super()`, the class whose bases are searched.
     accessor: str = ""  # "fget" or "fset", to ask for that function of a property.
 
@@ -156,6 +156,10 @@ class Objects:
         self.found[lookup] = Found(users, others, classes, (*shapes, bool(others), len(classes)))
         return self.found[lookup]
 
+    def still_finds(self, lookup: Lookup, shape: object) -> bool:
+        """Tell whether a lookup leads to the same reading as when it gave that shape."""
+        return self.look_up(lookup).shape == shape
+
     def is_users(self, function: FunctionType) -> bool:
         """Tell whether a function is the user's, and not a library's."""
         own = str(function.__globals__.get("__name__")).partition(".")[0]
@@ -187,6 +191,9 @@ class Objects:
         if lookup.accessor:
             return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(v, lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
+        if name.endswith("*"):
+            names = _method_names(owners, starts=tuple(name[:-1].split("|")))
+            return [pair for each in names for pair in self._callees(lookup._replace(method=each))]
         if lookup.path.root.role is Role.BUILT and not lookup.path.steps:
             return [(kind, _method_of(kind, name or "__call__", after)) for kind in owners]
         return [(each, attribute_of(each, name, after) if name else each) for each in owners]
@@ -202,6 +209,17 @@ class Objects:
         return self._reached[source]
 
 
+def _method_names(owners: list[Any], starts: tuple[str, ...]) -> list[str]:
+    """List the names of the owners' methods that have one of the starts, or else all of them."""
+    members = [(v, n) for v in owners for n in (*type.__dir__(_class_of(v)), *namespace_of(v))]
+    names = sorted({n for v, n in members if n[:2] != "__" and callable(attribute_of(v, n))})
+    return [name for name in names if name.startswith(starts)] or names
+
+
+def _class_of(owner: Any) -> Any:
+    return owner if issubclass(type(owner), type) else type(owner)  # See `Role.BUILT`.
+
+
 def _method_of(kind: type, name: str, after: object) -> object:
     """Return the method that an instance of a class would have, with the class as its `self`."""
     member = objects.member_of(kind, name, after)
@@ -210,8 +228,7 @@ def _method_of(kind: type, name: str, after: object) -> object:
 
 def _accessor(owner: Any, lookup: Lookup) -> Any:
     """Return the getter or the setter of a class's property, or `None`."""
-    kind = owner if issubclass(type(owner), type) else type(owner)  # See `Role.BUILT`.
-    member = objects.member_of(kind, lookup.method)
+    member = objects.member_of(_class_of(owner), lookup.method)
     if issubclass(type(member), functools.cached_property) and lookup.accessor == "fget":
         return member.func
     return getattr(member, lookup.accessor) if issubclass(type(member), property) else None

@@ -27,6 +27,7 @@ _MOST_PATHS = 64  # For one variable. Past that, it is taken to be anything belo
 BUDGET = 24_000  # Steps for all that is read on behalf of one function. Each takes about 4 µs.
 _STEPS_OF_AN_INSTRUCTION = 2
 _NEWEST_PYTHON = 3, 15
+IMPORT = "import "  # Starts the name of a root that is a module which the function imports.
 TAKES_A_HOOK = {"after_commit", "after_rollback", "on_commit"}
 # How many new containers these put around the items of their receiver, or of their arguments.
 _METHODS = {"get": 0, "pop": 0, "popleft": 0, "setdefault": 0, "popitem": 1}
@@ -43,8 +44,8 @@ CHANGING_METHODS = _ADDS_AN_ITEM | _ADDS_ITEMS | TAKING_METHODS | {"__setitem__"
 CHANGING_METHODS |= {"extendleft", "popitem", "discard", "sort", "reverse", "rotate", "move_to_end"}
 CHANGING_METHODS |= {"difference_update", "intersection_update", "symmetric_difference_update"}
 _SLOTS_OF_A_LOOP = 2 if sys.version_info >= (3, 15) else 1  # The iterator, and then its position.
-_ENDS_A_BLOCK = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
-_ALWAYS_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD"
+# How the names of the instructions begin that never go on to the next one.
+_LEAVES = "RETURN_VALUE", "RETURN_CONST", "RAISE_", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"
 _COMPUTES = "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_"
 _TESTS = "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "UNARY_NOT"
 
@@ -102,6 +103,7 @@ class CallSite:
     names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
     is_on_super: bool = False  # Then `target` is `self`, and the method is that of a base class.
     is_conditional: bool = False
+    sought: str = ""  # For `getattr`, the attribute, as the `method` of a `Lookup` would name it.
 
     @functools.cached_property
     def passed(self) -> Value:
@@ -117,7 +119,8 @@ class CallSite:
 class Uses:
     """All that one function may do.
 
-    The root of each path is a parameter, a variable of the closure, a global or a `Result`.
+    The root of each path is a parameter, a variable of the closure, a global, an `IMPORT` or a
+    `Result`.
     """
 
     calls: dict[int, CallSite] = field(default_factory=dict)
@@ -305,19 +308,15 @@ class _Scanner:
             if instruction.opname not in dis.opmap:
                 raise Unreadable
             (self._jump if instruction.opcode in dis.hasjrel else self._step)(instruction)
-            is_reached = not instruction.opname.startswith(_ENDS_A_BLOCK + _ALWAYS_JUMPS)
+            is_reached = not instruction.opname.startswith(_LEAVES)
 
     def _jump(self, instruction: dis.Instruction) -> None:
         """Follow a jump both ways, keeping the stack for its target until the scan is there."""
-        before = self._stack
         if "_IF_" in instruction.opname:
             self._test(self._top())
-        if instruction.argval > instruction.offset:
-            self._stack = list(before)
-            self._grow(dis.stack_effect(instruction.opcode, instruction.arg, jump=True))
-            others = self._ahead.get(instruction.argval, [])
-            self._ahead[instruction.argval] = _merged(self._stack, others)
-        self._stack = before
+        if (target := instruction.argval) > instruction.offset:
+            effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
+            self._ahead[target] = _merged(_grown(self._stack, effect), self._ahead.get(target, []))
         if instruction.opname == "FOR_ITER":
             loop = self._take(_SLOTS_OF_A_LOOP)
             self._stack += [*loop, _then(loop[0], EACH)]
@@ -342,6 +341,12 @@ class _Scanner:
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             load = self._inner_function if type(value) is CodeType else _constant
             self._stack.append(load(value))
+        elif name == "IMPORT_NAME":
+            level, names = [_only_root(each).value for each in self._take(2)]
+            module = "." * level + (value if names else value.partition(".")[0])
+            self._stack.append(frozenset([Path(_Variable(IMPORT + module, None))]))
+        elif name == "IMPORT_FROM":
+            self._stack.append(_then(self._top(), Attribute(value)))
         elif name == "KW_NAMES":
             self._keyword_names = self._code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP":
@@ -497,6 +502,9 @@ class _Scanner:
         if call.names == {"getattr"} and type(name) is str:
             self._found.loads |= _then(call.args[0], Attribute(name))
             call.names |= {"hasattr"}  # Like that, it looks at no other attribute.
+        if call.names >= {"getattr"} and call.args:  # A constant such as "on_" may start the name.
+            starts = [c for c in self._code.co_consts if type(c) is str and c.endswith("_")]
+            call.sought = name if type(name) is str else "|".join(starts) + "*"
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
@@ -529,8 +537,12 @@ class _Scanner:
         return [self._stack.pop() if self._stack else _NOTHING for _ in range(count)][::-1]
 
     def _grow(self, count: int) -> None:
-        self._take(-count)
-        self._stack += [_NOTHING] * count
+        self._stack = _grown(self._stack, count)
+
+
+def _grown(stack: list[Value], count: int) -> list[Value]:
+    """Return a stack with that many more values. A negative count takes some off."""
+    return stack[:count] if count < 0 else stack + [_NOTHING] * count
 
 
 def _then(value: Value, step: Step) -> Value:

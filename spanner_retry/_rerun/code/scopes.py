@@ -2,23 +2,24 @@
 
 import builtins
 import gc
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
-from ..._core.runtime.callables import defaults_of, parameters_of
+from ..._core.runtime.callables import defaults_of, has_room_for, parameters_of
 from ..._core.runtime.objects import DROPPED_PARAMETER, is_data, parameters_announced_by
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
-from .scanning import CallSite, Spender, Uses, uses_of
+from .scanning import IMPORT, CallSite, Spender, Uses, uses_of
 
 T = TypeVar("T")
 _RECEIVERS = "self", "cls"
 # A method of one of these names is taken to be that of a built-in type, and is not looked for.
 _BUILT_IN_METHODS = {name for kind in (str, dict) for name in dir(kind)} - {"update", "clear"}
-_BUILT_IN_METHODS.add("__aiter__")
 _STEPS_OF_A_SCOPE, _STEPS_OF_A_LOOKUP = 10, 5
 _MOST_READINGS_OF_ONE = 16
 
@@ -40,10 +41,8 @@ def read(reader: Callable[["Walk"], T], objects: Objects) -> T:
     arguments = objects.before, len(objects.args), *objects.keywords
     earlier = _readings(reader, objects.package, objects.look_up(OUTERMOST).shape, arguments)
     for result, shapes in earlier.copy():
-        for lookup, shape in shapes.items():
-            if objects.look_up(lookup).shape != shape:  # The later ones may then lead nowhere.
-                break
-        else:
+        # This stops at the first that differs, since the later ones may then lead nowhere.
+        if all(map(objects.still_finds, shapes, shapes.values())):
             return cast(T, result)
     walk = Walk(objects)
     result = reader(walk)
@@ -72,8 +71,9 @@ class Walk(Spender):
         # Without this, helpers that call each other would be entered once for each way to them.
         self.entered: dict[object, Scope] = {}
         self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
-        # Following constructors finds more, but too loosely to refuse a first attempt on.
-        self.follows_constructors = False
+        # Whether to follow constructors and local imports. That finds more, but too loosely to
+        # refuse a first attempt on.
+        self.is_thorough = False
         self._scanned: set[int] = set()
         self.arguments = _bound_in(objects, None, Role.GIVEN)
         txn = _given("txn", None, lambda _: {}, None, Role.NOTHING)
@@ -192,10 +192,18 @@ class Scope:
         scopes = []
         for lookup, found in self.lookups(call).items():
             scopes += self.enter(lookup, self.arguments(call)) if found.users else []
-            for index, kind in enumerate(found.classes if self.walk.follows_constructors else ()):
+            for index, kind in enumerate(found.classes if self.walk.is_thorough else ()):
                 new = Origin("", Source(None, partial(_classes, lookup), index), Role.BUILT)
                 scopes += self._build(new, (number, id(kind)), self.arguments(call))
         return scopes
+
+    def chosen_by_name(self) -> list["Scope"]:
+        """Guess the user's functions that the calls like `getattr(owner, name)(...)` may run."""
+        found = {Path(Result(n)): call for n, call in self.uses.calls.items() if call.sought}
+        plain = [call for call in self.uses.calls.values() if not call.method]
+        pairs = [(call, found[path]) for call in plain for path in call.target & found.keys()]
+        calls = [replace(call, target=by.args[0], method=by.sought) for call, by in pairs]
+        return [scope for call in calls for scope in self.callees_of(call)]
 
     def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the user's functions that a lookup finds, such as a property's getter."""
@@ -227,12 +235,13 @@ class Scope:
         if root in self._variables:
             return self._variables[root]
         shared = self.function.__globals__
+        is_outside = self.walk.is_thorough if IMPORT in root else root not in vars(builtins)
         if root in self.function.__code__.co_freevars:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
             origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
-        elif root in shared or root not in vars(builtins):
-            source = Source(self.layer, lambda function: function.__globals__, root)
-            new = Origin(root, source, Role.SHARED, is_global=True)
+        elif root in shared or is_outside:
+            source = Source(self.layer, partial(_globals, root), root)
+            new = Origin(root.removeprefix(IMPORT), source, Role.SHARED, is_global=True)
             origin = self.walk.origins.setdefault((id(shared), root), new)
         else:
             return []
@@ -267,7 +276,8 @@ def _enter(
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, lambda m: {0: m.__self__}, 0, Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            if caller and caller.line.count(layer) > 1:
+            fits = "*" not in lookup.method or has_room_for(layer.__code__, len(positional))
+            if not fits or (caller and caller.line.count(layer) > 1):
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
@@ -352,6 +362,14 @@ def _cells(function: FunctionType) -> dict[str, Any]:
 def _enclosed(function: FunctionType) -> dict[str, Any]:
     """Map the names in a closure to their values. An empty cell has none."""
     return {name: v for name, cell in _cells(function).items() for v in gc.get_referents(cell)}
+
+
+def _globals(root: str, function: FunctionType) -> dict[str, Any]:
+    """Return a function's globals. For an `IMPORT`, return only that module, if it is loaded."""
+    if not root.startswith(IMPORT):
+        return function.__globals__
+    name = resolve_name(root.removeprefix(IMPORT), function.__globals__.get("__package__"))
+    return {root: sys.modules[name]} if name in sys.modules else {}
 
 
 def _classes(lookup: Lookup, objects: Objects) -> dict[int, type]:

@@ -1,0 +1,234 @@
+"""Helpers that a function finds by `getattr` or imports for itself. Each call is aborted twice."""
+
+import contextvars
+import importlib
+import io
+import queue
+import sys
+import threading
+import types
+
+import pytest
+
+from . import test_found_by_name as this_module
+from .test_own_data import refused, run
+
+SHARED = types.SimpleNamespace()
+TENANT = contextvars.ContextVar("tenant", default=0)
+
+
+@pytest.fixture(autouse=True)
+def _refill():
+    SHARED.todo, SHARED.jobs, SHARED.rows = [1, 2, 3], queue.Queue(), (n for n in range(3))
+    SHARED.file = io.StringIO("a")
+    for job in range(3):
+        SHARED.jobs.put(job)
+
+
+def on_list(given):
+    return SHARED.todo.pop()
+
+
+def on_queue(given):
+    return SHARED.jobs.get_nowait()
+
+
+def on_iterator(given):
+    return list(SHARED.rows)
+
+
+def on_file(given):
+    return SHARED.file.read()
+
+
+def on_tenant(given):
+    TENANT.set(TENANT.get() + 1)
+    return TENANT.get()
+
+
+def on_the_last_row(given):
+    given[-1]["n"] += 1
+    return given[-1]["n"]
+
+
+def compiled(lines, deed):
+    """Make a function that reaches `on_<deed>` in one way, and no other helper."""
+    source = f"""
+class Handler:
+    name = "on_{deed}"
+
+    def on_{deed}(self, given):
+        return helpers.on_{deed}(given)
+
+    def with_a_prefix(self, given, kind="{deed}"):
+        return getattr(self, f"on_{{kind}}")(given)
+
+HANDLER = Handler()
+
+def fn(txn, given):
+    {lines.replace("DEED", f"on_{deed}")}
+"""
+    exec(source, module := {"__name__": "app", "__package__": __package__, "helpers": this_module})
+    return module["fn"]
+
+
+BY_GETATTR = {
+    "a prefix": "return HANDLER.with_a_prefix(given)",
+    "a variable": "return getattr(HANDLER, HANDLER.name)(given)",
+    "a constant": "return getattr(HANDLER, 'DEED')(given)",
+    "a default": "hook = getattr(HANDLER, HANDLER.name, None); return hook and hook(given)",
+    "a new object": "return getattr(Handler(), HANDLER.name)(given)",
+    "a module": "return getattr(helpers, 'DEED')(given)",
+}
+BY_AN_IMPORT = {
+    "from": f"from {__name__} import DEED; return DEED(given)",
+    "relative": "from .test_found_by_name import DEED as helper; return helper(given)",
+    "of a module": "from . import test_found_by_name as found; return found.DEED(given)",
+    "absolute": f"import {__name__}; return {__name__}.DEED(given)",
+    "as": f"import {__name__} as found; return found.DEED(given)",
+}
+WAYS = BY_GETATTR | BY_AN_IMPORT
+
+
+@pytest.mark.parametrize("deed", ["list", "queue", "iterator", "file"])
+@pytest.mark.parametrize("way", WAYS)
+def test_using_up_a_global_refuses_the_rerun(way, deed):
+    refused("SHARED", compiled(WAYS[way], deed), None)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_context_variable_gets_its_value_back(way):
+    assert contextvars.Context().run(run, compiled(WAYS[way], "tenant"), None) == 1
+
+
+@pytest.mark.parametrize("way", BY_GETATTR)
+def test_a_change_by_getattr_far_into_a_large_argument_refuses_the_rerun(way):
+    refused("given", compiled(WAYS[way], "the_last_row"), [{"n": 0} for _ in range(5000)])
+
+
+@pytest.mark.parametrize("way", BY_AN_IMPORT)
+def test_a_change_by_an_import_far_into_a_large_argument_is_put_back(way):
+    assert run(compiled(WAYS[way], "the_last_row"), [{"n": 0} for _ in range(5000)]) == 1
+
+
+class Worker:
+    """Its other methods use up what is shared, and the function calls none of them."""
+
+    def by_a_prefix(self, txn, job):
+        return getattr(self, "do_" + job["kind"])(job)
+
+    def by_a_name(self, txn, job):
+        return getattr(self, f"{job['verb']}_{job['kind']}")(job)
+
+    def by_a_missing_hook(self, txn, job):
+        return getattr(self, "before_each", self.do_add)(job)
+
+    def do_add(self, job):
+        return job["amount"] + 1
+
+    def serve(self):
+        for row in SHARED.rows:
+            self.do_add({"amount": row + SHARED.jobs.get()})
+
+
+class Batcher(Worker):
+    def take(self, count):
+        return [next(SHARED.rows) for _ in range(count)], list(SHARED.rows)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [Batcher().by_a_prefix, Worker().by_a_name, Batcher().by_a_missing_hook],
+    ids=["another prefix", "too few parameters", "another constant"],
+)
+def test_a_method_that_getattr_cannot_have_found_is_not_held_against_the_function(fn):
+    assert run(fn, {"verb": "do", "kind": "add", "amount": 1}) == 2
+
+
+def test_another_threads_change_is_not_undone_for_a_method_that_was_not_called():
+    class Machine:
+        def run(self, txn, job):
+            asked.set(), done.wait()
+            return getattr(self, "on_" + job["kind"])(job)
+
+        def on_look(self, job):
+            return job["amount"]
+
+        def on_cancel(self, job):
+            job["state"] = "cancelled"
+
+    def cancel():
+        asked.wait()
+        job["state"] = "cancelled"
+        done.set()
+
+    job = {"kind": "look", "amount": 1, "state": "open"}
+    asked, done = threading.Event(), threading.Event()
+    threading.Thread(target=cancel).start()
+    refused("job", Machine().run, job)
+    assert job["state"] == "cancelled"
+
+
+def test_a_method_that_getattr_finds_may_fill_a_private_memo():
+    class Cart:
+        _total = None
+
+    class Report:
+        def on_total(self, cart):
+            if cart._total is None:
+                cart._total = 3
+            return cart._total
+
+    assert run(lambda txn, cart, kind: getattr(Report(), "on_" + kind)(cart), Cart(), "total") == 3
+
+
+def test_more_methods_than_the_budget_allows_leave_the_rest_of_the_reading_as_it_is():
+    body = "".join(f"        total = kind.field_{n} + len(kind.items_{n})\n" for n in range(40))
+    methods = "".join(f"    def on_{n}(self, kind):\n{body}" for n in range(200))
+    source = f"""
+class Handler:
+    def on_look(self, kind):
+        return 1
+{methods}
+def fn(txn, payment, kind):
+    payment["amount"] -= 3
+    return getattr(Handler(), "on_" + kind)(kind)
+"""
+    exec(source, module := {"__name__": "app"})
+    run(module["fn"], payment := {"amount": 100}, "look")
+    assert payment == {"amount": 97}
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """Return a function that writes a package, with one function and its helper, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def write(name, helper):
+        names.append(name)
+        (folder := tmp_path / name).mkdir()
+        source = "def fn(txn, given):\n    from .helper import act\n    return act(given)"
+        (folder / "__init__.py").write_text(source)
+        (folder / "helper.py").write_text(f"def act(given):\n    {helper}")
+        importlib.invalidate_caches()
+        return importlib.import_module(name).fn
+
+    yield write
+    for module in [module for module in sys.modules if module.partition(".")[0] in names]:
+        del sys.modules[module]
+
+
+def test_a_helper_is_read_once_its_module_is_loaded(package):
+    fn = package("lazy_app", "given['amount'] -= 3")
+    refused("given", fn, {"amount": 100})
+    run(fn, payment := {"amount": 100})
+    assert payment == {"amount": 97}
+
+
+def test_the_same_relative_import_in_two_packages_finds_the_helper_of_each(package):
+    looks = package("one_app", "return given['amount']")
+    debits = package("other_app", "given['amount'] -= 3; return given['amount']")
+    importlib.import_module("one_app.helper")
+    importlib.import_module("other_app.helper")
+    assert [run(fn, {"amount": 100}) for fn in (looks, debits, looks)] == [100, 97, 100]
