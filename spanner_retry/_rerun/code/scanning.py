@@ -342,7 +342,7 @@ class _Scanner:
             load = self._inner_function if type(value) is CodeType else _constant
             self._stack.append(load(value))
         elif name == "IMPORT_NAME":
-            level, names = [_only_root(each).value for each in self._take(2)]
+            level, names = [getattr(_only_root(each), "value", 0) for each in self._take(2)]
             module = "." * level + (value if names else value.partition(".")[0])
             self._stack.append(frozenset([Path(_Variable(IMPORT + module, None))]))
         elif name == "IMPORT_FROM":
