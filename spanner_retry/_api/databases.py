@@ -19,7 +19,6 @@ from .._core.client.classes import is_patched
 from .._core.options import READ_OPTIONS
 from .._core.overrides import Fake, Mocked
 from .._core.runtime import callables
-from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.drivers import Driver
 from .._core.runtime.patches import Setup
 from ..errors import TransactionUsageError
@@ -77,10 +76,10 @@ guard.add(
 )
 
 
-@cached_by_class
+@callables.cached_by_class
 def _kind_of(kind: type) -> str | None:
     known = _SQLALCHEMY | _DJANGO | _REFUSED.keys()
-    return next((name for name in class_names(kind) if name in known), None)
+    return next((name for name in callables.class_names(kind) if name in known), None)
 
 
 def _without_an_orm(value: Any, driver: Driver, *, to_read: bool) -> Any:

@@ -9,7 +9,6 @@ import asyncio
 import inspect
 import sys
 import weakref
-from asyncio import CancelledError
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -390,7 +389,7 @@ def _raise_buried_interruption(
     """Raise an interruption that a later error has replaced, as in a `finally` block."""
     for error in errors:
         # A cancellation is judged below, since it may come from the callback's own timeout.
-        if not isinstance(error, CancelledError | GeneratorExit) and is_interruption(error):
+        if not isinstance(error, asyncio.CancelledError | GeneratorExit) and is_interruption(error):
             raise error
     cancelled = None if cancellation is None else cancellation.hidden_in(errors)
     if cancelled is not None:

@@ -9,7 +9,6 @@ import asyncio
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -246,7 +245,7 @@ class Hooks(ABC):
                 return error
             is_running = self._async_hook is not None and self._async_hook.is_running
             is_first = self._attempt.interruption is None
-            if is_first or is_running or not isinstance(error, CancelledError):
+            if is_first or is_running or not isinstance(error, asyncio.CancelledError):
                 raise
         return None
 
@@ -266,7 +265,7 @@ class Hooks(ABC):
         job = self._async_hook = self._driver.protected_job(run)
         try:
             await job.join(None)
-        except CancelledError as cancellation:
+        except asyncio.CancelledError as cancellation:
             self._attempt.interrupt(cancellation)
             timer = asyncio.get_running_loop().call_later(self._attempt.schedule.grace, job.cancel)
             if job.is_running:

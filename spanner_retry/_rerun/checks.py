@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 from .._core.runtime.objects import MISSING
 from .copies import Copies, Difference, are_of_numbers
+from .notes import Notes
 from .states import is_a_number, is_same, replace_items
-from .verdict import TAKE_THEM_BEFORE, CannotRerun, Verdict
+from .variables import ContextVariables
+from .verdict import TAKE_THEM_BEFORE, CannotRerun, Ids, Verdict
 from .work import Work
 
 
@@ -35,6 +37,7 @@ class Checks:
 
     def __init__(self) -> None:
         self.earlier: list[_Earlier] = []
+        self._may_have_a_memo = False  # True once anything but a number has stayed changed.
         self._undone: list[Difference] = []
 
     def put_back(self, verdict: Verdict, work: Work) -> None:
@@ -43,20 +46,22 @@ class Checks:
         has_numbers = work.has_returned and any(map(is_a_number, moves))
         numbers = work.numbers(verdict.given) if has_numbers else None
         self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
+        self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         work.let_go()
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
 
-    def check(self, copies: Copies, work: Work, shared: set[int]) -> None:
+    def check(self, copies: Copies, work: Work, shared: Ids, variables: ContextVariables) -> None:
         """Raise `CannotRerun` unless the rerun that has just returned may commit."""
         again, by_others = copies.differences(), copies.changed_by_others()
         # What turns out to be shared, or is no longer the function's, goes on as if untouched.
         shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
         self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
-        for undo in self._not_done_again(again):
+        not_set = variables.give_back() if self._may_have_a_memo else []
+        for name in [undo.name for undo in self._not_done_again(again)] + not_set:
             raise NotDoneAgain(
-                f"We put back a change to {undo.name} after an abort, and the rerun did not make "
+                f"We put back a change to {name} after an abort, and the rerun did not make "
                 "it again, so it may have been needed, or have been another thread's"
             )
         own = {key: each for key, each in again.items() if key not in shared | by_others.keys()}
@@ -66,16 +71,15 @@ class Checks:
             if are_of_numbers(by_others.values()) and not earlier.verdict.had_company:
                 _check_work(earlier, work, own)
 
-    def give_back(self, copies: Copies) -> None:
+    def give_back(self, notes: Notes | None) -> None:
         """Give back what we undid and the latest attempt has not done again. Safe to repeat."""
-        if self._undone:
-            self._give_back(self._not_done_again(copies.differences()))
+        if self._undone and notes is not None:
+            self._give_back(self._not_done_again(notes.copies.differences()))
             self._undone = []
 
     def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
-        may_have_a_memo = not all([are_of_numbers(each.verdict.stayed) for each in self.earlier])
-        due = [u if may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
+        due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
         failed = {id(u.value) for u in due if u.parts and not _is_done_again(u, again)}
         return [undo for undo in due if undo.parts and id(undo.value) in failed]
 
@@ -86,7 +90,7 @@ class Checks:
             _redo(undo)
 
 
-def _is_shared(undo: Difference, shared: set[int], by_others: dict[int, Difference]) -> bool:
+def _is_shared(undo: Difference, shared: Ids, by_others: dict[int, Difference]) -> bool:
     theirs = by_others.get(id(undo.value))
     return id(undo.value) in shared or bool(theirs and (undo.guessed or undo.parts & theirs.parts))
 

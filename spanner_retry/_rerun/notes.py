@@ -20,7 +20,7 @@ from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies
 from .frameworks import note_for
 from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of
-from .survey import Change, Survey
+from .survey import GUESSED, Change, Survey
 
 
 class Treatment(enum.Enum):
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
     def covers(self, part: object) -> bool:
         """Tell whether this accounts for a change to a part. A guess accounts for none."""
         is_its_part = self.part is EVERYTHING or part is EVERYTHING or self.part == part
-        return is_its_part and not self.change.is_a_guess
+        return is_its_part and self.change.order < GUESSED
 
     @property
     def names_its_part(self) -> bool:
@@ -63,9 +63,6 @@ class Notes:
     exposed: set[int] = field(default_factory=set)
     exposed_to_the_user: set[int] = field(default_factory=set)  # Shared data too.
     _assigned: set[int] = field(default_factory=set)  # What the function assigns attributes of.
-
-    def at(self, paths: list[Path]) -> list[Any]:
-        return [value for path in paths for value in self.objects.at(path)]
 
     def note_everything(self) -> None:
         """Copy what the function may change, and then the rest of its data."""
@@ -117,7 +114,7 @@ class Notes:
             if type(step) is Item:  # A `defaultdict` adds what is asked for.
                 parent = path.first(length)
                 adding = [v for v in objects.at(parent) if issubclass(type(v), defaultdict)]
-                self._add_rules(Change(parent, step, How.CALLS), adding, objects)
+                self._add_rules(Change(parent, step, How.CALLS, change.order), adding, objects)
 
     def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
         """Copy the objects on which one change may be made, and add a rule for each class."""
@@ -134,7 +131,7 @@ class Notes:
             if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
                 continue
             treatment = self._treatment_of(change, kind, objects)
-            if change.is_a_guess and treatment is Treatment.PUT_BACK:
+            if change.order >= GUESSED and treatment is Treatment.PUT_BACK:
                 self.exposed.update(map(id, alike))
                 self.exposed_to_the_user.update(map(id, alike))
             elif is_an_attribute and treatment is Treatment.PUT_BACK:

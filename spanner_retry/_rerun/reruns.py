@@ -25,7 +25,7 @@ from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes
 from .spent import check_nothing_is_spent
-from .survey import Survey, survey_code, survey_without_code
+from .survey import GUESSED, Survey, survey_code, survey_without_code
 from .variables import ContextVariables
 from .verdict import CannotRerun, Verdict
 from .work import Work
@@ -96,11 +96,10 @@ class Reruns(Participant):
         is_to_commit = self._work.has_returned and attempt.error is None and attempt.may_commit
         if self._checks.earlier and is_to_commit and not self._has_given_up:
             with ignoring(CannotRerun, then=partial(self._refuse, context, None)):
-                self._checks.check(notes.copies, self._work, self._holdings.shared)
+                self._checks.check(notes.copies, self._work, self._holdings.shared, self._variables)
 
     async def attempts_ended(self, attempt: Attempt) -> None:
-        if self._notes is not None:
-            self._checks.give_back(self._notes.copies)
+        self._checks.give_back(self._notes)
 
     async def call_ended(self) -> None:
         self._holdings.let_go()
@@ -133,8 +132,10 @@ class Reruns(Participant):
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
-        self._variables.add(notes.at([each.path for each in survey.touches if "set" in each.names]))
-        given = [v for v in notes.at(survey.cells + survey.given) if type(v) not in SCALARS]
+        sets = [each for each in survey.touches if "set" in each.names and each.order < GUESSED]
+        self._variables.add([value for each in sets for value in objects.at(each.path)])
+        paths = survey.cells + survey.given
+        given = [v for path in paths for v in objects.at(path) if type(v) not in SCALARS]
         if given or survey.changes or any(survey.exposed.values()):
             self._holdings.hold(given, to_change=False)
             notes.note_everything()
@@ -210,8 +211,7 @@ class Reruns(Participant):
         problem, fix = refusal.args
         context.telemetry.warn(_GOING_ON, problem=problem, fix=fix)
         self._has_given_up = True
-        if self._notes is not None:
-            self._checks.give_back(self._notes.copies)
+        self._checks.give_back(self._notes)
         if isinstance(refusal, NotDoneAgain):  # Its work may be wrong by our doing.
             context.attempt.retry_because("given_back", "callback", AttemptAborted(problem))
 

@@ -21,12 +21,13 @@ _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_r
 _CHANGES |= _ASSIGNS | _TAKES
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 # These have a thread or the loop run the function's own code, and make no `Child` of that.
-_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
+_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
 _BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2
 _NEAREST_CALLS = 50
 
 Order = tuple[int, ...]  # The numbers of the calls that lead to a step. It sorts as they would run.
+GUESSED: Order = (10**9,)  # Starts the order of each step that is a guess, which thus comes last.
 
 
 class Change(NamedTuple):
@@ -36,7 +37,6 @@ class Change(NamedTuple):
     part: Step
     how: How
     order: Order = ()
-    is_a_guess: bool = False  # Whether it is in a method that `getattr` may or may not find.
     takes: bool = False  # Whether it may take items out.
     clears: bool = False  # Whether it is sure to take them all out.
     is_read_first: bool = False  # Whether the code looks at that part before it changes it.
@@ -81,7 +81,7 @@ def way_of(path: Path, step: Step | None = None) -> object:
 
 def survey_code(walk: Walk) -> Survey:
     """Survey a function, or assume the worst if its code is unreadable or too long."""
-    walk.is_thorough = True
+    walk.follows_constructors = True
     with ignoring(Exception):
         return _Surveyor(walk).read()
     # Only the nearest calls are looked up again, to tell when another reading may fare better.
@@ -101,29 +101,37 @@ class _Surveyor:
     """Fills in a `Survey`, one function after another."""
 
     def __init__(self, walk: Walk) -> None:
-        self.survey = Survey()
+        self.survey, self._walk = Survey(), walk
         self._scopes: list[Scope] = []
         self._called_at: dict[Scope, Order] = {}
         self._order: Order = ()  # Of the step that is being read.
         self._read_first: set[object] = set()
-        self._guesses = False  # True once all that the code surely calls has been read.
         self._add(walk.outermost())
         own = [p for scope in self._scopes for paths in scope.parameters.values() for p in paths]
         self.survey.given += [path.first(0) for path in _from_outside(walk.arguments.paths() + own)]
 
     def read(self) -> Survey:
-        """Read all that the function surely calls, and then the methods that `getattr` may find."""
+        """Read all that the function surely calls, and then guess at the rest."""
         for scope in self._scopes:  # It grows meanwhile.
             self._read(scope)
         if not self._scopes:  # The callback itself is a library's.
             self.hand_on(self.survey.given, frozenset(), is_unknown=False)
-        sure, self._guesses = len(self._scopes), True
-        with ignoring(Exception):  # Guesses get what is left of the budget, and fail nothing else.
-            for index, scope in enumerate(self._scopes):
-                if index >= sure:
-                    self._read(scope)
-                self._add(scope.chosen_by_name())
-        return self.finish()
+        return self._guess() if self._walk.could_guess else self.finish()
+
+    def _guess(self) -> Survey:
+        """Finish, and read it all again through `getattr` and local imports as the budget allows.
+
+        What that adds can refuse a rerun. It has nothing undone, and excuses nothing.
+        """
+        sure, self.survey.changes, self._walk.guesses = self.finish().changes, [], True
+        self._called_at = {scope: GUESSED + order for scope, order in self._called_at.items()}
+        with ignoring(Exception):
+            for scope in self._scopes:
+                self._read(scope)
+        known = {(c.path, c.part, c.takes) for c in sure}
+        new = [c for c in self.finish().changes if (c.path, c.part, c.takes) not in known]
+        self.survey.changes = sure + new
+        return self.survey
 
     def finish(self) -> Survey:
         """Work out what can be told only once every function has been read."""
@@ -200,12 +208,12 @@ class _Surveyor:
 
     def _change(self, path: Path, part: Step, how: How, **flags: bool) -> None:
         if not path.wraps and path.root.role is not Role.BUILT:
-            self.survey.changes.append(Change(path, part, how, self._order, self._guesses, **flags))
+            self.survey.changes.append(Change(path, part, how, self._order, **flags))
 
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
         names, receivers = call.names, scope.receivers(call)
-        self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
+        self.survey.starts_unseen_work |= bool(names & _UNSEEN_WORK) and self._order < GUESSED
         passed = _from_outside(scope.bound(call.passed))
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
             used = [path._replace(wraps=0) for path in passed if not path.root.is_global]

@@ -12,6 +12,7 @@ class ContextVariables:
 
     def __init__(self) -> None:
         self._before: dict[ContextVar[Any], object] = {}
+        self._undone: dict[ContextVar[Any], object] = {}  # The values that we took away.
         self._context: Context | None = None
 
     def add(self, values: list[Any]) -> None:
@@ -24,6 +25,7 @@ class ContextVariables:
         Python cannot unset a variable, so that takes another context.
         """
         before, self._context = self._before if go_back else {}, None
+        self._undone |= {v: v.get() for v, old in before.items() if v.get(old) is not old}
         unset = {each for each, value in before.items() if value is MISSING}
         for variable in before.keys() - unset:
             variable.set(before[variable])
@@ -32,6 +34,11 @@ class ContextVariables:
             for variable in set(now) - unset:
                 self._context.run(variable.set, now[variable])
         self._before = {each: self.run(each.get, MISSING) for each in self._before}
+
+    def give_back(self) -> list[str]:
+        """Give back each value that we took away and the rerun has not set, and name them."""
+        due = [each for each in self._undone if self.run(each.get, MISSING) is self._before[each]]
+        return [f"the context variable {each.set(self._undone[each]).var.name!r}" for each in due]
 
     def run(self, fn: Callable[..., Any], *arguments: object) -> Any:
         """Call `fn` in the attempt's context, and give the caller whatever is set there."""

@@ -17,6 +17,7 @@ from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
 from .states import DIGEST, EVERYTHING, QUEUE, holds_items
+from .survey import GUESSED
 
 Ids = set[int]
 TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
@@ -113,7 +114,8 @@ class Verdict:
     def _check_is_visible(self, rule: Rule) -> None:
         """Refuse if the code reads and then changes a part that only its object can reach."""
         value = rule.values[0]
-        if holds_items(type(value)) or rule.change.only_overwrites:
+        is_idle = rule.change.order >= GUESSED and id(value) not in self._differences
+        if holds_items(type(value)) or rule.change.only_overwrites or is_idle:
             return
         fields = [*self._notes.copies.before.get(id(value), ())]
         fields += self._differences[id(value)].after if id(value) in self._differences else ()

@@ -7,10 +7,9 @@ docs/reference/tables.md describes them.
 import dataclasses
 import enum
 import json
-import typing
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, get_type_hints
 
 from .._core.runtime.interruptions import raise_if_interruption
 from .annotations import AnnotationMismatch, Expected
@@ -77,7 +76,7 @@ def _set_derived_fields(owner: Any, path: str, derived: dict[str, object]) -> No
     """Move a dataclass's `init=False` fields out of `derived` and onto the instance."""
     for field in _dataclass_fields(owner):
         if not field.init and f"{path}.{field.name}" in derived:
-            adapter = _adapter_for(typing.get_type_hints(type(owner))[field.name])
+            adapter = _adapter_for(get_type_hints(type(owner))[field.name])
             value = _validate(adapter, derived.pop(f"{path}.{field.name}"))
             object.__setattr__(owner, field.name, value)
 

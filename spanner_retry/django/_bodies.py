@@ -14,10 +14,9 @@ from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from .._core.runtime.interruptions import ignoring
 from .._stored.encoding import Unfit
 from ..idempotency import _http_requests as http_requests
-from ..idempotency._http_requests import Description
 
 
-def content_of(request: Any, outer: Any) -> Description:
+def content_of(request: Any, outer: Any) -> http_requests.Description:
     """Describe a request's body. `outer` is DRF's wrapper of `request`, or else `request`."""
     if request._read_started and "_body" not in vars(request):
         return http_requests.unchanged(_of_what_was_parsed(request, outer))
@@ -28,7 +27,7 @@ def content_of(request: Any, outer: Any) -> Description:
             form = _of_multipart(request, body, request.encoding)
             is_garbled = "\N{REPLACEMENT CHARACTER}" in str(form)  # The encoding was wrong.
             exact = _of_multipart(request, body, "latin-1") if is_garbled else form
-            return Description(exact, lambda: form)
+            return http_requests.Description(exact, lambda: form)
     return http_requests.of_body(content_type, body)
 
 

@@ -27,7 +27,6 @@ from .._core.runtime.wrappers import around
 from ..errors import TransactionUsageError
 from ..idempotency import _http as http
 from ..idempotency import _http_requests as http_requests
-from ..idempotency._http_requests import Description
 from ..idempotency._keys import Claim
 from ._atomic import Atomic, current_handler, with_our_atomic
 from ._bodies import content_of
@@ -160,7 +159,7 @@ class _Exchange(http.Exchange):
         self._rendered: Any = None
         self._handled: list[Any] = []  # Empty, or else what DRF made of the view's error.
 
-    async def describe(self) -> Description:
+    async def describe(self) -> http_requests.Description:
         request, query = self._request, self._request.META.get("QUERY_STRING", "")
         content = content_of(self._djangos_request, request)
         return http_requests.describe(request.method, request.path, query, content)

@@ -17,7 +17,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from .._core.client import own_rows
-from .._core.client.own_rows import COMMIT_TIMESTAMP
 from . import _rows as rows
 from ._rows import IN_ORDER, LINES, PLACES, Entry
 from ._store import PAGE, Edit, Store
@@ -56,7 +55,7 @@ def new_place(id_: str, key_hash: str, transaction: str, number: int) -> rows.Ro
         "id": id_,
         "format_version": PLACES.latest_format,
         "key_hash": key_hash,
-        "queued_at": COMMIT_TIMESTAMP,
+        "queued_at": own_rows.COMMIT_TIMESTAMP,
         "ordinal": f"{transaction}{number:08x}",
     }
 
@@ -77,7 +76,7 @@ class _Line:
         return place.order <= (self.last_queued_at, self.last_ordinal)
 
     def row(self) -> rows.Row:
-        emptied_at = None if self.head_id else COMMIT_TIMESTAMP
+        emptied_at = None if self.head_id else own_rows.COMMIT_TIMESTAMP
         return vars(self) | {"emptied_at": emptied_at}
 
 

@@ -19,7 +19,6 @@ from . import _ordering as ordering
 from . import _rows as rows
 from ._holder import wake_relays_of
 from ._messages import Durable, Message, encode_call
-from ._rows import OUTBOX, PLACES
 from ._telemetry import count_stored
 
 T = TypeVar("T")
@@ -146,7 +145,7 @@ class _NewRows(AttemptParticipant):
         ]
         return [
             Insert(table.name, list(new[0]), [[*row.values()] for row in new])
-            for table, new in ((OUTBOX, self.rows), (PLACES, places))
+            for table, new in ((rows.OUTBOX, self.rows), (rows.PLACES, places))
             if new
         ]
 

@@ -14,7 +14,6 @@ from .._core.client import own_rows
 from .._core.client.own_rows import Key, KeyRange, Outside
 from .._core.client.sessions import on_its_own_session
 from .._core.deadlines import sender_for
-from .._core.options import Callback
 from .._core.overrides import OVERRIDES
 from .._core.runtime.drivers import Driver
 from .._core.telemetry.report import SilentTelemetry
@@ -94,7 +93,7 @@ class Store:
         def callback(txn: Any) -> Any:
             return self.driver.run_or_return_awaitable(work(Edit(txn, self.driver)))
 
-        bound = Callback(callback, (), {})
+        bound = options.Callback(callback, (), {})
         call = Call(self.driver, self.database, bound, self._options(), (), SilentTelemetry)
         await call.run()
         if call.outcome.error is not None:

@@ -1,6 +1,7 @@
 """Helpers that a function finds by `getattr` or imports for itself. Each call is aborted twice."""
 
-import contextvars
+import asyncio
+import collections
 import importlib
 import io
 import queue
@@ -9,12 +10,15 @@ import threading
 import types
 
 import pytest
+from google.protobuf.duration_pb2 import Duration
+
+from spanner_retry import run_with_retry_async
+from spanner_retry.testing import FakeDatabase
 
 from . import test_found_by_name as this_module
 from .test_own_data import refused, run
 
 SHARED = types.SimpleNamespace()
-TENANT = contextvars.ContextVar("tenant", default=0)
 
 
 @pytest.fixture(autouse=True)
@@ -41,9 +45,8 @@ def on_file(given):
     return SHARED.file.read()
 
 
-def on_tenant(given):
-    TENANT.set(TENANT.get() + 1)
-    return TENANT.get()
+def on_message(given):
+    given.seconds += 5
 
 
 def on_the_last_row(given):
@@ -63,6 +66,9 @@ class Handler:
     def with_a_prefix(self, given, kind="{deed}"):
         return getattr(self, f"on_{{kind}}")(given)
 
+    def chosen(self):
+        return getattr(self, self.name)
+
 HANDLER = Handler()
 
 def fn(txn, given):
@@ -78,6 +84,8 @@ BY_GETATTR = {
     "a constant": "return getattr(HANDLER, 'DEED')(given)",
     "a default": "hook = getattr(HANDLER, HANDLER.name, None); return hook and hook(given)",
     "a new object": "return getattr(Handler(), HANDLER.name)(given)",
+    "a helper's result": "return HANDLER.chosen()(given)",
+    "map": "return list(map(getattr(HANDLER, HANDLER.name), [given]))",
     "a module": "return getattr(helpers, 'DEED')(given)",
 }
 BY_AN_IMPORT = {
@@ -97,18 +105,13 @@ def test_using_up_a_global_refuses_the_rerun(way, deed):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_context_variable_gets_its_value_back(way):
-    assert contextvars.Context().run(run, compiled(WAYS[way], "tenant"), None) == 1
+def test_a_sum_in_a_protobuf_message_refuses_the_rerun(way):
+    refused("given", compiled(WAYS[way], "message"), Duration())
 
 
-@pytest.mark.parametrize("way", BY_GETATTR)
-def test_a_change_by_getattr_far_into_a_large_argument_refuses_the_rerun(way):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_change_far_into_a_large_argument_refuses_the_rerun(way):
     refused("given", compiled(WAYS[way], "the_last_row"), [{"n": 0} for _ in range(5000)])
-
-
-@pytest.mark.parametrize("way", BY_AN_IMPORT)
-def test_a_change_by_an_import_far_into_a_large_argument_is_put_back(way):
-    assert run(compiled(WAYS[way], "the_last_row"), [{"n": 0} for _ in range(5000)]) == 1
 
 
 class Worker:
@@ -145,7 +148,8 @@ def test_a_method_that_getattr_cannot_have_found_is_not_held_against_the_functio
     assert run(fn, {"verb": "do", "kind": "add", "amount": 1}) == 2
 
 
-def test_another_threads_change_is_not_undone_for_a_method_that_was_not_called():
+@pytest.mark.parametrize("key", ["state", "errors"])
+def test_another_threads_change_is_not_undone_for_a_method_that_was_not_called(key):
     class Machine:
         def run(self, txn, job):
             asked.set(), done.wait()
@@ -156,17 +160,91 @@ def test_another_threads_change_is_not_undone_for_a_method_that_was_not_called()
 
         def on_cancel(self, job):
             job["state"] = "cancelled"
+            job["errors"].append("cancelled")
 
     def cancel():
         asked.wait()
-        job["state"] = "cancelled"
+        job[key] = "cancelled"
         done.set()
 
-    job = {"kind": "look", "amount": 1, "state": "open"}
+    job = collections.defaultdict(list, kind="look", amount=1, state="open")
     asked, done = threading.Event(), threading.Event()
     threading.Thread(target=cancel).start()
     refused("job", Machine().run, job)
-    assert job["state"] == "cancelled"
+    assert job[key] == "cancelled"
+
+
+def test_a_method_that_was_not_called_hides_no_other_tasks_change_during_a_wait():
+    class Handler:
+        async def handle(self, txn, kind, stats):
+            if kind == "bad":
+                stats["errors"] += 1
+            asked.set()
+            await done.wait()
+            return await getattr(self, "on_" + kind)()
+
+        async def on_text(self):
+            return 1
+
+        async def on_pdf(self):
+            asyncio.get_running_loop().call_soon(print)
+
+    async def count_an_error():
+        await asked.wait()
+        stats["errors"] += 1
+        done.set()
+
+    async def both():
+        call = run_with_retry_async(FakeDatabase(aborts=2), Handler().handle, "text", stats)
+        await asyncio.gather(call, count_an_error())
+
+    stats, asked, done = {"errors": 0}, asyncio.Event(), asyncio.Event()
+    asyncio.run(both())
+    assert stats == {"errors": 1}
+
+
+def test_a_method_that_was_not_called_does_not_keep_a_message_from_being_read_or_overwritten():
+    class Handler:
+        def handle(self, txn, kind, message):
+            return getattr(self, "on_" + kind)(message)
+
+        def overwrite(self, txn, kind, message):
+            message.nanos = 7
+            return getattr(self, "on_" + kind)(message)
+
+        def on_look(self, message):
+            return message.seconds + message.nanos
+
+    class Extender(Handler):
+        def on_extend(self, message):
+            message.seconds += 5
+
+    assert run(Extender().handle, "look", Duration(seconds=3)) == 3
+    assert run(Handler().overwrite, "look", Duration(seconds=3)) == 10
+
+
+class Files:
+    def seeks_first(self, txn, kind):
+        SHARED.file.seek(0)
+        return getattr(self, "on_" + kind)()
+
+    def reads_last(self, txn, kind):
+        getattr(self, "do_" + kind)()
+        return SHARED.file.read()
+
+    def on_read(self):
+        return SHARED.file.read()
+
+    def do_nothing(self):
+        pass
+
+    def do_rewind(self):
+        SHARED.file.seek(0)
+
+
+def test_only_a_seek_that_is_sure_excuses_a_read_that_is_sure():
+    refused("SHARED", Files().reads_last, "nothing")
+    assert run(Files().seeks_first, "read") == "a"
 
 
 def test_a_method_that_getattr_finds_may_fill_a_private_memo():
@@ -219,16 +297,38 @@ def package(tmp_path, monkeypatch):
         del sys.modules[module]
 
 
-def test_a_helper_is_read_once_its_module_is_loaded(package):
-    fn = package("lazy_app", "given['amount'] -= 3")
-    refused("given", fn, {"amount": 100})
-    run(fn, payment := {"amount": 100})
+def test_a_change_by_a_module_that_the_attempt_is_the_first_to_import_refuses_the_rerun(package):
+    refused("given", package("lazy_app", "given['amount'] -= 3"), {"amount": 100})
+
+
+def test_an_import_that_fails_leaves_the_rest_of_the_reading_as_it_is():
+    source = """
+def fn(txn, payment):
+    try:
+        from .speedups import extra
+    except ImportError:
+        extra = []
+    extra.append(1)
+    payment["amount"] -= 3
+"""
+    exec(source, module := {"__name__": "script", "__package__": ""})
+    run(module["fn"], payment := {"amount": 100})
     assert payment == {"amount": 97}
+
+
+def test_a_change_by_a_library_that_the_function_imports_refuses_the_rerun():
+    def fn(txn, rows):
+        from operator import iadd
+
+        iadd(rows, [1])
+
+    refused("rows", fn, [])
 
 
 def test_the_same_relative_import_in_two_packages_finds_the_helper_of_each(package):
     looks = package("one_app", "return given['amount']")
-    debits = package("other_app", "given['amount'] -= 3; return given['amount']")
+    takes = package("other_app", "return TODO.pop()\nTODO = [1, 2, 3]")
     importlib.import_module("one_app.helper")
     importlib.import_module("other_app.helper")
-    assert [run(fn, {"amount": 100}) for fn in (looks, debits, looks)] == [100, 97, 100]
+    assert run(looks, {"amount": 100}) == 100
+    refused("TODO", takes, {"amount": 100})

@@ -115,8 +115,6 @@ WAYS = {
     "partial": lambda txn, payment: functools.partial(take_fee, payment)(),
     "an executor": in_a_pool,
     "groupby": in_groups,
-    "from import": imports_a_name,
-    "import": imports_a_module,
 }
 
 
@@ -137,6 +135,8 @@ def keeps_it_under_another_name(txn, payment):
 UNREAD_WAYS = {
     "getattr with a prefix": Handler().by_kind,
     "getattr": Handler().by_name,
+    "from import": imports_a_name,
+    "import": imports_a_module,
     "a new object that renames it": keeps_it_under_another_name,
 }
 

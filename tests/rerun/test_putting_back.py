@@ -20,6 +20,7 @@ from spanner_retry import (
     RetryPolicy,
     TransactionUsageError,
     after_rollback,
+    current_attempt,
     run_with_retry,
     run_with_retry_async,
 )
@@ -549,3 +550,43 @@ class TestContextVariables:
             return REGION.get()
 
         assert contextvars.copy_context().run(call) == "home/inner"
+
+    class Entering:
+        is_ready = False
+
+        def run(self, txn):
+            if not self.is_ready:
+                REGION.set("abroad")
+                self.is_ready = True
+            return REGION.get()
+
+    @pytest.mark.parametrize("is_set", [False, True])
+    def test_a_rerun_that_a_flag_keeps_from_setting_it_again_is_refused(self, is_set):
+        context = contextvars.Context()
+        if is_set:
+            context.run(REGION.set, "eu")
+        with pytest.raises(TransactionUsageError, match=r"put back .* context variable 'region'"):
+            context.run(run, self.Entering().run)
+        assert context[REGION] == "abroad"
+
+    def test_under_warn_such_a_call_ends_as_on_the_plain_client(self):
+        context, policy = contextvars.Context(), RetryPolicy(side_effects="warn")
+        context.run(REGION.set, "eu")
+        fn = self.Entering().run
+        assert context.run(run_with_retry, FakeDatabase(aborts=1), fn, policy=policy) == "abroad"
+
+    def test_a_flag_does_not_refuse_a_rerun_that_sets_it_again(self, unit):
+        class Switch:
+            async def run(self, txn):
+                self.has_run = True
+                return REGION.set("abroad") and REGION.get()
+
+        assert self.run(unit, Switch().run) == "abroad"
+
+    def test_with_no_flag_a_rerun_need_not_set_it_again(self):
+        def switch(txn):
+            if current_attempt().number == 1:
+                REGION.set("abroad")
+            return REGION.get()
+
+        assert contextvars.Context().run(run, switch) == "home"

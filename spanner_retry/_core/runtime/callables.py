@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
+from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -105,6 +106,13 @@ def innermost(fn: Any) -> Any:
 def package_of(fn: object) -> str:
     """Return the top-level package in which a function is defined."""
     return str(getattr(fn, "__module__", None)).partition(".")[0]
+
+
+def imported_by(function: FunctionType, name: str) -> object:
+    """Return the module that a function would import by a name, or `None` if it is not loaded."""
+    with ignoring(ImportError):
+        return sys.modules.get(resolve_name(name, function.__globals__.get("__package__")))
+    return None
 
 
 def is_library_file(name: str) -> bool:

@@ -130,6 +130,18 @@ def fields_of(value: object) -> dict[str, Any]:
     return fields
 
 
+def class_of(value: object) -> Any:
+    """Return the class of an instance. A class stands for itself."""
+    return value if issubclass(type(value), type) else type(value)
+
+
+def method_names(owners: list[Any], starts: tuple[str, ...]) -> list[str]:
+    """List the names of the owners' methods that have one of the starts, or else all of them."""
+    members = [(v, n) for v in owners for n in (*type.__dir__(class_of(v)), *namespace_of(v))]
+    names = sorted({n for v, n in members if n[:2] != "__" and callable(attribute_of(v, n))})
+    return [name for name in names if name.startswith(starts)] or names
+
+
 def attribute_of(value: object, name: str, after: object = None) -> Any:
     """Get an attribute, or return `MISSING` if that would run a property or other code.
 
@@ -138,8 +150,7 @@ def attribute_of(value: object, name: str, after: object = None) -> Any:
     namespace = namespace_of(value)
     if name in namespace and after is None:
         return namespace[name]
-    is_a_class = issubclass(type(value), type)
-    kind: Any = value if is_a_class else type(value)
+    kind = class_of(value)
     found = member_of(kind, name, after)
     if found is MISSING:
         return [*[each[name] for each in inner_namespaces(value) if name in each], MISSING][0]
@@ -147,7 +158,7 @@ def attribute_of(value: object, name: str, after: object = None) -> Any:
         return found.__func__
     if type(found) is classmethod:
         return MethodType(found.__func__, kind)
-    if is_a_class:
+    if kind is value:
         return found
     if type(found) in (MemberDescriptorType, _FIELD_OF_A_NAMED_TUPLE):
         with ignoring(AttributeError):

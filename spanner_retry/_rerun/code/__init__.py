@@ -11,5 +11,7 @@ What is read holds none of the user's objects, so it is cached. It depends on th
 function each call site leads to. `binding` looks those up again for each call, and a cached result
 is used only if they all come out as before.
 
+`getattr` and local imports are followed only on request, since what they lead to is a guess.
+
 The answer ignores the order of statements and their conditions. It says what the function may do.
 """

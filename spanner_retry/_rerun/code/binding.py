@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
-from ..._core.runtime.objects import MISSING, attribute_of, namespace_of
+from ..._core.runtime.objects import MISSING, attribute_of
 from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow, item_under
 from .scanning import uses_of
 
@@ -192,7 +192,7 @@ class Objects:
             return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(v, lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
         if name.endswith("*"):
-            names = _method_names(owners, starts=tuple(name[:-1].split("|")))
+            names = objects.method_names(owners, starts=tuple(name[:-1].split("|")))
             return [pair for each in names for pair in self._callees(lookup._replace(method=each))]
         if lookup.path.root.role is Role.BUILT and not lookup.path.steps:
             return [(kind, _method_of(kind, name or "__call__", after)) for kind in owners]
@@ -209,17 +209,6 @@ class Objects:
         return self._reached[source]
 
 
-def _method_names(owners: list[Any], starts: tuple[str, ...]) -> list[str]:
-    """List the names of the owners' methods that have one of the starts, or else all of them."""
-    members = [(v, n) for v in owners for n in (*type.__dir__(_class_of(v)), *namespace_of(v))]
-    names = sorted({n for v, n in members if n[:2] != "__" and callable(attribute_of(v, n))})
-    return [name for name in names if name.startswith(starts)] or names
-
-
-def _class_of(owner: Any) -> Any:
-    return owner if issubclass(type(owner), type) else type(owner)  # See `Role.BUILT`.
-
-
 def _method_of(kind: type, name: str, after: object) -> object:
     """Return the method that an instance of a class would have, with the class as its `self`."""
     member = objects.member_of(kind, name, after)
@@ -228,7 +217,7 @@ def _method_of(kind: type, name: str, after: object) -> object:
 
 def _accessor(owner: Any, lookup: Lookup) -> Any:
     """Return the getter or the setter of a class's property, or `None`."""
-    member = objects.member_of(_class_of(owner), lookup.method)
+    member = objects.member_of(objects.class_of(owner), lookup.method)  # See `Role.BUILT`.
     if issubclass(type(member), functools.cached_property) and lookup.accessor == "fget":
         return member.func
     return getattr(member, lookup.accessor) if issubclass(type(member), property) else None
@@ -236,8 +225,7 @@ def _accessor(owner: Any, lookup: Lookup) -> Any:
 
 def _one_of_each_class(values: list[Any]) -> list[Any]:
     """Pick an object of each class, and each function that differs."""
-    samples = {id(v.__code__ if type(v) is FunctionType else type(v)): v for v in values}
-    return list(samples.values())
+    return [*{id(v.__code__ if type(v) is FunctionType else type(v)): v for v in values}.values()]
 
 
 def _through_properties(owners: list[Any], name: str) -> list[Any]:

@@ -103,7 +103,7 @@ class CallSite:
     names: frozenset[str] = frozenset()  # Of the method, or of the variable that is called.
     is_on_super: bool = False  # Then `target` is `self`, and the method is that of a base class.
     is_conditional: bool = False
-    sought: str = ""  # For `getattr`, the attribute, as the `method` of a `Lookup` would name it.
+    sought: Value = _NOTHING  # What `getattr` may find. Its name may be a pattern: see `Lookup`.
 
     @functools.cached_property
     def passed(self) -> Value:
@@ -193,7 +193,7 @@ class _Flow(Spender):
         for found in [self.found[code] for code in self.found if code not in hooks]:
             for number, call in found.calls.items():
                 call.target, call.spread = self._given(call.target), self._given(call.spread)
-                call.args = list(map(self._given, call.args))
+                call.args, call.sought = list(map(self._given, call.args)), self._given(call.sought)
                 call.keywords = {name: self._given(each) for name, each in call.keywords.items()}
                 uses.calls[number] = replace(call)  # A copy, without the cached `passed`.
             for store in found.stores:
@@ -497,26 +497,26 @@ class _Scanner:
 
     def _known_result(self, call: CallSite) -> Value:
         """Return what a call would, if its name is a built-in function's or method's."""
-        passed = call.passed
         name = getattr(_item(call.args[1]), "key", None) if len(call.args) > 1 else None
         if call.names == {"getattr"} and type(name) is str:
             self._found.loads |= _then(call.args[0], Attribute(name))
             call.names |= {"hasattr"}  # Like that, it looks at no other attribute.
         if call.names >= {"getattr"} and call.args:  # A constant such as "on_" may start the name.
             starts = [c for c in self._code.co_consts if type(c) is str and c.endswith("_")]
-            call.sought = name if type(name) is str else "|".join(starts) + "*"
+            pattern = name if type(name) is str else "|".join(starts) + "*"
+            call.sought = _then(call.args[0], Attribute(pattern))
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])
         if call.method in _ADDS_AN_ITEM | _ADDS_ITEMS:
-            items = _then(passed, ANY) if call.method in _ADDS_ITEMS else passed
+            items = _then(call.passed, ANY) if call.method in _ADDS_ITEMS else call.passed
             self._put_into(call.target, items)
         if call.method in _METHODS:
             is_keyed = _METHODS[call.method] == 0 and call.args
             items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
             return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
         for name in call.names & _FUNCTIONS.keys():
-            self._found.loops |= passed if _FUNCTIONS[name] else _NOTHING
-            return _wrapped(_then(passed, EACH), _FUNCTIONS[name])
+            self._found.loops |= call.passed if _FUNCTIONS[name] else _NOTHING
+            return _wrapped(_then(call.passed, EACH), _FUNCTIONS[name])
         return _NOTHING
 
     def _inner_function(self, value: CodeType) -> Value:

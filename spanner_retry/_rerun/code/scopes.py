@@ -2,15 +2,13 @@
 
 import builtins
 import gc
-import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from importlib.util import resolve_name
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
-from ..._core.runtime.callables import defaults_of, has_room_for, parameters_of
+from ..._core.runtime.callables import defaults_of, has_room_for, imported_by, parameters_of
 from ..._core.runtime.objects import DROPPED_PARAMETER, is_data, parameters_announced_by
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
@@ -71,9 +69,10 @@ class Walk(Spender):
         # Without this, helpers that call each other would be entered once for each way to them.
         self.entered: dict[object, Scope] = {}
         self.origins: dict[object, Origin] = {}  # Of globals, and of objects yet to be built.
-        # Whether to follow constructors and local imports. That finds more, but too loosely to
-        # refuse a first attempt on.
-        self.is_thorough = False
+        # Following constructors finds more, but too loosely to refuse a first attempt on.
+        self.follows_constructors = False
+        self.guesses = False  # Whether to follow `getattr` and local imports.
+        self.could_guess = False  # True once the code turns out to have one of those.
         self._scanned: set[int] = set()
         self.arguments = _bound_in(objects, None, Role.GIVEN)
         txn = _given("txn", None, lambda _: {}, None, Role.NOTHING)
@@ -114,7 +113,7 @@ class Scope:
         # The functions through which the outermost one gets here, and then this one.
         self.line: list[object] = [*(self.caller.line if self.caller else ()), self.function]
         self._variables: dict[Any, list[Path]] = dict(self.parameters)
-        self._callees: dict[int, list[Scope]] = {}
+        self._callees: dict[tuple[int, bool], list[Scope]] = {}
 
     @cached_property
     def uses(self) -> Uses:
@@ -146,11 +145,11 @@ class Scope:
         return Item(variable=keys[0]) if is_one_value else ANY
 
     def returned(self) -> list[Path]:
-        """List what the function may return. That is kept under a name that no variable has."""
-        if "return" not in self._variables:
-            self._variables["return"] = []  # Set first: it may return its own result.
-            self._variables["return"] = self.bound(self.uses.returns)
-        return self._variables["return"]
+        """List what the function may return. That is kept under a key that no variable has."""
+        if (key := ("return", self.walk.guesses)) not in self._variables:
+            self._variables[key] = []  # Set first: it may return its own result.
+            self._variables[key] = self.bound(self.uses.returns)
+        return self._variables[key]
 
     def receivers(self, call: CallSite) -> list[tuple[Path, str]]:
         """List what a call may be made on, each with the name of the method, or else with none."""
@@ -181,29 +180,23 @@ class Scope:
 
     def callees(self, number: int) -> list["Scope"]:
         """List the user's functions that the numbered call may run."""
-        if number not in self._callees:
-            self._callees[number] = []  # Set first: its arguments may be its own result.
+        if (key := (number, self.walk.guesses)) not in self._callees:
+            self._callees[key] = []  # Set first: its arguments may be its own result.
             if number in self.uses.calls:
-                self._callees[number] = self.callees_of(self.uses.calls[number], number)
-        return self._callees[number]
+                self._callees[key] = self.callees_of(self.uses.calls[number], number)
+        return self._callees[key]
 
     def callees_of(self, call: CallSite, number: int = -1) -> list["Scope"]:
         """List the user's functions that any call may run, even one that a library makes."""
         scopes = []
+        self.walk.could_guess |= bool(call.sought)
+        self._variables[Result(number)] = self.bound(call.sought if self.walk.guesses else ())
         for lookup, found in self.lookups(call).items():
             scopes += self.enter(lookup, self.arguments(call)) if found.users else []
-            for index, kind in enumerate(found.classes if self.walk.is_thorough else ()):
+            for index, kind in enumerate(found.classes if self.walk.follows_constructors else ()):
                 new = Origin("", Source(None, partial(_classes, lookup), index), Role.BUILT)
                 scopes += self._build(new, (number, id(kind)), self.arguments(call))
         return scopes
-
-    def chosen_by_name(self) -> list["Scope"]:
-        """Guess the user's functions that the calls like `getattr(owner, name)(...)` may run."""
-        found = {Path(Result(n)): call for n, call in self.uses.calls.items() if call.sought}
-        plain = [call for call in self.uses.calls.values() if not call.method]
-        pairs = [(call, found[path]) for call in plain for path in call.target & found.keys()]
-        calls = [replace(call, target=by.args[0], method=by.sought) for call, by in pairs]
-        return [scope for call in calls for scope in self.callees_of(call)]
 
     def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the user's functions that a lookup finds, such as a property's getter."""
@@ -219,7 +212,7 @@ class Scope:
         """
         roots = frozenset([p.root for p in arguments.paths() if p.root.role is not Role.BUILT])
         origin = self.walk.origins.setdefault((self.function, call, roots), new)
-        self._variables.setdefault(Result(call[0]), []).append(Path(origin))
+        self._variables[Result(call[0])].append(Path(origin))
         scopes = self.enter(Lookup(Path(origin), "__init__"), arguments)
         kept = [(store.part[0], s.bound(store.value)) for s in scopes for store in s.uses.stores]
         named = [pair for scope in scopes for pair in scope.parameters.items()]
@@ -232,14 +225,14 @@ class Scope:
         if type(root) is Result:
             returned = [path for each in self.callees(root.call) for path in each.returned()]
             return returned + self._variables.get(root, [])
-        if root in self._variables:
-            return self._variables[root]
+        self.walk.could_guess |= IMPORT in root
+        if root in self._variables or (IMPORT in root and not self.walk.guesses):
+            return self._variables.get(root, [])
         shared = self.function.__globals__
-        is_outside = self.walk.is_thorough if IMPORT in root else root not in vars(builtins)
         if root in self.function.__code__.co_freevars:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
             origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
-        elif root in shared or is_outside:
+        elif root in shared or root not in vars(builtins):
             source = Source(self.layer, partial(_globals, root), root)
             new = Origin(root.removeprefix(IMPORT), source, Role.SHARED, is_global=True)
             origin = self.walk.origins.setdefault((id(shared), root), new)
@@ -365,11 +358,10 @@ def _enclosed(function: FunctionType) -> dict[str, Any]:
 
 
 def _globals(root: str, function: FunctionType) -> dict[str, Any]:
-    """Return a function's globals. For an `IMPORT`, return only that module, if it is loaded."""
+    """Return a function's globals. For an `IMPORT`, return only that module."""
     if not root.startswith(IMPORT):
         return function.__globals__
-    name = resolve_name(root.removeprefix(IMPORT), function.__globals__.get("__package__"))
-    return {root: sys.modules[name]} if name in sys.modules else {}
+    return {root: imported_by(function, root.removeprefix(IMPORT))}
 
 
 def _classes(lookup: Lookup, objects: Objects) -> dict[int, type]:

@@ -11,7 +11,6 @@ from ..._core.runtime.drivers import Driver, Job
 from ..._core.runtime.interruptions import ignoring
 from ..._core.telemetry import metrics
 from .. import _rows as rows
-from .._rows import Entry
 from .._store import FAILURES, TICK, Scan, Store, oldest
 from .._telemetry import DEAD_MESSAGES, OLDEST_DUE, RELAY_HEALTH, OutboxTelemetry, instruments
 
@@ -63,7 +62,7 @@ class Poller:
         """Whether the next page will look up to the present."""
         return self._scan is None or self._scan.until > self.cursor + self._window.span
 
-    async def page(self) -> list[Entry]:
+    async def page(self) -> list[rows.Entry]:
         """Read the next rows. Once the poller has caught up, start on the rows written since."""
         if self.starts_a_scan or self._scan is None:
             floor, self.now = await self.store.floor_and_time()
@@ -85,7 +84,7 @@ class Poller:
     def _end(self) -> datetime:
         return self._present + self.advance
 
-    def _may_be_taken_early(self, entry: Entry) -> bool:
+    def _may_be_taken_early(self, entry: rows.Entry) -> bool:
         """Tell whether a drain may run a message early. A leased or newly failed one waits."""
         is_leased = entry.holder is not None and not entry.is_in_line and entry.due > self._present
         return not is_leased and entry.written_at <= self._present
