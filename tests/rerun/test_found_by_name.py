@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextvars
 import importlib
 import io
 import queue
@@ -221,6 +222,21 @@ def test_a_method_that_was_not_called_does_not_keep_a_message_from_being_read_or
 
     assert run(Extender().handle, "look", Duration(seconds=3)) == 3
     assert run(Handler().overwrite, "look", Duration(seconds=3)) == 10
+
+
+def test_a_context_variable_is_left_as_a_method_that_getattr_found_has_set_it():
+    tenant, is_entered = contextvars.ContextVar("tenant"), threading.Event()
+
+    class Handler:
+        def on_enter(self):
+            if not is_entered.is_set():
+                tenant.set("ann"), is_entered.set()
+            return tenant.get(None)
+
+    def fn(txn, kind):
+        return getattr(Handler(), "on_" + kind)()
+
+    assert contextvars.Context().run(run, fn, "enter") == "ann"
 
 
 class Files:
