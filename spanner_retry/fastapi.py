@@ -28,7 +28,6 @@ from ._core.runtime.wrappers import in_place_of
 from .errors import TransactionUsageError
 from .idempotency import _http as http
 from .idempotency import _http_requests as http_requests
-from .idempotency._http_requests import Description
 from .idempotency._keys import Claim
 
 __all__ = ["idempotent"]
@@ -142,7 +141,7 @@ class _Exchange(http.Exchange):
         self._dependencies_headers = self._settings.headers.items()
         self._dependencies_jobs = list(self._jobs.tasks)
 
-    async def describe(self) -> Description:
+    async def describe(self) -> http_requests.Description:
         request = self.request
         query = request.scope["query_string"].decode(errors="surrogateescape")
         content = await _content_of(request)
@@ -238,7 +237,7 @@ async def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return await (bound() if is_coroutine_function(fn) else run_in_threadpool(bound))
 
 
-async def _content_of(request: Request) -> Description:
+async def _content_of(request: Request) -> http_requests.Description:
     """Describe a request's body, and leave it as the endpoint would have found it."""
     content_type = request.headers.get("content-type", "")
     kind = http_requests.media_type(content_type)
@@ -262,7 +261,7 @@ async def _content_of(request: Request) -> Description:
     return describe() if len(body) < _LARGEST_ON_THE_LOOP else await run_in_threadpool(describe)
 
 
-async def _of_form(form: Any) -> Description:
+async def _of_form(form: Any) -> http_requests.Description:
     fields: list[tuple[str, object]] = []
     for name, value in form.multi_items():
         if not isinstance(value, str):

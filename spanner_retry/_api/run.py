@@ -23,10 +23,9 @@ from .._core.runtime.drivers import ASYNCIO, THREADED, Driver, discard
 from .._core.telemetry.report import SilentTelemetry, Telemetry
 from .._rerun import Reruns
 from ..errors import TransactionUsageError
-from . import databases
 from .admission import BudgetDeposit, HealthGate
 from .contention import QueueEntry
-from .databases import Target
+from .databases import Target, resolve
 from .typed import A, HotKey, Later, P, Policy, R, Takes, TakesAny, TakesEach, TakesFirst, Ts, V
 
 if TYPE_CHECKING:
@@ -351,7 +350,7 @@ def prepare(
     check_callback(call.given, driver)
     settings = options.parse(call.kwargs and take_options(call, options.RESERVED))
     claim = None if claim_key is None else claim_key()
-    return new_call(driver, databases.resolve(database, driver), call, settings, claim)
+    return new_call(driver, resolve(database, driver), call, settings, claim)
 
 
 def _prepare_to_read(driver: Driver, database: Any, call: Callback) -> Call:
@@ -362,4 +361,4 @@ def _prepare_to_read(driver: Driver, database: Any, call: Callback) -> Call:
     if misplaced:  # They are refused, unless the function has a parameter of that name.
         misplaced -= callables.keyword_parameters(call.given)
     settings = options.parse_for_a_read(take_options(call, options.READ_OPTIONS | misplaced))
-    return new_call(driver, databases.resolve(database, driver, to_read=True), call, settings, None)
+    return new_call(driver, resolve(database, driver, to_read=True), call, settings, None)

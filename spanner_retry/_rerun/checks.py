@@ -12,10 +12,10 @@ import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
-from .._core.runtime.objects import MISSING
+from .._core.runtime.objects import MISSING, is_a_number, is_same
 from .copies import Copies, Difference, are_of_numbers
 from .notes import Notes
-from .states import is_a_number, is_same, replace_items
+from .states import replace_items
 from .variables import ContextVariables
 from .verdict import TAKE_THEM_BEFORE, CannotRerun, Ids, Verdict
 from .work import Work
@@ -44,7 +44,7 @@ class Checks:
         """Undo what the verdict says, and remember the verdict and the attempt's work."""
         moves = [new for each in verdict.own_that_stayed for _, new in each.moves().values()]
         has_numbers = work.has_returned and any(map(is_a_number, moves))
-        numbers = work.numbers(verdict.given) if has_numbers else None
+        numbers = work.numbers(verdict.notes.copies.before) if has_numbers else None
         self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
         self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         work.let_go()
@@ -155,11 +155,11 @@ def _check_dicts(earlier: _Earlier, work: Work) -> None:
 
 def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> None:
     """Refuse a rerun that got the same answers, and did other work than the earlier attempt."""
-    verdict, stayed = earlier.verdict, earlier.verdict.own_that_stayed
+    given, stayed = earlier.verdict.notes.copies.before, earlier.verdict.own_that_stayed
     if not (stayed and earlier.work.has_returned and work.has_the_answers_of(earlier.work)):
         return
     moved = [each for each in stayed if earlier.numbers and _has_moved_again(each, again)]
-    if work.size() != earlier.size or (moved and work.numbers(verdict.given) != earlier.numbers):
+    if work.size() != earlier.size or (moved and work.numbers(given) != earlier.numbers):
         raise CannotRerun(
             f"An aborted attempt left {(moved or stayed)[0].name} changed, and the rerun did other "
             "work although it got the same answers",

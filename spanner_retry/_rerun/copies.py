@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from .._core.children import Child
 from .._core.client import Listener
-from .._core.runtime.objects import MISSING, by_class, container_base, items_of, size_of
+from .._core.runtime import objects
+from .._core.runtime.objects import MISSING, by_class, container_base, is_same, items_of, size_of
 from .._core.runtime.wrappers import Function
 from .code.paths import SAMPLE, Path
 from .services import is_looked_into
-from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of
+from .states import LENGTH, Keeper, changed_parts, keeper_of
 
 MOST_OBJECTS = 1000  # Of what was given. What the function's code changes has no limit.
 _ITEMS_LIKE_AN_OBJECT = 10
@@ -67,7 +68,7 @@ class Difference(NamedTuple):
 def are_of_numbers(differences: Iterable[Difference]) -> bool:
     """Tell whether each changed part was a number and still is one."""
     moves = [move for each in differences for move in each.moves().values()]
-    return all([is_a_number(old) and is_a_number(new) for old, new in moves])
+    return all([objects.is_a_number(value) for move in moves for value in move])
 
 
 class Copies(Listener):

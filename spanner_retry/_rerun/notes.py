@@ -7,7 +7,7 @@ leads to. Those are copied, and so is a part of whatever else the function was g
 import enum
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies
 from .frameworks import note_for
 from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of
-from .survey import GUESSED, Change, Survey
+from .survey import Change, Survey
 
 
 class Treatment(enum.Enum):
@@ -39,9 +39,7 @@ class Rule(NamedTuple):
     top: int  # The id of the variable's value.
 
     def covers(self, part: object) -> bool:
-        """Tell whether this accounts for a change to a part. A guess accounts for none."""
-        is_its_part = self.part is EVERYTHING or part is EVERYTHING or self.part == part
-        return is_its_part and self.change.order < GUESSED
+        return self.part is EVERYTHING or part is EVERYTHING or self.part == part
 
     @property
     def names_its_part(self) -> bool:
@@ -58,6 +56,7 @@ class Notes:
     copies: Copies
     without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
     rules: list[Rule] = field(default_factory=list)
+    guesses: list[Rule] = field(default_factory=list)  # These put nothing back, and excuse nothing.
     # The ids of its own objects that code which we do not read has got. A change to one refuses the
     # rerun. Of a library, only a change to the public part of a record counts.
     exposed: set[int] = field(default_factory=set)
@@ -70,6 +69,18 @@ class Notes:
         self._note(self.objects, lambda _: True)
         for path in self.survey.cells + self.survey.given:
             self.copies.add_all(path, self.objects.at(path))
+
+    def note_guesses(self, changes: list[Change]) -> None:
+        """Copy what the guessed changes lead to, and take it to be in the hands of unread code."""
+        apart = replace(self, rules=self.guesses, _assigned=set())
+        for change in changes:
+            apart._note_change(change, self.objects)
+        for rule in self.guesses:
+            paths = dict.fromkeys(map(id, rule.values), rule.change.path)
+            self.copies.paths.update({key: paths[key] for key in paths.keys() - self.copies.paths})
+            if rule.treatment is not Treatment.LEAVE:
+                self.exposed.update(paths)
+                self.exposed_to_the_user.update(paths)
 
     def note_items(self, iterator: object, items: list[Any]) -> None:
         """Note an iterator's items, as if the function had been given a list."""
@@ -114,7 +125,7 @@ class Notes:
             if type(step) is Item:  # A `defaultdict` adds what is asked for.
                 parent = path.first(length)
                 adding = [v for v in objects.at(parent) if issubclass(type(v), defaultdict)]
-                self._add_rules(Change(parent, step, How.CALLS, change.order), adding, objects)
+                self._add_rules(Change(parent, step, How.CALLS), adding, objects)
 
     def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
         """Copy the objects on which one change may be made, and add a rule for each class."""
@@ -131,10 +142,7 @@ class Notes:
             if not alike or not (is_visible or (is_a_store and hasattr(kind, "__setitem__"))):
                 continue
             treatment = self._treatment_of(change, kind, objects)
-            if change.order >= GUESSED and treatment is Treatment.PUT_BACK:
-                self.exposed.update(map(id, alike))
-                self.exposed_to_the_user.update(map(id, alike))
-            elif is_an_attribute and treatment is Treatment.PUT_BACK:
+            if is_an_attribute and treatment is Treatment.PUT_BACK:
                 self._assigned.update(map(id, alike))
             if is_an_attribute and peek.container_base(kind):
                 kind, alike = dict, list(map(peek.namespace_of, alike))

@@ -24,8 +24,8 @@ from .copies import Copies
 from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes
-from .spent import check_nothing_is_spent
-from .survey import GUESSED, Survey, survey_code, survey_without_code
+from .spent import check_is_unspent
+from .survey import Survey, survey_code, survey_without_code
 from .variables import ContextVariables
 from .verdict import CannotRerun, Verdict
 from .work import Work
@@ -87,6 +87,7 @@ class Reruns(Participant):
     def callback_ended(self, attempt: Attempt) -> None:
         """Copy the data again, and check a rerun that is about to commit."""
         context, notes = self._context, self._notes
+        self._variables.end_an_attempt()
         if context is None or context.attempt is not attempt or notes is None:
             return
         notes.copies.callback_ended()
@@ -117,8 +118,7 @@ class Reruns(Participant):
                     self._belongings.note_what_was_given()
                 objects = Objects(call.given, call.package, call.args, call.kwargs, call.before)
                 survey = Survey() if reader is None else read(reader, objects)
-                notes = Notes(survey, objects, copies, self._belongings.not_held)
-                self._notes = self._take_notes(notes, is_first)
+                self._notes = self._notes_of(survey, objects, copies, is_first)
                 break
         if copies.before:
             context.transaction.add_listener(copies)
@@ -127,12 +127,12 @@ class Reruns(Participant):
         self._recordings.replay()
         return copies
 
-    def _take_notes(self, notes: Notes, is_first: bool) -> Notes:
-        survey, objects = notes.survey, notes.objects
+    def _notes_of(self, survey: Survey, objects: Objects, copies: Copies, is_first: bool) -> Notes:
+        notes = Notes(survey, objects, copies, self._belongings.not_held)
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
-        sets = [each for each in survey.touches if "set" in each.names and each.order < GUESSED]
+        sets = [each for each in survey.touches if each.method_call and "set" in each.names]
         self._variables.add([value for each in sets for value in objects.at(each.path)])
         paths = survey.cells + survey.given
         given = [v for path in paths for v in objects.at(path) if type(v) not in SCALARS]
@@ -143,6 +143,7 @@ class Reruns(Participant):
                 notes.note_items(recording.source, recording.items)
             changed = [value for rule in notes.rules for value in rule.values]
             self._holdings.hold(changed, to_change=bool(changed))
+        notes.note_guesses(survey.guessed.changes if survey.guessed else [])
         return notes
 
     def _take_step(self, copies: Copies, resume: Callable[..., Any], *arguments: object) -> Any:
@@ -199,7 +200,9 @@ class Reruns(Participant):
             self._recordings.go_on_in_the_closure()
         elif notes is not None:
             with refusing:
-                check_nothing_is_spent(notes, self._recordings, self._belongings.files)
+                check_is_unspent(
+                    notes.survey, notes.objects, self._recordings, self._belongings.files
+                )
         context.attempt.raise_if_cannot_commit()
         return may_undo and not self._has_given_up
 

@@ -13,7 +13,6 @@ from .code.paths import Attribute, Item, Path
 from .files import FilePosition, is_readable
 from .frameworks import is_a_file, stream_of
 from .iterators import ENDLESS, Recordings, is_one_shot
-from .notes import Notes
 from .services import ordinary_owners
 from .survey import Survey, Touch, way_of
 from .verdict import CannotRerun
@@ -23,14 +22,13 @@ _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "
 _DRAINS_NOTHING = {"next", "anext", "partial", "__init__", "__setattr__"}
 
 
-def check_nothing_is_spent(notes: Notes, recordings: Recordings, files: Files) -> None:
+def check_is_unspent(survey: Survey, objects: Objects, replays: Recordings, files: Files) -> None:
     """Raise `CannotRerun` if the attempt has read something that cannot be read again."""
-    survey, objects = notes.survey, notes.objects
     is_sought = _started_anew(survey, objects)
     for path, value in _consumed(survey, objects, files):
         noted = files.get(id(stream := stream_of(value)))
         if stream is None:
-            is_spent = is_one_shot(value) and not recordings.can_replay(value, objects.top(path))
+            is_spent = is_one_shot(value) and not replays.can_replay(value, objects.top(path))
         elif is_readable(stream):
             is_spent = id(stream) not in is_sought and not (noted and noted.is_where_it_was())
         else:  # If the attempt has closed it, only a memo can do without it.
@@ -41,6 +39,8 @@ def check_nothing_is_spent(notes: Notes, recordings: Recordings, files: Files) -
                 f"`{printable(path.root.name)}`, which cannot be read again as it was",
                 "Read it into a list before the call, or open it inside the function",
             )
+    if survey.guessed:
+        check_is_unspent(survey.guessed, objects, replays, files)
 
 
 def _consumed(survey: Survey, objects: Objects, files: Files) -> list[tuple[Path, Any]]:

@@ -11,14 +11,13 @@ import io
 import queue
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
-from decimal import Decimal
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, size_of, slots_of
+from .._core.runtime.objects import MISSING, container_base, fields_of, is_same, size_of, slots_of
 
 Parts = Collection[Any]  # Keys, or names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
@@ -34,14 +33,6 @@ class Keeper(NamedTuple):
 
     copy: Callable[[Any], Any]
     restore: Callable[[Any, Any, Parts], None] | None
-
-
-def is_same(one: object, other: object) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
-
-
-def is_a_number(value: object) -> bool:
-    return type(value) in (int, float, Decimal)
 
 
 def changed_parts(one: Any, other: Any) -> set[Any]:

@@ -21,13 +21,12 @@ _CHANGES = {"heappush", "heapify", "shuffle", "insort", "insort_left", "insort_r
 _CHANGES |= _ASSIGNS | _TAKES
 _ONLY_LOOKS = {"len", "isinstance", "type", "id", "repr", "str", "bool", *TAKES_A_HOOK}
 # These have a thread or the loop run the function's own code, and make no `Child` of that.
-_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
+_STARTS_UNSEEN_WORK = {"run_in_threadpool", "run_sync", "call_soon", "Task"}
 _BUILT_IN_METHODS = {name for kind in (str, dict, list, set) for name in dir(kind)}
 _DEEPEST_IN_GLOBALS = 2
 _NEAREST_CALLS = 50
 
 Order = tuple[int, ...]  # The numbers of the calls that lead to a step. It sorts as they would run.
-GUESSED: Order = (10**9,)  # Starts the order of each step that is a guess, which thus comes last.
 
 
 class Change(NamedTuple):
@@ -72,6 +71,8 @@ class Survey:
         self.used: list[Path] = []  # Where a file that it reads may be.
         # Where a framework's object of its own may be. True if any of the items there may be one.
         self.reached: dict[Path, bool] = {}
+        # A second reading, through `getattr` and local imports. It can only refuse a rerun.
+        self.guessed: Survey | None = None
 
 
 def way_of(path: Path, step: Step | None = None) -> object:
@@ -116,21 +117,19 @@ class _Surveyor:
             self._read(scope)
         if not self._scopes:  # The callback itself is a library's.
             self.hand_on(self.survey.given, frozenset(), is_unknown=False)
-        return self._guess() if self._walk.could_guess else self.finish()
+        sure = self.finish()
+        sure.guessed = self._guess(sure) if self._walk.could_guess else None
+        return sure
 
-    def _guess(self) -> Survey:
-        """Finish, and read it all again through `getattr` and local imports as the budget allows.
-
-        What that adds can refuse a rerun. It has nothing undone, and excuses nothing.
-        """
-        sure, self.survey.changes, self._walk.guesses = self.finish().changes, [], True
-        self._called_at = {scope: GUESSED + order for scope, order in self._called_at.items()}
+    def _guess(self, sure: Survey) -> Survey:
+        """Read it all again, with what budget is left. Keep only new changes that can refuse."""
+        self.survey, self._walk.guesses = Survey(), True
         with ignoring(Exception):
             for scope in self._scopes:
                 self._read(scope)
-        known = {(c.path, c.part, c.takes) for c in sure}
+        known = {(c.path, c.part, c.takes) for c in sure.changes}
         new = [c for c in self.finish().changes if (c.path, c.part, c.takes) not in known]
-        self.survey.changes = sure + new
+        self.survey.changes = [c for c in new if c.takes or c.assigns or not c.path.root.is_global]
         return self.survey
 
     def finish(self) -> Survey:
@@ -213,7 +212,7 @@ class _Surveyor:
     def _read_call(self, scope: Scope, number: int, call: CallSite) -> None:
         """Add what one call may change. Queue the callee, or else expose the arguments."""
         names, receivers = call.names, scope.receivers(call)
-        self.survey.starts_unseen_work |= bool(names & _UNSEEN_WORK) and self._order < GUESSED
+        self.survey.starts_unseen_work |= not names.isdisjoint(_STARTS_UNSEEN_WORK)
         passed = _from_outside(scope.bound(call.passed))
         if {path.root.role for path, _ in receivers} == {Role.NOTHING}:
             used = [path._replace(wraps=0) for path in passed if not path.root.is_global]

@@ -17,7 +17,6 @@ from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
 from .states import DIGEST, EVERYTHING, QUEUE, holds_items
-from .survey import GUESSED
 
 Ids = set[int]
 TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
@@ -44,13 +43,10 @@ class Verdict:
         self.undos: list[Difference] = []
         self.stayed: list[Difference] = []  # Whoever changed it.
         self.own_that_stayed: list[Difference] = []
-        self.given = notes.copies.before.keys()  # The ids of all that was copied.
-        self._notes = notes
+        self.notes = notes
         self._differences = notes.copies.differences()
-        self._rules: dict[int, list[Rule]] = defaultdict(list)  # By the id of an object.
-        for rule in notes.rules:
-            for value in rule.values:
-                self._rules[id(value)].append(rule)
+        self._rules = _by_object(notes.rules)
+        self._with_guesses = _by_object(notes.rules + notes.guesses)
         by_others = notes.copies.changed_by_others()
         self.had_company = not are_of_numbers(by_others.values())
         for key, found in self._differences.items():
@@ -69,7 +65,7 @@ class Verdict:
 
     def _check(self, not_its_own: Ids) -> None:
         """Raise `CannotRerun` if something stayed changed that the rerun may well depend on."""
-        for rule in self._notes.rules:
+        for rule in self.notes.rules:
             if rule.treatment is not Treatment.LEAVE and rule.top not in not_its_own:
                 self._check_is_visible(rule)
         for each in self.stayed:
@@ -80,7 +76,7 @@ class Verdict:
 
     def memo_holders(self) -> Ids:
         """Find the objects with an attribute that was read, then assigned, and stays so."""
-        memos = [r for r in self._notes.rules if r.change.is_read_first and r.change.assigns]
+        memos = [r for r in self.notes.rules if r.change.is_read_first and r.change.assigns]
         stayed = {(id(each.value), part) for each in self.stayed for part in each.parts}
         return {id(v) for rule in memos for v in rule.values if (id(v), rule.part) in stayed}
 
@@ -114,10 +110,9 @@ class Verdict:
     def _check_is_visible(self, rule: Rule) -> None:
         """Refuse if the code reads and then changes a part that only its object can reach."""
         value = rule.values[0]
-        is_idle = rule.change.order >= GUESSED and id(value) not in self._differences
-        if holds_items(type(value)) or rule.change.only_overwrites or is_idle:
+        if holds_items(type(value)) or rule.change.only_overwrites:
             return
-        fields = [*self._notes.copies.before.get(id(value), ())]
+        fields = [*self.notes.copies.before.get(id(value), ())]
         fields += self._differences[id(value)].after if id(value) in self._differences else ()
         is_hidden = rule.part not in fields and _may_hide(type(value), str(rule.part))
         if is_hidden or type(rule.change.part) is Item:
@@ -126,32 +121,42 @@ class Verdict:
     def _was_drained(self, difference: Difference) -> bool:
         """Tell whether the attempt took items out of a shared list, and they are still out."""
         before, now = difference.before, difference.now()
-        takes = [r.change.part for r in self._rules[id(difference.value)] if r.change.takes]
+        takes = [r.change.part for r in self._with_guesses[id(difference.value)] if r.change.takes]
         if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
             return bool(takes and _lost(before, difference.after)) and _has_only_lost(before, now)
         return bool(_lost(before, difference.after) & _lost(before, now))
 
     def _was_swapped(self, difference: Difference) -> bool:
         """Tell whether the attempt took items, as `batch, self.todo = self.todo, []` does."""
-        rules, now = self._rules[id(difference.value)], difference.now()
+        rules, now = self._with_guesses[id(difference.value)], difference.now()
         for part in {rule.part for rule in rules if rule.change.is_read_first} & difference.parts:
             old, new = difference.before.get(part), now.get(part)
-            items = self._notes.copies.before.get(id(old), old)
+            items = self.notes.copies.before.get(id(old), old)
             if {type(old), type(new)} <= {list, deque} and _has_only_lost([*items], [*new]):
                 return True
         return False
 
     def _check_may_stay(self, difference: Difference) -> None:
         """Refuse a change that a rule forbids, or that unread code may have made."""
-        notes, key = self._notes, id(difference.value)
+        notes, key = self.notes, id(difference.value)
         rules, is_a_librarys = self._rules[key], key not in notes.exposed_to_the_user
-        parts = [p for p in difference.parts - {DIGEST} if not any([r.covers(p) for r in rules])]
+        only_overwrites = all([rule.change.only_overwrites for rule in self._with_guesses[key]])
+        changed = difference.parts - {DIGEST} if only_overwrites else difference.parts
+        parts = [p for p in changed if not any([r.covers(p) for r in rules])]
         parts = [part for part in parts if not _is_a_memo(difference, part, is_a_librarys)]
         if Treatment.REFUSE in [r.treatment for r in rules] or (parts and key in notes.exposed):
             raise _cannot_undo(difference.name)
         is_in_reach = (parts == [EVERYTHING] or difference.keeper is QUEUE) and not is_a_librarys
         if is_in_reach and _has_only_lost(difference.before, difference.after):
             raise _was_taken(difference.name)
+
+
+def _by_object(rules: list[Rule]) -> dict[int, list[Rule]]:
+    found = defaultdict(list)
+    for rule in rules:
+        for value in rule.values:
+            found[id(value)].append(rule)
+    return found
 
 
 def _lost(before: Any, after: Any) -> set[int]:
@@ -181,7 +186,7 @@ def _is_a_memo(difference: Difference, part: Any, is_a_librarys: bool) -> bool:
     kind = type(difference.value)
     if holds_items(kind) or not (is_a_librarys or difference.before.get(part) is None):
         return False
-    return part.startswith("_") or inspect.ismethoddescriptor(member_of(kind, part))
+    return str(part).startswith("_") or inspect.ismethoddescriptor(member_of(kind, part))
 
 
 def _quoted(path: Path) -> str:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .._core.runtime.callables import annotations_of, cached_by_class, innermost, signature_of
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import MISSING, is_record
+from .._core.runtime.objects import MISSING, closure_of, is_record
 from . import scalars
 from .objects import pydantic_fields
 
@@ -208,11 +208,7 @@ def _names_seen_by(fn: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     fn = innermost(fn)
     if not hasattr(fn, "__globals__"):
         fn = type(fn).__call__
-    local = {}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with ignoring(ValueError):  # The variable has no value yet.
-            local[name] = cell.cell_contents
-    return fn.__globals__, local
+    return fn.__globals__, closure_of(fn)
 
 
 def _members(hint: Hint) -> list[Member]:

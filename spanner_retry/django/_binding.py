@@ -14,11 +14,10 @@ import functools
 import inspect
 import logging
 import threading
-import weakref
 from collections.abc import Callable, Iterable
 from numbers import Number
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from django.db import OperationalError, connections, router, transaction
 from django.db.backends.signals import connection_created
@@ -421,7 +420,7 @@ class _InstanceState:
 
     def __init__(self, instance: Any, is_put_back: bool) -> None:
         self.is_put_back = is_put_back  # True if `_rerun` puts it back before each rerun.
-        self.instance = weakref.ref(instance)
+        self.instance = ref(instance)
         names = {field.attname for field in instance._meta.concrete_fields} & vars(instance).keys()
         self._values: dict[str, Any] = {name: _copy(vars(instance)[name]) for name in sorted(names)}
         self._state = instance._state.adding, instance._state.db

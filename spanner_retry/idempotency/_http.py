@@ -31,9 +31,8 @@ from .._core.telemetry import logs
 from .._stored.encoding import MOST_BYTES
 from .._stored.old_formats import complete_old_answer
 from . import _fingerprints as fingerprints
-from . import _keys as keys
 from ._http_requests import Description
-from ._keys import KeyRow
+from ._keys import Claim, KeyRow, hash_or_refuse, retention_of
 
 HEADER = "Idempotency-Key"
 _LONGEST_KEY = 255
@@ -84,7 +83,7 @@ def retention_in(options: Any) -> timedelta:
                 f"@idempotent has no option `{name}`. It runs a read-write transaction of its own, "
                 f"whose key is the {HEADER} header. Leave it out."
             )
-    return keys.retention_of(options.pop("idempotency_retention", None))
+    return retention_of(options.pop("idempotency_retention", None))
 
 
 class Exchange(ABC):
@@ -95,7 +94,7 @@ class Exchange(ABC):
         """Describe the parts of this request that must be equal in a repeat."""
 
     @abstractmethod
-    async def call(self, claim: keys.Claim) -> object:
+    async def call(self, claim: Claim) -> object:
         """Run the endpoint as a transaction, under the claim's key."""
 
     @abstractmethod
@@ -132,7 +131,7 @@ class Exchange(ABC):
     async def respond(self, header: str | None, scope: object, retention: timedelta) -> Any:
         """Run the endpoint under its key, or replay its response."""
         # The hash has a fixed length, so no other scope and key can give the same text.
-        scope_hash = keys.hash_or_refuse(scope, "The scope of an @idempotent endpoint", _IF_UNKNOWN)
+        scope_hash = hash_or_refuse(scope, "The scope of an @idempotent endpoint", _IF_UNKNOWN)
         key = _key_in(header or "")
         if key is None:
             return self.deliver(BAD_KEY)
@@ -183,7 +182,7 @@ class Exchange(ABC):
             return error.result
 
 
-class _RequestClaim(keys.Claim):
+class _RequestClaim(Claim):
     """The key of one request. Its result is the rendered response."""
 
     most_bytes = 2 * MOST_BYTES  # A body is stored in Base64.

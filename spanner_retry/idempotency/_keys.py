@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 from google.api_core import exceptions as api
 
 from .._core.client import Sender, own_rows
-from .._core.client.own_rows import COMMIT_TIMESTAMP, Insert
 from .._core.client.sessions import SessionLease, resend_until_answered
 from .._core.context import AttemptContext, current, this_attempt
 from .._core.options import Callback
@@ -83,9 +82,9 @@ class _Keys(AttemptParticipant):
         self._lease, self._telemetry = context.lease, context.telemetry
         context.attempt.expect_own_rows()
 
-    def rows_to_commit(self, attempt: Attempt) -> list[Insert]:
+    def rows_to_commit(self, attempt: Attempt) -> list[own_rows.Insert]:
         rows = [row for key, row in self.new.items() if self.absent[key].is_to_store(attempt)]
-        return [Insert(KEYS.name, KeyRow._fields, rows)] if rows else []
+        return [own_rows.Insert(KEYS.name, KeyRow._fields, rows)] if rows else []
 
     async def attempt_declined(self, attempt: Attempt) -> None:
         """Read the keys again before the call fails, in case a concurrent call has committed one.
@@ -397,4 +396,4 @@ class KeyRow(NamedTuple):
     fingerprint: str
     result: str
     expires_at: Any
-    written_at: Any = COMMIT_TIMESTAMP
+    written_at: Any = own_rows.COMMIT_TIMESTAMP

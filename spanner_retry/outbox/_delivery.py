@@ -7,7 +7,6 @@ finds the thread or the event loop on which the hook can run, and be timed out.
 
 import asyncio
 import concurrent.futures
-import contextvars
 import functools
 import inspect
 import math
@@ -17,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
@@ -287,7 +286,7 @@ def _start_a_real_thread(run: Callable[[], None]) -> None:
     if monkey is not None and monkey.is_module_patched("threading"):
         monkey.get_original("_thread", "start_new_thread")(run, ())
     else:
-        contextvars.Context().run(on_a_thread, run, "spanner_retry.relay.loop")
+        Context().run(on_a_thread, run, "spanner_retry.relay.loop")
 
 
 def _run_a_loop(made: concurrent.futures.Future[asyncio.Future[None]]) -> None:

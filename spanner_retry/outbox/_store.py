@@ -11,7 +11,6 @@ from google.auth.exceptions import GoogleAuthError
 from .._core import options
 from .._core.call import Call
 from .._core.client import own_rows
-from .._core.client.own_rows import Key, KeyRange, Outside
 from .._core.client.sessions import on_its_own_session
 from .._core.deadlines import sender_for
 from .._core.overrides import OVERRIDES
@@ -57,7 +56,7 @@ class Store:
         return list(map(Entry.of, found)), now
 
     async def read_ranges(
-        self, table: Table, columns: Sequence[str], ranges: Sequence[KeyRange], limit: int
+        self, table: Table, columns: Sequence[str], ranges: Sequence[own_rows.KeyRange], limit: int
     ) -> tuple[list[Any], datetime]:
         """Read ranges of a table's one index, and return the rows with the server's time."""
         [index] = table.indexes
@@ -73,19 +72,19 @@ class Store:
         """Store a floor. A floor stays true for good, so relays may overwrite each other's."""
         row = _FLOOR, FLOORS.latest_format, rows.on_the_wire(floor)
         mutation = own_rows.writing("insert_or_update", FLOORS.name, FLOORS.column_names, row)
-        await self._send(Outside.write, mutation)
+        await self._send(own_rows.Outside.write, mutation)
 
     async def count_dead(self) -> int:
         """Count the dead messages. Without the hint, Spanner might scan every message."""
-        self._dialect = self._dialect or await self._send(Outside.dialect)
+        self._dialect = self._dialect or await self._send(own_rows.Outside.dialect)
         force = f"FORCE_INDEX={BY_TIME.name}"
         hint = f"/*@ {force} */" if self._dialect == "postgresql" else f"@{{{force}}}"
         sql = f"SELECT COUNT(*) FROM {OUTBOX.name} {hint} WHERE lane = {Lane.DEAD.value}"
-        [[count]] = await self._send(Outside.query, sql)
+        [[count]] = await self._send(own_rows.Outside.query, sql)
         return int(count)
 
     async def delete(self, ids: Sequence[str]) -> None:
-        await self._send(Outside.write, own_rows.deleting(OUTBOX.name, ids))
+        await self._send(own_rows.Outside.write, own_rows.deleting(OUTBOX.name, ids))
 
     async def transact(self, work: Callable[["Edit"], Coroutine[Any, Any, T]]) -> T:
         """Run `work` as a transaction of our own, which reports nothing."""
@@ -101,7 +100,7 @@ class Store:
         return cast(T, call.outcome.result)
 
     async def _read(self, table: Table, *args: Any, **where: Any) -> tuple[list[Any], datetime]:
-        found, now = await self._send(Outside.read, table.name, *args, **where)
+        found, now = await self._send(own_rows.Outside.read, table.name, *args, **where)
         return found, rows.moment(now)
 
     async def _send(self, request: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
@@ -247,7 +246,7 @@ async def oldest(store: Store, after: datetime, until: datetime) -> tuple[Entry 
 
 def _ranges(
     after: datetime, until: datetime, lanes: tuple[Lane, ...]
-) -> dict[tuple[int, int], KeyRange]:
+) -> dict[tuple[int, int], own_rows.KeyRange]:
     """Build the key ranges of a span of time, by lane and shard, in the order of the index."""
     ends = {lane: (_key_tail(lane, after), _key_tail(lane, until)) for lane in lanes}
     return {
@@ -257,13 +256,13 @@ def _ranges(
     }
 
 
-def _key_tail(lane: Lane, polled_at: datetime) -> Key:
+def _key_tail(lane: Lane, polled_at: datetime) -> own_rows.Key:
     if lane is Lane.BY_DUE_TIME:
         return [rows.on_the_wire(polled_at)]
     written_at = polled_at - rows.DELAY if lane is Lane.DELAYED else polled_at
     return [None, rows.on_the_wire(written_at)]
 
 
-def _key_of(entry: Entry) -> Key:
+def _key_of(entry: Entry) -> own_rows.Key:
     due_at = None if entry.due_at is None else rows.on_the_wire(entry.due_at)
     return [str(entry.lane), str(entry.shard), due_at, rows.on_the_wire(entry.written_at), entry.id]

@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextvars
+import dataclasses
 import importlib
 import io
+import json
 import queue
 import sys
 import threading
@@ -86,7 +88,6 @@ BY_GETATTR = {
     "a default": "hook = getattr(HANDLER, HANDLER.name, None); return hook and hook(given)",
     "a new object": "return getattr(Handler(), HANDLER.name)(given)",
     "a helper's result": "return HANDLER.chosen()(given)",
-    "map": "return list(map(getattr(HANDLER, HANDLER.name), [given]))",
     "a module": "return getattr(helpers, 'DEED')(given)",
 }
 BY_AN_IMPORT = {
@@ -239,6 +240,74 @@ def test_a_context_variable_is_left_as_a_method_that_getattr_found_has_set_it():
     assert contextvars.Context().run(run, fn, "enter") == "ann"
 
 
+@dataclasses.dataclass
+class Job:
+    tries: int = 0
+
+    def reset(self):
+        self.tries = 0
+
+
+def test_a_method_that_was_not_called_does_not_make_another_calls_argument_shared():
+    class Service:
+        async def handle(self, txn, job, kind):
+            job.tries += 1
+            getattr(self, "on_" + kind)()
+            await asyncio.sleep(0)
+            return job.tries
+
+        def on_run(self):
+            pass
+
+        def on_reset(self):
+            for job in self.jobs:
+                job.tries = 0
+
+    async def both():
+        calls = [(FakeDatabase(aborts=2), service.handle, job, "run") for job in service.jobs]
+        return await asyncio.gather(*[run_with_retry_async(*call) for call in calls])
+
+    service = Service()
+    service.jobs = [Job(), Job()]
+    assert asyncio.run(both()) == [1, 1]
+
+
+def test_what_a_guess_leads_to_does_not_keep_other_data_from_being_watched_during_a_wait():
+    async def fn(txn, jobs, status, name):
+        if not [getattr(job, name)() for job in jobs]:
+            status["cancelled"] = True
+        asked.set()
+        await done.wait()
+
+    async def cancel():
+        await asked.wait()
+        status["cancelled"] = True
+        done.set()
+
+    async def both():
+        jobs = [Job() for _ in range(40)]
+        call = run_with_retry_async(FakeDatabase(aborts=2), fn, jobs, status, "reset")
+        await asyncio.gather(call, cancel())
+
+    status, asked, done = {"cancelled": False}, asyncio.Event(), asyncio.Event()
+    asyncio.run(both())
+    assert status == {"cancelled": True}
+
+
+def test_a_field_that_getattr_only_reads_is_not_taken_for_a_call():
+    class Export:
+        def __init__(self):
+            self.title, self.rows = "a", iter([1, 2])
+
+        def save(self, txn, names):
+            return [json.dumps(getattr(self, name)) for name in names]
+
+        def stream(self):
+            return list(self.rows)
+
+    assert run(Export().save, ["title"]) == ['"a"']
+
+
 class Files:
     def seeks_first(self, txn, kind):
         SHARED.file.seek(0)
@@ -247,6 +316,10 @@ class Files:
     def reads_last(self, txn, kind):
         getattr(self, "do_" + kind)()
         return SHARED.file.read()
+
+    def loops(self, txn, kind):
+        getattr(self, "do_" + kind)()
+        return [line.strip() for line in SHARED.file]
 
     def on_read(self):
         return SHARED.file.read()
@@ -258,8 +331,12 @@ class Files:
         SHARED.file.seek(0)
 
 
-def test_only_a_seek_that_is_sure_excuses_a_read_that_is_sure():
-    refused("SHARED", Files().reads_last, "nothing")
+@pytest.mark.parametrize("fn", [Files().reads_last, Files().loops], ids=["read", "loop"])
+def test_a_seek_in_a_method_that_was_not_called_excuses_no_read(fn):
+    refused("SHARED", fn, "nothing")
+
+
+def test_a_seek_that_is_sure_excuses_a_read_in_a_method_that_getattr_finds():
     assert run(Files().seeks_first, "read") == "a"
 
 

@@ -20,6 +20,7 @@ from spanner_retry import (
     RetryPolicy,
     TransactionUsageError,
     after_rollback,
+    allow_side_effects,
     current_attempt,
     run_with_retry,
     run_with_retry_async,
@@ -590,3 +591,29 @@ class TestContextVariables:
             return REGION.get()
 
         assert contextvars.Context().run(run, switch) == "home"
+
+    def test_a_variable_that_the_rerun_sets_and_resets_around_an_await_does_not_leak(self):
+        async def switch(txn):
+            REGION.set("abroad")
+            token = TENANT.set("admin")
+            await asyncio.sleep(0)
+            TENANT.reset(token)
+
+        async def call():
+            await run_with_retry_async(FakeDatabase(aborts=2), switch)
+            return REGION.get(), TENANT.get("unset")
+
+        assert contextvars.Context().run(asyncio.run, call()) == ("abroad", "unset")
+
+    def test_a_variable_that_was_put_back_once_and_then_left_may_be_set_to_the_same_value(self):
+        class Switch:
+            def run(self, txn):
+                self.has_run = True
+                REGION.set("abroad")
+                if current_attempt().number == 2:
+                    with allow_side_effects():
+                        pass
+                return REGION.get()
+
+        call = run_with_retry, FakeDatabase(aborts=2), Switch().run
+        assert contextvars.Context().run(*call) == "abroad"

@@ -22,7 +22,6 @@ from ..state.attempt import Attempt, cannot_write
 from ..state.commit_state import CommitState
 from . import mutations, own_rows
 from .classes import is_result_set, require_names, unsupported
-from .own_rows import COMPARING, Insert
 from .sender import Sender
 from .statements import Listener
 from .stub import TransactionStub
@@ -48,7 +47,7 @@ class BaseTransaction(ABC):
         """Read one row of a table of ours, with a lock."""
 
     @abstractmethod
-    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
+    async def commit(self, inserts: Sequence[own_rows.Insert], survivors: Iterable[object]) -> None:
         """Commit what the callback did, together with `inserts`, and tell the attempt.
 
         `survivors` are the objects that outlive the callback, such as its result.
@@ -114,7 +113,7 @@ class Transaction(BaseTransaction):
         self.txn._mutations = _FinalMutations(self.txn._mutations)
         self.txn._mutations.refusal = self._attempt.too_late
 
-    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
+    async def commit(self, inserts: Sequence[own_rows.Insert], survivors: Iterable[object]) -> None:
         attempt, txn, database = self._attempt, self.txn, self._sender.database
         await self._tracker.check_complete(survivors)
         has_writes = txn._mutations or [each for each in inserts if each.is_worth_a_commit]
@@ -143,7 +142,7 @@ class Transaction(BaseTransaction):
     async def stop_committing(self) -> None:
         await self._stub.committing.await_interrupted_commit()
 
-    def _add(self, inserts: Sequence[Insert]) -> None:
+    def _add(self, inserts: Sequence[own_rows.Insert]) -> None:
         """Add our rows to the Commit. They are built on a copy, since `txn` refuses mutations."""
         builder = copy.copy(self.txn)
         builder._mutations = []
@@ -188,7 +187,7 @@ class Snapshot(Transaction):
     def callback_ended(self) -> None:
         self._tracker.detach()
 
-    async def commit(self, inserts: Sequence[Insert], survivors: Iterable[object]) -> None:
+    async def commit(self, inserts: Sequence[own_rows.Insert], survivors: Iterable[object]) -> None:
         await self._tracker.check_complete(survivors)
         self._attempt.commit_needless()
 
@@ -395,7 +394,7 @@ class StatementTracker:
                 if parameter is not None:
                     text = args[0] if args else kwargs[parameter]
                     self._streams.append((text, parameter == "sql", weakref.ref(result)))
-                    if not dml and kwargs.get("request_options") is not COMPARING:
+                    if not dml and kwargs.get("request_options") is not own_rows.COMPARING:
                         columns = _second(args, kwargs, "columns") if name == "read" else None
                         self._note_read(text, columns)
                 return result

@@ -8,6 +8,7 @@ import itertools
 import types
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -18,6 +19,7 @@ MISSING: Any = object()
 SCALARS = {type(None), bool, int, float, str, bytes}
 DROPPED_PARAMETER = "_connection"  # Our wrappers take this parameter, and do not pass it on.
 _MOST_TRIES = 100
+_LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
 _BUILT_IN_DESCRIPTORS = types.GetSetDescriptorType, MemberDescriptorType
@@ -53,6 +55,19 @@ def is_record(kind: type) -> bool:
 def is_data(kind: type) -> bool:
     """Tell whether a class is that of a record or a container, and so never that of a service."""
     return is_record(kind) or container_base(kind) is not None
+
+
+@cached_by_class
+def is_a_lock(kind: type) -> bool:
+    return any([name.endswith(_LOCKS) for name in class_names(kind)])
+
+
+def is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
+
+
+def is_a_number(value: object) -> bool:
+    return type(value) in (int, float, Decimal)
 
 
 def size_of(value: Any) -> int:
@@ -227,6 +242,16 @@ def everything_in(
         level = [item for each in new.values() for item in contents(each, share)]
         found += level
     return found
+
+
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    """Map the names in a closure to their cells."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Map the names in a closure to their values. An empty cell has none."""
+    return {name: v for name, cell in cells_of(function).items() for v in gc.get_referents(cell)}
 
 
 def carried_by(value: Any) -> list[Any]:

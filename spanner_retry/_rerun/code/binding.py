@@ -31,7 +31,7 @@ class Lookup(NamedTuple):
     """The question of what a call site calls: the objects on a path, or a method of theirs."""
 
     path: Path | None  # `None` stands for the outermost function.
-    method: str = ""  # "on_|do_*" is any whose name has such a start, or any at all if none has.
+    method: str = ""  # "on_|do_?" is any whose name has such a start, or any at all if none has.
     after: Path | None = None  # For `super()`, the class whose bases are searched.
     accessor: str = ""  # "fget" or "fset", to ask for that function of a property.
 
@@ -191,7 +191,7 @@ class Objects:
         if lookup.accessor:
             return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(v, lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
-        if name.endswith("*"):
+        if name.endswith("?"):
             names = objects.method_names(owners, starts=tuple(name[:-1].split("|")))
             return [pair for each in names for pair in self._callees(lookup._replace(method=each))]
         if lookup.path.root.role is Role.BUILT and not lookup.path.steps:

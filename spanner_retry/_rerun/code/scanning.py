@@ -503,7 +503,7 @@ class _Scanner:
             call.names |= {"hasattr"}  # Like that, it looks at no other attribute.
         if call.names >= {"getattr"} and call.args:  # A constant such as "on_" may start the name.
             starts = [c for c in self._code.co_consts if type(c) is str and c.endswith("_")]
-            pattern = name if type(name) is str else "|".join(starts) + "*"
+            pattern = name if type(name) is str else "|".join(starts) + "?"
             call.sought = _then(call.args[0], Attribute(pattern))
         if call.names == {"super"} and self._code.co_argcount:
             return frozenset([Path(self._variables[self._code.co_varnames[0]]), _SUPER])

@@ -1,15 +1,14 @@
 """Following a function's calls into the user's other functions, within a budget and only once."""
 
 import builtins
-import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
+from ..._core.runtime import objects as peek
 from ..._core.runtime.callables import defaults_of, has_room_for, imported_by, parameters_of
-from ..._core.runtime.objects import DROPPED_PARAMETER, is_data, parameters_announced_by
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
 from .scanning import IMPORT, CallSite, Spender, Uses, uses_of
@@ -123,7 +122,7 @@ class Scope:
     def cells(self) -> dict[str, Path]:
         """Map the names in the closure to the paths of their cells, not of their values."""
         names, role = self.function.__code__.co_freevars, self.closure_role
-        return {name: _given(name, self.layer, _cells, name, role)[0] for name in names}
+        return {name: _given(name, self.layer, peek.cells_of, name, role)[0] for name in names}
 
     def bound(self, paths: Iterable[Path]) -> list[Path]:
         """Bind paths of the code, so that each starts from an `Origin`."""
@@ -169,7 +168,7 @@ class Scope:
         lookups = [
             Lookup(path, method, after)
             for path, method in self.receivers(call)
-            if path.root.role is not Role.NOTHING
+            if path.root.role is not Role.NOTHING and (call.names or "?" not in method)
             if method not in _BUILT_IN_METHODS or EACH not in path.steps
         ]
         return {lookup: self.walk.look_up(lookup) for lookup in lookups}
@@ -231,7 +230,7 @@ class Scope:
         shared = self.function.__globals__
         if root in self.function.__code__.co_freevars:
             role = Role.SHARED if root in _RECEIVERS else self.closure_role
-            origin = Origin(root, Source(self.layer, _enclosed, root), role, is_enclosed=True)
+            origin = Origin(root, Source(self.layer, peek.closure_of, root), role, is_enclosed=True)
         elif root in shared or root not in vars(builtins):
             source = Source(self.layer, partial(_globals, root), root)
             new = Origin(root.removeprefix(IMPORT), source, Role.SHARED, is_global=True)
@@ -269,7 +268,7 @@ def _enter(
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, lambda m: {0: m.__self__}, 0, Role.SHARED))
         elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            fits = "*" not in lookup.method or has_room_for(layer.__code__, len(positional))
+            fits = "?" not in lookup.method or has_room_for(layer.__code__, len(positional))
             if not fits or (caller and caller.line.count(layer) > 1):
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
@@ -287,9 +286,9 @@ def _enter(
                 key = which, closure_role, *[_passed(paths, where) for paths in parameters.values()]
                 scope = walk.entered.setdefault(key, scope)
             scopes.append(scope)
-        names = names or parameters_announced_by(layer)
-        if names and DROPPED_PARAMETER in names:
-            index, names = names.index(DROPPED_PARAMETER), None
+        names = names or peek.parameters_announced_by(layer)
+        if names and peek.DROPPED_PARAMETER in names:
+            index, names = names.index(peek.DROPPED_PARAMETER), None
             del positional[index : index + 1]
     return scopes
 
@@ -301,7 +300,7 @@ def _passed(paths: list[Path], where: Layer) -> frozenset[Path]:
 
 def _as_self(path: Path, kind: type) -> Path:
     """Return what `self` is in a method of the objects on a path."""
-    is_ordinary = path.root.role is Role.GIVEN and not is_data(kind)
+    is_ordinary = path.root.role is Role.GIVEN and not peek.is_data(kind)
     return path._replace(root=path.root.as_a_receiver) if is_ordinary else path
 
 
@@ -346,15 +345,6 @@ def _bound_in(holder: Any, layer: Layer | None, role: Role) -> Arguments:
 
 def _arguments(holder: Any) -> dict[object, Any]:
     return {**dict(enumerate(holder.args)), **holder.keywords}
-
-
-def _cells(function: FunctionType) -> dict[str, Any]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def _enclosed(function: FunctionType) -> dict[str, Any]:
-    """Map the names in a closure to their values. An empty cell has none."""
-    return {name: v for name, cell in _cells(function).items() for v in gc.get_referents(cell)}
 
 
 def _globals(root: str, function: FunctionType) -> dict[str, Any]:

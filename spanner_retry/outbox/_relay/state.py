@@ -14,9 +14,8 @@ from datetime import datetime, timedelta
 from random import Random
 
 from ...backoff import EqualJitter
-from .. import _rows as rows
 from .._messages import Durable, Message
-from .._rows import Entry
+from .._rows import EPOCH, Entry, Lane
 from .._store import PAGE
 from .planning import Done, Plan, is_suspect
 
@@ -79,7 +78,7 @@ class State:
     known: Mapping[str, Durable]  # The hooks that this relay serves.
     held: dict[str, Message]  # The messages leased to this relay. Workers start and end them.
     backlog: Backlog = field(default_factory=Backlog)
-    server_time: datetime = rows.EPOCH
+    server_time: datetime = EPOCH
     delivered: int = 0
 
     # For messages with an order key.
@@ -168,7 +167,7 @@ class State:
         same = {e.id for e in entries if e.id in before and e.written_at == before[e.id].written_at}
         backlog.remove(ids - same)
         for entry in entries:
-            is_free = entry.holder is None and entry.lane != rows.Lane.DEAD
+            is_free = entry.holder is None and entry.lane != Lane.DEAD
             if entry.id in backlog.to_read_again and is_free:
                 backlog.polled[entry.id] = entry
         backlog.to_read_again -= ids
