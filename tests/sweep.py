@@ -227,9 +227,11 @@ class Sweep:
             return False
 
         self.claims[key] = trap.where, (answers := said(caught))
+        # The Commit of an earlier, interrupted call may reach the proxy only now.
+        was_sent = any(key in str(rpc.request) for rpc in bank.wire("commit"))
         if caught is not trap.error:
             self.problems.append(f"{trap.where}: came out as {caught!r}")
-        elif len(answers) > (not self.route.reads) or (bank.wire("commit") and not answers):
+        elif len(answers) > (not self.route.reads) or (was_sent and not answers):
             self.problems.append(f"{trap.where}: its notes say {answers}")
         if current_attempt() or trace.get_current_span().is_recording():
             self.problems.append(f"{trap.where}: the caller's context was left changed")
