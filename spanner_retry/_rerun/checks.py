@@ -46,11 +46,11 @@ class Checks:
         has_numbers = work.has_returned and any(map(is_a_number, moves))
         numbers = work.numbers(verdict.notes.copies.before) if has_numbers else None
         self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
-        self._may_have_a_memo |= not are_of_numbers(verdict.stayed)
         work.let_go()
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
+        self._may_have_a_memo |= not are_of_numbers(verdict.stayed + verdict.notes.flags_now())
 
     def check(self, copies: Copies, work: Work, shared: Ids, variables: ContextVariables) -> None:
         """Raise `CannotRerun` unless the rerun that has just returned may commit."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import CellType
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from .._core.runtime import objects as peek
@@ -17,9 +17,9 @@ from . import services
 from .code.binding import Objects, Role
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
 from .code.scanning import How
-from .copies import MOST_OBJECTS, Copies
+from .copies import MOST_OBJECTS, Copies, Difference
 from .frameworks import note_for
-from .states import BUFFER, EVERYTHING, QUEUE, holds_items, keeper_of
+from .states import BUFFER, EVERYTHING, ITEMS, QUEUE, holds_items, keeper_of
 from .survey import Change, Survey
 
 
@@ -55,6 +55,9 @@ class Notes:
     objects: Objects
     copies: Copies
     without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
+    # The values of the variables that the code assigns, and of such attributes of a class or a
+    # module. No copy holds these, but one that stays changed may make a rerun skip a step.
+    flags: dict[Path, list[Any]]
     rules: list[Rule] = field(default_factory=list)
     guesses: list[Rule] = field(default_factory=list)  # These put nothing back, and excuse nothing.
     # The ids of its own objects that code which we do not read has got. A change to one refuses the
@@ -69,6 +72,11 @@ class Notes:
         self._note(self.objects, lambda _: True)
         for path in self.survey.cells + self.survey.given:
             self.copies.add_all(path, self.objects.at(path))
+
+    def flags_now(self) -> list[Difference]:
+        """Compare the flags with what they were."""
+        now = self.objects.with_value([], None)  # It remembers no answer yet.
+        return [Difference(None, ITEMS, old, now.at(p), set()) for p, old in self.flags.items()]
 
     def note_guesses(self, changes: list[Change]) -> None:
         """Copy what the guessed changes lead to, and take it to be in the hands of unread code."""
@@ -144,6 +152,9 @@ class Notes:
             treatment = self._treatment_of(change, kind, objects)
             if is_an_attribute and treatment is Treatment.PUT_BACK:
                 self._assigned.update(map(id, alike))
+            if is_an_attribute and issubclass(kind, type | ModuleType):
+                flag = Path(change.path.root, (*change.path.steps, step))
+                self.flags[flag] = objects.at(flag)
             if is_an_attribute and peek.container_base(kind):
                 kind, alike = dict, list(map(peek.namespace_of, alike))
             if is_visible:

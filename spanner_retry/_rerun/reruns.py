@@ -128,7 +128,8 @@ class Reruns(Participant):
         return copies
 
     def _notes_of(self, survey: Survey, objects: Objects, copies: Copies, is_first: bool) -> Notes:
-        notes = Notes(survey, objects, copies, self._belongings.not_held)
+        flags = {path: objects.at(path) for path in survey.variables}
+        notes = Notes(survey, objects, copies, self._belongings.not_held, flags)
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
@@ -143,7 +144,8 @@ class Reruns(Participant):
                 notes.note_items(recording.source, recording.items)
             changed = [value for rule in notes.rules for value in rule.values]
             self._holdings.hold(changed, to_change=bool(changed))
-        notes.note_guesses(survey.guessed.changes if survey.guessed else [])
+        if survey.guessed:
+            notes.note_guesses(survey.guessed.changes)
         return notes
 
     def _take_step(self, copies: Copies, resume: Callable[..., Any], *arguments: object) -> Any:

@@ -63,6 +63,7 @@ class Survey:
         self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
+        self.variables: list[Path] = []  # Those that it assigns, of globals and of closures.
         self.starts_unseen_work = False  # Then a change during a wait may be its own.
         self.loops: list[Path] = []
         self.touches: list[Touch] = []
@@ -127,6 +128,7 @@ class _Surveyor:
         with ignoring(Exception):
             for scope in self._scopes:
                 self._read(scope)
+        sure.variables += self.survey.variables
         known = {(c.path, c.part, c.takes) for c in sure.changes}
         new = [c for c in self.finish().changes if (c.path, c.part, c.takes) not in known]
         self.survey.changes = [c for c in new if c.takes or c.assigns or not c.path.root.is_global]
@@ -175,9 +177,11 @@ class _Surveyor:
         """Add what one function does, and queue its callees among the user's functions."""
         survey, uses = self.survey, scope.uses
         self._read_first.update(map(way_of, scope.bound(uses.read_first)))
-        for name in sorted(uses.assigned) if scope.closure_role is Role.GIVEN else ():
+        survey.variables += scope.bound(map(Path, uses.assigned))
+        own = scope.cells if scope.closure_role is Role.GIVEN else {}
+        for name in sorted(uses.assigned & own.keys()):
             is_tested = name in uses.tested_first
-            self._change(scope.cells[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
+            self._change(own[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
         for store in uses.stores:
             self._order = *self._called_at[scope], store.number
             self._read_store(scope, store)

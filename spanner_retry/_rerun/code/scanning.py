@@ -131,7 +131,7 @@ class Uses:
     formatted: set[Path] = field(default_factory=set)  # By an f-string, or by `%`.
     loops: set[Path] = field(default_factory=set)  # What it iterates over.
     returns: set[Path] = field(default_factory=set)
-    assigned: set[str] = field(default_factory=set)  # Variables of the closure.
+    assigned: set[str] = field(default_factory=set)  # Variables of the closure, and globals.
     tested_first: set[str] = field(default_factory=set)  # Before it assigns them.
     steps: int = 0  # What scanning it took of the budget.
 
@@ -422,7 +422,7 @@ class _Scanner:
         if variable.scope is None and is_a_parameter and not self._ahead:
             # As in `rows = list(rows)`, it is no longer what was given.
             variable = self._variables[name] = _Variable(name, id(code))
-        elif variable.scope is None and name in code.co_freevars and name in self._flow.closure:
+        elif variable.scope is None and (name in self._flow.closure or name not in self._variables):
             self._found.assigned.add(name)
         self._flow.stored.add(variable)
         self._flow.sources[variable] |= value
