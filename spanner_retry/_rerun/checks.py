@@ -12,10 +12,10 @@ import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
-from .._core.runtime.objects import MISSING, is_a_number, is_same
+from .._core.runtime.objects import MISSING
 from .copies import Copies, Difference, are_of_numbers
 from .notes import Notes
-from .states import replace_items
+from .states import is_a_number, is_same, replace_items
 from .variables import ContextVariables
 from .verdict import TAKE_THEM_BEFORE, CannotRerun, Ids, Verdict
 from .work import Work
@@ -26,8 +26,10 @@ class NotDoneAgain(CannotRerun):
 
 
 class _Earlier(NamedTuple):
+    """What is kept of an aborted attempt. Its `Work` is not, since that holds its locals."""
+
     verdict: Verdict
-    work: Work  # Only its answers are left.
+    answers: dict[str, list[object]] | None  # `None` if it was aborted before it returned.
     size: int
     numbers: Counter[str] | None  # `None` if no number stayed changed.
 
@@ -45,8 +47,8 @@ class Checks:
         moves = [new for each in verdict.own_that_stayed for _, new in each.moves().values()]
         has_numbers = work.has_returned and any(map(is_a_number, moves))
         numbers = work.numbers(verdict.notes.copies.before) if has_numbers else None
-        self.earlier.append(_Earlier(verdict, work, work.size(), numbers))
-        work.let_go()
+        answers = work.answers if work.has_returned else None
+        self.earlier.append(_Earlier(verdict, answers, work.size(), numbers))
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
@@ -156,7 +158,7 @@ def _check_dicts(earlier: _Earlier, work: Work) -> None:
 def _check_work(earlier: _Earlier, work: Work, again: dict[int, Difference]) -> None:
     """Refuse a rerun that got the same answers, and did other work than the earlier attempt."""
     given, stayed = earlier.verdict.notes.copies.before, earlier.verdict.own_that_stayed
-    if not (stayed and earlier.work.has_returned and work.has_the_answers_of(earlier.work)):
+    if not stayed or earlier.answers is None or not work.got_the_same(earlier.answers):
         return
     moved = [each for each in stayed if earlier.numbers and _has_moved_again(each, again)]
     if work.size() != earlier.size or (moved and work.numbers(given) != earlier.numbers):

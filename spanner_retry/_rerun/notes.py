@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .._core.runtime import objects as peek
 from . import services
 from .code.binding import Objects, Role
-from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
+from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path, by_class
 from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies, Difference
 from .frameworks import note_for
@@ -83,12 +83,9 @@ class Notes:
         apart = replace(self, rules=self.guesses, _assigned=set())
         for change in changes:
             apart._note_change(change, self.objects)
-        for rule in self.guesses:
-            paths = dict.fromkeys(map(id, rule.values), rule.change.path)
-            self.copies.paths.update({key: paths[key] for key in paths.keys() - self.copies.paths})
-            if rule.treatment is not Treatment.LEAVE:
-                self.exposed.update(paths)
-                self.exposed_to_the_user.update(paths)
+        own = [rule for rule in self.guesses if rule.treatment is not Treatment.LEAVE]
+        for exposed in self.exposed, self.exposed_to_the_user:
+            exposed.update([id(value) for rule in own for value in rule.values])
 
     def note_items(self, iterator: object, items: list[Any]) -> None:
         """Note an iterator's items, as if the function had been given a list."""
@@ -141,7 +138,7 @@ class Notes:
         is_an_attribute, part = type(step) is Attribute, step[0]  # Its name, or its key.
         part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
-        for kind, alike in peek.by_class(values, lambda _: True).items():
+        for kind, alike in by_class(values).items():
             alike = self.without_a_frameworks(alike)
             if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]

@@ -13,7 +13,7 @@ from .._core.overrides import PluginAbort
 from .._core.participant import Participant, Run
 from .._core.runtime.drivers import Driver
 from .._core.runtime.interruptions import ignoring
-from .._core.runtime.objects import SCALARS, with_what_they_carry
+from .._core.runtime.objects import SCALARS
 from .._core.runtime.wrappers import InSteps
 from .._core.state.attempt import Attempt, AttemptAborted, work_listeners
 from .belongings import Belongings
@@ -21,6 +21,7 @@ from .checks import Checks, NotDoneAgain
 from .code.binding import Objects
 from .code.scopes import read
 from .copies import Copies
+from .frameworks import with_what_they_carry
 from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes

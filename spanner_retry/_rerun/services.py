@@ -9,11 +9,13 @@ from collections.abc import Set
 from types import CellType, SimpleNamespace
 
 from .._core.runtime.callables import cached_by_class, class_names, is_defined_by_a_library
-from .._core.runtime.objects import by_class, fields_of, is_a_lock, is_data, keeps_items_inside
+from .._core.runtime.objects import fields_of, is_data, keeps_items_inside
 from .code.binding import Objects, Role
-from .code.paths import Attribute, Path
+from .code.paths import Attribute, Path, by_class
 from .frameworks import is_a_file, note_for
 from .iterators import ENDLESS, is_one_shot
+
+_LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 
 
 def ordinary_owners(path: Path, objects: Objects) -> list[object]:
@@ -42,7 +44,12 @@ def is_built_to_share(value: object) -> bool:
     """Tell whether an object holds a lock, or is the application behind a request."""
     held = [*fields_of(value).values(), *vars(type(value)).values()]
     is_an_application = "starlette.Starlette" in class_names(type(value))
-    return is_an_application or any(map(is_a_lock, set(map(type, held))))
+    return is_an_application or any(map(_is_a_lock, set(map(type, held))))
+
+
+@cached_by_class
+def _is_a_lock(kind: type) -> bool:
+    return any([name.endswith(_LOCKS) for name in class_names(kind)])
 
 
 def _may_run_out(value: object) -> bool:

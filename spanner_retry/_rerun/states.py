@@ -11,13 +11,14 @@ import io
 import queue
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
+from decimal import Decimal
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import MISSING, container_base, fields_of, is_same, size_of, slots_of
+from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, slots_of
 
 Parts = Collection[Any]  # Keys, or names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
@@ -33,6 +34,20 @@ class Keeper(NamedTuple):
 
     copy: Callable[[Any], Any]
     restore: Callable[[Any, Any, Parts], None] | None
+
+
+def is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
+
+
+def is_a_number(value: object) -> bool:
+    return type(value) in (int, float, Decimal)
+
+
+def size_of(value: Any) -> int:
+    """Count a container's items. Any other object counts as empty."""
+    base = container_base(type(value))
+    return 0 if base is None else int(base.__len__(value))
 
 
 def changed_parts(one: Any, other: Any) -> set[Any]:
@@ -94,7 +109,7 @@ class _Fields(dict[str, Any]):
     """The attributes of a pydantic model, with the names of those that count as set."""
 
     __slots__ = ("were_set",)
-    were_set: frozenset[str]
+    were_set: tuple[str, ...]
 
 
 def _copy_inner_fields_too(value: object) -> dict[str, Any]:
@@ -106,12 +121,11 @@ def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     """Return what copies a pydantic model of one class. A callback may change thousands."""
     get_namespace = objects.member_of(kind, "__dict__").__get__
     get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
-    last = [frozenset[str]()]  # Most models of a class have the same fields set, and share this.
 
     def copy(model: object) -> _Fields:
-        fields, old = _Fields(get_namespace(model)), last[0]
+        fields = _Fields(get_namespace(model))
         try:
-            fields.were_set = last[0] = old if get_set(model) == old else frozenset(get_set(model))
+            fields.were_set = tuple(get_set(model))
             if get_private(model) or get_extra(model):
                 fields.update(_copy_inner_fields_too(model))
         except AttributeError as error:  # It is still being built.

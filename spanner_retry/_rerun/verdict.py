@@ -46,12 +46,12 @@ class Verdict:
         self.notes = notes
         self._differences = notes.copies.differences()
         self._rules = _by_object(notes.rules)
-        self._with_guesses = _by_object(notes.rules + notes.guesses)
+        self._all_rules = _by_object(notes.rules + notes.guesses)  # The sure ones come first.
         by_others = notes.copies.changed_by_others()
         self.had_company = not are_of_numbers(by_others.values())
         for key, found in self._differences.items():
-            rules = self._rules[key]
-            path = rules[0].change.path if rules else notes.copies.paths[key]
+            rules, copied_on = self._rules[key], notes.copies.paths.get(key)
+            path = copied_on if copied_on and not rules else self._all_rules[key][0].change.path
             difference = found._replace(name=_quoted(path))
             holders = {key, *([rule.top for rule in rules] or [id(notes.objects.top(path))])}
             if holders.isdisjoint(left_to_a_hook):
@@ -121,14 +121,14 @@ class Verdict:
     def _was_drained(self, difference: Difference) -> bool:
         """Tell whether the attempt took items out of a shared list, and they are still out."""
         before, now = difference.before, difference.now()
-        takes = [r.change.part for r in self._with_guesses[id(difference.value)] if r.change.takes]
+        takes = [r.change.part for r in self._all_rules[id(difference.value)] if r.change.takes]
         if all([getattr(part, "is_a_slice", False) for part in takes]):  # It may only replace.
             return bool(takes and _lost(before, difference.after)) and _has_only_lost(before, now)
         return bool(_lost(before, difference.after) & _lost(before, now))
 
     def _was_swapped(self, difference: Difference) -> bool:
         """Tell whether the attempt took items, as `batch, self.todo = self.todo, []` does."""
-        rules, now = self._with_guesses[id(difference.value)], difference.now()
+        rules, now = self._all_rules[id(difference.value)], difference.now()
         for part in {rule.part for rule in rules if rule.change.is_read_first} & difference.parts:
             old, new = difference.before.get(part), now.get(part)
             items = self.notes.copies.before.get(id(old), old)
@@ -140,7 +140,7 @@ class Verdict:
         """Refuse a change that a rule forbids, or that unread code may have made."""
         notes, key = self.notes, id(difference.value)
         rules, is_a_librarys = self._rules[key], key not in notes.exposed_to_the_user
-        only_overwrites = all([rule.change.only_overwrites for rule in self._with_guesses[key]])
+        only_overwrites = all([rule.change.only_overwrites for rule in self._all_rules[key]])
         changed = difference.parts - {DIGEST} if only_overwrites else difference.parts
         parts = [p for p in changed if not any([r.covers(p) for r in rules])]
         parts = [part for part in parts if not _is_a_memo(difference, part, is_a_librarys)]

@@ -37,10 +37,10 @@ class Work(Listener):
     def __init__(self) -> None:
         self.has_returned = False
         self.hooks: list[partial[Any]] = []
+        self.answers: dict[str, list[object]] = defaultdict(list)  # By the query or the table.
         self._result: object = None
         self._mutations: list[Any] = []
         self._dml: dict[int, Any] = {}  # Requests, by id.
-        self._answers: dict[str, list[object]] = defaultdict(list)  # By the query or the table.
 
     def buffered(self, mutation: Any) -> None:
         self._mutations.append(type(mutation).pb(mutation))
@@ -56,16 +56,16 @@ class Work(Listener):
         if writes:
             self._dml[id(request)] = request
         question = "" if writes else getattr(request, "sql", "") or getattr(request, "table", "")
-        self._answers[question].append(digest)
+        self.answers[question].append(digest)
 
     def returned(self, result: object) -> object:
         """Keep the callback's result, and pass it on."""
         self.has_returned, self._result = True, result
         return result
 
-    def has_the_answers_of(self, earlier: "Work") -> bool:
+    def got_the_same(self, earlier: dict[str, list[object]]) -> bool:
         """Tell whether each answer is one that an earlier attempt got. A memo may save a read."""
-        pairs = [(new, earlier._answers[question]) for question, new in self._answers.items()]
+        pairs = [(new, earlier[question]) for question, new in self.answers.items()]
         return all([new[: len(old)] == old[: len(new)] and {*new} <= {*old} for new, old in pairs])
 
     def size(self) -> int:
@@ -83,10 +83,6 @@ class Work(Listener):
         for name, values in [*held, ("the result", [self._result])]:
             lines.append(f"{name}: {_text_of([v for v in values if id(v) not in but_not_in])}")
         return list(map(without_noise, lines))
-
-    def let_go(self) -> None:
-        """Keep only the answers, so that an aborted attempt's locals can be freed."""
-        self.hooks, self._result, self._mutations, self._dml = [], None, [], {}
 
     def _writes(self) -> list[tuple[str, Any]]:
         """List what is done to each row, and each statement of DML, with a message of values."""

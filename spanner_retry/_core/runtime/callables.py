@@ -6,9 +6,8 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from importlib.util import resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from google import api_core
@@ -108,13 +107,6 @@ def package_of(fn: object) -> str:
     return str(getattr(fn, "__module__", None)).partition(".")[0]
 
 
-def imported_by(function: FunctionType, name: str) -> object:
-    """Return the module that a function would import by a name, or `None` if it is not loaded."""
-    with ignoring(ImportError):
-        return sys.modules.get(resolve_name(name, function.__globals__.get("__package__")))
-    return None
-
-
 def is_library_file(name: str) -> bool:
     """Return whether a file belongs to Python or to an installed library."""
     return "site-packages" in name or "dist-packages" in name or name.startswith(_LIBRARIES)
@@ -190,17 +182,6 @@ def is_mock(value: object) -> bool:
     if type(value) is FunctionType:
         return "mock" in vars(value) and is_mock_object(vars(value)["mock"])
     return is_mock_object(value)
-
-
-def parameters_of(code: CodeType) -> tuple[str, ...]:
-    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
-    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-
-
-def has_room_for(code: CodeType, count: int) -> bool:
-    """Return whether a function's code takes at least `count` positional arguments."""
-    return count <= code.co_argcount or bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def defaults_of(function: FunctionType) -> dict[str, Any]:

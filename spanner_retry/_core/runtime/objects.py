@@ -6,9 +6,8 @@ import gc
 import inspect
 import itertools
 import types
-from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
+from collections import OrderedDict, UserDict, UserList, deque, namedtuple
 from collections.abc import Callable, Iterable
-from decimal import Decimal
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -19,7 +18,6 @@ MISSING: Any = object()
 SCALARS = {type(None), bool, int, float, str, bytes}
 DROPPED_PARAMETER = "_connection"  # Our wrappers take this parameter, and do not pass it on.
 _MOST_TRIES = 100
-_LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 _CONTAINERS = OrderedDict, dict, list, tuple, set, frozenset, deque
 _FIELD_OF_A_NAMED_TUPLE = type(vars(namedtuple("Pair", "first"))["first"])
 _BUILT_IN_DESCRIPTORS = types.GetSetDescriptorType, MemberDescriptorType
@@ -58,40 +56,9 @@ def is_data(kind: type) -> bool:
 
 
 @cached_by_class
-def is_a_lock(kind: type) -> bool:
-    return any([name.endswith(_LOCKS) for name in class_names(kind)])
-
-
-def is_same(one: object, other: object) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
-
-
-def is_a_number(value: object) -> bool:
-    return type(value) in (int, float, Decimal)
-
-
-def size_of(value: Any) -> int:
-    """Count a container's items. Any other object counts as empty."""
-    base = container_base(type(value))
-    return 0 if base is None else int(base.__len__(value))
-
-
-@cached_by_class
 def keeps_items_inside(kind: type) -> bool:
     """Tell whether a class may keep its items in a container among its attributes."""
     return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)
-
-
-def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
-    """Group the values by class, and leave out the classes that are not wanted."""
-    present = set(map(type, values))
-    kinds = set(filter(is_wanted, present))
-    if len(present) == 1:
-        return dict.fromkeys(kinds, values)
-    groups = defaultdict(list)
-    for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):
-        groups[type(each)].append(each)
-    return groups
 
 
 @cached_by_class
@@ -148,13 +115,6 @@ def fields_of(value: object) -> dict[str, Any]:
 def class_of(value: object) -> Any:
     """Return the class of an instance. A class stands for itself."""
     return value if issubclass(type(value), type) else type(value)
-
-
-def method_names(owners: list[Any], starts: tuple[str, ...]) -> list[str]:
-    """List the names of the owners' methods that have one of the starts, or else all of them."""
-    members = [(v, n) for v in owners for n in (*type.__dir__(class_of(v)), *namespace_of(v))]
-    names = sorted({n for v, n in members if n[:2] != "__" and callable(attribute_of(v, n))})
-    return [name for name in names if name.startswith(starts)] or names
 
 
 def attribute_of(value: object, name: str, after: object = None) -> Any:
@@ -265,26 +225,6 @@ def carried_by(value: Any) -> list[Any]:
     if issubclass(kind, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     return gc.get_referents(value) if issubclass(kind, _DICT_VIEWS) else []
-
-
-def with_what_they_carry(roots: Iterable[object]) -> list[object]:
-    """List the roots, with all that the callables among them carry or wrap, and their cells."""
-    found: dict[int, object] = {}
-    pending: list[Any] = list(roots)
-    while pending:
-        value = pending.pop()
-        if id(value) not in found:
-            found[id(value)] = value
-            pending += carried_by(value)
-            if type(value) is FunctionType:
-                pending += vars(value).get("__wrapped__"), *(value.__closure__ or ())
-    return list(found.values())
-
-
-def parameters_announced_by(layer: object) -> tuple[str, ...] | None:
-    """List the parameters of a decorator that has given itself another signature."""
-    signature = namespace_of(layer).get("__signature__")
-    return tuple(signature.parameters) if signature else None
 
 
 def layers_of(target: Any) -> list[Any]:

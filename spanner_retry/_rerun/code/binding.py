@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
-from ..._core.runtime.objects import MISSING, attribute_of
-from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, follow, item_under
+from ..._core.runtime.objects import MISSING, attribute_of, class_of, namespace_of
+from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, by_class, follow, item_under
 from .scanning import uses_of
 
 
@@ -78,6 +78,7 @@ class Target(NamedTuple):
 
     owner: object
     layers: list[Any]
+    shape: tuple[tuple[Any, ...], ...]  # What `Objects._shape_of` says of each layer.
 
 
 class Found(NamedTuple):
@@ -141,26 +142,23 @@ class Objects:
 
     def look_up(self, lookup: Lookup) -> Found:
         """Find the callables that a call site may call."""
-        if lookup in self.found:
-            return self.found[lookup]
-        users, others, shapes = [], [], []
-        for owner, callee in self._callees(lookup):
-            target = Target(owner, objects.layers_of(callee))
-            shape = tuple([self._shape_of(layer, owner) for layer in target.layers])
-            if any([is_users for is_users, *_ in shape]):
-                users.append(target)
-                shapes.append(shape)
-            else:
-                others.append(target)
-        classes = [kind for each in others for kind in each.layers if self._is_a_users_class(kind)]
-        self.found[lookup] = Found(users, others, classes, (*shapes, bool(others), len(classes)))
+        if lookup not in self.found:
+            users, others = list[Target](), list[Target]()
+            for owner, callee in self._callees(lookup):
+                layers = objects.layers_of(callee)
+                shape = tuple([self._shape_of(layer, owner) for layer in layers])
+                is_users = any([each[0] for each in shape])
+                (users if is_users else others).append(Target(owner, layers, shape))
+            classes = [v for each in others for v in each.layers if self._is_a_users_class(v)]
+            whole = *[each.shape for each in users], bool(others), len(classes)
+            self.found[lookup] = Found(users, others, classes, whole)
         return self.found[lookup]
 
     def still_finds(self, lookup: Lookup, shape: object) -> bool:
         """Tell whether a lookup leads to the same reading as when it gave that shape."""
         return self.look_up(lookup).shape == shape
 
-    def is_users(self, function: FunctionType) -> bool:
+    def _is_users(self, function: FunctionType) -> bool:
         """Tell whether a function is the user's, and not a library's."""
         own = str(function.__globals__.get("__name__")).partition(".")[0]
         is_installed = own == self.package and own not in sys.stdlib_module_names
@@ -173,13 +171,18 @@ class Objects:
         return package_of(layer) == self.package or not is_defined_by_a_library(layer)
 
     def _shape_of(self, layer: Any, owner: object) -> tuple[object, ...]:
-        """Describe what a reading asks of a layer: first, whether the user wrote the layer."""
-        kind, names = type(layer), objects.parameters_announced_by(layer)
+        """Describe what a reading asks of a layer.
+
+        First comes whether the user wrote it, and then the parameters that it claims to have, if
+        it is a decorator that has given itself another signature.
+        """
+        kind, signature = type(layer), namespace_of(layer).get("__signature__")
+        names = tuple(signature.parameters) if signature else ()
         if kind is MethodType:
-            return False, layer.__self__ is owner, objects.is_data(type(layer.__self__))
+            return False, names, layer.__self__ is owner, objects.is_data(type(layer.__self__))
         if issubclass(kind, functools.partial):
             return False, names, len(layer.args), *layer.keywords
-        if kind is FunctionType and self.is_users(layer):
+        if kind is FunctionType and self._is_users(layer):
             return True, names, layer.__code__, "__wrapped__" in vars(layer)
         return False, names
 
@@ -192,7 +195,7 @@ class Objects:
             return [(v, MethodType(fn, v)) for v in owners if (fn := _accessor(v, lookup))]
         name, after = lookup.method, lookup.after and self.top(lookup.after)
         if name.endswith("?"):
-            names = objects.method_names(owners, starts=tuple(name[:-1].split("|")))
+            names = _method_names(owners, starts=tuple(name[:-1].split("|")))
             return [pair for each in names for pair in self._callees(lookup._replace(method=each))]
         if lookup.path.root.role is Role.BUILT and not lookup.path.steps:
             return [(kind, _method_of(kind, name or "__call__", after)) for kind in owners]
@@ -209,6 +212,13 @@ class Objects:
         return self._reached[source]
 
 
+def _method_names(owners: list[Any], starts: tuple[str, ...]) -> list[str]:
+    """List the names of the owners' methods that have one of the starts, or else all of them."""
+    members = [(v, n) for v in owners for n in (*type.__dir__(class_of(v)), *namespace_of(v))]
+    names = sorted({n for v, n in members if n[:2] != "__" and callable(attribute_of(v, n))})
+    return [name for name in names if name.startswith(starts)] or names
+
+
 def _method_of(kind: type, name: str, after: object) -> object:
     """Return the method that an instance of a class would have, with the class as its `self`."""
     member = objects.member_of(kind, name, after)
@@ -217,7 +227,7 @@ def _method_of(kind: type, name: str, after: object) -> object:
 
 def _accessor(owner: Any, lookup: Lookup) -> Any:
     """Return the getter or the setter of a class's property, or `None`."""
-    member = objects.member_of(objects.class_of(owner), lookup.method)  # See `Role.BUILT`.
+    member = objects.member_of(class_of(owner), lookup.method)  # See `Role.BUILT`.
     if issubclass(type(member), functools.cached_property) and lookup.accessor == "fget":
         return member.func
     return getattr(member, lookup.accessor) if issubclass(type(member), property) else None
@@ -234,7 +244,7 @@ def _through_properties(owners: list[Any], name: str) -> list[Any]:
     If the code does not tell, it is taken to be the private attribute of the same name.
     """
     found = []
-    for kind, alike in objects.by_class(owners, lambda _: True).items():
+    for kind, alike in by_class(owners).items():
         getter = getattr(attribute_of(kind, name), "fget", None)
         if type(getter) is FunctionType and getter.__code__.co_argcount:
             returned = uses_of(getter.__code__).returns

@@ -14,10 +14,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..._core.runtime.callables import parameters_of
 from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step, item_under
 
 Value = frozenset[Path]  # All that an expression may be.
@@ -160,24 +160,28 @@ _SUPER = Path(_Constant(super))  # Stands beside `self`, in the value of `super(
 _AUGMENTED = Path(_Constant(How.AUGMENTS))  # Stands beside the result of `+=` and the like.
 
 
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
+    starred = (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+
+
 @functools.lru_cache(maxsize=2048)
 def uses_of(code: CodeType) -> Uses:
     """Scan a function, less any inner function that is only queued as a hook."""
     if sys.version_info[:2] > _NEWEST_PYTHON:
         raise Unreadable
-    flow = _Flow(code.co_freevars)
-    _Scanner(code, flow, {name: _Variable(name, None) for name in code.co_freevars}, None).run()
+    flow = _Flow()
+    _Scanner(code, flow, None).run()
     return flow.uses(code)
 
 
 class _Flow(Spender):
     """What the scanners of one function and of its inner ones have found, by local variable."""
 
-    def __init__(self, closure: tuple[str, ...]) -> None:
-        self.closure = closure  # The names in that of the scanned function.
+    def __init__(self) -> None:
         self.sources: dict[object, set[Path]] = defaultdict(set)  # By variable, or `Result`.
-        self.found: dict[CodeType, Uses] = {}
-        self.parents: dict[CodeType, CodeType] = {}
+        self.found: dict[CodeType, Uses] = {}  # A function comes before those inside it.
         self.stored: set[object] = set()  # The variables that have been assigned so far.
         self.numbers = itertools.count()
         self._values: dict[object, set[Path]] = {}
@@ -188,8 +192,8 @@ class _Flow(Spender):
         hooks = self._connect_inner_functions()
         self._settle()
         uses = Uses(returns=set(self._given(self.found[outermost].returns)))
-        for code, parent in self.parents.items():  # A parent comes before its children.
-            hooks |= {code} if parent in hooks else set()
+        for code in filter(hooks.__contains__, self.found):  # What is inside a hook is one too.
+            hooks.update([each for each in code.co_consts if type(each) is CodeType])
         for found in [self.found[code] for code in self.found if code not in hooks]:
             for number, call in found.calls.items():
                 call.target, call.spread = self._given(call.target), self._given(call.spread)
@@ -204,7 +208,7 @@ class _Flow(Spender):
             uses.formatted |= self._given(found.formatted)
             uses.read_first |= self._given(found.read_first)
             uses.loops |= self._given(found.loops)
-            uses.assigned |= found.assigned
+            uses.assigned |= found.assigned.difference(parameters_of(outermost))
             uses.tested_first |= found.tested_first
         return replace(uses, steps=self.steps)
 
@@ -285,15 +289,14 @@ class _Flow(Spender):
 
 
 class _Scanner:
-    """Runs one code object. `outer` has the variables that it shares with the code around it."""
+    """Runs one code object. For an inner function, `outer` has the variables around it."""
 
-    def __init__(
-        self, code: CodeType, flow: _Flow, outer: dict[str, _Variable], scope: int | None
-    ) -> None:
+    def __init__(self, code: CodeType, flow: _Flow, outer: dict[str, _Variable] | None) -> None:
         self._code, self._flow = code, flow
         self._found = flow.found[code] = Uses()
         self._variables = {n: _Variable(n, id(code)) for n in code.co_varnames + code.co_cellvars}
-        self._variables |= {n: _Variable(n, scope) for n in parameters_of(code)} | outer
+        given = {name: _Variable(name, None) for name in parameters_of(code) + code.co_freevars}
+        self._variables |= given if outer is None else outer
         self._stack: list[Value] = []
         self._ahead: dict[int, list[Value]] = {}  # The stack at each place that a jump leads to.
         self._keyword_names: tuple[str, ...] = ()
@@ -422,7 +425,7 @@ class _Scanner:
         if variable.scope is None and is_a_parameter and not self._ahead:
             # As in `rows = list(rows)`, it is no longer what was given.
             variable = self._variables[name] = _Variable(name, id(code))
-        elif variable.scope is None and (name in self._flow.closure or name not in self._variables):
+        elif variable.scope is None:
             self._found.assigned.add(name)
         self._flow.stored.add(variable)
         self._flow.sources[variable] |= value
@@ -521,9 +524,8 @@ class _Scanner:
 
     def _inner_function(self, value: CodeType) -> Value:
         if value not in self._flow.found:
-            self._flow.parents[value] = self._code
             shared = {n: self._variables.get(n, _Variable(n, id(value))) for n in value.co_freevars}
-            _Scanner(value, self._flow, shared, id(value)).run()
+            _Scanner(value, self._flow, shared).run()
         return frozenset([Path(value)])
 
     def _top(self) -> Value:

@@ -1,17 +1,21 @@
 """Following a function's calls into the user's other functions, within a budget and only once."""
 
 import builtins
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
+from importlib.util import resolve_name
+from inspect import CO_VARARGS
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from ..._core.runtime import objects as peek
-from ..._core.runtime.callables import defaults_of, has_room_for, imported_by, parameters_of
+from ..._core.runtime.callables import defaults_of
+from ..._core.runtime.interruptions import ignoring
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
-from .scanning import IMPORT, CallSite, Spender, Uses, uses_of
+from .scanning import IMPORT, CallSite, Spender, Uses, parameters_of, uses_of
 
 T = TypeVar("T")
 _RECEIVERS = "self", "cls"
@@ -57,6 +61,31 @@ class Arguments:
 
     def paths(self) -> list[Path]:
         return [p for ps in (*self.positional, *self.keywords.values(), self.spread) for p in ps]
+
+    def bind(self, function: Any, where: Layer, names: tuple[str, ...]) -> dict[str, list[Path]]:
+        """Match the arguments to a function's parameters, and add their defaults.
+
+        `names` has the parameters that a decorator around it takes, if those are other ones.
+        """
+        code, is_called_by_us = function.__code__, where.lookup.path is None
+        named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        starred = parameters_of(code)[len(named) :]
+        in_order = names or code.co_varnames[: code.co_argcount]
+        bound = dict(zip(in_order, self.positional, strict=False)) | self.keywords
+        others = [paths for name, paths in bound.items() if name not in named]
+        others += [*self.positional[len(in_order) :], self.spread]
+        for name in starred:
+            bound[name] = [path.wrapped() for paths in others for path in paths]
+        role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, defaults_of(function)
+        for name in named:
+            if name not in bound:
+                default = _given(name, where, defaults_of, name, role) if name in defaults else []
+                bound[name] = default + self.spread
+            for path in bound[name] if is_called_by_us else ():
+                path.root.name = name
+                if name in _RECEIVERS and path.root.role is Role.GIVEN:
+                    path.root.role = Role.SHARED
+        return {name: bound[name] for name in (*named, *starred)}
 
 
 class Walk(Spender):
@@ -248,18 +277,18 @@ def _one_step_on(path: Path, step: Step) -> list[Path]:
 
 
 def _enter(
-    lookup: Lookup, target: int, arguments: Arguments, walk: Walk, caller: Scope | None
+    lookup: Lookup, at: int, given: Arguments, walk: Walk, caller: Scope | None
 ) -> list[Scope]:
     """Make a scope for each function of the user's that one target runs, decorators included."""
     scopes = []
-    owner, layers = walk.objects.look_up(lookup).users[target]
-    positional, keywords = list(arguments.positional), dict(arguments.keywords)
-    names: tuple[str, ...] | None = None  # Those of a decorator that has changed the signature.
+    owner, layers, shape = walk.objects.look_up(lookup).users[at]
+    positional, keywords = list(given.positional), dict(given.keywords)
+    names: tuple[str, ...] = ()  # Those of a decorator that has changed the signature.
     role = Role.GIVEN if lookup.path is None or lookup.path.root.role is Role.GIVEN else Role.SHARED
     # A helper that gets the transaction is a part of the function. Any other keeps its own state.
-    has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
-    for depth, layer in enumerate(layers):
-        where = Layer(lookup, target, depth)
+    has_the_transaction = Role.NOTHING in [path.root.role for path in given.paths()]
+    for depth, (is_the_users, announced, *_) in enumerate(shape):
+        layer, where = layers[depth], Layer(lookup, at, depth)
         if issubclass(type(layer), partial):
             bound = _bound_in(layer, where, role)
             positional, keywords = bound.positional + positional, bound.keywords | keywords
@@ -267,14 +296,14 @@ def _enter(
             positional.insert(0, [_as_self(lookup.path, type(owner))])
         elif type(layer) is MethodType:
             positional.insert(0, _given("self", where, lambda m: {0: m.__self__}, 0, Role.SHARED))
-        elif type(layer) is FunctionType and walk.objects.is_users(layer):
-            fits = "?" not in lookup.method or has_room_for(layer.__code__, len(positional))
-            if not fits or (caller and caller.line.count(layer) > 1):
+        elif is_the_users:
+            code = layer.__code__
+            has_room = len(positional) <= code.co_argcount or code.co_flags & CO_VARARGS
+            if ("?" in lookup.method and not has_room) or (caller and caller.line.count(layer) > 1):
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
-            passed = Arguments(positional, keywords, arguments.spread)
-            parameters = _bind(layer, where, passed, names)
+            parameters = Arguments(positional, keywords, given.spread).bind(layer, where, names)
             if caller and layer in caller.line:  # The first repeat stands for all later ones.
                 parameters = {n: [p.and_below() for p in paths] for n, paths in parameters.items()}
             closure_role = role if is_its_own else Role.SHARED
@@ -286,9 +315,9 @@ def _enter(
                 key = which, closure_role, *[_passed(paths, where) for paths in parameters.values()]
                 scope = walk.entered.setdefault(key, scope)
             scopes.append(scope)
-        names = names or peek.parameters_announced_by(layer)
-        if names and peek.DROPPED_PARAMETER in names:
-            index, names = names.index(peek.DROPPED_PARAMETER), None
+        names = names or announced
+        if peek.DROPPED_PARAMETER in names:
+            index, names = names.index(peek.DROPPED_PARAMETER), ()
             del positional[index : index + 1]
     return scopes
 
@@ -302,31 +331,6 @@ def _as_self(path: Path, kind: type) -> Path:
     """Return what `self` is in a method of the objects on a path."""
     is_ordinary = path.root.role is Role.GIVEN and not peek.is_data(kind)
     return path._replace(root=path.root.as_a_receiver) if is_ordinary else path
-
-
-def _bind(
-    function: FunctionType, where: Layer, passed: Arguments, names: tuple[str, ...] | None
-) -> dict[str, list[Path]]:
-    """Match a call's arguments to the function's parameters, and add their defaults."""
-    code, is_called_by_us = function.__code__, where.lookup.path is None
-    named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    starred = parameters_of(code)[len(named) :]
-    in_order = names or code.co_varnames[: code.co_argcount]
-    bound = dict(zip(in_order, passed.positional, strict=False)) | passed.keywords
-    others = [paths for name, paths in bound.items() if name not in named]
-    others += [*passed.positional[len(in_order) :], passed.spread]
-    for name in starred:
-        bound[name] = [path.wrapped() for paths in others for path in paths]
-    role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, defaults_of(function)
-    for name in named:
-        if name not in bound:
-            default = _given(name, where, defaults_of, name, role) if name in defaults else []
-            bound[name] = default + passed.spread
-        for path in bound[name] if is_called_by_us else ():
-            path.root.name = name
-            if name in _RECEIVERS and path.root.role is Role.GIVEN:
-                path.root.role = Role.SHARED
-    return {name: bound[name] for name in (*named, *starred)}
 
 
 # The places in which a call or a layer holds values.
@@ -349,9 +353,11 @@ def _arguments(holder: Any) -> dict[object, Any]:
 
 def _globals(root: str, function: FunctionType) -> dict[str, Any]:
     """Return a function's globals. For an `IMPORT`, return only that module."""
-    if not root.startswith(IMPORT):
-        return function.__globals__
-    return {root: imported_by(function, root.removeprefix(IMPORT))}
+    if root.startswith(IMPORT):
+        with ignoring(ImportError):
+            name = resolve_name(root.removeprefix(IMPORT), function.__globals__.get("__package__"))
+            return {root: sys.modules.get(name)}
+    return function.__globals__
 
 
 def _classes(lookup: Lookup, objects: Objects) -> dict[int, type]:
