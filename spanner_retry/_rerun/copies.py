@@ -146,7 +146,7 @@ class Copies(Listener):
 
     def _fitting(self, values: list[Any], opened: set[int]) -> list[Any]:
         """Choose the values to open: those with a copy, and as many more as there is room for."""
-        found = _by_id(values, but_not=opened)
+        found = {key: each for each in values if (key := id(each)) not in opened}
         for key in list(itertools.filterfalse(self.before.__contains__, found)):
             if self._room <= 0:
                 del found[key]
@@ -156,7 +156,7 @@ class Copies(Listener):
         return list(found.values())
 
     def _add(self, keeper: Keeper, values: list[Any]) -> None:
-        new = _by_id(values, but_not=self.before.keys())
+        new = {key: each for each in values if (key := id(each)) not in self.before}
         self._keepers |= dict.fromkeys(new, keeper)
         self._objects |= new
         self.before.update(zip(new, map(keeper.copy, new.values()), strict=True))
@@ -186,11 +186,6 @@ class Copies(Listener):
         while self._waits:
             for key, difference in self._compare(*self._waits.pop()).items():
                 self._by_others.setdefault(key, difference).parts.update(difference.parts)
-
-
-def _by_id(values: list[Any], but_not: Set[int]) -> dict[int, Any]:
-    found = dict(zip(map(id, values), values, strict=True))
-    return {key: found[key] for key in found if key not in but_not} if but_not else found
 
 
 def _copy_briefly(keeper: Keeper, value: Any) -> Any:

@@ -152,10 +152,9 @@ class _Surveyor:
 
     def hand_on(self, passed: list[Path], names: frozenset[str], *, is_unknown: bool) -> None:
         """Record that code which we do not read gets the objects on the paths."""
-        if names.isdisjoint(_ONLY_LOOKS):
-            for path in [path._replace(wraps=0) for path in passed]:
-                self.survey.exposed[path] |= is_unknown
-                self.survey.touches.append(Touch(path, names, None, self._order))
+        for path in [path._replace(wraps=0) for path in passed]:
+            self.survey.exposed[path] |= is_unknown
+            self.survey.touches.append(Touch(path, names, None, self._order))
 
     def _with_its_reads(self, change: Change) -> Change:
         path, part = change.path, ANY if type(change.part) is Item else change.part
@@ -239,13 +238,13 @@ class _Surveyor:
             is_unknown = is_kept or _may_be_the_users(call, answers)
             for path, _ in methods:
                 self.survey.exposed[path] |= is_unknown
-            self.hand_on(passed, names, is_unknown=is_unknown)
-            self._read_functions_passed(scope, number, call)
+            if names.isdisjoint(_ONLY_LOOKS):
+                self.hand_on(passed, names, is_unknown=is_unknown)
+                if not scope.uses.builds_a_hook(number):
+                    self._read_functions_passed(scope, call)
 
-    def _read_functions_passed(self, scope: Scope, number: int, call: CallSite) -> None:
+    def _read_functions_passed(self, scope: Scope, call: CallSite) -> None:
         """Read the calls that a library such as `map` or `to_thread` makes of its arguments."""
-        if call.names & _ONLY_LOOKS or scope.uses.builds_a_hook(number):
-            return
         for path in call.passed:
             callback = call.callback(path)
             for receiver, method in scope.receivers(callback):

@@ -9,7 +9,7 @@ import sys
 from collections import Counter, defaultdict, deque
 from typing import Any
 
-from .._core.runtime.callables import printable
+from .._core.runtime.callables import package_of, printable
 from .._core.runtime.objects import is_data, member_of
 from .code.paths import Item, Path
 from .code.scanning import How
@@ -172,7 +172,7 @@ def _has_only_lost(before: Any, after: Any) -> bool:
 
 def _may_hide(kind: type, name: str) -> bool:
     """Tell whether an attribute may be kept elsewhere than among its object's fields."""
-    if note_for(kind) or str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
+    if note_for(kind) or package_of(kind) in sys.stdlib_module_names:
         return False
     has_its_own_way = member_of(kind, "__setattr__") is not object.__setattr__ and not is_data(kind)
     return has_its_own_way or hasattr(type(member_of(kind, name)), "__set__")

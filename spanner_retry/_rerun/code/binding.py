@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
 from ..._core.runtime.objects import MISSING, attribute_of, class_of, namespace_of
-from .paths import ANY, EACH, SAMPLE, Attribute, Item, Path, Step, by_class, follow, item_under
+from .paths import EACH, SAMPLE, Attribute, Item, Path, Step, by_class, follow, item_under
 from .scanning import uses_of
 
 
@@ -133,8 +133,7 @@ class Objects:
         """Fill in an item's key from the variable that the code uses as the key."""
         if type(step) is not Item or step.variable is None:
             return step
-        key = self.top(step.variable)
-        return ANY if key is MISSING else item_under(key)
+        return item_under(self.top(step.variable))
 
     def with_value(self, variables: list[Path], value: object) -> "Objects":
         """Return a copy in which the variables have another value."""

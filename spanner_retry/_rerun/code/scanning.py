@@ -180,9 +180,9 @@ class _Flow(Spender):
     """What the scanners of one function and of its inner ones have found, by local variable."""
 
     def __init__(self) -> None:
-        self.sources: dict[object, set[Path]] = defaultdict(set)  # By variable, or `Result`.
+        # By variable, or `Result`. A variable that was given is here only once it is assigned.
+        self.sources: dict[object, set[Path]] = defaultdict(set)
         self.found: dict[CodeType, Uses] = {}  # A function comes before those inside it.
-        self.stored: set[object] = set()  # The variables that have been assigned so far.
         self.numbers = itertools.count()
         self._values: dict[object, set[Path]] = {}
 
@@ -235,9 +235,7 @@ class _Flow(Spender):
             else:
                 is_local = type(root) is _Variable and root.scope is not None
                 starts = {*self._values.get(root, ()), *([] if is_local else [Path(root)])}
-            value = frozenset(starts)
-            for step in path.steps:
-                value = _then(value, step)
+            value = functools.reduce(_then, path.steps, frozenset(starts))
             expanded |= _wrapped(value, path.wraps)
             self.spend(1 + len(starts) * (1 + len(path.steps)) // 4)
         return expanded
@@ -284,7 +282,7 @@ class _Flow(Spender):
         """
         if type(step) is not Item or type(step.variable) is not _Variable:
             return step
-        is_fixed = step.variable.scope is None and step.variable not in self.stored
+        is_fixed = step.variable.scope is None and step.variable not in self.sources
         return Item(variable=step.variable.name) if is_fixed else ANY
 
 
@@ -303,15 +301,14 @@ class _Scanner:
         self._stored_to: set[object] = set()  # So far. Owners, and owners with their parts.
 
     def run(self) -> None:
-        is_reached = True
         for instruction in dis.get_instructions(self._code):
             self._flow.spend(_STEPS_OF_AN_INSTRUCTION)
-            after_a_jump = self._ahead.pop(instruction.offset, [])
-            self._stack = _merged(self._stack if is_reached else [], after_a_jump)
+            self._stack = _merged(self._stack, self._ahead.pop(instruction.offset, []))
             if instruction.opname not in dis.opmap:
                 raise Unreadable
             (self._jump if instruction.opcode in dis.hasjrel else self._step)(instruction)
-            is_reached = not instruction.opname.startswith(_LEAVES)
+            if instruction.opname.startswith(_LEAVES):
+                self._stack = []
 
     def _jump(self, instruction: dis.Instruction) -> None:
         """Follow a jump both ways, keeping the stack for its target until the scan is there."""
@@ -333,10 +330,9 @@ class _Scanner:
         if name == "BINARY_OP" and instruction.argrepr == "[]":
             name = "BINARY_SUBSCR"
         if "_FAST" in name or name.endswith(("_DEREF", "_CLOSURE", "_GLOBAL")):
-            # A global that is to be called comes with a NULL, on one side of it or the other.
-            self._grow(int(instruction.argrepr.startswith("NULL + ")))
+            # A global may come with the NULL of a call, which `_call` takes on either side.
+            self._grow(effect - 1 if name == "LOAD_GLOBAL" else 0)
             self._use_variables(name, value)
-            self._grow(int(instruction.argrepr.endswith(" + NULL")))
         elif name.startswith("CALL") and not name.startswith("CALL_INTRINSIC"):
             self._call(name, instruction.arg or 0, effect)
         elif name.endswith(("_ATTR", "_METHOD", "_SUBSCR", "_SLICE")) and name != "BUILD_SLICE":
@@ -427,13 +423,12 @@ class _Scanner:
             variable = self._variables[name] = _Variable(name, id(code))
         elif variable.scope is None:
             self._found.assigned.add(name)
-        self._flow.stored.add(variable)
         self._flow.sources[variable] |= value
 
     def _test(self, value: Value) -> None:
         """Note the variables that are tested before they are assigned."""
         for root in [path.root for path in value]:
-            if type(root) is _Variable and root.scope is None and root not in self._flow.stored:
+            if type(root) is _Variable and root.scope is None and root not in self._flow.sources:
                 self._found.tested_first.add(root.name)
 
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
