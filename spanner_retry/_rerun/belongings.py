@@ -23,7 +23,6 @@ class Belongings(Memory):
 
     def __init__(self, callback: Callback, holdings: Holdings) -> None:
         super().__init__()
-        self.globals: set[int] = set()  # Their ids. One that a request refers to stays shared.
         self._callback, self._holdings = callback, holdings
         self._given: list[object] = []  # A request does not own the containers among these.
 

@@ -30,6 +30,7 @@ class Memory:
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self.users_own: set[int] = set()  # The ids of containers that others hold too.
+        self.globals: set[int] = set()  # Their ids. A request may refer to one, but never owns it.
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._pending: list[tuple[object, bool]] = []
 

@@ -18,7 +18,7 @@ from .code.binding import Objects, Role
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path, by_class
 from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies, Difference
-from .frameworks import note_for
+from .frameworks import Memory, note_for
 from .states import BUFFER, EVERYTHING, ITEMS, QUEUE, holds_items, keeper_of
 from .survey import Change, Survey
 
@@ -54,7 +54,7 @@ class Notes:
     survey: Survey
     objects: Objects
     copies: Copies
-    without_a_frameworks: Callable[[list[Any]], list[Any]]  # Those go back with their request.
+    belongings: Memory  # What that holds goes back with its request, and needs no rule.
     # The values of the variables that the code assigns, and of such attributes of a class or a
     # module. No copy holds these, but one that stays changed may make a rerun skip a step.
     flags: dict[Path, list[Any]]
@@ -123,7 +123,7 @@ class Notes:
         path, values = change.path, objects.at(change.path)
         owners = objects.at(path.first(-1)) if type(change.part) is Item and path.steps else []
         # An ORM puts back its own collections.
-        if owners and not self.without_a_frameworks(owners[:1]):
+        if owners and self.belongings.holds(owners[0]):
             values = [each for each in values if type(each) is peek.container_base(type(each))]
         self._add_rules(change, values, objects)
         for length, step in enumerate(path.steps):
@@ -139,7 +139,7 @@ class Notes:
         part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
         for kind, alike in by_class(values).items():
-            alike = self.without_a_frameworks(alike)
+            alike = self.belongings.not_held(alike)
             if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]
                 self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)

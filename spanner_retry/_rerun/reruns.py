@@ -130,7 +130,7 @@ class Reruns(Participant):
 
     def _notes_of(self, survey: Survey, objects: Objects, copies: Copies, is_first: bool) -> Notes:
         flags = {path: objects.at(path) for path in survey.variables}
-        notes = Notes(survey, objects, copies, self._belongings.not_held, flags)
+        notes = Notes(survey, objects, copies, self._belongings, flags)
         if is_first:
             self._belongings.note_what_the_code_uses(survey, objects)
             self._recordings.start(survey, objects, self._noting_the_next)
@@ -192,9 +192,8 @@ class Reruns(Participant):
         with refusing:
             if self._iterator_did_work or notes is None:
                 raise CannotRerun(*(_ITERATOR_DID_WORK if self._iterator_did_work else _NO_COPIES))
-            shared = self._holdings.shared | self._belongings.globals
             left_to_a_hook = set(map(id, with_what_they_carry(self._rollback_hooks)))
-            verdict = Verdict(notes, shared, left_to_a_hook, may_undo=may_undo)
+            verdict = Verdict(notes, self._holdings.shared, left_to_a_hook, may_undo=may_undo)
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
         context.attempt.raise_if_cannot_commit()

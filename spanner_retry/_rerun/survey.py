@@ -143,7 +143,8 @@ class _Surveyor:
             is_open = survey.exposed[path] and not path.root.is_global
             used += filter(None, [path.then(EACH), path.then(EVERY_ATTRIBUTE) if is_open else None])
         survey.used = list(dict.fromkeys(used))
-        reached = {each.path: each.method_call is not None for each in survey.touches}
+        reached = {each.path: False for each in survey.touches}
+        reached |= {each.path: True for each in survey.touches if each.method_call}
         for path in [change.path for change in survey.changes]:
             reached |= {path.first(end + 1): True for end in range(len(path.steps))}
         survey.reached = {p: reached[p] for p in reached if p.steps and p.root.role is Role.GIVEN}

@@ -59,7 +59,8 @@ class Verdict:
                 # The code may have changed it, or else nothing else can have.
                 may_be_own = rules or key in notes.exposed or notes.copies.is_watched(found.value)
                 is_shared = EVERYTHING in anothers or holders & shared or not may_be_own
-                self._divide(difference, difference.parts if is_shared else anothers, may_undo)
+                may_go_back = may_undo and holders.isdisjoint(notes.belongings.globals)
+                self._divide(difference, difference.parts if is_shared else anothers, may_go_back)
         if may_undo:
             self._check(not_its_own=shared | left_to_a_hook)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import dis
+import io
 import logging
 import random
 import threading
@@ -12,6 +13,7 @@ import tracemalloc
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import flask
 import pytest
 import sqlalchemy.orm
 from sortedcontainers import SortedDict
@@ -307,7 +309,30 @@ class Command:
             enter(txn, self.batch.pop(), 1)
 
 
+COMMAND, LINES = Command(), []
+
+
+def add_a_line(txn, holder, *_):
+    holder["lines"].append("fee")
+    for line in holder["lines"]:
+        after_commit(print, line)
+
+
 class TestWhatStayedChangedMustNotShow:
+    @pytest.mark.parametrize("how", ["subtracts_for_a_mutation", "skips_a_hook", "writes_more"])
+    def test_a_global_self_is_checked_in_a_flask_request_too(self, threads_bank, how, monkeypatch):
+        monkeypatch.setitem(globals(), "COMMAND", Command())
+        threads_bank.faults.abort()
+        with flask.Flask(__name__).test_request_context(), refused("self"):
+            run_with_retry(threads_bank.database, getattr(COMMAND, how), policy=AT_ONCE)
+        assert nothing_is_committed(threads_bank)
+
+    def test_a_global_beside_a_file_is_left_alone_but_checked(self, monkeypatch):
+        monkeypatch.setitem(globals(), "LINES", [])
+        with refused("holder"):
+            run(add_a_line, {"lines": LINES}, io.BytesIO(b"upload"))
+        assert LINES == ["fee", "fee"]
+
     @pytest.mark.parametrize("how", [name for name in vars(Command) if not name.startswith("_")])
     def test_other_work_from_the_same_answers_is_refused(self, threads_bank, how, capsys):
         threads_bank.faults.abort()

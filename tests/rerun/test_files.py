@@ -117,6 +117,19 @@ def test_a_file_that_the_functions_code_leads_to_is_found_however_far_in(twice_a
     assert twice_aborted.run(callback, data) == [TEXT]
 
 
+def test_a_far_upload_is_found_although_it_is_also_handed_to_a_library(twice_aborted):
+    data = {"rows": [*range(5 * FIRST_LOOK), upload := FileStorage(io.BytesIO(TEXT))]}
+
+    def callback(txn, data):
+        for row in data["rows"]:
+            if isinstance(row, FileStorage):
+                text = row.read()
+                ascii(row)
+        return text
+
+    assert (twice_aborted.run(callback, data), upload.read()) == (TEXT, b"")
+
+
 @pytest.mark.parametrize("why", ["written", "iterated", "pipe", "closed", "changed on disk"])
 def test_a_file_that_cannot_be_put_back_refuses_the_rerun(twice_aborted, why, path):
     reader, writer = os.pipe()

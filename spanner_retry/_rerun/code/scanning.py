@@ -512,7 +512,7 @@ class _Scanner:
             is_keyed = _METHODS[call.method] == 0 and call.args
             items = _then(call.target, _item(call.args[0]) if is_keyed else EACH)
             return _wrapped(items, _METHODS[call.method]).union(*call.args[1:])
-        for name in call.names & _FUNCTIONS.keys():
+        for name in sorted(call.names & _FUNCTIONS.keys()):
             self._found.loops |= call.passed if _FUNCTIONS[name] else _NOTHING
             return _wrapped(_then(call.passed, EACH), _FUNCTIONS[name])
         return _NOTHING
