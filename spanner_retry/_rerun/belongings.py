@@ -43,8 +43,7 @@ class Belongings(Memory):
             for stream in filter(is_readable, map(stream_of, files_on(path, objects))):
                 if id(stream) not in self.files:
                     holders = objects.at(path.first(-1), "some")
-                    self.files[id(stream)] = FilePosition(stream, holders)
-                    self.files[id(stream)].must_stay = path.root.is_global
+                    self.files[id(stream)] = FilePosition(stream, holders, path.root.is_global)
                 self._holdings.hold([stream], to_change=True)
 
     def note_an_item(self, item: list[Any]) -> None:

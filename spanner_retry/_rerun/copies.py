@@ -12,9 +12,9 @@ from .._core.children import Child
 from .._core.client import Listener
 from .._core.runtime import objects as peek
 from .._core.runtime.wrappers import Function
-from .code.paths import SAMPLE, Path, by_class
+from .code.paths import SAMPLE, Path
 from .services import is_looked_into
-from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of, size_of
+from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of
 
 MOST_OBJECTS = 1000  # Of what was given. What the function's code changes has no limit.
 _ITEMS_LIKE_AN_OBJECT = 10
@@ -91,7 +91,7 @@ class Copies(Listener):
     def add(self, kind: type, values: list[Any], *, is_limited: bool) -> None:
         """Copy objects of one class. With `is_limited`, keep only the length of a long one."""
         if is_limited and peek.container_base(kind):
-            self._add(LENGTH, [each for each in values if size_of(each) > MOST_OBJECTS])
+            self._add(LENGTH, [each for each in values if peek.size_of(each) > MOST_OBJECTS])
         if keeper := keeper_of(kind):
             self._add(keeper, values)
 
@@ -103,7 +103,7 @@ class Copies(Listener):
         level, opened = roots, set[int]()
         while level and len(opened) < MOST_OBJECTS:
             inner: list[Any] = []
-            for kind, values in by_class(level, is_looked_into).items():
+            for kind, values in peek.by_class(level, is_looked_into).items():
                 values = self._fitting(list(filter(is_opened, values)), opened)
                 self.add(kind, values, is_limited=True)
                 if len(opened) < MOST_OBJECTS:
@@ -114,7 +114,7 @@ class Copies(Listener):
 
     def is_watched(self, value: object) -> bool:
         """Tell whether any change that someone else made to an object during a wait was seen."""
-        return id(value) in self._watched and size_of(value) <= _LONGEST_IN_WAITS
+        return id(value) in self._watched and peek.size_of(value) <= _LONGEST_IN_WAITS
 
     def wait_began(self) -> None:
         """Copy the first few objects, unless the callback has work of its own going on."""
@@ -150,7 +150,7 @@ class Copies(Listener):
         for key in list(itertools.filterfalse(self.before.__contains__, found)):
             if self._room <= 0:
                 del found[key]
-            size = size_of(found.get(key))
+            size = peek.size_of(found.get(key))
             self._room -= 1 + (size if size <= MOST_OBJECTS else SAMPLE) // _ITEMS_LIKE_AN_OBJECT
         opened.update(found)
         return list(found.values())
@@ -190,4 +190,4 @@ class Copies(Listener):
 
 def _copy_briefly(keeper: Keeper, value: Any) -> Any:
     """Copy an object, or only the length of a long container."""
-    return (keeper if size_of(value) <= _LONGEST_IN_WAITS else LENGTH).copy(value)
+    return (keeper if peek.size_of(value) <= _LONGEST_IN_WAITS else LENGTH).copy(value)

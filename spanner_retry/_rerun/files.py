@@ -14,11 +14,11 @@ _CANNOT = OSError, ValueError, AttributeError  # What a pipe, a closed file and 
 class FilePosition:
     """Where a file stood before the first attempt, and a mark of what it held."""
 
-    def __init__(self, stream: Any, holders: Any = ()) -> None:
+    def __init__(self, stream: Any, holders: Any = (), must_stay: bool = False) -> None:
         self.stream = stream
         self.holders = set(map(id, holders))  # Through these, such as `self`, others can reach it.
         self.was_readable = is_readable(stream)
-        self.must_stay = False  # True once someone else turns out to depend on its position.
+        self.must_stay = must_stay  # True if someone else may depend on its position.
         self.is_behind_a_memo = False  # True if its holder may have remembered a part of it.
         self.start = self.end = self.position_now()  # `end` is where the callback left it.
         self._content = self._content_now()

@@ -11,7 +11,6 @@ in a module that is imported when the first class of that framework is met.
 import io
 from collections.abc import Callable, Iterable
 from importlib import import_module
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from .._core.runtime import objects
@@ -164,22 +163,9 @@ STORED = Note(note_stored, is_stored=True)
 FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, the rest is skipped.
 
 
-def with_what_they_carry(roots: Iterable[object]) -> list[object]:
-    """List the roots, with all that the callables among them carry or wrap, and their cells."""
-    found: dict[int, object] = {}
-    pending: list[Any] = list(roots)
-    while pending:
-        if id(value := pending.pop()) not in found:
-            found[id(value)] = value
-            pending += objects.carried_by(value)
-            if type(value) is FunctionType:
-                pending += vars(value).get("__wrapped__"), *(value.__closure__ or ())
-    return list(found.values())
-
-
 def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
     """List the roots, what functions among them carry, and the contents of the containers."""
-    found = with_what_they_carry(roots)
+    found = objects.with_what_they_carry(roots)
     for container in [each for each in found if container_base(type(each))]:
         values = objects.everything_in([container], container_base, FIRST_LOOK)
         is_of_interest = any(map(is_wanted, set(map(type, values))))

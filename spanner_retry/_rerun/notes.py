@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .._core.runtime import objects as peek
 from . import services
 from .code.binding import Objects, Role
-from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path, by_class
+from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
 from .code.scanning import How
 from .copies import MOST_OBJECTS, Copies, Difference
 from .frameworks import Memory, note_for
@@ -138,7 +138,7 @@ class Notes:
         is_an_attribute, part = type(step) is Attribute, step[0]  # Its name, or its key.
         part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
-        for kind, alike in by_class(values).items():
+        for kind, alike in peek.by_class(values, lambda _: True).items():
             alike = self.belongings.not_held(alike)
             if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]

@@ -13,7 +13,7 @@ from .._core.overrides import PluginAbort
 from .._core.participant import Participant, Run
 from .._core.runtime.drivers import Driver
 from .._core.runtime.interruptions import ignoring
-from .._core.runtime.objects import SCALARS
+from .._core.runtime.objects import SCALARS, with_what_they_carry
 from .._core.runtime.wrappers import InSteps
 from .._core.state.attempt import Attempt, AttemptAborted, work_listeners
 from .belongings import Belongings
@@ -21,7 +21,6 @@ from .checks import Checks, NotDoneAgain
 from .code.binding import Objects
 from .code.scopes import read
 from .copies import Copies
-from .frameworks import with_what_they_carry
 from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes
@@ -202,9 +201,7 @@ class Reruns(Participant):
             self._recordings.go_on_in_the_closure()
         elif notes is not None:
             with refusing:
-                check_is_unspent(
-                    notes.survey, notes.objects, self._recordings, self._belongings.files
-                )
+                check_is_unspent(notes, self._recordings)
         context.attempt.raise_if_cannot_commit()
         return may_undo and not self._has_given_up
 

@@ -9,9 +9,9 @@ from collections.abc import Set
 from types import CellType, SimpleNamespace
 
 from .._core.runtime.callables import cached_by_class, class_names, is_defined_by_a_library
-from .._core.runtime.objects import fields_of, is_data, keeps_items_inside
+from .._core.runtime.objects import by_class, fields_of, is_data, keeps_items_inside
 from .code.binding import Objects, Role
-from .code.paths import Attribute, Path, by_class
+from .code.paths import Attribute, Path
 from .frameworks import is_a_file, note_for
 from .iterators import ENDLESS, is_one_shot
 

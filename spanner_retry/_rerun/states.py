@@ -10,7 +10,7 @@ import gc
 import io
 import queue
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from decimal import Decimal
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
@@ -18,22 +18,23 @@ from typing import Any, NamedTuple
 from .._core.runtime import objects
 from .._core.runtime.callables import cached_by_class, class_names
 from .._core.runtime.interruptions import ignoring, raise_if_interruption
-from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, slots_of
+from .._core.runtime.objects import MISSING, SCALARS, container_base, fields_of, size_of, slots_of
 
-Parts = Collection[Any]  # Keys, or names of attributes.
+# The parts of a state are its keys, or the names of attributes.
 EVERYTHING: Any = object()  # As a part: the one part of a sequence, or any of a dict's.
 DIGEST = object()  # The one part of a protobuf message.
 
 _MUTATORS = "__setitem__", "__delitem__", "append", "add", "pop"
 _FIELDS_SET = "__pydantic_fields_set__"
 _SLOTS_OF_A_MODEL = _FIELDS_SET, "__pydantic_private__", "__pydantic_extra__"
+_SLOTS_OF_A_CELL = {"": vars(CellType)["cell_contents"]}
 
 
 class Keeper(NamedTuple):
     """How the state of one kind of object is copied, and put back if it can be."""
 
     copy: Callable[[Any], Any]
-    restore: Callable[[Any, Any, Parts], None] | None
+    restore: Callable[[Any, Any, set[Any]], None] | None
 
 
 def is_same(one: object, other: object) -> bool:
@@ -42,12 +43,6 @@ def is_same(one: object, other: object) -> bool:
 
 def is_a_number(value: object) -> bool:
     return type(value) in (int, float, Decimal)
-
-
-def size_of(value: Any) -> int:
-    """Count a container's items. Any other object counts as empty."""
-    base = container_base(type(value))
-    return 0 if base is None else int(base.__len__(value))
 
 
 def changed_parts(one: Any, other: Any) -> set[Any]:
@@ -87,7 +82,7 @@ def replace_items(container: Any, old: list[Any], new: list[Any]) -> None:
         base.__setitem__(container, slice(len(old)), new)
 
 
-def restore_items(container: Any, state: Any, keys: Parts) -> None:
+def restore_items(container: Any, state: Any, keys: set[Any]) -> None:
     """Put back a sequence's items, or a dict's items under `keys`."""
     base, now = container_base(type(container)), _copy_items(container)
     if type(now) is list:
@@ -135,9 +130,10 @@ def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     return copy
 
 
-def _restore_fields(value: object, state: dict[str, Any], names: Parts) -> None:
-    """Put back the named attributes, past any setter."""
-    slots, are_set = slots_of(type(value)), fields_of(value).get(_FIELDS_SET, set())
+def _restore_fields(value: object, state: dict[str, Any], names: set[Any]) -> None:
+    """Put back the named attributes, past any setter. A cell has one slot, with no name."""
+    slots = _SLOTS_OF_A_CELL if type(value) is CellType else slots_of(type(value))
+    are_set = fields_of(value).get(_FIELDS_SET, set())
     for name in names:
         inner = [each for each in objects.inner_namespaces(value) if name in each]
         namespace = inner[0] if inner else objects.namespace_of(value)
@@ -157,13 +153,6 @@ def _copy_cell(cell: CellType) -> dict[str, Any]:
     return dict(zip([""], gc.get_referents(cell), strict=False))  # The cell may be empty.
 
 
-def _restore_cell(cell: CellType, state: dict[str, Any], _parts: Parts) -> None:
-    if state:
-        cell.cell_contents = state[""]
-    else:
-        del cell.cell_contents
-
-
 def _copy_message(message: Any) -> dict[Any, int]:
     """Sum a protobuf message up in a number, which the checks then watch as they do any other."""
     return {DIGEST: hash(message.SerializePartialToString(deterministic=True))}
@@ -173,7 +162,7 @@ def _copy_buffer(stream: Any) -> dict[str, Any]:
     return {} if stream.closed else {"": stream.getvalue()}
 
 
-def _restore_buffer(stream: Any, state: dict[str, Any], _parts: Parts) -> None:
+def _restore_buffer(stream: Any, state: dict[str, Any], _parts: set[Any]) -> None:
     """Put back a buffer's contents. The position goes back with every other file's."""
     if state and not stream.closed:
         stream.seek(0)
@@ -187,7 +176,7 @@ BUFFER = Keeper(_copy_buffer, _restore_buffer)
 QUEUE = Keeper(lambda each: range(each.qsize()), None)
 _BY_CLASS: dict[type, Keeper] = {io.BytesIO: BUFFER, io.StringIO: BUFFER, bytearray: ITEMS}
 _BY_CLASS |= {kind: ITEMS._replace(copy=kind.copy) for kind in (dict, list)}
-_BY_CLASS[CellType] = Keeper(_copy_cell, _restore_cell)
+_BY_CLASS[CellType] = Keeper(_copy_cell, _restore_fields)
 
 
 @cached_by_class

@@ -302,6 +302,19 @@ def test_a_method_is_followed_far_into_a_large_argument():
     assert orders[-1].total == 3
 
 
+def test_a_variable_that_had_no_value_has_none_again():
+    def callback(txn):
+        nonlocal total
+        try:
+            total += 10
+        except NameError:
+            total = 1
+        return total
+
+    total: int
+    assert run(callback) == 1
+
+
 class TestWhenWeCannotTell:
     def test_a_method_that_is_found_by_its_name_refuses_the_rerun(self):
         refused("order", lambda txn, order: getattr(order, "add_" + "fee")(), Order())

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from google import api_core
@@ -182,6 +182,12 @@ def is_mock(value: object) -> bool:
     if type(value) is FunctionType:
         return "mock" in vars(value) and is_mock_object(vars(value)["mock"])
     return is_mock_object(value)
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
 def defaults_of(function: FunctionType) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import gc
 import inspect
 import itertools
 import types
-from collections import OrderedDict, UserDict, UserList, deque, namedtuple
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -55,10 +55,28 @@ def is_data(kind: type) -> bool:
     return is_record(kind) or container_base(kind) is not None
 
 
+def size_of(value: Any) -> int:
+    """Count a container's items. Any other object counts as empty."""
+    base = container_base(type(value))
+    return 0 if base is None else int(base.__len__(value))
+
+
 @cached_by_class
 def keeps_items_inside(kind: type) -> bool:
     """Tell whether a class may keep its items in a container among its attributes."""
     return issubclass(kind, UserDict | UserList) or "google.JsonObject" in class_names(kind)
+
+
+def by_class(values: list[Any], is_wanted: Callable[[type], object]) -> dict[type, list[Any]]:
+    """Group the values by class, and leave out the classes that are not wanted."""
+    present = set(map(type, values))
+    kinds = set(filter(is_wanted, present))
+    if len(present) == 1:
+        return dict.fromkeys(kinds, values)
+    groups = defaultdict(list)
+    for each in itertools.compress(values, map(kinds.__contains__, map(type, values))):
+        groups[type(each)].append(each)
+    return groups
 
 
 @cached_by_class
@@ -225,6 +243,20 @@ def carried_by(value: Any) -> list[Any]:
     if issubclass(kind, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     return gc.get_referents(value) if issubclass(kind, _DICT_VIEWS) else []
+
+
+def with_what_they_carry(roots: Iterable[object]) -> list[object]:
+    """List the roots, with all that the callables among them carry or wrap, and their cells."""
+    found: dict[int, object] = {}
+    pending: list[Any] = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) not in found:
+            found[id(value)] = value
+            pending += carried_by(value)
+            if type(value) is FunctionType:
+                pending += vars(value).get("__wrapped__"), *(value.__closure__ or ())
+    return list(found.values())
 
 
 def layers_of(target: Any) -> list[Any]:

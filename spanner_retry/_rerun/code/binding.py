@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from ..._core.runtime import objects
 from ..._core.runtime.callables import is_defined_by_a_library, is_library_file, package_of
 from ..._core.runtime.objects import MISSING, attribute_of, class_of, namespace_of
-from .paths import EACH, SAMPLE, Attribute, Item, Path, Step, by_class, follow, item_under
+from .paths import EACH, SAMPLE, Attribute, Item, Path, Step, follow, item_under
 from .scanning import uses_of
 
 
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
     lookup: Lookup
     target: int
-    depth: int
+    depth: int = 0
 
 
 @dataclass(eq=False)
@@ -243,7 +243,7 @@ def _through_properties(owners: list[Any], name: str) -> list[Any]:
     If the code does not tell, it is taken to be the private attribute of the same name.
     """
     found = []
-    for kind, alike in by_class(owners).items():
+    for kind, alike in objects.by_class(owners, lambda _: True).items():
         getter = getattr(attribute_of(kind, name), "fget", None)
         if type(getter) is FunctionType and getter.__code__.co_argcount:
             returned = uses_of(getter.__code__).returns

@@ -1,8 +1,6 @@
 """The way from a variable to an object, and following it without running the user's code."""
 
-from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -78,14 +76,6 @@ class Path(NamedTuple):
     def first(self, count: int) -> "Path":
         """Return the path of the first `count` steps. With -1, drop the last step."""
         return Path(self.root, self.steps[:count])
-
-
-def by_class(values: list[Any], is_wanted: Callable[[type], object] = id) -> dict[type, list[Any]]:
-    """Group the values by class, and leave out the classes that are not wanted."""
-    groups = {kind: list[Any]() for kind in dict.fromkeys(map(type, values)) if is_wanted(kind)}
-    for each in compress(values, map(groups.__contains__, map(type, values))):
-        groups[type(each)].append(each)
-    return groups
 
 
 def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:

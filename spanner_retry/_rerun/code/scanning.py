@@ -14,10 +14,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ..._core.runtime.callables import parameters_of
 from .paths import ANY, DEEP, EACH, SLICE, WHOLE, Attribute, Item, Path, Result, Step, item_under
 
 Value = frozenset[Path]  # All that an expression may be.
@@ -160,12 +160,6 @@ _SUPER = Path(_Constant(super))  # Stands beside `self`, in the value of `super(
 _AUGMENTED = Path(_Constant(How.AUGMENTS))  # Stands beside the result of `+=` and the like.
 
 
-def parameters_of(code: CodeType) -> tuple[str, ...]:
-    """List the names: the positional, the keyword-only, and then any `*args` and `**kwargs`."""
-    starred = (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-
-
 @functools.lru_cache(maxsize=2048)
 def uses_of(code: CodeType) -> Uses:
     """Scan a function, less any inner function that is only queued as a hook."""
@@ -204,10 +198,8 @@ class _Flow(Spender):
                 part, value = self._given_step(store.part), self._given(store.value)
                 paths = [path for path in self._given([store.path]) if not path.wraps]
                 uses.stores.update(store._replace(path=p, part=part, value=value) for p in paths)
-            uses.loads |= self._given(found.loads)
-            uses.formatted |= self._given(found.formatted)
-            uses.read_first |= self._given(found.read_first)
-            uses.loops |= self._given(found.loops)
+            for name in "loads", "formatted", "read_first", "loops":
+                getattr(uses, name).update(self._given(getattr(found, name)))
             uses.assigned |= found.assigned.difference(parameters_of(outermost))
             uses.tested_first |= found.tested_first
         return replace(uses, steps=self.steps)

@@ -11,11 +11,11 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from ..._core.runtime import objects as peek
-from ..._core.runtime.callables import defaults_of
+from ..._core.runtime.callables import defaults_of, parameters_of
 from ..._core.runtime.interruptions import ignoring
 from .binding import OUTERMOST, Found, Layer, Lookup, Objects, Origin, Role, Source
 from .paths import ANY, DEEP, EACH, Attribute, Item, Path, Result, Step
-from .scanning import IMPORT, CallSite, Spender, Uses, parameters_of, uses_of
+from .scanning import IMPORT, CallSite, Spender, Uses, uses_of
 
 T = TypeVar("T")
 _RECEIVERS = "self", "cls"
@@ -122,8 +122,8 @@ class Walk(Spender):
 
     def outermost(self, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the outermost function and its decorators. That reads no code yet."""
-        is_the_users = self.objects.look_up(OUTERMOST).users
-        return _enter(OUTERMOST, 0, arguments or self.arguments, self, None) if is_the_users else []
+        is_the_users, first = self.objects.look_up(OUTERMOST).users, Layer(OUTERMOST, 0)
+        return _enter(first, arguments or self.arguments, self, None) if is_the_users else []
 
 
 @dataclass(eq=False, repr=False)
@@ -228,8 +228,8 @@ class Scope:
 
     def enter(self, lookup: Lookup, arguments: Arguments | None = None) -> list["Scope"]:
         """Enter the user's functions that a lookup finds, such as a property's getter."""
-        targets, passed = range(len(self.walk.look_up(lookup).users)), arguments or Arguments()
-        return [each for at in targets for each in _enter(lookup, at, passed, self.walk, self)]
+        firsts = [Layer(lookup, at) for at in range(len(self.walk.look_up(lookup).users))]
+        return [s for one in firsts for s in _enter(one, arguments or Arguments(), self.walk, self)]
 
     def _build(self, new: Origin, call: tuple[int, int], arguments: Arguments) -> list["Scope"]:
         """Enter the `__init__` of a class, with `new` as the origin of the object that it builds.
@@ -276,19 +276,17 @@ def _one_step_on(path: Path, step: Step) -> list[Path]:
     return list(passed or filter(None, [path.then(step)]))
 
 
-def _enter(
-    lookup: Lookup, at: int, given: Arguments, walk: Walk, caller: Scope | None
-) -> list[Scope]:
-    """Make a scope for each function of the user's that one target runs, decorators included."""
-    scopes = []
-    owner, layers, shape = walk.objects.look_up(lookup).users[at]
-    positional, keywords = list(given.positional), dict(given.keywords)
+def _enter(first: Layer, arguments: Arguments, walk: Walk, caller: Scope | None) -> list[Scope]:
+    """Make a scope for each function of the user's that a target runs, from its first layer on."""
+    scopes, lookup = [], first.lookup
+    owner, layers, shape = walk.objects.look_up(lookup).users[first.target]
+    positional, keywords = list(arguments.positional), dict(arguments.keywords)
     names: tuple[str, ...] = ()  # Those of a decorator that has changed the signature.
     role = Role.GIVEN if lookup.path is None or lookup.path.root.role is Role.GIVEN else Role.SHARED
     # A helper that gets the transaction is a part of the function. Any other keeps its own state.
-    has_the_transaction = Role.NOTHING in [path.root.role for path in given.paths()]
+    has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
     for depth, (is_the_users, announced, *_) in enumerate(shape):
-        layer, where = layers[depth], Layer(lookup, at, depth)
+        layer, where = layers[depth], first._replace(depth=depth)
         if issubclass(type(layer), partial):
             bound = _bound_in(layer, where, role)
             positional, keywords = bound.positional + positional, bound.keywords | keywords
@@ -303,7 +301,7 @@ def _enter(
                 break
             is_a_decorator = "__wrapped__" in vars(layer)
             is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
-            parameters = Arguments(positional, keywords, given.spread).bind(layer, where, names)
+            parameters = Arguments(positional, keywords, arguments.spread).bind(layer, where, names)
             if caller and layer in caller.line:  # The first repeat stands for all later ones.
                 parameters = {n: [p.and_below() for p in paths] for n, paths in parameters.items()}
             closure_role = role if is_its_own else Role.SHARED
