@@ -61,7 +61,8 @@ class Checks:
         shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
         self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
         not_set = variables.give_back() if self._may_have_a_memo else []
-        for name in [undo.name for undo in self._not_done_again(again)] + not_set:
+        self._give_back(not_done := self._not_done_again(again))
+        for name in [undo.name for undo in not_done] + not_set:
             raise NotDoneAgain(
                 f"We put back a change to {name} after an abort, and the rerun did not make "
                 "it again, so it may have been needed, or have been another thread's"
@@ -74,8 +75,12 @@ class Checks:
                 _check_work(earlier, work, own)
 
     def give_back(self, notes: Notes | None) -> None:
-        """Give back what we undid and the latest attempt has not done again. Safe to repeat."""
+        """Give back what we undid and the latest attempt has not done again. Safe to repeat.
+
+        What it may have reset stays so, as with `order.paid = False` before an error.
+        """
         if self._undone and notes is not None:
+            self._undone = [undo._replace(parts=undo.parts - undo.resets) for undo in self._undone]
             self._give_back(self._not_done_again(notes.copies.differences()))
             self._undone = []
 

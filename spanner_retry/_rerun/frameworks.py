@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from .._core.runtime import objects
+from .._core.runtime import objects as peek
 from .._core.runtime.callables import cached_by_class, class_names
-from .._core.runtime.objects import container_base, fields_of, keeps_items_inside
 from .files import FilePosition
 from .states import ITEMS, changed_parts, restore_items
 
@@ -29,7 +28,6 @@ class Memory:
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self.users_own: set[int] = set()  # The ids of containers that others hold too.
-        self.globals: set[int] = set()  # Their ids. A request may refer to one, but never owns it.
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._pending: list[tuple[object, bool]] = []
 
@@ -51,8 +49,8 @@ class Memory:
             return []
         self._containers[id(container)] = container, (state := ITEMS.copy(container))
         items = [*state, *state.values()] if type(state) is dict else state
-        inside = fields_of(container).values() if keeps_items_inside(type(container)) else ()
-        return [*items, *inside]
+        inside = peek.fields_of(container) if peek.keeps_items_inside(type(container)) else {}
+        return [*items, *inside.values()]
 
     def holds(self, value: object) -> bool:
         return id(value) in self.objects or id(value) in self._containers
@@ -65,7 +63,7 @@ class Memory:
 
         What `is_stored`, such as a JSON field's value, goes back even if the user holds it too.
         """
-        owned = [each for each in values if container_base(type(each)) or note_for(type(each))]
+        owned = [v for v in values if peek.container_base(type(v)) or note_for(type(v))]
         self._pending += [(each, is_stored) for each in owned]
 
     def restore(self) -> None:
@@ -89,6 +87,7 @@ class Note(NamedTuple):
     take: Callable[[Memory, Any], None]
     is_stored: bool = False  # True for a model instance or a session.
     stream_names: tuple[str, ...] = ()  # The attributes in which an upload may keep its stream.
+    is_never_shared: bool = False  # True if it goes back even when a service holds it.
 
 
 MAPPED_CLASS = "sqlalchemy.<mapped>"  # The name for mapped classes, which share no base class.
@@ -140,7 +139,7 @@ def note_attributes(memory: Memory, value: object) -> None:
 def note_stored(memory: Memory, value: object) -> None:
     """Note a model instance or a session, all of whose contents are written to a store."""
     memory.own(*memory.copy(vars(value)), is_stored=True)
-    if container_base(type(value)):
+    if peek.container_base(type(value)):
         memory.own(*memory.copy(value), is_stored=True)
 
 
@@ -165,9 +164,9 @@ FIRST_LOOK = 1000  # If so many values at each depth hold nothing of interest, t
 
 def search(roots: Iterable[object], is_wanted: Callable[[type], object]) -> list[object]:
     """List the roots, what functions among them carry, and the contents of the containers."""
-    found = objects.with_what_they_carry(roots)
-    for container in [each for each in found if container_base(type(each))]:
-        values = objects.everything_in([container], container_base, FIRST_LOOK)
+    found = peek.with_what_they_carry(roots)
+    for container in [each for each in found if peek.container_base(type(each))]:
+        values = peek.everything_in([container], peek.container_base, FIRST_LOOK)
         is_of_interest = any(map(is_wanted, set(map(type, values))))
-        found += objects.everything_in([container], container_base) if is_of_interest else values
+        found += peek.everything_in([container], peek.container_base) if is_of_interest else values
     return found

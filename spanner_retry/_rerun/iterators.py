@@ -72,7 +72,6 @@ class Recordings:
         self._replaced = stand_ins.keys() & set(map(id, self._callback.arguments()))
         for each in self._callback.function, *self._callback.arguments():
             stand_ins[id(each)] = self._with_stand_ins(each, stand_ins)
-        self._callback.stand_ins.clear()
         self._callback.stand_ins.update(stand_ins)
 
     def can_replay(self, value: object, top: object) -> bool:

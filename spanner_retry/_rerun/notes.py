@@ -5,7 +5,6 @@ leads to. Those are copied, and so is a part of whatever else the function was g
 """
 
 import enum
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -126,19 +125,22 @@ class Notes:
         if owners and self.belongings.holds(owners[0]):
             values = [each for each in values if type(each) is peek.container_base(type(each))]
         self._add_rules(change, values, objects)
+        # After `total = message.amount`, a `total += fee` leaves the message as it is.
+        may_stay = change.only_overwrites or change.how is How.IN_PLACE
         for length, step in enumerate(path.steps):
-            if type(step) is Item:  # A `defaultdict` adds what is asked for.
-                parent = path.first(length)
-                adding = [v for v in objects.at(parent) if issubclass(type(v), defaultdict)]
-                self._add_rules(Change(parent, step, How.CALLS), adding, objects)
+            outer = Change(path.first(length), step, How.CALLS, only_overwrites=may_stay)
+            self._add_rules(outer, objects.at(outer.path), objects, services.changes_with_its_parts)
 
-    def _add_rules(self, change: Change, values: list[Any], objects: Objects) -> None:
-        """Copy the objects on which one change may be made, and add a rule for each class."""
+    def _add_rules(self, change: Change, values: list[Any], objects: Objects, of: Any = id) -> None:
+        """Copy the objects on which one change may be made, and add a rule for each class.
+
+        `of` is asked of each class whether the change applies to it.
+        """
         step = objects.with_its_key(change.part)
         is_an_attribute, part = type(step) is Attribute, step[0]  # Its name, or its key.
         part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
-        for kind, alike in peek.by_class(values, lambda _: True).items():
+        for kind, alike in peek.by_class(values, of).items():
             alike = self.belongings.not_held(alike)
             if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]

@@ -192,7 +192,8 @@ class Reruns(Participant):
             if self._iterator_did_work or notes is None:
                 raise CannotRerun(*(_ITERATOR_DID_WORK if self._iterator_did_work else _NO_COPIES))
             left_to_a_hook = set(map(id, with_what_they_carry(self._rollback_hooks)))
-            verdict = Verdict(notes, self._holdings.shared, left_to_a_hook, may_undo=may_undo)
+            shared = self._holdings.shared | self._belongings.globals
+            verdict = Verdict(notes, shared, left_to_a_hook, may_undo=may_undo)
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
         context.attempt.raise_if_cannot_commit()

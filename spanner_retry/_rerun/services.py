@@ -5,6 +5,7 @@ a service if the function has it in its closure, or if it holds a lock. What its
 is also left alone if it holds an iterator: that cannot go back, and half an object must not.
 """
 
+from collections import defaultdict
 from collections.abc import Set
 from types import CellType, SimpleNamespace
 
@@ -20,11 +21,9 @@ _LOCKS = "_thread.lock", "Lock", "Semaphore", "Condition"
 
 def ordinary_owners(path: Path, objects: Objects) -> list[object]:
     """List the ordinary objects whose attributes a path goes through, one of each class."""
-    found: list[object] = []
-    for length, step in enumerate(path.steps):
-        owners = objects.at(path.first(length), "sample") if type(step) is Attribute else []
-        found += [alike[-1] for alike in by_class(owners, _is_ordinary).values()]
-    return found
+    owners = [path.first(at) for at, step in enumerate(path.steps) if type(step) is Attribute]
+    groups = [by_class(objects.at(each, "sample"), _is_ordinary) for each in owners]
+    return [alike[-1] for each in groups for alike in each.values()]
 
 
 def is_behind_a_service(path: Path, objects: Objects, but_not: Set[int] = frozenset()) -> bool:
@@ -57,10 +56,17 @@ def _may_run_out(value: object) -> bool:
 
 
 @cached_by_class
+def changes_with_its_parts(kind: type) -> bool:
+    """Tell whether a class is a protobuf message's, or a dict's that adds what is asked for."""
+    is_a_message = hasattr(kind, "SerializePartialToString") or "proto.Message" in class_names(kind)
+    return is_a_message or issubclass(kind, defaultdict)
+
+
+@cached_by_class
 def is_looked_into(kind: type) -> bool:
     """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
     is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
-    is_known |= hasattr(kind, "SerializePartialToString") or "proto.Message" in class_names(kind)
+    is_known |= changes_with_its_parts(kind)
     return (is_known or not is_defined_by_a_library(kind)) and note_for(kind) is None
 
 

@@ -61,10 +61,9 @@ def _consumed(survey: Survey, objects: Objects, files: Files) -> list[tuple[Path
         found += [(path, each) for each in values]
     kinds = {type(each): each for _, each in found}
     one_shots = {kind for kind, each in kinds.items() if is_one_shot(each) or is_a_file(kind)}
-    anew = [change for change in survey.changes if change.assigns and not change.is_read_first]
-    made_anew = {way_of(change.path, change.part) for change in anew}
+    anew = {way_of(c.path, c.part) for c in survey.changes if c.assigns and not c.is_read_first}
     found = [(path, each) for path, each in found if type(each) in one_shots]
-    finite = [(p, v) for p, v in found if not (type(v) in ENDLESS or way_of(p) in made_anew)]
+    finite = [(p, v) for p, v in found if not (type(v) in ENDLESS or way_of(p) in anew)]
     return [(path, each) for path, each in found if _is_its_own(path, objects)] + finite
 
 

@@ -149,17 +149,9 @@ def _restore_fields(value: object, state: dict[str, Any], names: set[Any]) -> No
         (are_set.add if name in getattr(state, "were_set", ()) else are_set.discard)(name)
 
 
-def _copy_cell(cell: CellType) -> dict[str, Any]:
-    return dict(zip([""], gc.get_referents(cell), strict=False))  # The cell may be empty.
-
-
 def _copy_message(message: Any) -> dict[Any, int]:
     """Sum a protobuf message up in a number, which the checks then watch as they do any other."""
     return {DIGEST: hash(message.SerializePartialToString(deterministic=True))}
-
-
-def _copy_buffer(stream: Any) -> dict[str, Any]:
-    return {} if stream.closed else {"": stream.getvalue()}
 
 
 def _restore_buffer(stream: Any, state: dict[str, Any], _parts: set[Any]) -> None:
@@ -172,11 +164,12 @@ def _restore_buffer(stream: Any, state: dict[str, Any], _parts: set[Any]) -> Non
 
 ITEMS = Keeper(_copy_items, restore_items)
 LENGTH = Keeper(lambda each: range(size_of(each)), None)
-BUFFER = Keeper(_copy_buffer, _restore_buffer)
+BUFFER = Keeper(lambda each: {} if each.closed else {"": each.getvalue()}, _restore_buffer)
 QUEUE = Keeper(lambda each: range(each.qsize()), None)
+# An empty cell refers to nothing.
+_CELL = Keeper(lambda each: dict(zip([""], gc.get_referents(each), strict=False)), _restore_fields)
 _BY_CLASS: dict[type, Keeper] = {io.BytesIO: BUFFER, io.StringIO: BUFFER, bytearray: ITEMS}
-_BY_CLASS |= {kind: ITEMS._replace(copy=kind.copy) for kind in (dict, list)}
-_BY_CLASS[CellType] = Keeper(_copy_cell, _restore_fields)
+_BY_CLASS |= {kind: ITEMS._replace(copy=kind.copy) for kind in (dict, list)} | {CellType: _CELL}
 
 
 @cached_by_class

@@ -180,8 +180,7 @@ class _Surveyor:
         survey.variables += scope.bound(map(Path, uses.assigned))
         own = scope.cells if scope.closure_role is Role.GIVEN else {}
         for name in sorted(uses.assigned & own.keys()):
-            is_tested = name in uses.tested_first
-            self._change(own[name], Item(""), How.ASSIGNS, is_read_first=is_tested)
+            self._change(own[name], Item(""), How.ASSIGNS, is_read_first=name in uses.tested_first)
         for store in uses.stores:
             self._order = *self._called_at[scope], store.number
             self._read_store(scope, store)

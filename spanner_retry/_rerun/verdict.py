@@ -59,8 +59,7 @@ class Verdict:
                 # The code may have changed it, or else nothing else can have.
                 may_be_own = rules or key in notes.exposed or notes.copies.is_watched(found.value)
                 is_shared = EVERYTHING in anothers or holders & shared or not may_be_own
-                may_go_back = may_undo and holders.isdisjoint(notes.belongings.globals)
-                self._divide(difference, difference.parts if is_shared else anothers, may_go_back)
+                self._divide(difference, difference.parts if is_shared else anothers, may_undo)
         if may_undo:
             self._check(not_its_own=shared | left_to_a_hook)
 
@@ -82,15 +81,15 @@ class Verdict:
         return {id(v) for rule in memos for v in rule.values if (id(v), rule.part) in stayed}
 
     def is_a_sum(self, value: object, part: object) -> bool:
-        """Tell whether the code changes a part of an argument only by `+=` or the like."""
-        rules = [r for r in self._rules[id(value)] if r.treatment is not Treatment.LEAVE]
-        changes = [rule.change for rule in rules if rule.covers(part)]
-        hows = {change.how for change in changes if not change.path.root.is_enclosed}
-        return How.ASSIGNS not in hows and not hows.isdisjoint([How.AUGMENTS, How.IN_PLACE])
+        """Tell whether the code adds to a part of an argument, without assigning it first."""
+        rules = [r for r in self._rules[id(value)] if not r.change.path.root.is_enclosed]
+        hows = [r.change.how for r in rules if r.covers(part) and r.treatment != Treatment.LEAVE]
+        return bool({How.AUGMENTS, How.IN_PLACE} & {*hows}) and hows[0] is not How.ASSIGNS
 
     def _divide(self, difference: Difference, anothers: set[Any], may_undo: bool) -> None:
         """Decide which changed parts of one object go back, and which stay."""
-        key, own, undone, guessed = id(difference.value), difference.parts - anothers, set(), set()
+        key, own = id(difference.value), difference.parts - anothers
+        undone, guessed, resets = set(), set(), set()
         # Once another thread has changed one key, a rule for any key may be about theirs.
         rules = [rule for rule in self._rules[key] if not (anothers and rule.part is EVERYTHING)]
         for part in own if may_undo and difference.keeper.restore else ():
@@ -101,17 +100,23 @@ class Verdict:
                 named = (any if difference.is_keyed else all)([r.names_its_part for r in fitting])
                 if not (named or fitting[0].change.clears):
                     guessed.add(part)
+                elif fitting[0].part == "" or len({r.change.order[-1:] for r in fitting}) > 1:
+                    resets.add(part)  # We do not count the statements that assign a cell.
         if undone:
-            self.undos.append(difference._replace(parts=undone, guessed=guessed))
+            self.undos.append(difference._replace(parts=undone, guessed=guessed, resets=resets))
         if difference.parts - undone:
             self.stayed.append(difference._replace(parts=difference.parts - undone))
         if own - undone:
             self.own_that_stayed.append(difference._replace(parts=own - undone))
 
     def _check_is_visible(self, rule: Rule) -> None:
-        """Refuse if the code reads and then changes a part that only its object can reach."""
-        value = rule.values[0]
-        if holds_items(type(value)) or rule.change.only_overwrites:
+        """Refuse if the code reads and then changes a part that only its object can reach.
+
+        A change further inside a message is only a guess, so it counts if a message has changed.
+        """
+        value, is_inside = rule.values[0], rule.change.how is How.CALLS and rule.names_its_part
+        is_unfounded = is_inside and not any([DIGEST in d.parts for d in self.stayed])
+        if holds_items(type(value)) or rule.change.only_overwrites or is_unfounded:
             return
         fields = [*self.notes.copies.before.get(id(value), ())]
         fields += self._differences[id(value)].after if id(value) in self._differences else ()

@@ -14,7 +14,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToJson
 
 from .._core.client import Listener
 from .._core.runtime.callables import name_of
@@ -29,6 +29,7 @@ _TOKEN = re.compile(
     r"|(?<![\w.])(?P<number>-?\d+(\.\d+)?(e-\d+)?)(?!\w)"
 )
 _YEAR = 365 * 86_400
+_as_text = partial(MessageToJson, indent=None, sort_keys=True, ensure_ascii=False)
 
 
 class Work(Listener):
@@ -78,7 +79,7 @@ class Work(Listener):
 
     def lines(self, but_not_in: Container[int] = ()) -> list[str]:
         """Describe each write, each hook and the result."""
-        lines = [f"{action} {_text_of_a_message(values)}" for action, values in self._writes()]
+        lines = [f"{action} {_as_text(values)}" for action, values in self._writes()]
         held = [(f"the hook {name_of(hook)}", _given_to(hook)) for hook in self.hooks]
         for name, values in [*held, ("the result", [self._result])]:
             lines.append(f"{name}: {_text_of([v for v in values if id(v) not in but_not_in])}")
@@ -130,8 +131,3 @@ def _rows_of(mutation: Any) -> list[tuple[str, Any]]:
     action = f"{operation.name} {getattr(change, 'table', '')}"
     keys = change.key_set.keys if hasattr(change, "key_set") else ()
     return [(action, row) for row in getattr(change, "values", ()) or keys or [change]]
-
-
-def _text_of_a_message(message: Any) -> str:
-    fields: Any = MessageToDict(message)
-    return str(sorted(fields.items()) if isinstance(fields, dict) else fields)

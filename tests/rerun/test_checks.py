@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import dis
-import io
 import logging
 import random
 import threading
@@ -220,6 +219,64 @@ class TestWhatWasUndoneMustBeDoneAgain:
             unit.run(pay, log)
         assert log.count("theirs") == 1
 
+    @pytest.mark.parametrize("how", ["at_the_top", "in_each_branch"])
+    def test_what_the_rerun_resets_before_it_raises_is_not_given_back(self, threads_bank, how):
+        class Till:
+            def at_the_top(self, txn, order, sent):
+                nonlocal receipt
+                order.status, receipt = "new", None
+                sent.clear()
+                self.pay(txn, order, sent)
+                receipt = "printed"
+
+            def in_each_branch(self, txn, order, sent):
+                sent.clear()
+                try:
+                    self.pay(txn, order, sent)
+                except ValueError:
+                    order.status = "new"
+                    raise
+
+            def pay(self, txn, order, sent):
+                self.last_order = order  # This may be a memo, for all that we know.
+                [[balance]] = txn.execute_sql(SELECT)
+                if balance < order.total:
+                    raise ValueError("too little money")
+                txn.execute_update(DEBIT)
+                order.status = "paid"
+                sent.append("receipt")
+
+        receipt, policy = None, RetryPolicy(backoff=Rival(threads_bank, 10))
+        threads_bank.faults.abort()
+        with pytest.raises(ValueError, match="too little"):
+            threads_bank.run(getattr(Till(), how), order := Order(), sent := [], policy=policy)
+        assert (order.status, receipt, sent) == ("new", None, [])
+
+    def test_a_step_that_a_memo_skips_is_given_back_if_the_rerun_raises(self):
+        class Failing(Importer):
+            def save(self, txn, order):
+                super().save(txn, order)
+                if not is_first():
+                    raise KeyError
+
+        with pytest.raises(KeyError):
+            run(Failing().save, order := Order())
+        assert order.total == 70
+
+    def test_two_steps_that_a_memo_skips_are_given_back_on_the_refusal(self):
+        class Pricer:
+            is_done = False
+
+            def save(self, txn, order):
+                if not self.is_done:
+                    order.total = 50
+                    order.total += 20
+                    self.is_done = True
+
+        with refused("order"):
+            run(Pricer().save, order := Order())
+        assert order.total == 70
+
     def test_an_item_that_came_in_a_middle_attempt_is_not_lost(self):
         def pay(txn, log):
             log.append("mine")
@@ -309,13 +366,7 @@ class Command:
             enter(txn, self.batch.pop(), 1)
 
 
-COMMAND, LINES = Command(), []
-
-
-def add_a_line(txn, holder, *_):
-    holder["lines"].append("fee")
-    for line in holder["lines"]:
-        after_commit(print, line)
+COMMAND, BALANCES = Command(), {}
 
 
 class TestWhatStayedChangedMustNotShow:
@@ -327,11 +378,18 @@ class TestWhatStayedChangedMustNotShow:
             run_with_retry(threads_bank.database, getattr(COMMAND, how), policy=AT_ONCE)
         assert nothing_is_committed(threads_bank)
 
-    def test_a_global_beside_a_file_is_left_alone_but_checked(self, monkeypatch):
-        monkeypatch.setitem(globals(), "LINES", [])
-        with refused("holder"):
-            run(add_a_line, {"lines": LINES}, io.BytesIO(b"upload"))
-        assert LINES == ["fee", "fee"]
+    def test_a_view_that_clears_a_global_cache_may_write_less_on_other_answers(self, threads_bank):
+        def pay(txn):
+            [[balance]] = txn.execute_sql(SELECT)
+            if balance >= 30:
+                txn.execute_update(DEBIT)
+                BALANCES.pop("alice", None)
+            return balance
+
+        BALANCES["alice"], policy = 100, RetryPolicy(backoff=Rival(threads_bank, 10))
+        threads_bank.faults.abort()
+        with flask.Flask(__name__).test_request_context():
+            assert run_with_retry(threads_bank.database, pay, policy=policy) == 10
 
     @pytest.mark.parametrize("how", [name for name in vars(Command) if not name.startswith("_")])
     def test_other_work_from_the_same_answers_is_refused(self, threads_bank, how, capsys):
@@ -451,6 +509,25 @@ class TestAnAttemptThatLiftedTheGuard:
 
         with refused("order"):
             run(discount, Order())
+
+    def test_a_later_assignment_that_does_not_run_hides_no_repeat(self):
+        def discount(txn, order):
+            with allow_side_effects():
+                order.total -= 7
+            if order.total < 0:
+                order.total = 0
+
+        with refused("order"):
+            run(discount, Order())
+
+    def test_a_sum_that_starts_from_an_assignment_may_come_out_differently(self):
+        def price(txn, order):
+            with allow_side_effects():
+                order.total = 50
+            order.total += current_attempt().number
+            return order.total
+
+        assert run(price, Order()) == 52
 
     def test_a_change_that_a_flag_keeps_from_repeating_commits(self):
         def pay(txn, order):

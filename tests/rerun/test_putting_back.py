@@ -6,13 +6,16 @@ import contextvars
 import dataclasses
 import threading
 import time
+from typing import Annotated
 
 import attrs
 import pydantic
 import pytest
-from fastapi import BackgroundTasks, FastAPI, Request
+from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from fastapi.testclient import TestClient
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+from google.cloud.spanner_v1.types import KeySet as KeySetMessage
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.struct_pb2 import ListValue
 from sortedcontainers import SortedDict
 from starlette.concurrency import run_in_threadpool
 
@@ -307,6 +310,10 @@ class TestWhatChangesDuringAWait:
         assert committed >= 10  # An item that comes between two waits may refuse a call.
 
 
+def in_the_options(file):
+    file.options.java_package += "a"
+
+
 class TestObjectsThatWeCannotWriteTo:
     def test_an_unset_protobuf_field_is_never_committed_as_zero(self):
         def fill(txn, message):
@@ -330,6 +337,43 @@ class TestObjectsThatWeCannotWriteTo:
 
         with pytest.raises(TransactionUsageError, match="`message`"):
             run(increase, FieldDescriptorProto())
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            lambda txn, file: file.dependency.append("a"),
+            lambda txn, file: file.message_type.add(name="a"),
+            lambda txn, file: file.options.uninterpreted_option.add(),
+            lambda txn, file: in_the_options(file),
+        ],
+    )
+    def test_a_change_below_the_top_of_a_protobuf_message_is_refused(self, change):
+        with pytest.raises(TransactionUsageError, match="`file`"):
+            run(change, FileDescriptorProto())
+
+    def test_adding_to_a_list_in_a_wrapped_protobuf_message_is_refused(self):
+        with pytest.raises(TransactionUsageError, match="`keys`"):
+            run(lambda txn, keys: keys.keys.append(ListValue()), KeySetMessage())
+
+    def test_a_field_below_the_top_that_is_only_overwritten_is_left_alone(self):
+        def name(txn, file):
+            file.options.java_package = "app"
+            path, needs = file.package, list(file.dependency)
+            path += ".proto"
+            needs.append(path)
+            return needs
+
+        assert run(name, file := FileDescriptorProto(dependency=["a"])) == ["a", ".proto"]
+        assert file.options.java_package == "app"
+
+    def test_grouping_the_parts_of_a_protobuf_message_is_no_change_to_it(self):
+        def group(txn, file):
+            by_name = {}
+            for each in file.message_type:
+                by_name.setdefault(each.name, []).append(each)
+            return list(by_name)
+
+        assert run(group, FileDescriptorProto(message_type=[{"name": "a"}])) == ["a"]
 
     def test_a_store_into_a_sorted_dict_is_left_alone(self):
         def store(txn, prices, key):
@@ -475,6 +519,21 @@ class TestFastAPI:
 
         post(handler)
         assert capsys.readouterr().out == "before\nmail\n"
+
+    @pytest.mark.parametrize("held_by", ["self", "a service in the closure"])
+    def test_a_background_task_that_a_dependency_adds_runs_once(self, held_by, capsys):
+        class Orders:
+            def __init__(self, tasks: BackgroundTasks):
+                self.tasks = tasks
+
+            def place(self, txn):
+                self.tasks.add_task(print, "mail")
+
+        def handler(orders: Annotated[Orders, Depends()]):
+            run(orders.place if held_by == "self" else lambda txn: orders.place(txn))
+
+        post(handler)
+        assert capsys.readouterr().out == "mail\n"
 
     @pytest.mark.parametrize("home", ["lifespan state", "app.state"])
     def test_a_dict_that_requests_share_is_not_rolled_back(self, home):
