@@ -52,7 +52,8 @@ class Checks:
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
-        self._may_have_a_memo |= not are_of_numbers(verdict.stayed + verdict.notes.flags_now())
+        # Any other global is mostly a singleton that is made on first use, and guards no data.
+        self._may_have_a_memo |= not are_of_numbers(verdict.stayed + verdict.notes.flags_now(bool))
 
     def check(self, copies: Copies, work: Work, shared: Ids, variables: ContextVariables) -> None:
         """Raise `CannotRerun` unless the rerun that has just returned may commit."""
@@ -60,9 +61,10 @@ class Checks:
         # What turns out to be shared, or is no longer the function's, goes on as if untouched.
         shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
         self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
-        not_set = variables.give_back() if self._may_have_a_memo else []
+        flags = [flag for each in self.earlier for flag in each.verdict.notes.flags_now()]
+        unset = [] if are_of_numbers(flags) and not self._may_have_a_memo else variables.give_back()
         self._give_back(not_done := self._not_done_again(again))
-        for name in [undo.name for undo in not_done] + not_set:
+        for name in [undo.name for undo in not_done] + unset:
             raise NotDoneAgain(
                 f"We put back a change to {name} after an abort, and the rerun did not make "
                 "it again, so it may have been needed, or have been another thread's"

@@ -54,8 +54,8 @@ class Notes:
     objects: Objects
     copies: Copies
     belongings: Memory  # What that holds goes back with its request, and needs no rule.
-    # The values of the variables that the code assigns, and of such attributes of a class or a
-    # module. No copy holds these, but one that stays changed may make a rerun skip a step.
+    # The values of the shared variables that the code assigns, and of such attributes of a class or
+    # a module. No copy holds these, but one that stays changed may make a rerun skip a step.
     flags: dict[Path, list[Any]]
     rules: list[Rule] = field(default_factory=list)
     guesses: list[Rule] = field(default_factory=list)  # These put nothing back, and excuse nothing.
@@ -72,10 +72,11 @@ class Notes:
         for path in self.survey.cells + self.survey.given:
             self.copies.add_all(path, self.objects.at(path))
 
-    def flags_now(self) -> list[Difference]:
-        """Compare the flags with what they were."""
+    def flags_now(self, kind: type | None = None) -> list[Difference]:
+        """Compare the flags with what they were. With `kind`, only those that are or were one."""
         now = self.objects.with_value([], None)  # It remembers no answer yet.
-        return [Difference(None, ITEMS, old, now.at(p), set()) for p, old in self.flags.items()]
+        flags = [Difference(None, ITEMS, old, now.at(p), set()) for p, old in self.flags.items()]
+        return [each for each in flags if kind in (None, *map(type, each.before + each.after))]
 
     def note_guesses(self, changes: list[Change]) -> None:
         """Copy what the guessed changes lead to, and take it to be in the hands of unread code."""

@@ -7,7 +7,7 @@ rerun, each iterator among those must have been replayed, and each file must be 
 from typing import Any
 
 from .._core.runtime.callables import printable
-from .._core.runtime.objects import everything_in
+from .._core.runtime.objects import by_class, everything_in
 from .code.binding import Objects, Role
 from .code.paths import Attribute, Item, Path
 from .files import FilePosition, is_readable
@@ -99,8 +99,7 @@ def _goes_to_a_fixed_position(touch: Touch) -> bool:
 
 def files_on(path: Path, objects: Objects) -> list[Any]:
     """List the files and uploads on a path, if its first few objects include one."""
-    kinds = set(map(type, objects.at(path, "some")))
-    return _objects(path, objects) if any(map(is_a_file, kinds)) else []
+    return _objects(path, objects) if by_class(objects.at(path, "some"), is_a_file) else []
 
 
 def _objects(path: Path, objects: Objects) -> list[Any]:

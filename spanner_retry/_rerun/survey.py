@@ -63,7 +63,7 @@ class Survey:
         self.given: list[Path] = []  # Its arguments, its `self`, and the values in its closure.
         self.cells: list[Path] = []  # Of the closures that are the function's own.
         self.changes: list[Change] = []  # Those of cells too.
-        self.variables: list[Path] = []  # Those that it assigns, of globals and of closures.
+        self.variables: list[Path] = []  # What it assigns of globals, and of shared closures.
         self.starts_unseen_work = False  # Then a change during a wait may be its own.
         self.loops: list[Path] = []
         self.touches: list[Touch] = []
@@ -177,8 +177,8 @@ class _Surveyor:
         """Add what one function does, and queue its callees among the user's functions."""
         survey, uses = self.survey, scope.uses
         self._read_first.update(map(way_of, scope.bound(uses.read_first)))
-        survey.variables += scope.bound(map(Path, uses.assigned))
         own = scope.cells if scope.closure_role is Role.GIVEN else {}
+        survey.variables += scope.bound(map(Path, uses.assigned - own.keys()))
         for name in sorted(uses.assigned & own.keys()):
             self._change(own[name], Item(""), How.ASSIGNS, is_read_first=name in uses.tested_first)
         for store in uses.stores:

@@ -30,16 +30,6 @@ FLAGS = {
             ready = True
             return True
         """,
-    "a global that is deleted": """
-        pending = "yes"
-        def is_new():
-            global pending
-            try:
-                del pending
-            except NameError:
-                return False
-            return True
-        """,
     "a global that another helper assigns": """
         ready = False
         def remember():
@@ -47,17 +37,6 @@ FLAGS = {
             ready = True
         def is_new():
             return not ready and not remember()
-        """,
-    "a global whose new value has a method that is called": """
-        class Settings:
-            def load(self): pass
-        settings = None
-        def is_new():
-            global settings
-            was = settings
-            settings = settings or Settings()
-            settings.load()
-            return was is None
         """,
     "a variable in a helper's closure": """
         def once():
@@ -90,6 +69,30 @@ FLAGS = {
         def is_new():
             was, state.ready = getattr(state, "ready", False), True
             return not was
+        """,
+}
+# The same, with a value that is neither `True` nor `False`.
+SINGLETONS = {
+    "a global that is deleted": """
+        pending = "yes"
+        def is_new():
+            global pending
+            try:
+                del pending
+            except NameError:
+                return False
+            return True
+        """,
+    "a global whose new value has a method that is called": """
+        class Settings:
+            def load(self): pass
+        settings = None
+        def is_new():
+            global settings
+            was = settings
+            settings = settings or Settings()
+            settings.load()
+            return was is None
         """,
 }
 # Each is a statement that changes what we put back, and the expression that shows the change.
@@ -132,6 +135,14 @@ def test_a_rerun_that_skips_the_step_is_refused_and_the_change_is_given_back(fla
     assert context.run(module.shown, *given) == 70
 
 
+@pytest.mark.parametrize("flag", SINGLETONS)
+def test_any_global_may_keep_a_rerun_from_setting_a_context_variable(flag):
+    module, context = program(SINGLETONS[flag], "a context variable"), contextvars.Context()
+    with pytest.raises(TransactionUsageError, match="context variable 'total'"):
+        context.run(run, module.save, Order(), {})
+    assert context[module.total] == 70
+
+
 @each_flag
 @each_step
 def test_a_rerun_that_does_the_step_again_commits(flag, step):
@@ -170,13 +181,15 @@ def test_a_flag_in_a_helper_that_is_imported_locally_counts_too(flag, monkeypatc
 @pytest.mark.parametrize(
     ("setup", "statement"),
     [
-        ("client = object()", "global client; client = client or object()"),
+        ("ready = True", "global ready; ready = True"),
+        ("client = None", "global client; client = client or object()"),
+        ("last = object()", "global last; last = object()"),
         ("calls = 0", "global calls; calls += 7"),
         ("name = 'ab'", "global name; name = ''.join(['a', 'b'])"),
         ("class Stats: calls = 0", "Stats.calls += 7"),
     ],
 )
-def test_a_rerun_may_take_another_branch_if_at_most_a_number_has_changed(setup, statement):
+def test_a_rerun_may_take_another_branch_if_no_flag_has_flipped(setup, statement):
     helper = f"""
         from spanner_retry import current_attempt
         {setup}

@@ -284,7 +284,7 @@ def _enter(first: Layer, arguments: Arguments, walk: Walk, caller: Scope | None)
     names: tuple[str, ...] = ()  # Those of a decorator that has changed the signature.
     role = Role.GIVEN if lookup.path is None or lookup.path.root.role is Role.GIVEN else Role.SHARED
     # A helper that gets the transaction is a part of the function. Any other keeps its own state.
-    has_the_transaction = Role.NOTHING in [path.root.role for path in arguments.paths()]
+    is_its_own = caller is None or Role.NOTHING in [path.root.role for path in arguments.paths()]
     for depth, (is_the_users, announced, *_) in enumerate(shape):
         layer, where = layers[depth], first._replace(depth=depth)
         if issubclass(type(layer), partial):
@@ -299,12 +299,11 @@ def _enter(first: Layer, arguments: Arguments, walk: Walk, caller: Scope | None)
             has_room = len(positional) <= code.co_argcount or code.co_flags & CO_VARARGS
             if ("?" in lookup.method and not has_room) or (caller and caller.line.count(layer) > 1):
                 break
-            is_a_decorator = "__wrapped__" in vars(layer)
-            is_its_own = not is_a_decorator and (caller is None or has_the_transaction)
             parameters = Arguments(positional, keywords, arguments.spread).bind(layer, where, names)
             if caller and layer in caller.line:  # The first repeat stands for all later ones.
                 parameters = {n: [p.and_below() for p in paths] for n, paths in parameters.items()}
-            closure_role = role if is_its_own else Role.SHARED
+            is_a_decorator = "__wrapped__" in vars(layer)
+            closure_role = role if is_its_own and not is_a_decorator else Role.SHARED
             scope = Scope(layer, where, parameters, closure_role, caller, walk)
             if caller is not None:
                 walk.spend(_STEPS_OF_A_SCOPE)
