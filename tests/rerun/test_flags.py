@@ -206,7 +206,8 @@ def test_a_variable_of_its_own_closure_that_went_back_is_no_flag():
         outcome = "saved"
         if is_first():
             order.status = "paid"
-        return order.status
+            region.set("abroad")
+        return order.status, region.get()
 
-    outcome = None
-    assert run(save, Order()) == "new"
+    outcome, region = None, contextvars.ContextVar("region", default="home")
+    assert contextvars.Context().run(run, save, Order()) == ("new", "home")

@@ -315,6 +315,20 @@ def test_a_variable_that_had_no_value_has_none_again():
     assert run(callback) == 1
 
 
+def test_a_function_inside_a_hook_is_no_part_of_the_callback():
+    def callback(txn, wait):
+        def hook():
+            def extend():
+                wait.seconds += 5
+
+            extend()
+
+        after_commit(hook)
+
+    run(callback, wait := Duration())
+    assert wait.seconds == 5
+
+
 class TestWhenWeCannotTell:
     def test_a_method_that_is_found_by_its_name_refuses_the_rerun(self):
         refused("order", lambda txn, order: getattr(order, "add_" + "fee")(), Order())
