@@ -104,7 +104,7 @@ class _Fields(dict[str, Any]):
     """The attributes of a pydantic model, with the names of those that count as set."""
 
     __slots__ = ("were_set",)
-    were_set: tuple[str, ...]
+    were_set: frozenset[str]
 
 
 def _copy_inner_fields_too(value: object) -> dict[str, Any]:
@@ -116,11 +116,13 @@ def _copier_of_models(kind: type) -> Callable[[Any], _Fields]:
     """Return what copies a pydantic model of one class. A callback may change thousands."""
     get_namespace = objects.member_of(kind, "__dict__").__get__
     get_set, get_private, get_extra = [slots_of(kind)[name].__get__ for name in _SLOTS_OF_A_MODEL]
+    # Most models of a class have the same fields set, so each shares the last one's set if it can.
+    last = [frozenset[str]()]
 
     def copy(model: object) -> _Fields:
-        fields = _Fields(get_namespace(model))
+        fields, old = _Fields(get_namespace(model)), last[0]
         try:
-            fields.were_set = tuple(get_set(model))
+            fields.were_set = last[0] = old if get_set(model) == old else frozenset(get_set(model))
             if get_private(model) or get_extra(model):
                 fields.update(_copy_inner_fields_too(model))
         except AttributeError as error:  # It is still being built.

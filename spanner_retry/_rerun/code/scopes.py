@@ -302,8 +302,8 @@ def _enter(first: Layer, arguments: Arguments, walk: Walk, caller: Scope | None)
             parameters = Arguments(positional, keywords, arguments.spread).bind(layer, where, names)
             if caller and layer in caller.line:  # The first repeat stands for all later ones.
                 parameters = {n: [p.and_below() for p in paths] for n, paths in parameters.items()}
-            is_a_decorator = "__wrapped__" in vars(layer)
-            closure_role = role if is_its_own and not is_a_decorator else Role.SHARED
+            # A decorator's closure serves every call.
+            closure_role = role if is_its_own and "__wrapped__" not in vars(layer) else Role.SHARED
             scope = Scope(layer, where, parameters, closure_role, caller, walk)
             if caller is not None:
                 walk.spend(_STEPS_OF_A_SCOPE)
