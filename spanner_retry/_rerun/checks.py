@@ -52,7 +52,7 @@ class Checks:
         for undo in verdict.undos:
             self._undone.append(undo)
             undo.write(undo.before, undo.parts)
-        # Any other global is mostly a singleton that is made on first use, and guards no data.
+        # A global that is no `bool` is mostly a singleton, made on first use, and guards no data.
         self._may_have_a_memo |= not are_of_numbers(verdict.stayed + verdict.notes.flags_now(bool))
 
     def check(self, copies: Copies, work: Work, shared: Ids, variables: ContextVariables) -> None:

@@ -126,11 +126,11 @@ class Notes:
         if owners and self.belongings.holds(owners[0]):
             values = [each for each in values if type(each) is peek.container_base(type(each))]
         self._add_rules(change, values, objects)
-        # After `total = message.amount`, a `total += fee` leaves the message as it is.
-        may_stay = change.only_overwrites or change.how is How.IN_PLACE
         for length, step in enumerate(path.steps):
-            outer = Change(path.first(length), step, How.CALLS, only_overwrites=may_stay)
-            self._add_rules(outer, objects.at(outer.path), objects, services.changes_with_its_parts)
+            # A message may stay overwritten, and `n = message.count; n += 1` does not change it.
+            if type(step) is Item or not (change.only_overwrites or change.how is How.IN_PLACE):
+                outer = Change(path.first(length), step, How.CALLS)
+                self._add_rules(outer, objects.at(outer.path), objects, services.changes_with_parts)
 
     def _add_rules(self, change: Change, values: list[Any], objects: Objects, of: Any = id) -> None:
         """Copy the objects on which one change may be made, and add a rule for each class.

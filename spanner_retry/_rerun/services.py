@@ -56,7 +56,7 @@ def _may_run_out(value: object) -> bool:
 
 
 @cached_by_class
-def changes_with_its_parts(kind: type) -> bool:
+def changes_with_parts(kind: type) -> bool:
     """Tell whether a class is a protobuf message's, or a dict's that adds what is asked for."""
     is_a_message = hasattr(kind, "SerializePartialToString") or "proto.Message" in class_names(kind)
     return is_a_message or issubclass(kind, defaultdict)
@@ -66,7 +66,7 @@ def changes_with_its_parts(kind: type) -> bool:
 def is_looked_into(kind: type) -> bool:
     """Tell whether a class is data or the user's own. A framework's objects go back anyway."""
     is_known = is_data(kind) or kind in (SimpleNamespace, CellType) or keeps_items_inside(kind)
-    is_known |= changes_with_its_parts(kind)
+    is_known |= changes_with_parts(kind)
     return (is_known or not is_defined_by_a_library(kind)) and note_for(kind) is None
 
 
