@@ -9,7 +9,7 @@ from .._core.runtime import callables
 from .._core.runtime.objects import container_base
 from .code.binding import Objects
 from .files import FilePosition, is_readable
-from .frameworks import PLAIN, Memory, is_an_instance, is_stream, note_for, search, stream_of
+from .frameworks import Memory, is_an_instance, is_stream, note_for, search, stream_of
 from .holdings import Holdings
 from .services import ordinary_owners
 from .spent import files_on
@@ -41,8 +41,6 @@ class Belongings(Memory):
                 is_a_services = ordinary_owners(path, objects)
                 self._note_any_among([v for v in found if stream_of(v) or not is_a_services])
         for path in survey.used:
-            some = objects.at(path, "some")
-            self.note(*[v for v in some if (note_for(type(v)) or PLAIN).is_never_shared])
             for stream in filter(is_readable, map(stream_of, files_on(path, objects))):
                 if id(stream) not in self.files:
                     holders = objects.at(path.first(-1), "some")

@@ -87,7 +87,6 @@ class Note(NamedTuple):
     take: Callable[[Memory, Any], None]
     is_stored: bool = False  # True for a model instance or a session.
     stream_names: tuple[str, ...] = ()  # The attributes in which an upload may keep its stream.
-    is_never_shared: bool = False  # True if it goes back even when a service holds it.
 
 
 MAPPED_CLASS = "sqlalchemy.<mapped>"  # The name for mapped classes, which share no base class.

@@ -33,6 +33,6 @@ def _uploads_of(request: Any) -> list[Any]:
 NOTES = {
     "starlette.Request": Note(_request),
     "starlette.Response": PLAIN,
-    "starlette.BackgroundTasks": PLAIN._replace(is_never_shared=True),
+    "starlette.BackgroundTasks": PLAIN,
     "starlette.UploadFile": Note(note_upload, stream_names=("file",)),
 }

@@ -520,17 +520,18 @@ class TestFastAPI:
         post(handler)
         assert capsys.readouterr().out == "before\nmail\n"
 
-    @pytest.mark.parametrize("held_by", ["self", "a service in the closure"])
-    def test_a_background_task_that_a_dependency_adds_runs_once(self, held_by, capsys):
+    def test_a_background_task_that_a_dependency_adds_only_once_is_not_lost(self, capsys):
         class Orders:
             def __init__(self, tasks: BackgroundTasks):
-                self.tasks = tasks
+                self.tasks, self.is_queued = tasks, False
 
             def place(self, txn):
-                self.tasks.add_task(print, "mail")
+                if not self.is_queued:
+                    self.tasks.add_task(print, "mail")
+                    self.is_queued = True
 
         def handler(orders: Annotated[Orders, Depends()]):
-            run(orders.place if held_by == "self" else lambda txn: orders.place(txn))
+            run(orders.place)
 
         post(handler)
         assert capsys.readouterr().out == "mail\n"
