@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .._core.children import Child
 from .._core.client import Listener
 from .._core.runtime import objects as peek
+from .._core.runtime.wrappers import Function
 from .code.paths import SAMPLE, Path
 from .services import is_looked_into
 from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of
@@ -96,7 +97,7 @@ class Copies(Listener):
         if keeper := keeper_of(kind):
             self._add(keeper, values)
 
-    def add_all(self, path: Path, roots: list[Any], is_opened: Any = id) -> set[int]:
+    def add_all(self, path: Path, roots: list[Any], is_opened: Function = id) -> set[int]:
         """Copy the roots and their contents, the nearest first, and return all their ids.
 
         `is_opened` is asked of each object whether to look at it.
