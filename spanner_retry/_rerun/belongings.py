@@ -1,6 +1,7 @@
 """Finding the frameworks' objects and the files that belong to one call, and putting them back."""
 
 import sys
+from collections.abc import Iterator
 from io import TextIOBase
 from typing import Any
 
@@ -13,9 +14,12 @@ from .frameworks import Memory, is_an_instance, is_stream, note_for, search, str
 from .holdings import Holdings
 from .services import ordinary_owners
 from .spent import files_on
+from .states import Difference
 from .survey import Survey
 
 _FEW = 3
+# How the attributes begin that a framework changes when its object is only read or saved.
+_OWN = "_", "accessed", "adding", "object_list"
 
 
 class Belongings(Memory):
@@ -56,8 +60,24 @@ class Belongings(Memory):
             self.note(*own.values(), skip=lambda v: is_an_instance(v) and id(v) not in own)
 
     def callback_ended(self) -> None:
+        super().callback_ended()
         for file in self.files.values():
             file.end = file.position_now()
+
+    def undone(self, survey: Survey, is_final: bool) -> Iterator[Difference]:
+        """Give what the callback changed, apart from the caches that it made a framework fill.
+
+        Outside a stored value, an attribute or a key counts only if it was public and had a value,
+        or if the code assigns it, or the relation whose id it is. After an error only a list gets
+        its items back, and not even that if undoing `is_final`.
+        """
+        named = {f"{each.part[0]}{end}" for each in survey.changes for end in ("", "_id")}
+        for key, each in self.differences().items():
+            if each.is_keyed and key not in self.stored and key not in self.objects:
+                had = [n for n in each.parts if type(n) is str and each.before.get(n) is not None]
+                each.parts.intersection_update({n for n in had if not n.startswith(_OWN)} | named)
+            resets = each.parts if is_final or each.is_keyed else set()
+            yield each._replace(name="a request, a model instance or the like", resets=resets)
 
     def put_back(self, memo_holders: set[int]) -> None:
         """Put back the objects, and rewind the files that nothing depends on.
@@ -94,17 +114,13 @@ class Belongings(Memory):
 def _current_requests() -> list[object]:
     """List Flask's current request, which no one passes as an argument."""
     flask: Any = sys.modules.get("flask")
-    if not hasattr(flask, "has_request_context") or not flask.has_request_context():
-        return []
-    return [flask.globals.request_ctx._get_current_object()]
+    is_serving = hasattr(flask, "has_request_context") and flask.has_request_context()
+    return [flask.globals.request_ctx._get_current_object()] if is_serving else []
 
 
 def _leads_to_one(sample: list[object]) -> bool:
     """Tell whether a sample has a framework's object or a file, or its first containers do."""
-    kinds = set(map(type, sample))
-    if any(map(container_base, kinds)):
-        kinds.update(map(type, search(sample[:_FEW], _is_wanted)))
-    return any(map(_is_wanted, kinds))
+    return any(map(_is_wanted, set(map(type, sample + search(sample[:_FEW], _is_wanted)))))
 
 
 def _is_wanted(kind: type) -> bool:

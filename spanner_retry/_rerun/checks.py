@@ -9,13 +9,13 @@ Putting data back is a guess, and so is leaving it changed. The rerun shows whet
 """
 
 import copy
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from .._core.runtime.objects import MISSING
-from .copies import Copies, Difference, are_of_numbers
 from .notes import Notes
-from .states import is_a_number, is_same, replace_items
+from .states import Difference, are_of_numbers, is_a_number, is_same, replace_items
 from .variables import ContextVariables
 from .verdict import TAKE_THEM_BEFORE, CannotRerun, Ids, Verdict
 from .work import Work
@@ -40,7 +40,7 @@ class Checks:
     def __init__(self) -> None:
         self.earlier: list[_Earlier] = []
         self._may_have_a_memo = False  # True once anything but a number has stayed changed.
-        self._undone: list[Difference] = []
+        self.undone: list[Difference] = []
 
     def put_back(self, verdict: Verdict, work: Work) -> None:
         """Undo what the verdict says, and remember the verdict and the attempt's work."""
@@ -50,20 +50,22 @@ class Checks:
         answers = work.answers if work.has_returned else None
         self.earlier.append(_Earlier(verdict, answers, work.size(), numbers))
         for undo in verdict.undos:
-            self._undone.append(undo)
+            self.undone.append(undo)
             undo.write(undo.before, undo.parts)
         # A global that is no `bool` is mostly a singleton, made on first use, and guards no data.
         self._may_have_a_memo |= not are_of_numbers(verdict.stayed + verdict.notes.flags_now(bool))
 
-    def check(self, copies: Copies, work: Work, shared: Ids, variables: ContextVariables) -> None:
+    def check(self, notes: Notes, work: Work, shared: Ids, variables: ContextVariables) -> None:
         """Raise `CannotRerun` unless the rerun that has just returned may commit."""
-        again, by_others = copies.differences(), copies.changed_by_others()
+        again, by_others = notes.copies.differences(), notes.copies.changed_by_others()
         # What turns out to be shared, or is no longer the function's, goes on as if untouched.
-        shared = shared | {id(u.value) for u in self._undone} - copies.before.keys()
-        self._give_back([u for u in self._undone if _is_shared(u, shared, by_others)])
+        held = notes.copies.before.keys() | notes.belongings.before.keys()
+        shared = shared | {id(u.value) for u in self.undone} - held
+        self._give_back([u for u in self.undone if _is_shared(u, shared, by_others)])
         flags = [flag for each in self.earlier for flag in each.verdict.notes.flags_now()]
         unset = [] if are_of_numbers(flags) and not self._may_have_a_memo else variables.give_back()
-        self._give_back(not_done := self._not_done_again(again))
+        self._give_back(not_done := self._not_done_again(notes))
+        notes.belongings.forget({id(undo.value) for undo in not_done})  # The call may go on.
         for name in [undo.name for undo in not_done] + unset:
             raise NotDoneAgain(
                 f"We put back a change to {name} after an abort, and the rerun did not make "
@@ -81,20 +83,21 @@ class Checks:
 
         What it may have reset stays so, as with `order.paid = False` before an error.
         """
-        if self._undone and notes is not None:
-            self._undone = [undo._replace(parts=undo.parts - undo.resets) for undo in self._undone]
-            self._give_back(self._not_done_again(notes.copies.differences()))
-            self._undone = []
+        if self.undone and notes is not None:
+            self.undone = [undo._replace(parts=undo.parts - undo.resets) for undo in self.undone]
+            self._give_back(self._not_done_again(notes))
+            self.undone = []
 
-    def _not_done_again(self, again: dict[int, Difference]) -> list[Difference]:
+    def _not_done_again(self, notes: Notes) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
-        due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self._undone]
+        again = notes.copies.differences() | notes.belongings.differences()
+        due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self.undone]
         failed = {id(u.value) for u in due if u.parts and not _is_done_again(u, again)}
         return [undo for undo in due if undo.parts and id(undo.value) in failed]
 
     def _give_back(self, undos: list[Difference]) -> None:
         given = {id(undo.value) for undo in undos}
-        self._undone = [each for each in self._undone if id(each.value) not in given]
+        self.undone = [each for each in self.undone if id(each.value) not in given]
         for undo in reversed(undos):
             _redo(undo)
 
@@ -132,17 +135,17 @@ def _redo(undone: Difference) -> None:
 
 def _with_the_change(items: list[Any], before: list[Any], after: list[Any]) -> list[Any]:
     """Take out of `items` what `before` lost, and put in what `after` gained."""
-    had, has = Counter(map(id, before)), Counter(map(id, after))
-    lost, kept, result = had - has, had & has, []
-    for item in items:
-        lost[id(item)] -= 1
-        if lost[id(item)] < 0:
-            result.append(item)
-    for index, item in enumerate(after):
-        kept[id(item)] -= 1
-        if kept[id(item)] < 0:
-            result.insert(index, item)
+    lost = [before[at] for at in _places_beyond(before, after)]
+    result = [items[at] for at in _places_beyond(items, lost)]
+    for at in _places_beyond(after, before):
+        result.insert(at, after[at])
     return result
+
+
+def _places_beyond(items: list[Any], others: list[Any]) -> list[int]:
+    """List the places of the items that are left once each of `others` has been taken out."""
+    taken, seen = Counter(map(id, others)), defaultdict[int, Any](itertools.count)
+    return [at for at, item in enumerate(items) if next(seen[id(item)]) >= taken[id(item)]]
 
 
 def _check_sums(verdict: Verdict, again: dict[int, Difference]) -> None:

@@ -5,8 +5,7 @@ for an RPC or an `await`, or between its end and the rerun, was changed by someo
 """
 
 import itertools
-from collections.abc import Iterable, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.children import Child
 from .._core.client import Listener
@@ -14,7 +13,7 @@ from .._core.runtime import objects as peek
 from .._core.runtime.wrappers import Function
 from .code.paths import SAMPLE, Path
 from .services import is_looked_into
-from .states import LENGTH, Keeper, changed_parts, is_a_number, is_same, keeper_of
+from .states import LENGTH, Difference, Keeper, Snapshots, States, keeper_of
 
 MOST_OBJECTS = 1000  # Of what was given. What the function's code changes has no limit.
 _ITEMS_LIKE_AN_OBJECT = 10
@@ -23,65 +22,13 @@ _MOST_IN_WAITS, _LONGEST_IN_WAITS = 32, 100
 _WAITS_KEPT = 16  # Before they are compared, so that their copies do not pile up.
 
 
-States = dict[int, Any]  # By the id of each object.
-
-
-class Difference(NamedTuple):
-    """The parts of one object that an attempt has changed."""
-
-    value: Any
-    keeper: Keeper
-    before: Any
-    after: Any
-    parts: set[Any]
-    name: str = ""  # Of the variable that leads to the object, once a verdict has found that.
-    guessed: Set[Any] = frozenset()  # Of the undone parts, those that may be another thread's.
-    # Of the others, those that several statements change. One of them may assign the old value.
-    resets: Set[Any] = frozenset()
-
-    @property
-    def is_keyed(self) -> bool:
-        return isinstance(self.before, dict) and isinstance(self.after, dict)
-
-    @property
-    def growth(self) -> int:
-        return len(self.after) - len(self.before)
-
-    def moves(self) -> dict[Any, tuple[Any, Any]]:
-        """Return the old and the new value of each part. A list that kept its length has parts."""
-        if self.is_keyed:
-            old, new = self.before, self.after
-            return {k: (old.get(k, peek.MISSING), new.get(k, peek.MISSING)) for k in self.parts}
-        if self.growth:
-            return {None: (self.before, self.after)}
-        pairs = enumerate(zip(self.before, self.after, strict=True))
-        return {index: pair for index, pair in pairs if not is_same(*pair)}
-
-    def now(self) -> Any:
-        return self.keeper.copy(self.value)
-
-    def write(self, state: Any, parts: set[Any]) -> None:
-        """Give some parts of the object the values that they have in a state."""
-        if parts and self.keeper.restore:
-            self.keeper.restore(self.value, state, parts)
-
-
-def are_of_numbers(differences: Iterable[Difference]) -> bool:
-    """Tell whether each changed part was a number and still is one."""
-    moves = [move for each in differences for move in each.moves().values()]
-    return all([is_a_number(value) for move in moves for value in move])
-
-
-class Copies(Listener):
+class Copies(Snapshots, Listener):
     """The copies of one attempt. `children` is the list of the threads and tasks that it starts."""
 
     def __init__(self, children: list[Child]) -> None:
-        self.before: States = {}  # By id, as are all the others.
+        super().__init__()
         self.paths: dict[int, Path] = {}  # To the roots through which `add_all` found each.
         self.looks_around_waits = True
-        self._after: States | None = None
-        self._objects: dict[int, Any] = {}
-        self._keepers: dict[int, Keeper] = {}
         self._room = MOST_OBJECTS
         self._children = children
         self._ended_children = 0
@@ -133,13 +80,6 @@ class Copies(Listener):
         if len(self._waits) > _WAITS_KEPT:
             self._compare_waits()
 
-    def callback_ended(self) -> None:
-        self._after = self._copy_everything()
-
-    def differences(self) -> dict[int, Difference]:
-        """Find every change that was made while the callback ran, by any thread."""
-        return self._compare(self.before, self._after or self._copy_everything())
-
     def changed_by_others(self) -> dict[int, Difference]:
         """Find the changes that were made during the callback's waits or after its end."""
         self._waits.append((self._after or {}, self._copy_everything()))
@@ -171,18 +111,8 @@ class Copies(Listener):
             return list(state.values()) if isinstance(state, dict) else state
         return peek.items_of(value, SAMPLE) if peek.container_base(type(value)) else []
 
-    def _copy_everything(self) -> States:
-        return {key: self._keepers[key].copy(value) for key, value in self._objects.copy().items()}
-
     def _copy_the_watched(self) -> States:
         return {key: _copy_briefly(self._keepers[key], self._objects[key]) for key in self._watched}
-
-    def _compare(self, olds: States, news: States) -> dict[int, Difference]:
-        return {
-            key: Difference(self._objects[key], self._keepers[key], old, news[key], parts)
-            for key, old in list(olds.items())
-            if key in news and (parts := changed_parts(old, news[key]))
-        }
 
     def _compare_waits(self) -> None:
         while self._waits:

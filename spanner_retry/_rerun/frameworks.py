@@ -16,19 +16,21 @@ from typing import Any, NamedTuple
 from .._core.runtime import objects as peek
 from .._core.runtime.callables import cached_by_class, class_names
 from .files import FilePosition
-from .states import ITEMS, changed_parts, restore_items
+from .states import ITEMS, Keeper, Snapshots, keeper_of
 
 
-class Memory:
+class Memory(Snapshots):
     """Copies of objects, and of the containers that they own, to be put back in place."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.objects: dict[int, object] = {}  # Every object that is noted, by its id.
         self.files: dict[int, FilePosition] = {}  # By the id of the stream.
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
         self.users_own: set[int] = set()  # The ids of containers that others hold too.
-        self._containers: dict[int, tuple[Any, Any]] = {}
+        self.stored: set[int] = set()  # The ids of containers whose every item goes to a store.
+        self.own_data_stays = False  # True before a rerun for which none of that goes back.
         self._pending: list[tuple[object, bool]] = []
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:
@@ -42,21 +44,21 @@ class Memory:
                 note.take(self, value)
             elif not note and (is_stored or id(value) not in self.users_own):
                 self.own(*self.copy(value), is_stored=is_stored)
+                self.stored.update([id(value)] if is_stored else [])
 
-    def copy(self, container: object) -> list[Any]:
+    def copy(self, container: object, keeper: Keeper | None = None) -> list[Any]:
         """Copy one container and return its items, or return none if there is a copy already."""
-        if id(container) in self._containers:
+        if (key := id(container)) in self.before:
             return []
-        self._containers[id(container)] = container, (state := ITEMS.copy(container))
+        keeper = keeper or (type(container) in (dict, list) and keeper_of(type(container))) or ITEMS
+        self.before[key] = state = keeper.copy(container)
+        self._keepers[key], self._objects[key] = keeper, container
         items = [*state, *state.values()] if type(state) is dict else state
         inside = peek.fields_of(container) if peek.keeps_items_inside(type(container)) else {}
         return [*items, *inside.values()]
 
     def holds(self, value: object) -> bool:
-        return id(value) in self.objects or id(value) in self._containers
-
-    def not_held(self, values: list[Any]) -> list[Any]:
-        return [each for each in values if not self.holds(each)] if self.objects else values
+        return id(value) in self.objects or id(value) in self.before
 
     def own(self, *values: object, is_stored: bool = False) -> None:
         """Queue the containers and the frameworks' objects that a noted object holds.
@@ -66,14 +68,17 @@ class Memory:
         owned = [v for v in values if peek.container_base(type(v)) or note_for(type(v))]
         self._pending += [(each, is_stored) for each in owned]
 
+    def forget(self, ids: set[int]) -> None:
+        """Leave these containers as they are from now on."""
+        self.before = {key: state for key, state in self.before.items() if key not in ids}
+
     def restore(self) -> None:
         """Put every container back as it was copied, between the frameworks' own steps."""
         for step in self.before_restoring:
             step()
-        for container, state in self._containers.values():
-            # An unchanged container is not touched, in case another thread is reading it.
-            if parts := changed_parts(state, ITEMS.copy(container)):
-                restore_items(container, state, parts)
+        # An unchanged container is not touched, in case another thread is reading it.
+        for each in self._compare(self.before, self._copy_everything()).values():
+            each.write(each.before, each.parts)
         for step in self.after_restoring:
             step()
 
@@ -131,15 +136,9 @@ def stream_of(value: object) -> object:
 
 
 def note_attributes(memory: Memory, value: object) -> None:
-    """Note an object's attributes, and the containers and the frameworks' objects among them."""
-    memory.own(*memory.copy(vars(value)))
-
-
-def note_stored(memory: Memory, value: object) -> None:
-    """Note a model instance or a session, all of whose contents are written to a store."""
-    memory.own(*memory.copy(vars(value)), is_stored=True)
-    if peek.container_base(type(value)):
-        memory.own(*memory.copy(value), is_stored=True)
+    """Note an object's attributes and items, and the containers and the objects among them."""
+    for each in [vars(value), value] if peek.container_base(type(value)) else [vars(value)]:
+        memory.own(*memory.copy(each), is_stored=is_an_instance(value))
 
 
 def note_upload(memory: Memory, upload: object) -> None:
@@ -150,7 +149,7 @@ def note_upload(memory: Memory, upload: object) -> None:
 
 
 PLAIN = Note(note_attributes)
-STORED = Note(note_stored, is_stored=True)
+STORED = Note(note_attributes, is_stored=True)
 
 
 # Finding the values that a call was given, without running any code of theirs.

@@ -16,9 +16,9 @@ from . import services
 from .code.binding import Objects, Role
 from .code.paths import ANY, EVERY_ATTRIBUTE, Attribute, Item, Path
 from .code.scanning import How
-from .copies import MOST_OBJECTS, Copies, Difference
+from .copies import MOST_OBJECTS, Copies
 from .frameworks import Memory, note_for
-from .states import BUFFER, EVERYTHING, ITEMS, QUEUE, holds_items, keeper_of
+from .states import BUFFER, EVERYTHING, ITEMS, QUEUE, Difference, holds_items, keeper_of
 from .survey import Change, Survey
 
 
@@ -142,7 +142,8 @@ class Notes:
         part = EVERYTHING if part is peek.MISSING or step == EVERY_ATTRIBUTE else part
         is_a_store = change.how not in (How.CALLS, How.IN_PLACE)
         for kind, alike in peek.by_class(values, of).items():
-            alike = self.belongings.not_held(alike)
+            if self.belongings.objects:
+                alike = [each for each in alike if not self.belongings.holds(each)]
             if not is_an_attribute and peek.keeps_items_inside(kind):
                 inside = [inner for each in alike for inner in peek.fields_of(each).values()]
                 self._add_rules(change._replace(part=ANY, how=How.CALLS), inside, objects)

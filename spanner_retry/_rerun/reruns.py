@@ -97,7 +97,7 @@ class Reruns(Participant):
         is_to_commit = self._work.has_returned and attempt.error is None and attempt.may_commit
         if self._checks.earlier and is_to_commit and not self._has_given_up:
             with ignoring(CannotRerun, then=partial(self._refuse, context, None)):
-                self._checks.check(notes.copies, self._work, self._holdings.shared, self._variables)
+                self._checks.check(notes, self._work, self._holdings.shared, self._variables)
 
     async def attempts_ended(self, attempt: Attempt) -> None:
         self._checks.give_back(self._notes)
@@ -197,10 +197,12 @@ class Reruns(Participant):
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
         context.attempt.raise_if_cannot_commit()
+        self._belongings.own_data_stays = not may_undo
         self._belongings.put_back(set() if verdict is None else verdict.memo_holders())
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
         elif notes is not None:
+            self._checks.undone += self._belongings.undone(notes.survey, self._is_through_an_orm)
             with refusing:
                 check_is_unspent(notes, self._recordings)
         context.attempt.raise_if_cannot_commit()

@@ -10,7 +10,7 @@ import gc
 import io
 import queue
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from decimal import Decimal
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
@@ -200,3 +200,82 @@ def keeper_of(kind: type) -> Keeper | None:
 def holds_items(kind: type) -> bool:
     """Tell whether we copy the items of a class's instances, and not their attributes."""
     return bool(container_base(kind)) or kind in _BY_CLASS or keeper_of(kind) is QUEUE
+
+
+# What has changed between two copies.
+
+
+States = dict[int, Any]  # By the id of each object.
+
+
+class Difference(NamedTuple):
+    """The parts of one object that an attempt has changed."""
+
+    value: Any
+    keeper: Keeper
+    before: Any
+    after: Any
+    parts: set[Any]
+    name: str = ""  # Of the variable that leads to the object, once a verdict has found that.
+    guessed: Set[Any] = frozenset()  # Of the undone parts, those that may be another thread's.
+    # Of the others, those that several statements change. One of them may assign the old value.
+    resets: Set[Any] = frozenset()
+
+    @property
+    def is_keyed(self) -> bool:
+        return isinstance(self.before, dict) and isinstance(self.after, dict)
+
+    @property
+    def growth(self) -> int:
+        return len(self.after) - len(self.before)
+
+    def moves(self) -> dict[Any, tuple[Any, Any]]:
+        """Return the old and the new value of each part. A list that kept its length has parts."""
+        if self.is_keyed:
+            old, new = self.before, self.after
+            return {k: (old.get(k, MISSING), new.get(k, MISSING)) for k in self.parts}
+        if self.growth:
+            return {None: (self.before, self.after)}
+        pairs = enumerate(zip(self.before, self.after, strict=True))
+        return {index: pair for index, pair in pairs if not is_same(*pair)}
+
+    def now(self) -> Any:
+        return self.keeper.copy(self.value)
+
+    def write(self, state: Any, parts: set[Any]) -> None:
+        """Give some parts of the object the values that they have in a state."""
+        if parts and self.keeper.restore:
+            self.keeper.restore(self.value, state, parts)
+
+
+def are_of_numbers(differences: Iterable[Difference]) -> bool:
+    """Tell whether each changed part was a number and still is one."""
+    moves = [move for each in differences for move in each.moves().values()]
+    return all([is_a_number(value) for move in moves for value in move])
+
+
+class Snapshots:
+    """Copies of some objects, from before a callback and from its end. All are kept by id."""
+
+    def __init__(self) -> None:
+        self.before: States = {}
+        self._after: States | None = None
+        self._objects: dict[int, Any] = {}
+        self._keepers: dict[int, Keeper] = {}
+
+    def callback_ended(self) -> None:
+        self._after = self._copy_everything()
+
+    def differences(self) -> dict[int, Difference]:
+        """Find every change that was made while the callback ran, by any thread."""
+        return self._compare(self.before, self._after or self._copy_everything())
+
+    def _copy_everything(self) -> States:
+        return {key: self._keepers[key].copy(value) for key, value in self._objects.copy().items()}
+
+    def _compare(self, olds: States, news: States) -> dict[int, Difference]:
+        return {
+            key: Difference(self._objects[key], self._keepers[key], old, news[key], parts)
+            for key, old in list(olds.items())
+            if key in news and (parts := changed_parts(old, news[key]))
+        }

@@ -13,10 +13,9 @@ from .._core.runtime.callables import package_of, printable
 from .._core.runtime.objects import is_data, member_of
 from .code.paths import Item, Path
 from .code.scanning import How
-from .copies import Difference, are_of_numbers
 from .frameworks import note_for
 from .notes import Notes, Rule, Treatment
-from .states import DIGEST, EVERYTHING, QUEUE, holds_items
+from .states import DIGEST, EVERYTHING, QUEUE, Difference, are_of_numbers, holds_items
 
 Ids = set[int]
 TAKE_THEM_BEFORE = "Take them out before the call and pass them in, or use after_rollback()"
@@ -54,7 +53,7 @@ class Verdict:
             path = copied_on if copied_on and not rules else self._all_rules[key][0].change.path
             difference = found._replace(name=_quoted(path))
             holders = {key, *([rule.top for rule in rules] or [id(notes.objects.top(path))])}
-            if holders.isdisjoint(left_to_a_hook):
+            if holders.isdisjoint(left_to_a_hook) and not notes.belongings.holds(found.value):
                 anothers = by_others[key].parts if key in by_others else set()
                 # The code may have changed it, or else nothing else can have.
                 may_be_own = rules or key in notes.exposed or notes.copies.is_watched(found.value)

@@ -96,8 +96,7 @@ def _text_of(values: list[Any]) -> str:
     """Join the plain values into a text, with the contents of containers and records."""
     texts = []
     for value in everything_in(values, most=_MOST_VALUES):
-        kind = type(value)
-        if kind in SCALARS or kind in (Decimal, date):
+        if (kind := type(value)) in SCALARS or kind in (Decimal, date):
             texts.append(repr(value) if kind in SCALARS else str(value))
         elif issubclass(kind, enum.Enum):
             texts.append(str(value.name))
@@ -114,9 +113,8 @@ def _is_a_time(number: str) -> bool:
     """Tell whether a number looks like a reading of a clock, or like a measured duration."""
     value = float(number)
     is_measured = len(number.partition(".")[2]) > 6 and abs(value - round(value, 6)) > 1e-13
-    if is_measured and (abs(value) < 1 or abs(value - time.monotonic()) < 86_400):
-        return True
-    return -_YEAR < value - time.time() < 10 * _YEAR
+    is_of_a_timer = is_measured and (abs(value) < 1 or abs(value - time.monotonic()) < 86_400)
+    return is_of_a_timer or -_YEAR < value - time.time() < 10 * _YEAR
 
 
 def _given_to(hook: partial[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
+from .._core.runtime.interruptions import ignoring
 from .._core.runtime.objects import keeps_items_inside
 
 _LOGS = "added_items", "deleted_items"
@@ -17,10 +18,10 @@ class MappedState:
     """An object's values, and what SQLAlchemy knows of their changes."""
 
     def __init__(self, state: InstanceState[Any]) -> None:
-        self._values, self._collections = {}, {}
+        self._values, self.collections = {}, {}
         for name in state.manager.keys() & state.dict.keys():
             if state.manager[name].impl.collection:
-                self._collections[name] = list(collection_adapter(state.dict[name]))
+                self.collections[name] = list(collection_adapter(state.dict[name]))
             else:
                 self._values[name] = state.dict[name]
         self._contents = {name: _contents_of(value) for name, value in self._values.items()}
@@ -35,7 +36,7 @@ class MappedState:
         """List the items of the object's collections, and the items gained or lost."""
         changes = [*self._history.values(), *self._unloaded_changes.values()]
         sets = [getattr(each, name) for each in changes if _is_log(each) for name in _LOGS]
-        return [*self._collections.values(), *changes, *map(list, sets)]
+        return [*self.collections.values(), *changes, *map(list, sets)]
 
     def restore(self, state: InstanceState[Any]) -> None:
         """Put the values back, with SQLAlchemy's record of the unsaved changes."""
@@ -49,7 +50,7 @@ class MappedState:
         for name in state.mapper.composites.keys():  # noqa: SIM118
             state.dict.pop(name, None)  # A composite is built again from its columns.
         state.key = self._key
-        for name, items in self._collections.items():
+        for name, items in self.collections.items():
             set_committed_value(state.object, name, items)
         state.committed_state = _copy_changes(self._history)
         vars(state).update(
@@ -62,10 +63,15 @@ class MappedState:
 
     def difference_from(self, other: "MappedState") -> str | None:
         """Name an attribute that differs between two states, if there is one."""
-        mine, theirs = self._contents | self._collections, other._contents | other._collections
+        mine, theirs = self._contents | self.collections, other._contents | other.collections
         names = sorted(mine.keys() | theirs.keys())
         different = [name for name in names if not _is_same(mine.get(name), theirs.get(name))]
         return different[0] if different else None
+
+
+def by_position(state: InstanceState[Any], name: str, _old: object) -> dict[int, Any]:
+    """Number the items that one of an object's collections has now, without loading it."""
+    return dict(enumerate(collection_adapter(state.dict[name]) if name in state.dict else ()))
 
 
 def _is_log(change: object) -> bool:
@@ -103,6 +109,9 @@ class _Inside(NamedTuple):
 
 def _refill(value: Any, contents: Any) -> None:
     """Refill a container by the builtin's methods, which a `Mutable` does not take for a change."""
+    with ignoring(ValueError):  # An array of numpy's does not say whether it is equal.
+        if _is_same(contents, _contents_of(value)):
+            return  # The containers inside it stay the same objects, so the checks can follow them.
     if type(contents) is _Inside:
         vars(value).update(copy.deepcopy(contents.attributes))
         contents = contents.items

@@ -5,19 +5,22 @@ Any class of SQLAlchemy's leads here, so the ORM is imported only once a mapped 
 
 import functools
 
-from .._rerun.frameworks import MAPPED_CLASS, Memory, Note, note_stored
+from .._rerun.frameworks import MAPPED_CLASS, Memory, Note, note_attributes
+from .._rerun.states import Keeper
 
 
 def _mapped_object(memory: Memory, value: object) -> None:
     """Note a mapped object and its related objects, unless a live session has the object."""
     from sqlalchemy import inspect
 
-    from .mapped import MappedState
+    from .mapped import MappedState, by_position
 
     state = inspect(value, raiseerr=False)
     if state is not None and state.session is None:
         snapshot = MappedState(state)
-        note_stored(memory, value)
+        for name in snapshot.collections:  # Putting a collection back replaces the object.
+            memory.copy(state.dict[name], Keeper(functools.partial(by_position, state, name), None))
+        note_attributes(memory, value)
         memory.own(*snapshot.related)
         memory.after_restoring.append(functools.partial(snapshot.restore, state))
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._rerun.frameworks import PLAIN, Memory, Note, note_upload
+from .._core.runtime.objects import container_base, everything_in
+from .._rerun.frameworks import Memory, Note, note_attributes, note_upload
 
 
 def _request(memory: Memory, request: Any) -> None:
@@ -10,19 +11,39 @@ def _request(memory: Memory, request: Any) -> None:
     attributes = vars(request)
     request.state  # noqa: B018  This creates the state, which the function's code may lead to.
     state = dict(request.scope["state"])  # The values may be shared, so they are not copied.
-    memory.own(request.scope.get("session"), attributes.get("_json"), is_stored=True)
-    was_parsed = "_json" in attributes
+    stored = request.scope.get("session"), attributes.get("_json")
+    memory.own(*stored, is_stored=True)
+    _like_own_data(memory, *stored)
+    keeps_json = "_json" in attributes
     memory.own(*_uploads_of(request))
     had_a_form = attributes.get("_form") is not None
 
     def go_back() -> None:
+        nonlocal keeps_json, state
+        if memory.own_data_stays:
+            keeps_json, state = True, {}
         request.scope["state"].update(state)  # A library may have added a flag, which stays.
-        if not was_parsed:
+        if not keeps_json:
             attributes.pop("_json", None)
         for upload in [] if had_a_form else _uploads_of(request):
             upload.file.seek(0)
 
     memory.after_restoring.append(go_back)
+
+
+def _response_or_tasks(memory: Memory, value: object) -> None:
+    note_attributes(memory, value)
+    _like_own_data(memory, vars(value))
+
+
+def _like_own_data(memory: Memory, *containers: object) -> None:
+    """Stop putting containers back once the function's own data stays, as after a charge."""
+
+    def leave_alone() -> None:
+        if memory.own_data_stays:
+            memory.forget(set(map(id, everything_in(containers, container_base))))
+
+    memory.before_restoring.append(leave_alone)
 
 
 def _uploads_of(request: Any) -> list[Any]:
@@ -32,7 +53,7 @@ def _uploads_of(request: Any) -> list[Any]:
 
 NOTES = {
     "starlette.Request": Note(_request),
-    "starlette.Response": PLAIN,
-    "starlette.BackgroundTasks": PLAIN,
+    "starlette.Response": Note(_response_or_tasks),
+    "starlette.BackgroundTasks": Note(_response_or_tasks),
     "starlette.UploadFile": Note(note_upload, stream_names=("file",)),
 }

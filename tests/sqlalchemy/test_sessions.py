@@ -368,6 +368,53 @@ def test_an_empty_or_unloaded_collection_is_put_back(orm):
     assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [2], [3]]
 
 
+class Orders:
+    """A service with a memo, which stays as an aborted attempt left it."""
+
+    def __init__(self, step, *, once):
+        self.step, self.once, self.is_done = step, once, False
+
+    def save(self, session, order):
+        session.add(order)
+        if not (self.once and self.is_done):
+            self.step(order)
+        self.is_done = True
+
+
+def mark_as_paid(order):
+    order.note = "paid"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        mark_as_paid,
+        lambda order: order.tags.append(Tag(id=2)),
+        lambda order: order.extra["lines"].append("pen"),
+    ],
+    ids=["a column", "a collection", "inside JSON"],
+)
+def test_a_rerun_must_do_again_what_was_undone_in_a_mapped_object(orm, step):
+    def an_order():
+        return Order(id=1, extra={"lines": []}, tags=[Tag(id=1)])
+
+    orm.faults.abort("commit")
+    with pytest.raises(TransactionUsageError, match="did not make it again"):
+        orm.run(Orders(step, once=True).save, an_order())
+    assert orm.table("SELECT Id FROM Orders") == []
+    orm.faults.abort("commit", times=2)
+    orm.run(Orders(step, once=False).save, order := an_order())
+    assert (order.note == "paid") + len(order.tags) + len(order.extra["lines"]) == 2
+
+
+def test_a_memo_may_save_the_rerun_a_lazy_load(orm):
+    orm.run(lambda session: session.add(Order(id=1, note="new", tags=[Tag(id=1)])))
+    order = orm.run(lambda session: session.get(Order, 1))
+    orm.faults.abort("commit")
+    orm.run((orders := Orders(lambda order: len(order.tags), once=True)).save, order)
+    assert orders.is_done
+
+
 def test_an_object_of_another_live_session_is_left_alone(orm):
     with orm.database() as other:
         other.add(carol := Account(id="carol", balance=0))

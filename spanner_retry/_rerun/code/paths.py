@@ -84,11 +84,10 @@ def follow(values: list[Any], step: Step, most: int | None = None) -> list[Any]:
         return objects.everything_in(values, partial(_is_akin, set(map(type, values))), most)
     if step == EVERY_ATTRIBUTE:
         return [field for each in values for field in objects.fields_of(each).values()]
-    if type(step) is Attribute:
+    if isinstance(step, Attribute):
         found = [objects.attribute_of(each, step.name) for each in values]
         return [each for each in found if each is not objects.MISSING]
-    key = step.key if type(step) is Item else objects.MISSING
-    items: list[Any] = []
+    items, key = list[Any](), step.key
     for each in values:
         kind = type(each)
         if key is not objects.MISSING and issubclass(kind, dict) and dict.__contains__(each, key):

@@ -262,12 +262,9 @@ class _Flow(Spender):
 
     def _given(self, paths: Iterable[Path]) -> Value:
         """Keep the paths that lead outside the function, and give their roots plain names."""
-        given = set()
-        for path in self._expand(paths):
-            if type(path.root) in (_Variable, Result):
-                root = path.root.name if type(path.root) is _Variable else path.root
-                given.add(Path(root, tuple(map(self._given_step, path.steps)), path.wraps))
-        return frozenset(given)
+        outside = [path for path in self._expand(paths) if type(path.root) in (_Variable, Result)]
+        named = [path._replace(root=getattr(path.root, "name", path.root)) for path in outside]
+        return frozenset([p._replace(steps=tuple(map(self._given_step, p.steps))) for p in named])
 
     def _given_step(self, step: Step) -> Step:
         """Put a variable's plain name into a step.
@@ -402,8 +399,7 @@ class _Scanner:
         if opname.startswith("LOAD_FROM"):
             self._take(1)
         for verb, name in zip(verbs, names if type(names) is tuple else [names], strict=False):
-            is_global = opname.endswith("_GLOBAL")
-            variable = _Variable(name, None) if is_global else self._variables[name]
+            variable = _Variable(name, None) if "_GLOBAL" in opname else self._variables[name]
             if verb == "LOAD":
                 self._stack.append(frozenset([Path(variable)]))
             else:
@@ -421,9 +417,8 @@ class _Scanner:
 
     def _test(self, value: Value) -> None:
         """Note the variables that are tested before they are assigned."""
-        for root in [path.root for path in value]:
-            if type(root) is _Variable and root.scope is None and root not in self._flow.sources:
-                self._found.tested_first.add(root.name)
+        given = [p.root for p in value if type(p.root) is _Variable and p.root.scope is None]
+        self._found.tested_first |= {each.name for each in given if each not in self._flow.sources}
 
     def _use_a_part(self, name: str, attribute: Any, effect: int) -> None:
         """Load, store or delete an attribute, an item or a slice."""
@@ -483,8 +478,7 @@ class _Scanner:
             call.is_on_super = _SUPER in call.target
             self._found.read_first |= _then(call.target - self._stored_to, ANY)
         call.names = frozenset([call.method or getattr(p.root, "name", "") for p in call.target])
-        number = next(self._flow.numbers)
-        self._found.calls[number] = call
+        self._found.calls[number := next(self._flow.numbers)] = call
         self._stack.append(self._known_result(call) | {Path(Result(number))})
 
     def _known_result(self, call: CallSite) -> Value:

@@ -74,8 +74,7 @@ class Arguments:
         bound = dict(zip(in_order, self.positional, strict=False)) | self.keywords
         others = [paths for name, paths in bound.items() if name not in named]
         others += [*self.positional[len(in_order) :], self.spread]
-        for name in starred:
-            bound[name] = [path.wrapped() for paths in others for path in paths]
+        bound |= {name: [path.wrapped() for paths in others for path in paths] for name in starred}
         role, defaults = Role.GIVEN if is_called_by_us else Role.SHARED, defaults_of(function)
         for name in named:
             if name not in bound:
@@ -141,7 +140,7 @@ class Scope:
         # The functions through which the outermost one gets here, and then this one.
         self.line: list[object] = [*(self.caller.line if self.caller else ()), self.function]
         self._variables: dict[Any, list[Path]] = dict(self.parameters)
-        self._callees: dict[tuple[int, bool], list[Scope]] = {}
+        self._answers: dict[object, list[Any]] = {}
 
     @cached_property
     def uses(self) -> Uses:
@@ -173,21 +172,16 @@ class Scope:
         return Item(variable=keys[0]) if is_one_value else ANY
 
     def returned(self) -> list[Path]:
-        """List what the function may return. That is kept under a key that no variable has."""
-        if (key := ("return", self.walk.guesses)) not in self._variables:
-            self._variables[key] = []  # Set first: it may return its own result.
-            self._variables[key] = self.bound(self.uses.returns)
-        return self._variables[key]
+        """List what the function may return."""
+        return self._once("return", lambda: self.bound(self.uses.returns))
 
     def receivers(self, call: CallSite) -> list[tuple[Path, str]]:
         """List what a call may be made on, each with the name of the method, or else with none."""
         found = []
         for path in [path for path in self.bound(call.target) if not path.wraps]:
             last = path.steps[-1] if path.steps else None
-            if not call.method and type(last) is Attribute and last != DEEP:
-                found.append((path.first(-1), last.name))
-            else:
-                found.append((path, call.method))
+            name = "" if call.method or last == DEEP else getattr(last, "name", "")
+            found.append((path.first(-1), name) if name else (path, call.method))
         return found
 
     def lookups(self, call: CallSite) -> dict[Lookup, Found]:
@@ -208,11 +202,8 @@ class Scope:
 
     def callees(self, number: int) -> list["Scope"]:
         """List the user's functions that the numbered call may run."""
-        if (key := (number, self.walk.guesses)) not in self._callees:
-            self._callees[key] = []  # Set first: its arguments may be its own result.
-            if number in self.uses.calls:
-                self._callees[key] = self.callees_of(self.uses.calls[number], number)
-        return self._callees[key]
+        call = self.uses.calls.get(number)
+        return self._once(number, lambda: self.callees_of(call, number) if call else [])
 
     def callees_of(self, call: CallSite, number: int = -1) -> list["Scope"]:
         """List the user's functions that any call may run, even one that a library makes."""
@@ -230,6 +221,13 @@ class Scope:
         """Enter the user's functions that a lookup finds, such as a property's getter."""
         firsts = [Layer(lookup, at) for at in range(len(self.walk.look_up(lookup).users))]
         return [s for one in firsts for s in _enter(one, arguments or Arguments(), self.walk, self)]
+
+    def _once(self, question: object, work_out: Callable[[], list[T]]) -> list[T]:
+        """Work an answer out once for each reading. One that depends on itself finds it empty."""
+        if (key := (question, self.walk.guesses)) not in self._answers:
+            self._answers[key] = []
+            self._answers[key] = work_out()
+        return self._answers[key]
 
     def _build(self, new: Origin, call: tuple[int, int], arguments: Arguments) -> list["Scope"]:
         """Enter the `__init__` of a class, with `new` as the origin of the object that it builds.

@@ -1,0 +1,115 @@
+"""A memo that stays can make a rerun skip what we undid in Django's objects."""
+
+import pytest
+
+pytest.importorskip("django")
+
+from ..orm.shop.kit import serving, spanner_ddl  # noqa: F401 # isort: skip
+from django import forms
+from django.contrib import messages
+from django.contrib.auth.models import User
+from django.core.paginator import Paginator
+from django.middleware.csrf import get_token
+
+from spanner_retry import TransactionUsageError, current_attempt
+from spanner_retry.django import atomic
+
+from ..orm.shop.models import Invoice, Wallet
+from .test_objects import a_request, abort  # noqa: F401
+
+pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
+
+
+class Note(forms.Form):
+    text = forms.CharField()
+
+
+def an_invoice():
+    wallet = Wallet.objects.create(owner="ann", balance=0)
+    return Invoice.objects.get(pk=Invoice.objects.create(wallet=wallet, amount=5).pk)
+
+
+def discount(invoice):
+    invoice.amount -= 1
+
+
+def link(invoice):
+    invoice.wallet = Wallet(id=7)
+
+
+def add_to_the_cart(request):
+    request.session["cart"] = ["ink"]
+
+
+class Service:
+    def __init__(self, step):
+        self.step, self.is_done = step, False
+
+    @atomic
+    def once(self, value):
+        Wallet.objects.count()
+        if not self.is_done:
+            self.step(value)
+            self.is_done = True
+
+    @atomic
+    def always(self, value):
+        Wallet.objects.count()
+        self.step(value)
+        self.is_done = True
+
+
+def test_a_rerun_must_do_each_step_again(orm, abort):  # noqa: F811
+    for make, step in [
+        (an_invoice, discount),
+        (lambda: Invoice(amount=5), link),
+        (lambda: User(password="old"), lambda user: user.set_unusable_password()),
+        (a_request, add_to_the_cart),
+        (a_request, lambda request: messages.success(request, "Paid")),
+    ]:
+        first, second = make(), make()
+        abort(times=1)
+        with pytest.raises(TransactionUsageError, match="did not make it again"):
+            Service(step).once(first)
+        abort()
+        (service := Service(step)).always(second)
+        assert service.is_done
+
+
+def test_a_memo_may_save_the_rerun_a_read(orm, abort):  # noqa: F811
+    an_invoice()
+    for value, read in [
+        (an_invoice(), lambda invoice: invoice.wallet.owner),
+        (Invoice.objects.only("id").first(), lambda invoice: invoice.amount),
+        (Invoice.objects.all(), list),
+        (Paginator(Invoice.objects.order_by("id"), 5).page(1), lambda page: page[0]),
+        (a_request(), lambda request: (request.session.get("cart"), request.POST, request.COOKIES)),
+        (a_request(), get_token),
+        (Note({"text": "a"}), lambda form: (form.is_valid(), form["text"])),
+    ]:
+        abort(times=1)
+        (service := Service(read)).once(value)
+        assert service.is_done
+
+
+def test_a_rerun_that_gets_other_answers_need_not_save_again(orm, abort):  # noqa: F811
+    def open_one(wallet):
+        if Wallet.objects.filter(id__gt=current_attempt().number).exists():
+            wallet.save()
+
+    Wallet.objects.create(id=2, owner="bob", balance=0)
+    abort(times=1)
+    Service(open_one).always(wallet := Wallet(owner="ann", balance=0))
+    assert wallet._state.adding and Wallet.objects.count() == 1
+
+
+def test_an_aborted_attempts_message_is_not_shown_after_an_error(orm, abort):  # noqa: F811
+    def pay(request):
+        if current_attempt().number > 1:
+            raise LookupError
+        messages.success(request, "Paid")
+
+    abort(times=1)
+    with pytest.raises(LookupError):
+        Service(pay).always(request := a_request())
+    assert list(messages.get_messages(request)) == []
