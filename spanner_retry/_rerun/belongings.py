@@ -14,12 +14,10 @@ from .frameworks import Memory, is_an_instance, is_stream, note_for, search, str
 from .holdings import Holdings
 from .services import ordinary_owners
 from .spent import files_on
-from .states import Difference
+from .states import Difference, is_same
 from .survey import Survey
 
 _FEW = 3
-# How the attributes begin that a framework changes when its object is only read or saved.
-_OWN = "_", "accessed", "adding", "object_list"
 
 
 class Belongings(Memory):
@@ -64,19 +62,20 @@ class Belongings(Memory):
         for file in self.files.values():
             file.end = file.position_now()
 
-    def undone(self, survey: Survey, is_final: bool) -> Iterator[Difference]:
+    def undone(self, survey: Survey, objects: Objects) -> Iterator[Difference]:
         """Give what the callback changed, apart from the caches that it made a framework fill.
 
-        Outside a stored value, an attribute or a key counts only if it was public and had a value,
-        or if the code assigns it, or the relation whose id it is. After an error only a list gets
-        its items back, and not even that if undoing `is_final`.
+        Outside a stored value, an attribute or a key counts only if the code assigns it, or the
+        relation whose id it is, or if it is public and has another value of the same class.
+        After an error, only a list that is not stored gets its items back.
         """
-        named = {f"{each.part[0]}{end}" for each in survey.changes for end in ("", "_id")}
+        ours = [c.part[0] for c in survey.changes if any(map(self.holds, objects.at(c.path)))]
+        named = {f"{name}{end}" for name in ours for end in ("", "_id")}
         for key, each in self.differences().items():
             if each.is_keyed and key not in self.stored and key not in self.objects:
-                had = [n for n in each.parts if type(n) is str and each.before.get(n) is not None]
-                each.parts.intersection_update({n for n in had if not n.startswith(_OWN)} | named)
-            resets = each.parts if is_final or each.is_keyed else set()
+                moved = {name for name, move in each.moves().items() if _is_a_step(name, *move)}
+                each.parts.intersection_update(moved | named & each.after.keys())
+            resets = each.parts if each.is_keyed or key in self.stored else set()
             yield each._replace(name="a request, a model instance or the like", resets=resets)
 
     def put_back(self, memo_holders: set[int]) -> None:
@@ -109,6 +108,12 @@ class Belongings(Memory):
             given = *self._callback.arguments(), getattr(self._callback.function, "__self__", None)
             self.globals = set(map(id, shared)) - set(map(id, given))
             self.users_own = {id(v) for v in self._given + shared if container_base(type(v))}
+
+
+def _is_a_step(name: object, old: object, new: object) -> bool:
+    """Tell a change that was meant from one that a framework makes on a read or a save."""
+    is_public = type(name) is str and not name.startswith(("_", "accessed", "adding"))
+    return is_public and type(old) is type(new) and not is_same(old, new)
 
 
 def _current_requests() -> list[object]:

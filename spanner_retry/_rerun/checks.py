@@ -64,7 +64,7 @@ class Checks:
         self._give_back([u for u in self.undone if _is_shared(u, shared, by_others)])
         flags = [flag for each in self.earlier for flag in each.verdict.notes.flags_now()]
         unset = [] if are_of_numbers(flags) and not self._may_have_a_memo else variables.give_back()
-        self._give_back(not_done := self._not_done_again(notes))
+        self._give_back(not_done := self.not_done_again(notes))
         notes.belongings.forget({id(undo.value) for undo in not_done})  # The call may go on.
         for name in [undo.name for undo in not_done] + unset:
             raise NotDoneAgain(
@@ -85,10 +85,10 @@ class Checks:
         """
         if self.undone and notes is not None:
             self.undone = [undo._replace(parts=undo.parts - undo.resets) for undo in self.undone]
-            self._give_back(self._not_done_again(notes))
+            self._give_back(self.not_done_again(notes))
             self.undone = []
 
-    def _not_done_again(self, notes: Notes) -> list[Difference]:
+    def not_done_again(self, notes: Notes) -> list[Difference]:
         """List the undone changes of each object that the rerun has not changed as before."""
         again = notes.copies.differences() | notes.belongings.differences()
         due = [u if self._may_have_a_memo else u._replace(parts={*u.guessed}) for u in self.undone]
@@ -111,9 +111,8 @@ def _is_done_again(undone: Difference, differences: dict[int, Difference]) -> bo
     """Tell whether a sequence grew or shrank as much again, or a dict changed at the same keys."""
     if (again := differences.get(id(undone.value))) is None:
         return False
-    if undone.is_keyed:
-        return undone.parts <= again.parts
-    return again.growth * undone.growth >= undone.growth**2
+    grew_as_much = again.growth * undone.growth >= undone.growth**2
+    return undone.parts <= again.parts if undone.is_keyed else grew_as_much
 
 
 def _redo(undone: Difference) -> None:

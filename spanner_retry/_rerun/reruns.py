@@ -186,7 +186,8 @@ class Reruns(Participant):
         cause = None if reason is None else reason.error
         asked_for_it = reason is not None and reason.cause in ("forced", "retry_on")
         asked_for_it &= not isinstance(cause, PluginAbort)
-        may_undo = not (asked_for_it or previous.let_through.was_lifted or self._has_given_up)
+        was_lifted = previous.let_through.was_lifted or context.options.policy.side_effects == "off"
+        may_undo = not (asked_for_it or was_lifted or self._has_given_up)
         refusing, verdict = ignoring(CannotRerun, then=partial(self._refuse, context, cause)), None
         with refusing:
             if self._iterator_did_work or notes is None:
@@ -197,12 +198,14 @@ class Reruns(Participant):
             if not asked_for_it:
                 self._checks.put_back(verdict, self._work)
         context.attempt.raise_if_cannot_commit()
+        if notes is not None and not may_undo:  # What it has done again is not undone this time.
+            self._checks.undone = self._checks.not_done_again(notes)
         self._belongings.own_data_stays = not may_undo
         self._belongings.put_back(set() if verdict is None else verdict.memo_holders())
         if asked_for_it:
             self._recordings.go_on_in_the_closure()
         elif notes is not None:
-            self._checks.undone += self._belongings.undone(notes.survey, self._is_through_an_orm)
+            self._checks.undone += self._belongings.undone(notes.survey, notes.objects)
             with refusing:
                 check_is_unspent(notes, self._recordings)
         context.attempt.raise_if_cannot_commit()

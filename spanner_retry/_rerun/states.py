@@ -185,8 +185,7 @@ def keeper_of(kind: type) -> Keeper | None:
         # A subclass with mutators of its own, such as a sorted dict, keeps more than we would undo.
         owners = [each for each in kind.__mro__ if not vars(each).keys().isdisjoint(_MUTATORS)]
         is_plain = owners[0].__module__ in ("builtins", "collections")
-        is_restorable = is_plain or objects.keeps_items_inside(kind)
-        return ITEMS if is_restorable else ITEMS._replace(restore=None)
+        return ITEMS if is_plain or objects.keeps_items_inside(kind) else Keeper(_copy_items, None)
     if hasattr(kind, "SerializePartialToString"):
         return Keeper(_copy_message, None)
     has_a_namespace = objects.has_a_namespace(kind)

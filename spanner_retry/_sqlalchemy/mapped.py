@@ -42,7 +42,7 @@ class MappedState:
         """Put the values back, with SQLAlchemy's record of the unsaved changes."""
         if state.session is not None:
             return
-        for name in state.manager:
+        for name in state.manager.keys() - self._values.keys():  # The others keep their places.
             state.dict.pop(name, None)
         state.dict.update(self._values)
         for name, value in self._values.items():
@@ -64,14 +64,8 @@ class MappedState:
     def difference_from(self, other: "MappedState") -> str | None:
         """Name an attribute that differs between two states, if there is one."""
         mine, theirs = self._contents | self.collections, other._contents | other.collections
-        names = sorted(mine.keys() | theirs.keys())
-        different = [name for name in names if not _is_same(mine.get(name), theirs.get(name))]
-        return different[0] if different else None
-
-
-def by_position(state: InstanceState[Any], name: str, _old: object) -> dict[int, Any]:
-    """Number the items that one of an object's collections has now, without loading it."""
-    return dict(enumerate(collection_adapter(state.dict[name]) if name in state.dict else ()))
+        different = [key for key in mine | theirs if not _is_same(mine.get(key), theirs.get(key))]
+        return min(different, default=None)
 
 
 def _is_log(change: object) -> bool:
@@ -110,14 +104,13 @@ class _Inside(NamedTuple):
 def _refill(value: Any, contents: Any) -> None:
     """Refill a container by the builtin's methods, which a `Mutable` does not take for a change."""
     with ignoring(ValueError):  # An array of numpy's does not say whether it is equal.
-        if _is_same(contents, _contents_of(value)):
+        if contents is value or _is_same(contents, _contents_of(value)):
             return  # The containers inside it stay the same objects, so the checks can follow them.
     if type(contents) is _Inside:
         vars(value).update(copy.deepcopy(contents.attributes))
         contents = contents.items
-    if contents is not value:
-        type(contents).clear(value)
-        type(contents).__init__(value, copy.deepcopy(contents))
+    type(contents).clear(value)
+    type(contents).__init__(value, copy.deepcopy(contents))
 
 
 def _is_same(one: Any, other: Any) -> bool:

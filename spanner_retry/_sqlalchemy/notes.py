@@ -4,6 +4,7 @@ Any class of SQLAlchemy's leads here, so the ORM is imported only once a mapped 
 """
 
 import functools
+from typing import Any
 
 from .._rerun.frameworks import MAPPED_CLASS, Memory, Note, note_attributes
 from .._rerun.states import Keeper
@@ -13,16 +14,22 @@ def _mapped_object(memory: Memory, value: object) -> None:
     """Note a mapped object and its related objects, unless a live session has the object."""
     from sqlalchemy import inspect
 
-    from .mapped import MappedState, by_position
+    from .mapped import MappedState
 
     state = inspect(value, raiseerr=False)
     if state is not None and state.session is None:
-        snapshot = MappedState(state)
-        for name in snapshot.collections:  # Putting a collection back replaces the object.
-            memory.copy(state.dict[name], Keeper(functools.partial(by_position, state, name), None))
+        snapshot, firsts = MappedState(state), Memory()
+        for name in snapshot.collections:
+            firsts.copy(first := state.dict[name])  # It goes back, since the caller may hold it.
+            memory.copy(first, Keeper(functools.partial(_places, state.dict, name), None))
         note_attributes(memory, value)
         memory.own(*snapshot.related)
-        memory.after_restoring.append(functools.partial(snapshot.restore, state))
+        memory.after_restoring += firsts.restore, functools.partial(snapshot.restore, state)
+
+
+def _places(attributes: dict[str, Any], name: str, first: object) -> dict[int, None]:
+    """Describe a collection by its length. Each rerun gets a new object in place of the `first`."""
+    return dict.fromkeys(range(len(attributes.get(name, first))))
 
 
 NOTES = {

@@ -12,10 +12,9 @@ def _request(memory: Memory, request: Any) -> None:
     request.state  # noqa: B018  This creates the state, which the function's code may lead to.
     state = dict(request.scope["state"])  # The values may be shared, so they are not copied.
     stored = request.scope.get("session"), attributes.get("_json")
-    memory.own(*stored, is_stored=True)
+    memory.own(*stored, *_uploads_of(request), is_stored=True)
     _like_own_data(memory, *stored)
     keeps_json = "_json" in attributes
-    memory.own(*_uploads_of(request))
     had_a_form = attributes.get("_form") is not None
 
     def go_back() -> None:
@@ -41,7 +40,8 @@ def _like_own_data(memory: Memory, *containers: object) -> None:
 
     def leave_alone() -> None:
         if memory.own_data_stays:
-            memory.forget(set(map(id, everything_in(containers, container_base))))
+            inside = map(id, everything_in(containers, container_base))
+            memory.forget(memory.differences().keys() & inside)
 
     memory.before_restoring.append(leave_alone)
 

@@ -19,6 +19,10 @@ def _validator(memory: Memory, value: object) -> None:
     memory.own(*map(vars(value).get, ["cleaned_data", "_validated_data"]), is_stored=True)
 
 
+def _messages(memory: Memory, storage: object) -> None:
+    memory.own(*memory.copy(vars(storage)), is_stored=True)
+
+
 def _view(memory: Memory, view: object) -> None:
     """Note a class-based view, without the containers that it shares with other requests.
 
@@ -80,7 +84,7 @@ def _bring_back_if_moved(stream: Any) -> None:
 NOTES = {
     "django.HttpRequest": Note(_request),
     "django.SessionBase": STORED,
-    "django.BaseStorage": PLAIN,  # This holds a request's messages.
+    "django.BaseStorage": Note(_messages),
     "django.SimpleLazyObject": Note(_lazy_object),
     "django.File": Note(_upload, stream_names=("file", "_file")),  # A FieldFile has `_file`.
     "django.View": Note(_view),

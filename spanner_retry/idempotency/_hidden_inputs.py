@@ -133,9 +133,8 @@ class Inputs:
         """Record the variables that one function assigns, and the containers that it fills."""
         assigned = list(map(Path, uses.assigned))
         filled = [p for call in uses.calls.values() if call.method in _FILLS for p in call.target]
-        for path in uses.loads:  # As in `after_commit(results.append, x)`.
-            if getattr(path.steps[-1], "name", None) in _FILLS:
-                filled.append(path.first(-1))
+        # A method that is only loaded counts too, as in `after_commit(results.append, x)`.
+        filled += [p.first(-1) for p in uses.loads if getattr(p.steps[-1], "name", None) in _FILLS]
         for owner, step, *_ in [store for store in uses.stores if store.how is not How.DELETES]:
             if type(step) is Attribute:
                 assigned.append(Path(owner.root, (*owner.steps, step)))

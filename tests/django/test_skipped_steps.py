@@ -14,7 +14,7 @@ from django.middleware.csrf import get_token
 from spanner_retry import TransactionUsageError, current_attempt
 from spanner_retry.django import atomic
 
-from ..orm.shop.models import Invoice, Wallet
+from ..orm.shop.models import Document, Invoice, Wallet
 from .test_objects import a_request, abort  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("orm", ["Django"], indirect=True)
@@ -81,6 +81,7 @@ def test_a_memo_may_save_the_rerun_a_read(orm, abort):  # noqa: F811
     for value, read in [
         (an_invoice(), lambda invoice: invoice.wallet.owner),
         (Invoice.objects.only("id").first(), lambda invoice: invoice.amount),
+        (Document(scan="a.txt"), lambda document: document.scan.name),
         (Invoice.objects.all(), list),
         (Paginator(Invoice.objects.order_by("id"), 5).page(1), lambda page: page[0]),
         (a_request(), lambda request: (request.session.get("cart"), request.POST, request.COOKIES)),
@@ -90,6 +91,21 @@ def test_a_memo_may_save_the_rerun_a_read(orm, abort):  # noqa: F811
         abort(times=1)
         (service := Service(read)).once(value)
         assert service.is_done
+
+
+def test_a_memo_may_have_the_name_of_the_relation_that_it_keeps(orm, abort):  # noqa: F811
+    class Billing:
+        wallet = None
+
+        @atomic
+        def owner_of(self, invoice):
+            Wallet.objects.count()
+            self.wallet = self.wallet or invoice.wallet
+            return self.wallet.owner
+
+    invoice = an_invoice()
+    abort(times=1)
+    assert Billing().owner_of(invoice) == "ann"
 
 
 def test_a_rerun_that_gets_other_answers_need_not_save_again(orm, abort):  # noqa: F811

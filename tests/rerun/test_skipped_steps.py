@@ -19,7 +19,7 @@ from spanner_retry import (
 )
 from spanner_retry.testing import FakeDatabase
 
-from ..harness import Fixed
+from ..harness import DEBIT, Fixed
 
 app = flask.Flask(__name__)
 app.secret_key = "for tests"
@@ -138,6 +138,13 @@ def test_a_task_is_given_back_if_the_rerun_raises():
     assert len(tasks.tasks) == 1
 
 
+def test_an_aborted_attempts_flash_is_not_shown_after_an_error():
+    flask.flash("Welcome")
+    with pytest.raises(LookupError):
+        run(Orders(lambda _: flask.flash("Paid")).once_and_then_fail, None)
+    assert flask.get_flashed_messages() == ["Welcome"]
+
+
 def test_with_no_memo_a_rerun_may_take_another_branch():
     def place(txn, tasks, response):
         if current_attempt().number == 1:
@@ -179,6 +186,32 @@ def test_after_a_lifted_guard_starlettes_objects_stay_as_they_are(step):
     make, change, count = STARLETTE[step]
     run(Orders(change).once_with_a_charge, value := make(), aborts=2)
     assert count(value) == 1
+
+
+@pytest.mark.parametrize("step", STARLETTE)
+def test_so_they_do_with_the_guard_off(step):
+    make, change, count = STARLETTE[step]
+    run(Orders(change).once, value := make(), side_effects="off")
+    assert count(value) == 1
+
+
+@pytest.mark.parametrize("last_of_the_step", [2, 3])
+def test_a_step_that_stays_after_a_lifted_guard_is_not_due_again(threads_bank, last_of_the_step):
+    """The second attempt charges, and has made the step or was aborted before it."""
+
+    def pay(txn, tasks, order):
+        number = current_attempt().number
+        if number in (1, last_of_the_step):
+            tasks.add_task(print)
+            order["lines"].append("fee")
+        if number == 2:
+            with allow_side_effects():
+                order["is_charged"] = True
+        txn.execute_update(DEBIT)
+
+    threads_bank.faults.abort("dml", times=2)
+    run_with_retry(threads_bank.database, pay, tasks := BackgroundTasks(), order := {"lines": []})
+    assert (len(tasks.tasks), order["lines"]) == (1, ["fee"])
 
 
 @pytest.mark.parametrize("home", ["state", "session", "body", "parsed body"])

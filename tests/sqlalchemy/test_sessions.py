@@ -407,6 +407,36 @@ def test_a_rerun_must_do_again_what_was_undone_in_a_mapped_object(orm, step):
     assert (order.note == "paid") + len(order.tags) + len(order.extra["lines"]) == 2
 
 
+def debit(account):
+    account.balance -= 10
+
+
+@pytest.mark.parametrize("columns", [{"id": "c", "balance": 100}, {"balance": 100, "id": "c"}])
+def test_a_skipped_step_is_seen_whatever_the_order_of_the_columns(orm, columns):
+    orm.faults.abort("commit")
+    with pytest.raises(TransactionUsageError, match="did not make it again"):
+        orm.run(Orders(debit, once=True).save, Account(**columns))
+    assert orm.balances() == UNTOUCHED
+
+
+def test_what_a_failed_flush_expires_is_not_due_again(orm):
+    orm.run(lambda session, new: session.add(new), order := Order(id=1, tags=[Tag(id=1)]))
+    orm.faults.abort("dml")
+    orm.run(Orders(mark_as_paid, once=False).save, order)
+    assert orm.table("SELECT Note FROM Orders") == [["paid"]]
+
+
+def test_a_collection_that_the_caller_holds_goes_back_too(orm):
+    def add_one(session, order, tags):
+        order.tags.append(Tag(id=len(tags) + 1))
+        session.add(order)
+
+    order = Order(id=1, tags=[Tag(id=1)])
+    orm.faults.abort("commit")
+    orm.run(add_one, order, order.tags)
+    assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [2]]
+
+
 def test_a_memo_may_save_the_rerun_a_lazy_load(orm):
     orm.run(lambda session: session.add(Order(id=1, note="new", tags=[Tag(id=1)])))
     order = orm.run(lambda session: session.get(Order, 1))

@@ -123,10 +123,9 @@ class Objects:
             owners, step = self.at(path.first(-1), how_many), self.with_its_key(path.steps[-1])
             is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
             owners = owners[:SAMPLE] if how_many == "some" else owners
-            found = follow(owners, step, None if is_whole else SAMPLE)
+            found = self._reached[key] = follow(owners, step, None if is_whole else SAMPLE)
             if type(step) is Attribute and len(found) < len(owners):
                 found += _through_properties(owners, step.name)
-            self._reached[key] = found
         return self._reached[key]
 
     def with_its_key(self, step: Step) -> Step:
@@ -165,9 +164,8 @@ class Objects:
         return own != "spanner_retry" and not is_a_librarys
 
     def _is_a_users_class(self, layer: Any) -> bool:
-        if not issubclass(type(layer), type) or type(layer).__hash__ is None:
-            return False
-        return package_of(layer) == self.package or not is_defined_by_a_library(layer)
+        is_one = issubclass(type(layer), type) and type(layer).__hash__ is not None
+        return is_one and (package_of(layer) == self.package or not is_defined_by_a_library(layer))
 
     def _shape_of(self, layer: Any, owner: object) -> tuple[object, ...]:
         """Describe what a reading asks of a layer.
