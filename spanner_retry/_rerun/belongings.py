@@ -112,7 +112,7 @@ class Belongings(Memory):
 
 def _is_a_step(name: object, old: object, new: object) -> bool:
     """Tell a change that was meant from one that a framework makes on a read or a save."""
-    is_public = type(name) is str and not name.startswith(("_", "accessed", "adding"))
+    is_public = type(name) is str and not name.startswith(("_", "accessed"))
     return is_public and type(old) is type(new) and not is_same(old, new)
 
 

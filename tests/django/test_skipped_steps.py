@@ -119,13 +119,15 @@ def test_a_rerun_that_gets_other_answers_need_not_save_again(orm, abort):  # noq
     assert wallet._state.adding and Wallet.objects.count() == 1
 
 
-def test_an_aborted_attempts_message_is_not_shown_after_an_error(orm, abort):  # noqa: F811
-    def pay(request):
+def test_an_aborted_attempts_changes_are_not_shown_after_an_error(orm, abort):  # noqa: F811
+    def pay(given):
         if current_attempt().number > 1:
             raise LookupError
-        messages.success(request, "Paid")
+        messages.success(given[0], "Paid")
+        given[1].amount = 0
 
+    request, invoice = a_request(), Invoice(amount=5)
     abort(times=1)
     with pytest.raises(LookupError):
-        Service(pay).always(request := a_request())
-    assert list(messages.get_messages(request)) == []
+        Service(pay).always((request, invoice))
+    assert list(messages.get_messages(request)) == [] and invoice.amount == 5

@@ -420,10 +420,31 @@ def test_a_skipped_step_is_seen_whatever_the_order_of_the_columns(orm, columns):
 
 
 def test_what_a_failed_flush_expires_is_not_due_again(orm):
+    def pay(order):
+        order.note = "paid"
+        if order.total > 100:
+            order.total = 100
+
     orm.run(lambda session, new: session.add(new), order := Order(id=1, tags=[Tag(id=1)]))
     orm.faults.abort("dml")
-    orm.run(Orders(mark_as_paid, once=False).save, order)
-    assert orm.table("SELECT Note FROM Orders") == [["paid"]]
+    orm.run(Orders(pay, once=False).save, order)
+    assert orm.table("SELECT Note, Total FROM Orders") == [["paid", 7]]
+
+
+def test_what_a_refresh_only_loads_again_is_not_due_again(orm):
+    class Teller:
+        def withdraw(self, session, account):
+            self.last = account
+            session.add(account)
+            session.refresh(account)
+            session.execute(sa.text("UPDATE Accounts SET Balance = 10 WHERE Id = 'bob'"))
+            account.balance -= 10
+
+    account = orm.run(lambda session: session.get(Account, "alice"))
+    vars(account)["id"] = vars(account).pop("id")  # A refresh may load them in another order.
+    orm.faults.abort("dml")
+    orm.run(Teller().withdraw, account)
+    assert orm.balances() == MOVED_ONCE
 
 
 def test_a_collection_that_the_caller_holds_goes_back_too(orm):
