@@ -431,7 +431,8 @@ def test_what_a_failed_flush_expires_is_not_due_again(orm):
     assert orm.table("SELECT Note, Total FROM Orders") == [["paid", 7]]
 
 
-def test_what_a_refresh_only_loads_again_is_not_due_again(orm):
+@pytest.mark.parametrize("last", ["id", "balance"])
+def test_what_a_refresh_only_loads_again_is_not_due_again(orm, last):
     class Teller:
         def withdraw(self, session, account):
             self.last = account
@@ -441,7 +442,7 @@ def test_what_a_refresh_only_loads_again_is_not_due_again(orm):
             account.balance -= 10
 
     account = orm.run(lambda session: session.get(Account, "alice"))
-    vars(account)["id"] = vars(account).pop("id")  # A refresh may load them in another order.
+    vars(account)[last] = vars(account).pop(last)  # A refresh may load them in another order.
     orm.faults.abort("dml")
     orm.run(Teller().withdraw, account)
     assert orm.balances() == MOVED_ONCE
