@@ -132,6 +132,7 @@ class _Exchange(http.Exchange):
         self.request = request
         self.carried: http.Answer | None = None  # When set, this replaces the handler's response.
         self._settings, self._jobs = settings, jobs
+        vars(settings)["is_of_an_exchange"] = vars(jobs)["is_of_an_exchange"] = True
         self._dependencies_headers = settings.headers.items()
 
     def prepare(self, transaction: Transactional, database: Any, args: Any, kwargs: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.options import Callback
 from .._core.runtime import callables
-from .._core.runtime.objects import container_base
+from .._core.runtime.objects import container_base, namespace_of
 from .code.binding import Objects
 from .files import FilePosition, is_readable
 from .frameworks import Memory, is_an_instance, is_stream, note_for, search, stream_of
@@ -66,15 +66,20 @@ class Belongings(Memory):
         """Give what the callback changed, apart from the caches that it made a framework fill.
 
         Outside a stored value, an attribute or a key counts only if the code assigns it, or the
-        relation whose id it is, or if it is public and has another value of the same class.
+        relation whose id it is, or if it is public and has another value of the same class. None
+        counts in an instance that the code first reloads, since that undoes its changes anyway.
         After an error, only a list that is not stored gets its items back.
         """
-        ours = [c.part[0] for c in survey.changes if any(map(self.holds, objects.at(c.path)))]
-        named = {f"{name}{end}" for name in ours for end in ("", "_id")}
+        ours = [each for each in survey.changes if any(map(self.holds, objects.at(each.path)))]
+        named = {f"{each.part[0]}{end}" for each in ours for end in ("", "_id")}
+        reloads = [each for each in survey.touches if each.names & {"refresh", "refresh_from_db"}]
+        early = [each.path for each in reloads if not ours or each.order < ours[-1].order]
+        reloaded = {id(namespace_of(value)) for path in early for value in objects.at(path)}
         for key, each in self.differences().items():
             if each.is_keyed and key not in self.stored and key not in self.objects:
                 moved = {name for name, move in each.moves().items() if _is_a_step(name, *move)}
-                each.parts.intersection_update(moved | named & each.after.keys())
+                meant = moved | named & each.after.keys()
+                each.parts.intersection_update(() if key in reloaded else meant)
             resets = each.parts if each.is_keyed or key in self.stored else set()
             yield each._replace(name="a request, a model instance or the like", resets=resets)
 

@@ -67,10 +67,8 @@ class Checks:
         self._give_back(not_done := self.not_done_again(notes))
         notes.belongings.forget({id(undo.value) for undo in not_done})  # The call may go on.
         for name in [undo.name for undo in not_done] + unset:
-            raise NotDoneAgain(
-                f"We put back a change to {name} after an abort, and the rerun did not make "
-                "it again, so it may have been needed, or have been another thread's"
-            )
+            problem = f"We undid an aborted change to {name}, and the rerun did not make it again"
+            raise NotDoneAgain(f"{problem}, so it may have been needed, or been another thread's")
         own = {key: each for key, each in again.items() if key not in shared | by_others.keys()}
         for earlier in self.earlier:
             _check_sums(earlier.verdict, own)

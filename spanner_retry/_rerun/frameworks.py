@@ -24,7 +24,8 @@ class Memory(Snapshots):
 
     def __init__(self) -> None:
         super().__init__()
-        self.objects: dict[int, object] = {}  # Every object that is noted, by its id.
+        # Every object that is noted, by its id. `None` leaves its attributes to the usual rules.
+        self.objects: dict[int, object] = {}
         self.files: dict[int, FilePosition] = {}  # By the id of the stream.
         self.before_restoring: list[Callable[[], object]] = []
         self.after_restoring: list[Callable[[], object]] = []
@@ -58,7 +59,7 @@ class Memory(Snapshots):
         return [*items, *inside.values()]
 
     def holds(self, value: object) -> bool:
-        return id(value) in self.objects or id(value) in self.before
+        return self.objects.get(id(value)) is not None or id(value) in self.before
 
     def own(self, *values: object, is_stored: bool = False) -> None:
         """Queue the containers and the frameworks' objects that a noted object holds.

@@ -24,7 +24,7 @@ from .copies import Copies
 from .holdings import Holdings
 from .iterators import Recording, Recordings
 from .notes import Notes
-from .spent import check_is_unspent
+from .spent import refuse_spent
 from .survey import Survey, survey_code, survey_without_code
 from .variables import ContextVariables
 from .verdict import CannotRerun, Verdict
@@ -207,7 +207,7 @@ class Reruns(Participant):
         elif notes is not None:
             self._checks.undone += self._belongings.undone(notes.survey, notes.objects)
             with refusing:
-                check_is_unspent(notes, self._recordings)
+                refuse_spent(notes.survey, notes.objects, self._recordings, self._belongings.files)
         context.attempt.raise_if_cannot_commit()
         return may_undo and not self._has_given_up
 

@@ -13,7 +13,6 @@ from .code.paths import Attribute, Item, Path
 from .files import FilePosition, is_readable
 from .frameworks import is_a_file, stream_of
 from .iterators import ENDLESS, Recordings, is_one_shot
-from .notes import Notes
 from .services import ordinary_owners
 from .survey import Survey, Touch, way_of
 from .verdict import CannotRerun
@@ -23,13 +22,8 @@ _READS = "read", "fetch", "chunks", "send", "asend", "one", "to_", "__next__", "
 _DRAINS_NOTHING = {"next", "anext", "partial", "__init__", "__setattr__"}
 
 
-def check_is_unspent(notes: Notes, replays: Recordings) -> None:
+def refuse_spent(survey: Survey, objects: Objects, replays: Recordings, files: Files) -> None:
     """Raise `CannotRerun` if the attempt has read something that cannot be read again."""
-    for survey in filter(None, [notes.survey, notes.survey.guessed]):
-        _check(survey, notes.objects, replays, notes.belongings.files)
-
-
-def _check(survey: Survey, objects: Objects, replays: Recordings, files: Files) -> None:
     is_sought = _started_anew(survey, objects)
     for path, value in _consumed(survey, objects, files):
         noted = files.get(id(stream := stream_of(value)))
@@ -45,6 +39,8 @@ def _check(survey: Survey, objects: Objects, replays: Recordings, files: Files) 
                 f"`{printable(path.root.name)}`, which cannot be read again as it was",
                 "Read it into a list before the call, or open it inside the function",
             )
+    if survey.guessed:
+        refuse_spent(survey.guessed, objects, replays, files)
 
 
 def _consumed(survey: Survey, objects: Objects, files: Files) -> list[tuple[Path, Any]]:

@@ -3,33 +3,34 @@
 Any class of SQLAlchemy's leads here, so the ORM is imported only once a mapped object is met.
 """
 
-import functools
-from typing import Any
-
+from .._core.runtime.objects import container_base
 from .._rerun.frameworks import MAPPED_CLASS, Memory, Note, note_attributes
 from .._rerun.states import Keeper
 
 
 def _mapped_object(memory: Memory, value: object) -> None:
-    """Note a mapped object and its related objects, unless a live session has the object."""
+    """Note a mapped object and its related objects, unless a live session has the object.
+
+    Each rerun gets new collections, so the checks watch the length of the one that it was `given`.
+    The first ones go back too, since the caller may hold them.
+    """
     from sqlalchemy import inspect
 
     from .mapped import MappedState
 
+    def by_length(name: str) -> Keeper:
+        return Keeper(lambda _: dict.fromkeys(range(len(given[name]))), None)
+
     state = inspect(value, raiseerr=False)
     if state is not None and state.session is None:
-        snapshot, firsts = MappedState(state), Memory()
-        for name in snapshot.collections:
-            firsts.copy(first := state.dict[name])  # It goes back, since the caller may hold it.
-            memory.copy(first, Keeper(functools.partial(_places, state.dict, name), None))
+        snapshot, firsts, given = MappedState(state), Memory(), dict(state.dict)
+        for name in [each for each in snapshot.collections if container_base(type(given[each]))]:
+            firsts.copy(given[name])
+            memory.copy(given[name], by_length(name))
         note_attributes(memory, value)
         memory.own(*snapshot.related)
-        memory.after_restoring += firsts.restore, functools.partial(snapshot.restore, state)
-
-
-def _places(attributes: dict[str, Any], name: str, first: object) -> dict[int, None]:
-    """Describe a collection by its length. Each rerun gets a new object in place of the `first`."""
-    return dict.fromkeys(range(len(attributes.get(name, first))))
+        memory.after_restoring += firsts.restore, lambda: snapshot.restore(state)
+        memory.after_restoring.append(lambda: given.update(state.dict))
 
 
 NOTES = {

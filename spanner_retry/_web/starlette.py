@@ -8,7 +8,7 @@ from .._rerun.frameworks import Memory, Note, note_attributes, note_upload
 
 def _request(memory: Memory, request: Any) -> None:
     """Note a request. The body can be received only once, so a body that was read is kept."""
-    attributes = vars(request)
+    attributes, memory.objects[id(request)] = vars(request), None
     request.state  # noqa: B018  This creates the state, which the function's code may lead to.
     state = dict(request.scope["state"])  # The values may be shared, so they are not copied.
     stored = request.scope.get("session"), attributes.get("_json")
@@ -31,8 +31,10 @@ def _request(memory: Memory, request: Any) -> None:
 
 
 def _response_or_tasks(memory: Memory, value: object) -> None:
+    """Note a response or background tasks. Those of an idempotent endpoint always go back."""
     note_attributes(memory, value)
-    _like_own_data(memory, vars(value))
+    if "is_of_an_exchange" not in vars(value):
+        _like_own_data(memory, vars(value))
 
 
 def _like_own_data(memory: Memory, *containers: object) -> None:

@@ -19,10 +19,6 @@ def _validator(memory: Memory, value: object) -> None:
     memory.own(*map(vars(value).get, ["cleaned_data", "_validated_data"]), is_stored=True)
 
 
-def _messages(memory: Memory, storage: object) -> None:
-    memory.own(*memory.copy(vars(storage)), is_stored=True)
-
-
 def _view(memory: Memory, view: object) -> None:
     """Note a class-based view, without the containers that it shares with other requests.
 
@@ -84,7 +80,8 @@ def _bring_back_if_moved(stream: Any) -> None:
 NOTES = {
     "django.HttpRequest": Note(_request),
     "django.SessionBase": STORED,
-    "django.BaseStorage": Note(_messages),
+    # This holds a request's messages, which go to a store.
+    "django.BaseStorage": Note(lambda memory, v: memory.own(*memory.copy(vars(v)), is_stored=True)),
     "django.SimpleLazyObject": Note(_lazy_object),
     "django.File": Note(_upload, stream_names=("file", "_file")),  # A FieldFile has `_file`.
     "django.View": Note(_view),

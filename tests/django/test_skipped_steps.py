@@ -108,6 +108,38 @@ def test_a_memo_may_have_the_name_of_the_relation_that_it_keeps(orm, abort):  # 
     assert Billing().owner_of(invoice) == "ann"
 
 
+def test_a_reloaded_instance_may_end_up_with_the_value_that_it_had(orm, abort):  # noqa: F811
+    def withdraw(wallet):
+        if current_attempt().number > 1:  # This stands for a rival's deposit.
+            Wallet.objects.update(balance=101)
+        wallet.refresh_from_db()
+        wallet.balance -= 1
+
+    wallet = Wallet.objects.create(owner="ann", balance=100)
+    abort(times=1)
+    Service(withdraw).always(wallet)
+    assert wallet.balance == 100
+
+
+def test_a_step_before_a_reload_is_still_due(orm, abort):  # noqa: F811
+    class Billing:
+        is_done = False
+
+        @atomic
+        def bill(self, invoice):
+            if not self.is_done:
+                invoice.amount -= 1
+                self.is_done = True
+            invoice.save()
+            invoice.refresh_from_db()
+
+    invoice = an_invoice()
+    abort(times=1)
+    with pytest.raises(TransactionUsageError, match="did not make it again"):
+        Billing().bill(invoice)
+    assert Invoice.objects.get().amount == 5
+
+
 def test_a_rerun_that_gets_other_answers_need_not_save_again(orm, abort):  # noqa: F811
     def open_one(wallet):
         if Wallet.objects.filter(id__gt=current_attempt().number).exists():

@@ -626,7 +626,7 @@ class TestContextVariables:
         context = contextvars.Context()
         if is_set:
             context.run(REGION.set, "eu")
-        with pytest.raises(TransactionUsageError, match=r"put back .* context variable 'region'"):
+        with pytest.raises(TransactionUsageError, match=r"undid .* context variable 'region'"):
             context.run(run, self.Entering().run)
         assert context[REGION] == "abroad"
 

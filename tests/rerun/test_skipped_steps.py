@@ -157,6 +157,18 @@ def test_with_no_memo_a_rerun_may_take_another_branch():
     assert (tasks.tasks, flashes(), response.status_code) == ([], 0, 402)
 
 
+def test_a_flag_on_starlettes_request_goes_back_with_the_step():
+    def discount(txn, request, order):
+        if not request.is_discounted:
+            request.is_discounted = True
+            order["total"] -= 10
+
+    request, order = a_request(), {"total": 100}
+    request.is_discounted = False
+    run(discount, request, order)
+    assert order == {"total": 90}
+
+
 def test_a_parsed_body_that_was_passed_too_is_no_memo():
     def place(txn, request, body):
         if current_attempt().number == 1:

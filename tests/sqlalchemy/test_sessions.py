@@ -448,6 +448,47 @@ def test_what_a_refresh_only_loads_again_is_not_due_again(orm, last):
     assert orm.balances() == MOVED_ONCE
 
 
+def test_a_collection_that_is_expired_after_its_change_counts_as_changed(orm):
+    def tag(order):
+        order.tags.append(Tag(id=2))
+        sa.inspect(order).session.flush()
+        sa.inspect(order).session.expire_all()
+
+    orm.faults.abort("commit", times=2)
+    orm.run(Orders(tag, once=False).save, Order(id=1, tags=[Tag(id=1)]))
+    assert orm.table("SELECT TagId FROM OrderTags ORDER BY 1") == [[1], [2]]
+
+
+def test_an_object_with_a_collection_of_its_own_class_is_put_back(orm):
+    class Bag:
+        def __init__(self):
+            self.items = []
+
+        def append(self, item):
+            self.items.append(item)
+
+        def remove(self, item):
+            self.items.remove(item)
+
+        def __iter__(self):
+            return iter(self.items)
+
+    class Basket(alchemy.Base):
+        __table__ = Order.__table__
+        bag = sa.orm.relationship(
+            Tag, secondary="OrderTags", collection_class=Bag, overlaps="tags,more_tags"
+        )
+
+    def discount(session, basket):
+        basket.Total -= 10
+        session.add(basket)
+
+    (basket := Basket(Id=1, Total=100)).bag.append(Tag(id=1))
+    orm.faults.abort("commit")
+    orm.run(discount, basket)
+    assert orm.table("SELECT Total FROM Orders") == [[90]]
+
+
 def test_a_collection_that_the_caller_holds_goes_back_too(orm):
     def add_one(session, order, tags):
         order.tags.append(Tag(id=len(tags) + 1))

@@ -22,7 +22,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi.testclient import TestClient
 from sqlalchemy.orm import sessionmaker
 
-from spanner_retry import TransactionUsageError
+from spanner_retry import TransactionUsageError, allow_side_effects
 from spanner_retry.fastapi import idempotent
 from spanner_retry.testing import FakeDatabase
 
@@ -110,6 +110,19 @@ def test_a_background_job_runs_once_and_only_after_a_commit(status, count):
 
     assert [reply.status_code for reply in twice(app)] == [status] * 2
     assert jobs == ["sent"] * count
+
+
+def test_a_job_and_a_cookie_are_there_once_even_after_a_lifted_guard():
+    app, jobs = FastAPI(), []
+
+    @app.post("/")
+    @idempotent(FakeDatabase(aborts=2), scope=lambda: "ann")
+    def pay(txn, tasks: BackgroundTasks, response: Response):
+        with allow_side_effects():
+            tasks.add_task(jobs.append, "sent")
+            response.set_cookie("paid")
+
+    assert len(twice(app)[0].headers.get_list("set-cookie")) == 1 and jobs == ["sent"]
 
 
 def test_a_decline_goes_through_the_apps_own_handler():
