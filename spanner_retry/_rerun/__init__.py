@@ -8,6 +8,7 @@ undoing another thread's change. There are three kinds of data, and `reruns` joi
   against the earlier attempts' `work`, before the Commit.
 - The frameworks' objects and files, which belong to one request whoever changes them. `frameworks`
   finds and notes them, with the help of `files` and of the notes in each framework's own folder.
+  `belongings` tells `checks` which of their changes a memo must not make the rerun skip.
 - Iterators, which `iterators` records, so that each attempt gets the same items.
 
 If a file or an iterator has been read and cannot go back, `spent` refuses the rerun.

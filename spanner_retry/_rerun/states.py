@@ -1,4 +1,4 @@
-"""Copying what one object holds, comparing two such copies, and putting one back in place.
+"""Copying what objects hold, comparing two such copies, and putting one back in place.
 
 A state is a dict or a list of references, or a `range` where we keep only a length. We compare the
 references, and write only to cells, built-in containers, `__dict__` and slots. So none of the
