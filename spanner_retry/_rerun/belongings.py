@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.options import Callback
 from .._core.runtime import callables
-from .._core.runtime.objects import container_base, namespace_of
+from .._core.runtime.objects import container_base, everything_in, namespace_of
 from .code.binding import Objects
 from .files import FilePosition, is_readable
 from .frameworks import Memory, is_an_instance, is_stream, note_for, search, stream_of
@@ -93,6 +93,9 @@ class Belongings(Memory):
             file.is_behind_a_memo |= not memo_holders.isdisjoint(file.holders)
             was_moved = bool(file.holders) and file.position_now() != file.end
             file.must_stay |= was_moved or key in self._holdings.shared
+        if self.own_data_stays:
+            inside = map(id, everything_in(self.like_own_data, container_base))
+            self.forget(self.differences().keys() & inside)
         self.restore()
         # A text wrapper moves the file that it wraps, and has to have the last word.
         for file in sorted(self.files.values(), key=lambda f: isinstance(f.stream, TextIOBase)):

@@ -32,6 +32,7 @@ class Memory(Snapshots):
         self.users_own: set[int] = set()  # The ids of containers that others hold too.
         self.stored: set[int] = set()  # The ids of containers whose every item goes to a store.
         self.own_data_stays = False  # True before a rerun for which none of that goes back.
+        self.like_own_data: list[object] = []  # What has changed in these then stays too.
         self._pending: list[tuple[object, bool]] = []
 
     def note(self, *values: object, skip: Callable[[object], bool] = lambda _: False) -> None:

@@ -103,7 +103,7 @@ class _Inside(NamedTuple):
 
 def _refill(value: Any, contents: Any) -> None:
     """Refill a container by the builtin's methods, which a `Mutable` does not take for a change."""
-    with ignoring(ValueError):  # An array of numpy's does not say whether it is equal.
+    with ignoring(Exception):  # Some values, such as numpy's arrays, cannot be compared.
         if contents is value or _is_same(contents, _contents_of(value)):
             return  # The containers inside it stay the same objects, so the checks can follow them.
     if type(contents) is _Inside:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from .._core.runtime.objects import container_base, everything_in
 from .._rerun.frameworks import Memory, Note, note_attributes, note_upload
 
 
@@ -13,7 +12,7 @@ def _request(memory: Memory, request: Any) -> None:
     state = dict(request.scope["state"])  # The values may be shared, so they are not copied.
     stored = request.scope.get("session"), attributes.get("_json")
     memory.own(*stored, *_uploads_of(request), is_stored=True)
-    _like_own_data(memory, *stored)
+    memory.like_own_data += stored
     keeps_json = "_json" in attributes
     had_a_form = attributes.get("_form") is not None
 
@@ -34,18 +33,7 @@ def _response_or_tasks(memory: Memory, value: object) -> None:
     """Note a response or background tasks. Those of an idempotent endpoint always go back."""
     note_attributes(memory, value)
     if "is_of_an_exchange" not in vars(value):
-        _like_own_data(memory, vars(value))
-
-
-def _like_own_data(memory: Memory, *containers: object) -> None:
-    """Stop putting containers back once the function's own data stays, as after a charge."""
-
-    def leave_alone() -> None:
-        if memory.own_data_stays:
-            inside = map(id, everything_in(containers, container_base))
-            memory.forget(memory.differences().keys() & inside)
-
-    memory.before_restoring.append(leave_alone)
+        memory.like_own_data.append(vars(value))
 
 
 def _uploads_of(request: Any) -> list[Any]:

@@ -123,9 +123,10 @@ class Objects:
             owners, step = self.at(path.first(-1), how_many), self.with_its_key(path.steps[-1])
             is_whole = how_many == "all" or (how_many == "sample" and step == EACH)
             owners = owners[:SAMPLE] if how_many == "some" else owners
-            found = self._reached[key] = follow(owners, step, None if is_whole else SAMPLE)
+            found = follow(owners, step, None if is_whole else SAMPLE)
             if type(step) is Attribute and len(found) < len(owners):
                 found += _through_properties(owners, step.name)
+            self._reached[key] = found
         return self._reached[key]
 
     def with_its_key(self, step: Step) -> Step:

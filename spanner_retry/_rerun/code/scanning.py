@@ -198,8 +198,10 @@ class _Flow(Spender):
                 part, value = self._given_step(store.part), self._given(store.value)
                 paths = [path for path in self._given([store.path]) if not path.wraps]
                 uses.stores.update(store._replace(path=p, part=part, value=value) for p in paths)
-            for name in "loads", "formatted", "read_first", "loops":
-                getattr(uses, name).update(self._given(getattr(found, name)))
+            uses.loads |= self._given(found.loads)
+            uses.formatted |= self._given(found.formatted)
+            uses.read_first |= self._given(found.read_first)
+            uses.loops |= self._given(found.loops)
             uses.assigned |= found.assigned.difference(parameters_of(outermost))
             uses.tested_first |= found.tested_first
         return replace(uses, steps=self.steps)
